@@ -1,0 +1,1 @@
+"""Signals that link target tokens to source tokens, one module each."""

@@ -1,0 +1,42 @@
+"""Tokens' meanings, as vectors from a multilingual text encoder."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer
+from transformers import AutoModel
+
+from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.runtime import Runtime
+from tokengraft.pipeline.vocab.files import load_vocabulary
+
+_TOKENS_PER_BATCH = 2048
+_LONGEST = 64
+
+
+@torch.inference_mode()
+def embed_texts(encoder: Path, texts: Sequence[str | None], runtime: Runtime) -> np.ndarray:
+    """Unit-length means of the last hidden states; zeros where there is no text.
+
+    Texts that the encoder reads alike (" the" and "the") are run once, in batches of one length and no padding.
+    """
+    path = encoder / "tokenizer.json"
+    tokenizer = Tokenizer.from_file(str(path)) if path.exists() else load_vocabulary(encoder).tokenizer
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(_LONGEST)
+    readings = [tuple(encoding.ids) for encoding in tokenizer.encode_batch_fast([text or "" for text in texts])]
+    readings = [ids if text else () for ids, text in zip(readings, texts, strict=True)]
+    distinct = sorted({(), *readings}, key=lambda ids: (len(ids), ids))
+
+    batches: list[torch.Tensor] = []
+    for length, alike in groupby(distinct[1:], len):
+        batches += torch.tensor(list(alike)).split(max(1, _TOKENS_PER_BATCH // length))
+    model = AutoModel.from_pretrained(encoder, dtype=runtime.dtype).to(runtime.device).eval()
+    means = [torch.zeros(1, model.config.hidden_size)]
+    for ids in track(batches, "embedding tokens"):
+        means.append(model(input_ids=ids.to(runtime.device)).last_hidden_state.float().mean(1).cpu())
+    place = {ids: i for i, ids in enumerate(distinct)}
+    return torch.nn.functional.normalize(torch.cat(means), dim=1).half().numpy()[[place[ids] for ids in readings]]

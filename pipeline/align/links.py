@@ -1,0 +1,105 @@
+"""An alignment: a sparse target × source matrix whose rows keep their order."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import scipy.sparse as sp
+from safetensors.numpy import load_file, save_file
+
+
+@dataclass(frozen=True)
+class Links:
+    """CSR arrays in which a row may repeat a source and is never sorted, as a token's pieces must not be."""
+
+    offsets: np.ndarray
+    sources: np.ndarray
+    values: np.ndarray
+    source_size: int
+
+    @classmethod
+    def from_lists(cls, rows: Sequence[Sequence[int]], source_size: int) -> "Links":
+        """Every value is one."""
+        offsets = np.cumsum([0, *map(len, rows)])
+        sources = np.fromiter(chain.from_iterable(rows), np.int64, offsets[-1])
+        return cls(offsets, sources, np.ones(len(sources), np.float32), source_size)
+
+    @classmethod
+    def from_entries(
+        cls, targets: np.ndarray, sources: np.ndarray, values: np.ndarray, shape: tuple[int, int]
+    ) -> "Links":
+        order = np.argsort(targets, kind="stable")
+        offsets = np.concatenate([[0], np.bincount(targets, minlength=shape[0]).cumsum()])
+        return cls(offsets, sources[order].astype(np.int64), values[order].astype(np.float32), shape[1])
+
+    @classmethod
+    def from_matrix(cls, matrix: sp.sparray) -> "Links":
+        entries = sp.coo_array(matrix)
+        return cls.from_entries(entries.row, entries.col, entries.data, entries.shape)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.offsets) - 1, self.source_size
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """Entries in each row."""
+        return np.diff(self.offsets)
+
+    @cached_property
+    def targets(self) -> np.ndarray:
+        """Each entry's row."""
+        return np.repeat(np.arange(self.shape[0]), self.counts)
+
+    @property
+    def positions(self) -> np.ndarray:
+        """Each entry's place in its row."""
+        return np.arange(len(self.sources)) - self.offsets[self.targets]
+
+    def row(self, target: int) -> tuple[np.ndarray, np.ndarray]:
+        span = slice(self.offsets[target], self.offsets[target + 1])
+        return self.sources[span], self.values[span]
+
+    def with_values(self, values: np.ndarray) -> "Links":
+        return replace(self, values=values.astype(np.float32))
+
+    def keep(self, entries: np.ndarray) -> "Links":
+        return Links.from_entries(self.targets[entries], self.sources[entries], self.values[entries], self.shape)
+
+    def row_sums(self) -> np.ndarray:
+        return np.bincount(self.targets, self.values, self.shape[0])
+
+    def normalized(self) -> "Links":
+        """Each row scaled to sum to one."""
+        sums = self.row_sums()
+        return self.with_values(self.values / np.where(sums == 0, 1, sums)[self.targets])
+
+    def softmax(self, temperature: float = 1.0) -> "Links":
+        largest = np.full(self.shape[0], -np.inf)
+        np.maximum.at(largest, self.targets, self.values)
+        return self.with_values(np.exp((self.values - largest[self.targets]) / temperature)).normalized()
+
+    def matrix(self) -> sp.csr_array:
+        """With repeated sources summed."""
+        return sp.csr_array((self.values, (self.targets, self.sources)), self.shape)
+
+    def save(self, path: Path) -> None:
+        arrays = {"indptr": self.offsets, "indices": self.sources, "data": self.values, "shape": np.array(self.shape)}
+        save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, path)
+
+    @classmethod
+    def load(cls, path: Path) -> "Links":
+        arrays = load_file(path)
+        return cls(arrays["indptr"], arrays["indices"], arrays["data"], int(arrays["shape"][1]))
+
+
+def save_links(links: dict[str, Links], folder: Path) -> None:
+    for name, matrix in links.items():
+        matrix.save(folder / f"{name}.safetensors")
+
+
+def load_links(folder: Path) -> dict[str, Links]:
+    return {path.stem: Links.load(path) for path in sorted(folder.glob("*.safetensors"))}

@@ -1,0 +1,25 @@
+"""Each target token as the source tokenizer would spell it."""
+
+from tokengraft.pipeline.align.links import Links
+from tokengraft.pipeline.align.signal import Pairing, Signal
+
+
+def compute(pairing: Pairing) -> Signal:
+    """A shared token is its own one piece. A new special token has none: its spelling is not its meaning."""
+    source, target, shared = pairing.source, pairing.target, pairing.shared
+    rows = [
+        [match] if match >= 0 else [] if special else source.split(token)
+        for token, match, special in zip(target.tokens, shared.tolist(), target.special, strict=True)
+    ]
+    pieces = Links.from_lists(rows, len(source))
+    new = shared < 0
+    report = {
+        "shared_tokens": int((~new).sum()),
+        "new_tokens": int(new.sum()),
+        "pieces_per_new_token": round(float(pieces.counts[new].mean()), 2) if new.any() else None,
+        "tokens_without_pieces": int((pieces.counts == 0).sum()),
+        "special_tokens": {
+            target.label(i): source.label(shared[i]) if shared[i] >= 0 else None for i in target.special.nonzero()[0]
+        },
+    }
+    return Signal({"pieces": pieces}, report)

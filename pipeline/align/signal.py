@@ -1,0 +1,56 @@
+"""What a signal is given, and what it gives back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+
+from tokengraft.pipeline.align.links import Links
+from tokengraft.pipeline.config import Workflow
+from tokengraft.pipeline.corpus.texts import Texts
+from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.runtime import Runtime
+from tokengraft.pipeline.vocab.shared import match_shared
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+
+@dataclass
+class Pairing:
+    """Two vocabularies and the evidence for linking them.
+
+    Read only the inputs and workflow keys that your catalog entry declares: the cache knows of no others.
+    """
+
+    source: Vocabulary
+    target: Vocabulary
+    workflow: Workflow
+    texts: Texts = field(default_factory=Texts)
+    encoder: Path | None = None
+    source_vectors: Callable[[], np.ndarray] | None = None
+    """The encoder's vectors for the source tokens, where they are cached."""
+
+    @cached_property
+    def shared(self) -> np.ndarray:
+        """The source id of each target token, or -1."""
+        return match_shared(self.source, self.target)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.target), len(self.source)
+
+    @cached_property
+    def runtime(self) -> Runtime:
+        return Runtime.choose(self.workflow.device, self.workflow.precision)
+
+
+@dataclass(frozen=True)
+class Signal:
+    links: dict[str, Links]
+    report: Json = field(default_factory=dict)
+
+
+def compute_signal(name: str, pairing: Pairing) -> Signal:
+    return import_module(f"tokengraft.pipeline.align.{name}").compute(pairing)

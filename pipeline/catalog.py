@@ -1,0 +1,54 @@
+"""What each initializer and signal needs, kept apart from their code so that planning does not import torch.
+
+Method NAME is `initialize` in init/NAME.py, and signal NAME is `compute` in align/NAME.py. Raise an entry's
+version when its result changes: that is what makes cached artifacts stale.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Input = Literal["corpus", "retain", "parallel", "donor", "encoder"]
+
+
+@dataclass(frozen=True)
+class Entry:
+    version: int = 1
+    needs: tuple[Input, ...] = ()
+    """Inputs it cannot work without."""
+    uses: tuple[Input, ...] = ()
+    """Inputs it reads if there are any."""
+    signals: tuple[str, ...] = ()
+    """For a method: the signals it reads besides `pieces`, which every method gets."""
+    settings: tuple[str, ...] = ()
+    """The dotted workflow keys that affect its result."""
+
+    def reads(self, name: Input) -> bool:
+        return name in self.needs or name in self.uses
+
+
+SIGNALS = {
+    "pieces": Entry(),
+    "neighbours": Entry(needs=("encoder",), settings=("align.neighbours", "precision")),
+    "cooccurrence": Entry(needs=("corpus",), settings=("align.cooccurrence", "align.sample_mb", "seed")),
+}
+
+METHODS = {
+    "fitted": Entry(
+        uses=("corpus", "retain", "donor"),
+        settings=("init.untie", "corpus.retain_share", "align.sample_mb", "precision", "seed"),
+    ),
+    "random": Entry(settings=("seed",)),
+    "mean": Entry(),
+    "retok": Entry(),
+    "tokenadapt": Entry(signals=("neighbours",), settings=("init.tokenadapt", "seed")),
+    "tokalign": Entry(signals=("cooccurrence",), settings=("seed",)),
+}
+
+
+def signals_of(method: str) -> tuple[str, ...]:
+    return ("pieces", *METHODS[method].signals)
+
+
+def needs_of(method: str) -> set[Input]:
+    """What the method and its signals cannot work without."""
+    return {need for entry in (METHODS[method], *(SIGNALS[s] for s in signals_of(method))) for need in entry.needs}

@@ -1,0 +1,34 @@
+"""From hidden states to logits, as a model's own forward pass does it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+
+@dataclass(frozen=True)
+class LogitRule:
+    """Cohere, Granite and Falcon-H1 scale their logits, and Gemma caps them."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> "LogitRule":
+        config = model.config.get_text_config()
+
+        def factor(name: str) -> float:
+            return getattr(config, name, None) or 1.0
+
+        scale = factor("logit_scale") * factor("lm_head_multiplier") / factor("logits_scaling")
+        return cls(scale, getattr(config, "final_logit_softcapping", None))
+
+    def __call__(self, hidden: Tensor, head: Tensor, bias: Tensor | None = None) -> Tensor:
+        """In fp32, whatever the product was computed in."""
+        logits = (hidden.to(head.dtype) @ head.T).float()
+        if bias is not None:
+            logits = logits + bias
+        if self.scale != 1:
+            logits = logits * self.scale
+        return torch.tanh(logits / self.cap) * self.cap if self.cap else logits

@@ -1,0 +1,71 @@
+"""A model's vocabulary tensors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One row per token, in fp32 on the CPU. A tied model's head is the same object as its input."""
+
+    input: Tensor
+    head: Tensor
+    bias: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.input)
+
+    @property
+    def tied(self) -> bool:
+        return self.head is self.input
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Rows":
+        """The same change to each tensor; tied rows stay tied."""
+        table = change(self.input)
+        return Rows(table, table if self.tied else change(self.head), None if self.bias is None else change(self.bias))
+
+    def tensors(self) -> list[Tensor]:
+        return [self.input, *([] if self.tied else [self.head]), *([] if self.bias is None else [self.bias])]
+
+    def padded(self, size: int) -> "Rows":
+        """With rows that no token uses. A mean head row scores the mean logit, far below any likely token's."""
+        rows = self.map(lambda part: torch.cat([part, part.mean(0).expand(size - len(self), *part.shape[1:])]))
+        if rows.bias is not None:
+            rows.bias[len(self) :] = -1e4
+        return rows
+
+    def fitted_to(self, tokens: int) -> "Rows":
+        """One row per token: without padding, and with the mean for tokens beyond the matrix."""
+        return self.map(lambda part: part[:tokens]) if tokens <= len(self) else self.padded(tokens)
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> "Rows":
+        table, head = model.get_input_embeddings().weight, model.get_output_embeddings()
+        rows = cls(table, table if head.weight is table else head.weight, head.bias)
+        return rows.map(lambda part: part.detach().to("cpu", torch.float32, copy=True))
+
+
+def install_rows(model: PreTrainedModel, rows: Rows) -> None:
+    """Put the rows into the model's own modules, which may scale them, in each module's dtype and place."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+
+    def parameter(values: Tensor, like: Tensor) -> torch.nn.Parameter:
+        return torch.nn.Parameter(values.to(like, copy=True), like.requires_grad)
+
+    embedding.weight = parameter(rows.input, embedding.weight)
+    head.weight = embedding.weight if rows.tied else parameter(rows.head, head.weight)
+    if rows.bias is not None:
+        head.bias = parameter(rows.bias, head.bias)
+    embedding.num_embeddings = head.out_features = len(rows)
+    embedding.padding_idx = None
+    model.config.get_text_config().vocab_size = len(rows)
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and "vocab_size" in vars(module):
+            module.vocab_size = len(rows)
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = rows.tied
+    if not rows.tied:
+        model.all_tied_weights_keys = {}

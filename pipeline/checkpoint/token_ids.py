@@ -1,0 +1,86 @@
+"""Token ids in a model's config and generation config."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.vocab.shared import match_shared
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+_ID_ENDINGS = ("_token_id", "_token_ids", "_token_index", "suppress_tokens")
+_SEQUENCE_KEYS = ("bad_words_ids", "force_words_ids", "sequence_bias")
+
+
+class TokenIds:
+    """Rewrites each id to name the same token, or the same role, in the target."""
+
+    def __init__(self, source: Vocabulary, target: Vocabulary) -> None:
+        self.source, self.target = source, target
+        shared = match_shared(source, target)
+        matched = np.flatnonzero(shared >= 0)
+        self.moved = dict(zip(shared[matched].tolist(), matched.tolist(), strict=True))
+        for i in source.added:
+            if (namesake := target.tokenizer.token_to_id(source.names[i])) in target.added:
+                self.moved[i] = namesake
+
+    def config(self, config: Json, rows: int, tied: bool) -> Json:
+        config = self._rewrite(config)
+        text_config = config.get("text_config") or config
+        text_config["vocab_size"] = rows
+        config["tie_word_embeddings"] = text_config["tie_word_embeddings"] = tied
+        if "vocab_size" in config:
+            config["vocab_size"] = rows
+        # Spelled out, because a config class's defaults are ids of the old vocabulary.
+        self._fill_roles(text_config)
+        text_config.setdefault("pad_token_id", None)
+        config.pop("tokenizer_class", None)
+        return config
+
+    def generation_config(self, config: Json, rows: int) -> Json:
+        config = self._rewrite(config)
+        self._fill_roles(config)
+        config.pop("_from_model_config", None)
+        if rows > len(self.target):
+            config["suppress_tokens"] = [*(config.get("suppress_tokens") or []), *range(len(self.target), rows)]
+        return config
+
+    def _fill_roles(self, config: Json) -> None:
+        for role in ("bos", "eos"):
+            if config.get(f"{role}_token_id") is None:
+                config[f"{role}_token_id"] = self.target.roles.get(role)
+
+    def _rewrite(self, config: Json) -> Json:
+        rewritten = dict(config)
+        for key, value in config.items():
+            if isinstance(value, dict) and key.endswith("config"):
+                rewritten[key] = self._rewrite(value)
+            elif key.endswith(_ID_ENDINGS) and isinstance(value, int):
+                rewritten[key] = self._move(key, value)
+            elif key.endswith(_ID_ENDINGS) and isinstance(value, list):
+                moved = dict.fromkeys(self._move(key, i) for i in value)
+                rewritten[key] = [i for i in moved if i is not None] or None
+            elif key in _SEQUENCE_KEYS and value:
+                rewritten[key] = self._respell(value)
+        return rewritten
+
+    def _move(self, key: str, i: int) -> int | None:
+        role = key.removesuffix("_token_id")
+        if self.source.roles.get(role) == i and role in self.target.roles:
+            return self.target.roles[role]
+        if i not in self.moved and 0 <= i < len(self.source):
+            log.warning("The new tokenizer has no %r, so it was dropped from %s.", self.source.label(i), key)
+        return self.moved.get(i)
+
+    def _respell(self, value: Any) -> Any:
+        """Nested lists whose innermost lists of ids spell phrases."""
+        if not isinstance(value, list):
+            return value
+        if not all(isinstance(i, int) for i in value):
+            return [self._respell(part) for part in value]
+        if self.source.special[value].any():
+            return [self.moved[i] for i in value if i in self.moved]
+        return self.target.split(b"".join(self.source.tokens[i] for i in value))

@@ -1,0 +1,1 @@
+"""Reading users' text and splitting it by document."""

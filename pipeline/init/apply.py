@@ -1,0 +1,44 @@
+"""Running an initializer, and what follows every one of them."""
+
+import logging
+from dataclasses import replace
+from importlib import import_module
+
+from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.init.graft import Graft, Initialized
+from tokengraft.pipeline.init.overrides import apply_overrides, override_links
+
+log = logging.getLogger(__name__)
+
+
+def initialize(method: str, graft: Graft) -> Initialized:
+    rowless = max(0, len(graft.source) - len(graft.stored_rows))
+    untrained = int((~graft.trained).sum()) - rowless
+    if rowless:
+        log.warning("%d source tokens have no embedding row; nothing is taken from them.", rowless)
+    overrides = override_links(graft)
+    result: Initialized = import_module(f"tokengraft.pipeline.init.{method}").initialize(graft)
+    if len(overrides.sources):
+        result = apply_overrides(result, graft, overrides)
+    if not all(part.isfinite().all() for part in result.rows.tensors()):
+        raise FloatingPointError(f"{method} gave rows that are not finite; check the source's weights.")
+    report = {
+        "method": method,
+        "shared_tokens": int(graft.copied.sum()),
+        "new_tokens": int((~graft.copied).sum()),
+        "untrained_source_rows": untrained,
+        "source_tokens_without_rows": rowless,
+        "tied": result.rows.tied,
+        "vocabulary_parameters": {
+            "source": sum(part.numel() for part in graft.stored_rows.tensors()),
+            "result": sum(part.numel() for part in result.rows.tensors()),
+            "cost_of_untying": result.rows.head.numel() if graft.rows.tied and not result.rows.tied else 0,
+        },
+    }
+    return replace(result, report=report | result.report)
+
+
+def embedding_rows(tokens: int, requested: int | None) -> int:
+    if requested is not None and requested < tokens:
+        raise InputError(f"init.embedding_rows is {requested}, but the tokenizer has {tokens} tokens; raise it.")
+    return requested or tokens

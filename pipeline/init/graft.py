@@ -1,0 +1,122 @@
+"""What an initializer is given, and what it gives back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from tokengraft.pipeline.align.links import Links
+from tokengraft.pipeline.align.signal import Pairing
+from tokengraft.pipeline.checkpoint.rows import Rows
+from tokengraft.pipeline.json_files import Json
+
+# A row this much shorter than the median one was never trained.
+_UNTRAINED_NORM = 1e-3
+
+
+@dataclass(frozen=True)
+class Initialized:
+    rows: Rows
+    """One row per target token."""
+    weights: dict[str, Links] = field(default_factory=dict)
+    """For `inspect`: the source rows that went into each token's `input` and `head` row."""
+    report: Json = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class Graft(Pairing):
+    """A pairing, with its signals and the source's weights."""
+
+    stored_rows: Rows
+    links: dict[str, Links]
+    load_model: Callable[[], PreTrainedModel]
+    """A frozen copy of the source model on the runtime's device, for the caller to change as it likes."""
+    donor: Rows | None = None
+    """The rows of a model that was trained with the target tokenizer, one per target token."""
+
+    @cached_property
+    def trained(self) -> np.ndarray:
+        """Which source tokens have a row to learn from."""
+        norms = self.stored_rows.input[: len(self.source)].norm(dim=1)
+        return np.pad((norms > _UNTRAINED_NORM * norms.median()).numpy(), (0, len(self.source) - len(norms)))
+
+    @cached_property
+    def rows(self) -> Rows:
+        """One row per source token."""
+        return self.stored_rows.fitted_to(len(self.source))
+
+    @cached_property
+    def copied(self) -> np.ndarray:
+        """Which target tokens have a source row of their own."""
+        return (self.shared >= 0) & (self.shared < len(self.stored_rows))
+
+    @cached_property
+    def anchors(self) -> np.ndarray:
+        """Which target tokens are ordinary, shared and trained: the ones to fit maps on."""
+        return self.copied & self.trained[self.shared] & ~self.target.special
+
+    def mix(
+        self,
+        weights: Links,
+        head_weights: Links | None = None,
+        *,
+        normalize: bool = True,
+        copy_shared: bool = True,
+        otherwise: Rows | None = None,
+    ) -> Initialized:
+        """rows = W @ source rows, leaving untrained rows out.
+
+        A tied model stays tied unless `head_weights` are given. Tokens with no weights take their row from
+        `otherwise`, or else the mean row.
+        """
+        sides = {"input": self._usable(weights, normalize, copy_shared)}
+        sides["head"] = sides["input"] if head_weights is None else self._usable(head_weights, normalize, copy_shared)
+        spare = otherwise or self.mean_rows()
+        table = _weighted_rows(sides["input"], self.rows.input, spare.input)
+        stays_tied = self.rows.tied and head_weights is None
+        head = table if stays_tied else _weighted_rows(sides["head"], self.rows.head, spare.head)
+        bias = None
+        if self.rows.bias is not None and spare.bias is not None:
+            bias = _weighted_rows(sides["head"], self.rows.bias, spare.bias)
+        report = {"tokens_without_evidence": int((sides["input"].counts == 0).sum())}
+        return Initialized(Rows(table, head, bias), sides, report)
+
+    def no_links(self) -> Links:
+        return Links.from_lists([()] * len(self.target), len(self.source))
+
+    def mean_rows(self) -> Rows:
+        """The mean trained source row, for every target token."""
+        return self.rows.map(lambda part: part[self.trained].mean(0).expand(len(self.target), *part.shape[1:]))
+
+    def random_rows(self) -> Rows:
+        """For every target token, a draw from the per-dimension Gaussian of the trained source rows."""
+        generator = torch.Generator().manual_seed(self.workflow.seed)
+
+        def draw(part: Tensor) -> Tensor:
+            deviation, mean = torch.std_mean(part[self.trained], dim=0)
+            return mean + deviation * torch.randn(len(self.target), *part.shape[1:], generator=generator)
+
+        return self.rows.map(draw)
+
+    def _usable(self, links: Links, normalize: bool, copy_shared: bool) -> Links:
+        copied = self.copied & (copy_shared | self.target.special)
+        links = links.keep(self.trained[links.sources] & ~copied[links.targets] & (links.values != 0))
+        links = links.normalized() if normalize else links
+        own = np.flatnonzero(copied)
+        return Links.from_entries(
+            np.concatenate([links.targets, own]),
+            np.concatenate([links.sources, self.shared[own]]),
+            np.concatenate([links.values, np.ones(len(own))]),
+            links.shape,
+        )
+
+
+def _weighted_rows(weights: Links, source: Tensor, spare: Tensor) -> Tensor:
+    rows = torch.from_numpy(weights.matrix() @ source.numpy())
+    empty = torch.from_numpy(weights.counts == 0)
+    rows[empty] = spare[empty]
+    return rows

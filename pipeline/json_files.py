@@ -1,0 +1,27 @@
+"""JSON files, read with a clear error and written whole or not at all."""
+
+import json
+import uuid
+from pathlib import Path
+from typing import Any
+
+from tokengraft.pipeline.errors import InputError
+
+Json = dict[str, Any]
+
+
+def read_json(path: Path) -> Json:
+    """The file's object, or an empty one if there is no file."""
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON ({error}); restore or delete it.") from error
+
+
+def write_json(path: Path, content: Json) -> None:
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    # backslashreplace spells the lone surrogates of undecodable file names as JSON escapes.
+    draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8", "backslashreplace")
+    draft.replace(path)

@@ -1,0 +1,26 @@
+"""Where tensors live and at what precision."""
+
+from dataclasses import dataclass
+
+import torch
+
+from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.hardware import choose_precision
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    dtype: torch.dtype
+    """For the model's body and large products. Trainable weights stay in fp32."""
+
+    @classmethod
+    def choose(cls, device: str = "auto", precision: str = "auto") -> "Runtime":
+        present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+        if device == "auto":
+            device = next(kind for kind, found in present.items() if found)
+        elif not present[torch.device(device).type]:
+            raise InputError(f"PyTorch sees no {device} device on this machine; set device to auto.")
+        if precision == "auto":
+            precision = choose_precision(device)
+        return cls(torch.device(device), torch.bfloat16 if precision == "bf16" else torch.float32)

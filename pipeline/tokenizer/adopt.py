@@ -1,0 +1,26 @@
+"""`adopt`: an existing tokenizer, with every id as it is."""
+
+import copy
+import logging
+
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+
+def adopt_tokenizer(source: Vocabulary, adopted: Vocabulary) -> Vocabulary:
+    """The model was trained on the source's chat template, so that one is kept if its markers exist."""
+    target = copy.copy(adopted)
+    target.options = adopted.options | {key: source.options[key] for key in {"model_max_length"} & set(source.options)}
+    for role in ("eos", "bos"):
+        if role in source.roles and role not in adopted.roles:
+            namesake = adopted.tokenizer.token_to_id(source.names[source.roles[role]])
+            if namesake is not None and adopted.special[namesake]:
+                target.roles = target.roles | {role: namesake}
+    if template := source.options.get("chat_template"):
+        markers = [source.names[i] for i in source.added if source.names[i].strip() and source.names[i] in str(template)]
+        if missing := [name for name in markers if adopted.tokenizer.token_to_id(name) is None]:
+            log.warning("The adopted tokenizer lacks %s, so the source's chat template is dropped.", ", ".join(missing))
+        else:
+            target.options["chat_template"] = template
+    return target

@@ -1,0 +1,94 @@
+"""Where text is cut before BPE, as the `pre_tokenizer` part of a tokenizer.json."""
+
+import json
+
+from tokenizers import Tokenizer
+
+from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.vocab.spelling import components
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+# Zero-width joiners sit inside Persian and Indic words, as marks do.
+_LETTER = r"\p{L}\p{M}\x{200c}\x{200d}"
+# llama.cpp knows this pattern as "qwen35".
+_QWEN35 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+_MARKED_WORDS = ("नमस्ते", "தமிழ்", "ที่นี่", "cafe\u0301s")
+_AWKWARD_TEXT = "  Two words,\tand 12345 more.\r\n\n 歯 "
+
+
+def choose_pretokenizer(source: Vocabulary, name: str) -> Json:
+    if name == "qwen35":
+        return _sequence([_split(_QWEN35), _BYTES])
+    if name == "source":
+        if not source.spelling.byte_level:
+            raise InputError("pretokenizer: source needs a byte-level source tokenizer; set it to auto.")
+        return source.definition["pre_tokenizer"]
+    # Cutting where the source does keeps the most tokens shared, and its digit groups.
+    steps = [step for part in components(source.definition["pre_tokenizer"]) for step in _with_marks(part)]
+    if source.spelling.byte_level and _is_sound(_sequence(steps)):
+        return _sequence(steps)
+    return _sequence([_split(_words(_digit_pattern(source))), _BYTES])
+
+
+def keeps_marks(pretokenizer: Json) -> bool:
+    return all(len(_cut(pretokenizer, word)) == 1 for word in _MARKED_WORDS)
+
+
+def digit_groups(vocabulary: Vocabulary) -> list[int] | None:
+    """The lengths that a seven-digit number is cut into, or None if merges decide."""
+    if max(map(len, filter(bytes.isdigit, vocabulary.index)), default=1) == 1:
+        return [1] * 7
+    groups = [sum(map(str.isdigit, part)) for part in _cut(vocabulary.definition["pre_tokenizer"], "1234567")]
+    groups = [length for length in groups if length]
+    return groups if len(groups) > 1 else None
+
+
+def _digit_pattern(source: Vocabulary) -> str:
+    groups = digit_groups(source)
+    if groups is None:
+        return r" ?\p{N}+"
+    longest = max(groups)
+    from_right = rf"(?=(?:\p{{N}}{{{longest}}})*(?!\p{{N}}))" if groups[0] < longest else ""
+    return rf"\p{{N}}{{1,{longest}}}{from_right}"
+
+
+def _words(digits: str) -> str:
+    """GPT-2's pattern, with marks counted as letters."""
+    return rf"'s|'t|'re|'ve|'m|'ll|'d| ?[{_LETTER}]+|{digits}| ?[^\s{_LETTER}\p{{N}}]+|\s+(?!\S)|\s+"
+
+
+def _with_marks(part: Json) -> list[Json]:
+    if part["type"] == "Sequence":
+        return []
+    if part["type"] == "ByteLevel":
+        return [_split(_words(r" ?\p{N}+")), _BYTES] if part["use_regex"] else [_BYTES]
+    if pattern := part.get("pattern", {}).get("Regex"):
+        pattern = pattern.replace(r"\p{L}+", f"[{_LETTER}]+").replace(r"[^\s\p{L}\p{N}]", rf"[^\s{_LETTER}\p{{N}}]")
+        return [part | {"pattern": {"Regex": pattern}}]
+    return [part]
+
+
+def _is_sound(pretokenizer: Json) -> bool:
+    """Parts words, keeps marks in them, and loses nothing."""
+    whole = len("".join(_cut(pretokenizer, _AWKWARD_TEXT))) == len(_AWKWARD_TEXT.encode())
+    return whole and len(_cut(pretokenizer, "two words")) > 1 and keeps_marks(pretokenizer)
+
+
+def _cut(pretokenizer: Json | None, text: str) -> list[str]:
+    if pretokenizer is None:
+        return [text]
+    definition = {"pre_tokenizer": pretokenizer, "model": {"type": "BPE", "vocab": {}, "merges": []}}
+    return [part for part, _ in Tokenizer.from_str(json.dumps(definition)).pre_tokenizer.pre_tokenize_str(text)]
+
+
+def _split(pattern: str) -> Json:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+def _sequence(steps: list[Json]) -> Json:
+    return {"type": "Sequence", "pretokenizers": steps}

@@ -1,0 +1,66 @@
+"""Tokenizer folders: read as their files say, and written so that transformers 4 and 5 load them unchanged."""
+
+from pathlib import Path
+from typing import Any
+
+from tokengraft.pipeline.errors import InputError, first_line
+from tokengraft.pipeline.json_files import Json, read_json, write_json
+from tokengraft.pipeline.vocab.vocabulary import ROLES, Vocabulary
+
+_CARRIED_OPTIONS = ("chat_template", "model_max_length", "padding_side", "truncation_side")
+
+
+def load_vocabulary(folder: Path) -> Vocabulary:
+    """Reads tokenizer.json itself, because AutoTokenizer rebuilds some pipelines from its own defaults."""
+    if not (folder / "tokenizer.json").exists():
+        return _convert_slow_tokenizer(folder)
+    config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    options = {key: config[key] for key in _CARRIED_OPTIONS if config.get(key) is not None}
+    if (template := folder / "chat_template.jinja").exists():
+        options["chat_template"] = template.read_text("utf-8")
+    named = {role: config.get(f"{role}_token") for role in ROLES}
+    roles = {role: token["content"] if isinstance(token, dict) else token for role, token in named.items() if token}
+    try:
+        vocabulary = Vocabulary((folder / "tokenizer.json").read_text("utf-8-sig"), roles, options)
+    except Exception as error:  # tokenizers raises bare Exceptions
+        raise InputError(f"{folder}/tokenizer.json is no tokenizer ({first_line(error)}); save it again.") from error
+    # GPT-2's tokenizer files name no roles; its model config does.
+    model_config = read_json(folder / "config.json")
+    for role in ("eos", "bos"):
+        i = model_config.get(f"{role}_token_id")
+        if f"{role}_token" not in config and isinstance(i, int) and i in vocabulary.added:
+            vocabulary.roles[role] = i
+    return vocabulary
+
+
+def _convert_slow_tokenizer(folder: Path) -> Vocabulary:
+    from transformers import AutoTokenizer
+
+    try:
+        return as_vocabulary(AutoTokenizer.from_pretrained(folder))
+    except Exception as error:
+        raise InputError(
+            f"{folder} has no tokenizer.json and transformers cannot make one ({first_line(error)}); add that file."
+        ) from error
+
+
+def as_vocabulary(tokenizer: Any) -> Vocabulary:
+    """From a transformers tokenizer in memory."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise InputError(f"A {type(tokenizer).__name__} is not a fast tokenizer; pass one that AutoTokenizer loaded.")
+    roles = {role: str(name) for role in ROLES if (name := tokenizer.special_tokens_map.get(f"{role}_token"))}
+    options = {key: value for key in _CARRIED_OPTIONS if (value := getattr(tokenizer, key, None)) is not None}
+    return Vocabulary(tokenizer.backend_tokenizer.to_str(), roles, options)
+
+
+def save_vocabulary(vocabulary: Vocabulary, folder: Path) -> None:
+    vocabulary.tokenizer.save(str(folder / "tokenizer.json"))
+    # Absent roles are written as null: a model's own tokenizer class would otherwise add its default tokens.
+    roles: Json = dict.fromkeys(("bos_token", "eos_token", "unk_token", "pad_token"))
+    roles |= {f"{role}_token": vocabulary.names[i] for role, i in vocabulary.roles.items()}
+    fixed = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+    }
+    write_json(folder / "tokenizer_config.json", fixed | roles | vocabulary.options)

@@ -1,0 +1,23 @@
+"""Which target tokens the source already has."""
+
+import numpy as np
+
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+# What a source lacks a token for, another of its tokens has usually stood in for.
+_STAND_INS = {"bos": "eos", "pad": "eos", "sep": "eos", "cls": "bos", "eos": "sep"}
+
+
+def match_shared(source: Vocabulary, target: Vocabulary) -> np.ndarray:
+    """The source id of each target token, or -1: ordinary tokens by bytes, special ones by role, then by name."""
+    shared = np.array([source.index.get(token, -1) for token in target.tokens], np.int64)
+    for i in np.flatnonzero(target.special):
+        name = target.names[i]
+        roles = [role for role, holder in target.roles.items() if holder == i]
+        choices = (
+            *(source.roles.get(role) for role in roles),
+            source.tokenizer.token_to_id(name),
+            *(source.roles.get(_STAND_INS.get(role, ""), source.start if role == "cls" else None) for role in roles),
+        )
+        shared[i] = next((choice for choice in choices if choice is not None), -1)
+    return shared

@@ -1,0 +1,62 @@
+"""How each tokenizer family spells bytes. No other module knows about Ġ, ▁, ## or <0x0A>."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tokengraft.pipeline.json_files import Json
+
+# Byte-level tokenizers write printable Latin-1 bytes as themselves and number the others from U+0100.
+_PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+_BYTE_TO_CHARACTER = {byte: 0x100 + i for i, byte in enumerate(b for b in range(256) if b not in _PRINTABLE)}
+_CHARACTER_TO_BYTE = {character: byte for byte, character in _BYTE_TO_CHARACTER.items()}
+_FALLBACK = re.compile(r"<0x[0-9A-F]{2}>")
+
+
+def components(part: Any) -> Iterator[Json]:
+    """Every component in a part of tokenizer.json, however deeply its sequences nest."""
+    if isinstance(part, dict) and "type" in part:
+        yield part
+    if isinstance(part, dict | list):
+        for child in part.values() if isinstance(part, dict) else part:
+            yield from components(child)
+
+
+@dataclass(frozen=True)
+class Spelling:
+    byte_level: bool
+    continuation_prefix: str
+    word_end_suffix: str
+
+    @classmethod
+    def of(cls, definition: Json) -> "Spelling":
+        kinds = {part["type"] for part in components([definition["pre_tokenizer"], definition["decoder"]])}
+        model = definition["model"]
+        return cls(
+            "ByteLevel" in kinds, model.get("continuing_subword_prefix") or "", model.get("end_of_word_suffix") or ""
+        )
+
+    def is_fallback(self, name: str) -> bool:
+        return not self.byte_level and _FALLBACK.fullmatch(name) is not None
+
+    def to_bytes(self, name: str) -> bytes:
+        if self.is_fallback(name):
+            return bytes([int(name[3:5], 16)])
+        if self.word_end_suffix and name.endswith(self.word_end_suffix):
+            name = name.removesuffix(self.word_end_suffix) + " "
+        if self.continuation_prefix:
+            continues = name.startswith(self.continuation_prefix) and name != self.continuation_prefix
+            name = name.removeprefix(self.continuation_prefix) if continues else " " + name
+        if not self.byte_level:
+            return name.replace("▁", " ").encode()
+        try:
+            return name.translate(_CHARACTER_TO_BYTE).encode("latin-1")
+        except UnicodeEncodeError:  # a marker stored as plain text among byte-level tokens
+            return name.encode()
+
+    def to_name(self, raw: bytes) -> str:
+        """The bytes as this family's model reads them; a family that reads characters loses partial ones."""
+        if self.byte_level:
+            return raw.decode("latin-1").translate(_BYTE_TO_CHARACTER)
+        return raw.decode(errors="ignore").replace(" ", "▁")

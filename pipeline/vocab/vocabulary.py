@@ -1,0 +1,119 @@
+"""A tokenizer as bytes and roles."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.vocab.spelling import Spelling
+
+ROLES = ("eos", "bos", "unk", "pad", "sep", "cls", "mask")
+"""In order of precedence, for a token that plays several."""
+_DOCUMENTS_PER_BATCH = 1024
+
+
+class Vocabulary:
+    """Token `i` is the bytes `tokens[i]`, whatever family the tokenizer is from."""
+
+    def __init__(self, serialized: str, roles: dict[str, str], options: Json | None = None) -> None:
+        """`serialized` is a tokenizer.json; `roles` names tokens; `options` go to tokenizer_config.json."""
+        self.tokenizer = Tokenizer.from_str(serialized)
+        self.tokenizer.no_padding()
+        self.tokenizer.no_truncation()
+        self.options = options or {}
+        self.definition: Json = json.loads(self.tokenizer.to_str())
+        self.spelling = Spelling.of(self.definition)
+        ids: dict[str, int] = self.tokenizer.get_vocab()
+        self.roles = {role: ids[roles[role]] for role in ROLES if roles.get(role) in ids}
+        self.added: dict[int, Json] = {token["id"]: token for token in self.definition["added_tokens"]}
+
+        self.names = [""] * (max(ids.values()) + 1)
+        for name, i in ids.items():
+            self.names[i] = name
+        self.tokens = [
+            name.replace("▁", " ").encode() if i in self.added else self.spelling.to_bytes(name)
+            for i, name in enumerate(self.names)
+        ]
+        self.special = np.zeros(len(self), bool)
+        self.special[[*self.roles.values(), *(i for i, token in self.added.items() if token["special"])]] = True
+        # A document that mentions <|endoftext|> is text, not a document's end.
+        self.tokenizer.encode_special_tokens = True
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def start(self) -> int:
+        """The token that every window of text begins with."""
+        return self.roles.get("bos", self.roles.get("eos", self.roles.get("cls", 0)))
+
+    @property
+    def end(self) -> int:
+        """The token that follows every document."""
+        return self.roles.get("eos", self.roles.get("sep", self.start))
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """Bytes of text in each token; none in a special one."""
+        return np.fromiter(map(len, self.tokens), np.int64, len(self)) * ~self.special
+
+    @cached_property
+    def index(self) -> dict[bytes, int]:
+        """The ordinary token for given bytes. Of two spellings, the one that encoding would give."""
+        ordinary = np.flatnonzero(self.lengths).tolist()
+        ordinary.sort(key=lambda i: (not self.spelling.is_fallback(self.names[i]), i in self.added, -i))
+        return {self.tokens[i]: i for i in ordinary}
+
+    @cached_property
+    def texts(self) -> list[str | None]:
+        """Each token as text; None for a special token or a part of a character."""
+        return [_as_text(token) if length else None for token, length in zip(self.tokens, self.lengths, strict=True)]
+
+    def label(self, i: int) -> str:
+        return self.names[i] if self.special[i] else self.tokens[i].decode(errors="backslashreplace")
+
+    def split(self, raw: bytes) -> list[int]:
+        """The tokens that spell these bytes, with no normalizer, pre-tokenizer or added space in the way."""
+        if raw in self.index:
+            return [self.index[raw]]
+        ids = [piece.id for piece in self.tokenizer.model.tokenize(self.spelling.to_name(raw))]
+        if b"".join(self.tokens[i] for i in ids) == raw and not self.special[ids].any():
+            return ids
+        return self._split_greedily(raw)
+
+    def _split_greedily(self, raw: bytes) -> list[int]:
+        """Longest match first, passing over bytes that no token holds."""
+        ids, start = [], 0
+        while start < len(raw):
+            end = next((end for end in range(len(raw), start, -1) if raw[start:end] in self.index), None)
+            if end is not None:
+                ids.append(self.index[raw[start:end]])
+            start = end or start + 1
+        return ids
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Each text's ids, with no special tokens added."""
+        documents: list[np.ndarray] = []
+        for start in range(0, len(texts), _DOCUMENTS_PER_BATCH):
+            batch = list(texts[start : start + _DOCUMENTS_PER_BATCH])
+            encodings = self.tokenizer.encode_batch_fast(batch, add_special_tokens=False)
+            documents += [np.array(encoding.ids, np.int64) for encoding in encodings]
+        return documents
+
+    def stream(self, texts: Sequence[str]) -> np.ndarray:
+        """The texts' ids in one array, each document followed by the end token."""
+        end = np.array([self.end])
+        return np.concatenate([end[:0], *(part for ids in self.encode(texts) for part in (ids, end))])
+
+    def decode(self, ids: Sequence[int] | np.ndarray) -> str:
+        return self.tokenizer.decode([int(i) for i in ids], skip_special_tokens=True)
+
+
+def _as_text(token: bytes) -> str | None:
+    try:
+        return token.decode()
+    except UnicodeDecodeError:
+        return None

@@ -1,0 +1,48 @@
+import json
+
+import pytest
+import tiny
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # tensors this small only wait for other threads
+
+
+@pytest.fixture(scope="session")
+def english():
+    return tiny.documents(tiny.ENGLISH)
+
+
+@pytest.fixture(scope="session")
+def ukrainian():
+    return tiny.documents(tiny.UKRAINIAN)
+
+
+@pytest.fixture(scope="session")
+def source_tokenizer(english):
+    return tiny.byte_level(english)
+
+
+@pytest.fixture(scope="session")
+def target_tokenizer(english, ukrainian):
+    return tiny.byte_level([*ukrainian, *english[:10]], 360)
+
+
+@pytest.fixture(scope="session")
+def source_model(source_tokenizer, english, ukrainian):
+    """Knows English, and a little Ukrainian. Shared by all tests: copy it before changing it."""
+    return tiny.pretrained(source_tokenizer, [*english, *ukrainian[:10]])
+
+
+@pytest.fixture(scope="session")
+def source_folder(tmp_path_factory, source_tokenizer, source_model):
+    return tiny.save(tmp_path_factory.mktemp("source"), source_tokenizer, source_model)
+
+
+@pytest.fixture
+def corpus_file(tmp_path, ukrainian):
+    path = tmp_path / "uk.jsonl"
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in ukrainian))
+    return path

@@ -1,0 +1,1 @@
+"""Ready recipes: `tokengraft run NAME` finds NAME.yaml here."""
