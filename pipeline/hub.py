@@ -49,7 +49,9 @@ def pin_model(reference: str, key: str) -> Pin:
         reference, revision, names = _ask_hub(reference, key)
         folder = fetch(Pin(reference, revision), "tokenizer")
     if not {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"} & set(names):
-        raise InputError(f"{key} is {reference}, which holds no tokenizer; name a folder or Hub id with tokenizer.json.")
+        raise InputError(
+            f"{key} is {reference}, which holds no tokenizer; name a folder or Hub id with tokenizer.json."
+        )
     config = read_json(folder / "config.json")
     kinds = config.get("architectures") or ["ForCausalLM"]
     causal = any(re.search("CausalLM|LMHeadModel|ConditionalGeneration", kind) for kind in kinds)
@@ -84,7 +86,9 @@ def pin_dataset(name: str) -> Pin:
 
     repository, _, revision = name.partition("@")
     try:
-        return Pin(repository, HfApi().dataset_info(repository, revision=revision or None, timeout=_TIMEOUT_SECONDS).sha)
+        return Pin(
+            repository, HfApi().dataset_info(repository, revision=revision or None, timeout=_TIMEOUT_SECONDS).sha
+        )
     except Exception as error:
         raise InputError(
             f"The dataset {name} could not be reached on the Hub ({_cause(error)}); "

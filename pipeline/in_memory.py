@@ -74,7 +74,9 @@ def transplant(
     corpus = Texts(*hold_out(documents or kept, workflow.seed), *hold_out(kept, workflow.seed), pairs)
     encoder = _fetch_encoder(workflow.align.encoder) if "encoder" in needs_of(method) else None
     pairing = Pairing(source, target, workflow, corpus, encoder)
-    links = {name: part for signal in signals_of(method) for name, part in compute_signal(signal, pairing).links.items()}
+    links = {
+        name: part for signal in signals_of(method) for name, part in compute_signal(signal, pairing).links.items()
+    }
     graft = Graft(
         source,
         target,
@@ -102,7 +104,9 @@ def _grafted_copy(model: PreTrainedModel, rows: Rows, ids: TokenIds) -> PreTrain
     result = copy.deepcopy(model)
     install_rows(result, rows)
     _update_config(result.config, ids.config(model.config.to_dict(), len(rows), rows.tied))
-    result.generation_config = GenerationConfig(**ids.generation_config(model.generation_config.to_diff_dict(), len(rows)))
+    result.generation_config = GenerationConfig(
+        **ids.generation_config(model.generation_config.to_diff_dict(), len(rows))
+    )
     return result
 
 

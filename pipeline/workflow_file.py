@@ -8,7 +8,7 @@ from typing import Any, get_args
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from tokengraft.pipeline.config import Workflow
+from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.json_files import Json
 

@@ -46,7 +46,9 @@ def byte_level(texts, size=330, specials=(END,), **roles):
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **(roles or {"bos_token": END, "eos_token": END}))
 
 
-def sentencepiece(tokens=("▁", "t", "h", "e", "a", "é", "▁t", "he", "▁the"), merges=(("▁", "t"), ("h", "e"), ("▁t", "he"))):
+def sentencepiece(
+    tokens=("▁", "t", "h", "e", "a", "é", "▁t", "he", "▁the"), merges=(("▁", "t"), ("h", "e"), ("▁t", "he"))
+):
     """Shaped like Llama 2's: byte fallback, a space in front, and no pre-tokenizer."""
     names = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *tokens]
     vocab = {name: i for i, name in enumerate(names)}

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tokengraft.pipeline.align.links import Links
-from tokengraft.pipeline.config import Workflow
+from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.corpus.texts import Texts
 from tokengraft.pipeline.json_files import Json
 from tokengraft.pipeline.runtime import Runtime

@@ -86,7 +86,9 @@ def check_supported(model: PreTrainedModel) -> None:
     with torch.device("meta"):
         grown = type(model)(config).state_dict()
     handled = {name for name, module in model.named_modules() if module in (embedding, head)}
-    others = [name for name, tensor in model.state_dict().items() if name in grown and grown[name].shape != tensor.shape]
+    others = [
+        name for name, tensor in model.state_dict().items() if name in grown and grown[name].shape != tensor.shape
+    ]
     for name, module in model.named_modules():
         # Per-layer token tables have a size of their own; RoBERTa counts positions from the pad id.
         if isinstance(module, torch.nn.Embedding) and ("embed_tokens" in name or module.padding_idx is not None):

@@ -44,7 +44,9 @@ def _write_weights(folder: Path, rows: Rows, out: Path, change_body: Callable[[s
         for name in (layout.head, layout.bias):
             tensors.pop(name or "", None)
         if change_body:
-            tensors = {name: part if name == layout.input else change_body(name, part) for name, part in tensors.items()}
+            tensors = {
+                name: part if name == layout.input else change_body(name, part) for name, part in tensors.items()
+            }
         dtype = tensors[layout.input].dtype if layout.input in tensors else None
         if dtype:
             tensors[layout.input] = rows.input.to(dtype).contiguous()

@@ -15,7 +15,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokengraft.pipeline.config import CorpusSettings, HubDataset
+from tokengraft.pipeline.config.corpus import CorpusSettings, HubDataset
 from tokengraft.pipeline.corpus.paths import kind_of
 from tokengraft.pipeline.errors import InputError, first_line
 from tokengraft.pipeline.hub import Pin
@@ -70,13 +70,15 @@ def read_dataset(dataset: HubDataset, pin: Pin, column: str) -> Iterator[str | N
             f"The dataset {dataset.dataset} could not be opened ({first_line(error)}); "
             "check its config and split, or give local text with --corpus."
         ) from error
-    for row in rows.shuffle(seed=0, buffer_size=1):  # shards in mixed order, so that a bounded sample is no alphabet's A
+    for row in rows.shuffle(
+        seed=0, buffer_size=1
+    ):  # shards in mixed order, so that a bounded sample is no alphabet's A
         yield _text_in(row, column, f"The dataset {dataset.dataset}", "corpus.column")
 
 
 def _text_in(record: Any, column: str, place: str, key: str) -> str | None:
     if not isinstance(record, dict):
-        raise InputError(f"{place} is not a JSON object; write one object a line, such as {{\"{column}\": \"…\"}}.")
+        raise InputError(f'{place} is not a JSON object; write one object a line, such as {{"{column}": "…"}}.')
     if column not in record:
         raise InputError(f"{place} has no column {column!r}; set {key} to one of {list(record)}.")
     text = record[column]

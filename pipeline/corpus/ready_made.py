@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from importlib import metadata
 
-from tokengraft.pipeline.config import HubDataset
+from tokengraft.pipeline.config.corpus import HubDataset
 from tokengraft.pipeline.errors import InputError
 
 UA_GEC = "ua-gec"

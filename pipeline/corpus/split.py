@@ -145,4 +145,6 @@ def read_split(path: Path, max_mb: float | None = None) -> list[str]:
     chosen = np.zeros(len(sizes), bool)
     chosen[np.arange(count) * len(sizes) // count] = True
     batches = enumerate(pq.ParquetFile(path).iter_batches(_BATCH))
-    return [text for i, batch in batches for text in batch["text"].filter(chosen[i * _BATCH :][: len(batch)]).to_pylist()]
+    return [
+        text for i, batch in batches for text in batch["text"].filter(chosen[i * _BATCH :][: len(batch)]).to_pylist()
+    ]

@@ -32,6 +32,8 @@ class Reader:
             scored = len(window) - 1 - max(0, first - start)
             if scored:
                 logits = self.model(input_ids=window[None, :-1], use_cache=False, logits_to_keep=scored).logits
-                losses = torch.nn.functional.cross_entropy(logits[0, -scored:].float(), window[-scored:], reduction="none")
+                losses = torch.nn.functional.cross_entropy(
+                    logits[0, -scored:].float(), window[-scored:], reduction="none"
+                )
                 costs.append(losses.cpu().numpy())
         return np.concatenate(costs)

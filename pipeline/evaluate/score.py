@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from tokengraft.pipeline.config import EvalSettings
+from tokengraft.pipeline.config.eval import EvalSettings
 from tokengraft.pipeline.evaluate import context, generation
 from tokengraft.pipeline.evaluate.costs import Costs
 from tokengraft.pipeline.evaluate.passages import choose_passages
@@ -24,7 +24,9 @@ def score_passages(reader: Reader, passages: Sequence[str]) -> Json:
         raise FloatingPointError("The model's scores are not finite; check its weights, or set precision to fp32.")
     tokens = max(1, sum(map(len, encoded)))
     if lossy := count_lossy(reader.vocabulary, passages):
-        log.warning("A tokenizer changes or drops text in %d of %d passages, which flatters its score.", lossy, len(passages))
+        log.warning(
+            "A tokenizer changes or drops text in %d of %d passages, which flatters its score.", lossy, len(passages)
+        )
     return costs.summary("bits_per_byte") | {
         "perplexity": round(math.exp(min(sum(costs.nats) / tokens, 700)), 2),
         "bytes_per_token": round(sum(costs.bytes) / tokens, 3),

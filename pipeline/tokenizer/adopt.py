@@ -18,7 +18,9 @@ def adopt_tokenizer(source: Vocabulary, adopted: Vocabulary) -> Vocabulary:
             if namesake is not None and adopted.special[namesake]:
                 target.roles = target.roles | {role: namesake}
     if template := source.options.get("chat_template"):
-        markers = [source.names[i] for i in source.added if source.names[i].strip() and source.names[i] in str(template)]
+        markers = [
+            source.names[i] for i in source.added if source.names[i].strip() and source.names[i] in str(template)
+        ]
         if missing := [name for name in markers if adopted.tokenizer.token_to_id(name) is None]:
             log.warning("The adopted tokenizer lacks %s, so the source's chat template is dropped.", ", ".join(missing))
         else:

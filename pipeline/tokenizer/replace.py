@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tokengraft.pipeline.config import TokenizerSettings
+from tokengraft.pipeline.config.tokenizer import TokenizerSettings
 from tokengraft.pipeline.corpus.texts import Texts
 from tokengraft.pipeline.tokenizer.bpe import train_bpe
 from tokengraft.pipeline.tokenizer.pretokenizers import choose_pretokenizer, keeps_marks

@@ -15,7 +15,7 @@ from torch import Tensor
 from tokengraft.pipeline.checkpoint.layout import read_layout
 from tokengraft.pipeline.checkpoint.logits import LogitRule
 from tokengraft.pipeline.checkpoint.models import context_limit, load_model, save_model
-from tokengraft.pipeline.config import Workflow
+from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.corpus.texts import Texts
 from tokengraft.pipeline.json_files import Json, write_json
 from tokengraft.pipeline.progress import track
@@ -158,4 +158,6 @@ class Trainer:
 
 def _require_finite(loss: float, step: int) -> None:
     if not math.isfinite(loss):
-        raise FloatingPointError(f"The loss is {loss} at step {step}; lower train.learning_rate or set precision to fp32.")
+        raise FloatingPointError(
+            f"The loss is {loss} at step {step}; lower train.learning_rate or set precision to fp32."
+        )

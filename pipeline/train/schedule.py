@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from tokengraft.pipeline.config import TrainSettings
+from tokengraft.pipeline.config.train import TrainSettings
 
 
 @dataclass(frozen=True)

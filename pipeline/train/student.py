@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tokengraft.pipeline.checkpoint.rows import Rows, install_rows
-from tokengraft.pipeline.config import TrainSettings
+from tokengraft.pipeline.config.train import TrainSettings
 from tokengraft.pipeline.json_files import Json
 
 _BODY_RATES = {"lora": 3e-4, "full": 5e-5}

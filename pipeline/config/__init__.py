@@ -1,0 +1,1 @@
+"""The workflow schema, one module a section. docs/workflow.md describes every key."""

@@ -1,0 +1,18 @@
+"""The `align` keys."""
+
+from typing import Literal
+
+from tokengraft.pipeline.config.section import Count, Name, Positive, Section
+
+
+class CooccurrenceSettings(Section):
+    assignment: Literal["nearest", "one_to_one"] = "nearest"
+    dimensions: Count = 300
+    epochs: Count = 15
+
+
+class AlignSettings(Section):
+    encoder: Name = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+    neighbours: Count = 3
+    cooccurrence: CooccurrenceSettings = CooccurrenceSettings()
+    sample_mb: Positive = 64

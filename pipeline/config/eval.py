@@ -1,0 +1,14 @@
+"""The `eval` keys."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from tokengraft.pipeline.config.section import Count, Section
+
+
+class EvalSettings(Section):
+    passages: Count | Literal["all"] = 24
+    samples: Annotated[int, Field(ge=0)] = 3
+    control: bool = False
+    long_context: Annotated[int, Field(ge=64)] | None = None

@@ -1,0 +1,35 @@
+"""The `init` keys."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from tokengraft.pipeline.catalog import METHODS
+from tokengraft.pipeline.config.section import Count, Name, Positive, Section, Share
+
+
+class TokenAdaptSettings(Section):
+    variant: Literal["hybrid", "local", "global"] = "hybrid"
+    temperature: Positive = 0.6
+    global_weight: Share = 0.3
+    threshold: Share = 0.0
+
+
+class InitSettings(Section):
+    method: str = "fitted"
+    untie: bool = True
+    use_donor: bool = True
+    embedding_rows: Count | None = None
+    overrides: dict[Name, Name] = {}
+    tokenadapt: TokenAdaptSettings = TokenAdaptSettings()
+    candidates: list[str] = []
+    probe_tokens: Annotated[int, Field(ge=0)] = 4096
+
+    @field_validator("method", "candidates")
+    @classmethod
+    def _known_methods(cls, given: str | list[str]) -> str | list[str]:
+        known = [*METHODS, "auto"] if isinstance(given, str) else list(METHODS)
+        for name in [given] if isinstance(given, str) else given:
+            if name not in known:
+                raise ValueError(f"there is no method {name!r}; choose from {', '.join(known)}")
+        return given

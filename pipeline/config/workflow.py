@@ -1,0 +1,43 @@
+"""A whole workflow."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from tokengraft.pipeline.config.align import AlignSettings
+from tokengraft.pipeline.config.corpus import CorpusSettings
+from tokengraft.pipeline.config.eval import EvalSettings
+from tokengraft.pipeline.config.init import InitSettings
+from tokengraft.pipeline.config.section import Name, Section
+from tokengraft.pipeline.config.tokenizer import TokenizerSettings
+from tokengraft.pipeline.config.train import TrainSettings
+
+
+class Workflow(Section):
+    model: Name
+    language: Name | None = None
+    corpus: CorpusSettings = CorpusSettings()
+    tokenizer: TokenizerSettings = TokenizerSettings()
+    align: AlignSettings = AlignSettings()
+    init: InitSettings = InitSettings()
+    train: TrainSettings = TrainSettings()
+    eval: EvalSettings = EvalSettings()
+    export: list[Literal["hf", "gguf"]] = []
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+
+    def select(self, *keys: str) -> dict[str, Any]:
+        """The values at these dotted keys; a section's key stands for every key inside it."""
+        return {
+            name: value
+            for name, value in _flatten(self.model_dump(mode="json")).items()
+            if any(name == key or name.startswith(f"{key}.") for key in keys)
+        }
+
+
+def _flatten(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in section.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
