@@ -1,118 +1,131 @@
-"""Which tensors of a checkpoint depend on its vocabulary, found without loading any weights."""
+"""Where a checkpoint stores each of its model's tensors, found without loading any weights."""
 
-import copy
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
 
+from tokengraft.pipeline.checkpoint.architecture import bias_names, check_supported, module_name, skeleton
 from tokengraft.pipeline.checkpoint.rows import Rows
-from tokengraft.pipeline.errors import InputError, first_line
-from tokengraft.pipeline.json_files import read_json
+from tokengraft.pipeline.checkpoint.tensor_files import FLOATS, StoredTensor, listed_files, read_header
+from tokengraft.pipeline.errors import InputError
 
-INDEX = "model.safetensors.index.json"
+__all__ = ["Layout", "check_model", "check_supported", "read_layout", "skeleton"]
+
+_OTHER_FORMATS = (".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".gguf")
 
 
 @dataclass(frozen=True)
 class Layout:
-    files: dict[str, Path]
-    """Where each stored tensor is."""
+    folder: Path
+    model: PreTrainedModel
+    """The skeleton."""
+    stored: dict[str, StoredTensor]
     input: str
     head: str
     """Its stored name, or the name it would be stored under if it were untied."""
     bias: str | None
+    bias_names: list[str]
+    """Every name that the bias is loaded from, stored or not."""
     tied: bool
     missing_prefix: str
     """What the stored names lack, as GPT-2's lack `transformer.`."""
 
-    def tensor(self, name: str) -> torch.Tensor:
-        with safe_open(self.files[name], "pt") as stored:
-            return stored.get_tensor(name)
+    def tensor(self, name: str) -> Tensor:
+        return self.stored[name].load()
+
+    def stored_rows(self) -> Rows:
+        """Memory-mapped and in their stored dtype, for `Graft.stored_rows`."""
+        table = self.tensor(self.input)
+        return Rows(
+            table, table if self.tied else self.tensor(self.head), self.tensor(self.bias) if self.bias else None
+        )
 
     def rows(self) -> Rows:
-        table = self.tensor(self.input).float()
-        head = table if self.tied else self.tensor(self.head).float()
-        return Rows(table, head, self.tensor(self.bias).float() if self.bias else None)
+        return self.stored_rows().map(Tensor.float)
+
+    def body(self) -> dict[str, StoredTensor]:
+        """All but the vocabulary tensors, by the names that a written copy gives them."""
+        vocabulary = {self.input, self.head, *self.bias_names}
+        return {self.missing_prefix + name: part for name, part in self.stored.items() if name not in vocabulary}
+
+    def as_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Tensors named and shaped as in memory, as this checkpoint stores them: fused experts come apart."""
+        found, others = {}, {}
+        for name, tensor in tensors.items():
+            stored = _find(name, self.stored, self.missing_prefix)
+            if stored and self.stored[stored].shape == tuple(tensor.shape):
+                found[stored] = tensor
+            else:
+                others[name] = tensor
+        for name, tensor in revert_weight_conversion(self.model, others).items():
+            found[_find(name, self.stored, self.missing_prefix) or name] = tensor
+        return found
+
+    def check_whole(self) -> None:
+        """Refuse missing shards, and token-indexed tensors that the architecture never loads."""
+        if missing := [path.name for path in listed_files(self.folder) if not path.exists()]:
+            raise InputError(f"{self.folder} lacks {missing[0]}; download or copy the model again.")
+        size = self.stored[self.input].shape[0]
+        suspects = [part.name for part in self.body().values() if part.shape[:1] == (size,)]
+        known = self.as_stored(self.model.state_dict()) if suspects else {}
+        if unknown := [name for name in suspects if name not in known]:
+            raise InputError(
+                f"{unknown[0]} in {self.folder} has a row for each token but is no part of a "
+                f"{type(self.model).__name__}; load the model and save it again without it, or choose another."
+            )
+
+
+def check_model(folder: Path) -> None:
+    """Refuse a model that cannot be transplanted. Needs only config.json, and looks at the weights if they are there."""
+    check_supported(skeleton(folder))
+    files = listed_files(folder)
+    if not files and (others := sorted(path.name for path in folder.iterdir() if path.suffix in _OTHER_FORMATS)):
+        raise InputError(f"{folder} has {others[0]} but no safetensors weights; convert it with save_pretrained.")
+    if files and all(path.exists() for path in files):
+        read_layout(folder).check_whole()
 
 
 def read_layout(folder: Path) -> Layout:
     model = skeleton(folder)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    names = {module: name for name, module in model.named_modules()}
-    files, shapes = _stored_tensors(folder)
-
-    def stored_name(name: str, shape: torch.Size, taken: str = "") -> str | None:
-        """Names on disk may differ from those in memory: in their prefix, or for GPT-NeoX's head wholly."""
-        fitting = [other for other in shapes if shapes[other] == list(shape) and other != taken]
-        endings = (name, ".".join(name.split(".")[-2:]), *(["embed_out.weight"] if taken else []))
-        return next((other for ending in endings for other in fitting if f".{other}".endswith(f".{ending}")), None)
-
-    tied = head.weight is embedding.weight
-    input_name, head_name = f"{names[embedding]}.weight", f"{names[head]}.weight"
-    stored_input = stored_name(input_name, embedding.weight.shape)
-    stored_head = stored_name(head_name, head.weight.shape, taken=stored_input or "?")
-    if tied and stored_input is None:  # some tools keep the head's copy of a tied pair
-        stored_input, stored_head = stored_head, None
-    bias = None if head.bias is None else stored_name(f"{names[head]}.bias", head.bias.shape)
-    if stored_input is None or (stored_head is None and not tied) or (bias is None) != (head.bias is None):
-        raise InputError(
-            f"The weights in {folder} lack an embedding or head of shape {tuple(embedding.weight.shape)}; "
-            "use a whole, unquantized checkpoint that matches its config.json."
-        )
-    prefix = f"{model.base_model_prefix}."
-    missing_prefix = prefix if input_name == prefix + stored_input else ""
-    return Layout(files, stored_input, stored_head or head_name, bias, tied, missing_prefix)
-
-
-def skeleton(folder: Path) -> PreTrainedModel:
-    """The architecture, with no memory behind its weights."""
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    except (ValueError, OSError, KeyError) as error:
-        raise InputError(
-            f"transformers has no causal language model for {folder} ({first_line(error)}); choose another model."
-        ) from error
-
-
-def check_supported(model: PreTrainedModel) -> None:
-    """Refuse a model in which anything but the embedding and the head depends on token ids."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    config = copy.deepcopy(model.config)
-    config.get_text_config().vocab_size += 1
-    with torch.device("meta"):
-        grown = type(model)(config).state_dict()
-    handled = {name for name, module in model.named_modules() if module in (embedding, head)}
-    others = [
-        name for name, tensor in model.state_dict().items() if name in grown and grown[name].shape != tensor.shape
-    ]
-    for name, module in model.named_modules():
-        # Per-layer token tables have a size of their own; RoBERTa counts positions from the pad id.
-        if isinstance(module, torch.nn.Embedding) and ("embed_tokens" in name or module.padding_idx is not None):
-            others.append(f"{name}.weight")
-    for name in others:
-        if name.rpartition(".")[0] not in handled:
-            raise InputError(f"This model's {name} depends on token ids and cannot be remapped; choose another model.")
-
-
-def weight_files(folder: Path) -> list[Path]:
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    shards = [folder / name for name in sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))]
     # Of a donor, only the shards with vocabulary tensors are downloaded.
-    return [shard for shard in shards if shard.exists()]
+    stored = {name: part for path in listed_files(folder) if path.exists() for name, part in read_header(path).items()}
+    if not stored:
+        raise InputError(f"{folder} has no safetensors weights; convert them with save_pretrained.")
+    prefix = f"{model.base_model_prefix}."
+
+    def on_disk(name: str) -> str:
+        """Its stored name, or else the one that every version of transformers reads."""
+        (original,) = revert_weight_conversion(model, {name: model.get_parameter(name)})
+        return _find(name, stored, prefix) or _find(original, stored, prefix) or original
+
+    in_memory = f"{module_name(model, embedding)}.weight"
+    input_name, head_name = on_disk(in_memory), on_disk(f"{module_name(model, head)}.weight")
+    biases = [on_disk(name) for name in bias_names(model)]
+    bias = next((name for name in biases if name in stored), None)
+    tied = head.weight is embedding.weight
+    if tied and input_name not in stored and head_name in stored:  # some tools keep the head's copy of a tied pair
+        stored[input_name] = stored.pop(head_name)
+    needed = {input_name: embedding.weight} | ({} if tied else {head_name: head.weight})
+    for name, parameter in (needed | ({bias or biases[0]: head.bias} if biases else {})).items():
+        if name not in stored or stored[name].shape != tuple(parameter.shape) or stored[name].dtype not in FLOATS:
+            raise InputError(
+                f"The weights in {folder} lack a floating-point {name} of shape {tuple(parameter.shape)}; "
+                "use a whole, unquantized checkpoint that matches its config.json."
+            )
+    if tied and head_name in stored:  # as transformers does, believe two different tensors over the config
+        tied = torch.equal(stored[input_name].load(), stored[head_name].load())
+    missing_prefix = prefix if in_memory == prefix + input_name else ""
+    return Layout(folder, model, stored, input_name, head_name, bias, biases, tied, missing_prefix)
 
 
-def _stored_tensors(folder: Path) -> tuple[dict[str, Path], dict[str, list[int]]]:
-    files, shapes = {}, {}
-    for path in weight_files(folder):
-        try:
-            with safe_open(path, "pt") as stored:
-                for name in stored.keys():  # noqa: SIM118 (not a dict)
-                    files[name], shapes[name] = path, stored.get_slice(name).get_shape()
-        except Exception as error:  # safetensors' own error class is not public
-            raise InputError(f"{path} is damaged ({first_line(error)}); download or copy it again.") from error
-    return files, shapes
+def _find(name: str, stored: Collection[str], prefix: str) -> str | None:
+    """Old checkpoints leave out the base model's prefix, or call a LayerNorm's parameters gamma and beta."""
+    legacy = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
+    spellings = (name, name.removeprefix(prefix), legacy, legacy.removeprefix(prefix))
+    return next((spelling for spelling in spellings if spelling in stored), None)

@@ -6,6 +6,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+# Granite divides its logits by `logits_scaling`, HyperCLOVA X multiplies, and MiniCPM3 applies it before the head.
+_LOGITS_SCALING_POWER = {"hyperclovax": 1, "minicpm3": 0}
+
 
 @dataclass(frozen=True)
 class LogitRule:
@@ -21,8 +25,10 @@ class LogitRule:
         def factor(name: str) -> float:
             return getattr(config, name, None) or 1.0
 
-        scale = factor("logit_scale") * factor("lm_head_multiplier") / factor("logits_scaling")
-        return cls(scale, getattr(config, "final_logit_softcapping", None))
+        scale = factor("lm_head_multiplier") * factor("output_multiplier")
+        scale *= 1.0 if config.model_type == "mpt" else factor("logit_scale")  # MPT's is never applied
+        scale *= factor("logits_scaling") ** _LOGITS_SCALING_POWER.get(config.model_type, -1)
+        return cls(scale, next((cap for name in _CAPS if (cap := getattr(config, name, None))), None))
 
     def __call__(self, hidden: Tensor, head: Tensor, bias: Tensor | None = None) -> Tensor:
         """In fp32, whatever the product was computed in."""

@@ -7,10 +7,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from tokengraft.pipeline.checkpoint.architecture import bias_names
+
 
 @dataclass(frozen=True)
 class Rows:
-    """One row per token, in fp32 on the CPU. A tied model's head is the same object as its input."""
+    """One row per token, on the CPU, and in fp32 unless they are a checkpoint's `stored_rows`.
+
+    A tied model's head is the same object as its input.
+    """
 
     input: Tensor
     head: Tensor
@@ -33,6 +38,8 @@ class Rows:
 
     def padded(self, size: int) -> "Rows":
         """With rows that no token uses. A mean head row scores the mean logit, far below any likely token's."""
+        if size == len(self):
+            return self
         rows = self.map(lambda part: torch.cat([part, part.mean(0).expand(size - len(self), *part.shape[1:])]))
         if rows.bias is not None:
             rows.bias[len(self) :] = -1e4
@@ -59,7 +66,9 @@ def install_rows(model: PreTrainedModel, rows: Rows) -> None:
     embedding.weight = parameter(rows.input, embedding.weight)
     head.weight = embedding.weight if rows.tied else parameter(rows.head, head.weight)
     if rows.bias is not None:
-        head.bias = parameter(rows.bias, head.bias)
+        names, bias = bias_names(model), parameter(rows.bias, head.bias)
+        for name in names:
+            model.get_submodule(name.rpartition(".")[0]).bias = bias
     embedding.num_embeddings = head.out_features = len(rows)
     embedding.padding_idx = None
     model.config.get_text_config().vocab_size = len(rows)
@@ -68,4 +77,7 @@ def install_rows(model: PreTrainedModel, rows: Rows) -> None:
             module.vocab_size = len(rows)
     model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = rows.tied
     if not rows.tied:
+        # Untied, a masked LM saves and loads its bias under each of its two names.
+        for name in bias_names(model)[1:]:
+            model.get_submodule(name.rpartition(".")[0]).bias = parameter(head.bias.detach(), head.bias)
         model.all_tied_weights_keys = {}

@@ -1,17 +1,34 @@
-"""Writing a model folder with a new vocabulary, one shard at a time."""
+"""Writing a model folder with new vocabulary tensors, while everything else streams from file to file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from tokengraft.pipeline.checkpoint.layout import INDEX, read_layout, weight_files
+from tokengraft.pipeline.checkpoint.architecture import bias_names, module_name, pad_relative_positions
+from tokengraft.pipeline.checkpoint.auto_tokenizer import keep_pipeline
+from tokengraft.pipeline.checkpoint.layout import Layout, read_layout
+from tokengraft.pipeline.checkpoint.models import is_masked
+from tokengraft.pipeline.checkpoint.positions import position_shift, shifted
 from tokengraft.pipeline.checkpoint.rows import Rows
-from tokengraft.pipeline.checkpoint.token_ids import TokenIds
+from tokengraft.pipeline.checkpoint.tensor_files import (
+    FLOATS,
+    INDEX,
+    SINGLE_FILE,
+    AnyTensor,
+    NewTensor,
+    StoredTensor,
+    copy_file,
+    listed_files,
+    read_header,
+    write_tensors,
+)
+from tokengraft.pipeline.checkpoint.token_ids import TokenIds, with_default_ids
 from tokengraft.pipeline.json_files import read_json, write_json
 from tokengraft.pipeline.progress import track
-from tokengraft.pipeline.vocab.files import save_vocabulary
+from tokengraft.pipeline.vocab.files import load_vocabulary, save_vocabulary
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 
@@ -23,40 +40,96 @@ def write_grafted(
     out: Path,
     change_body: Callable[[str, Tensor], Tensor] | None = None,
 ) -> None:
-    """The source model with these rows and the target tokenizer, in the source's dtype and shards."""
-    _write_weights(source_folder, rows, out, change_body)
+    """The source model with these rows and the target tokenizer, in the source's dtype and shards.
+
+    `change_body` is given each other floating-point tensor, by the name it is written under, and keeps its shape.
+    """
+    if len(rows) < len(target):
+        raise ValueError(f"{len(rows)} rows are too few for {len(target)} tokens.")
+    layout = read_layout(source_folder)
     ids = TokenIds(source, target)
-    config = read_json(source_folder / "config.json")
-    generation = read_json(source_folder / "generation_config.json") or {
-        key: value for key, value in config.items() if key in ("bos_token_id", "eos_token_id", "pad_token_id")
+    declared = with_default_ids(read_json(source_folder / "config.json"), layout.model.config.to_dict())
+    config = ids.config(declared, len(rows), rows.tied)
+
+    def changed(name: str, stored: StoredTensor) -> Tensor:
+        return change_body(name, stored.load()) if change_body else stored.load()
+
+    body: dict[str, AnyTensor] = {
+        name: NewTensor(part.dtype, part.shape, partial(changed, name, part))
+        for name, part in layout.body().items()
+        if change_body and part.dtype in FLOATS
     }
-    write_json(out / "config.json", ids.config(config, len(rows), rows.tied))
-    write_json(out / "generation_config.json", ids.generation_config(generation, len(rows)))
+    if shift := position_shift(layout.model, config.get("pad_token_id")):
+        in_memory = f"{pad_relative_positions(layout.model)}.weight"
+        (name,) = layout.as_stored({in_memory: layout.model.get_parameter(in_memory)})
+        written, stored = layout.missing_prefix + name, layout.stored[name]
+        body[written] = NewTensor.of(shifted(changed(written, stored), shift), stored.dtype)
+        config["max_position_embeddings"] = body[written].shape[0]
+    _write_weights(layout, rows, body, out)
+    write_json(out / "config.json", config)
+    if not is_masked(layout.model):
+        generation = read_json(source_folder / "generation_config.json") or {
+            key: value for key, value in declared.items() if key in ("bos_token_id", "eos_token_id", "pad_token_id")
+        }
+        write_json(out / "generation_config.json", ids.generation_config(generation, len(rows)))
     save_vocabulary(target, out)
+    keep_pipeline(out)
 
 
-def _write_weights(folder: Path, rows: Rows, out: Path, change_body: Callable[[str, Tensor], Tensor] | None) -> None:
-    layout = read_layout(folder)
-    shards = weight_files(folder)
-    weight_map, total_size = {}, 0
-    for shard in track(shards, "writing weights"):
-        tensors = load_file(shard)
-        for name in (layout.head, layout.bias):
-            tensors.pop(name or "", None)
-        if change_body:
-            tensors = {
-                name: part if name == layout.input else change_body(name, part) for name, part in tensors.items()
-            }
-        dtype = tensors[layout.input].dtype if layout.input in tensors else None
-        if dtype:
-            tensors[layout.input] = rows.input.to(dtype).contiguous()
-        tensors = {layout.missing_prefix + name: tensor for name, tensor in tensors.items()}
-        if dtype and not rows.tied:
-            tensors[layout.head] = rows.head.to(dtype).contiguous()
-        if dtype and layout.bias and rows.bias is not None:
-            tensors[layout.bias] = rows.bias.to(dtype).contiguous()
-        save_file(tensors, out / shard.name, metadata={"format": "pt"})
-        weight_map |= dict.fromkeys(sorted(tensors), shard.name)
-        total_size += sum(tensor.nbytes for tensor in tensors.values())
-    if shards[0].name != "model.safetensors":
-        write_json(out / INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
+def write_trained(start: Path, rows: Rows, out: Path, changed: Mapping[str, Tensor] = MappingProxyType({})) -> None:
+    """The folder `start` with these rows, and with the body tensors in `changed`, which are named as in memory."""
+    layout = read_layout(start)
+    model = layout.model
+    modules = (model.get_input_embeddings(), model.get_output_embeddings())
+    vocabulary = {*(f"{module_name(model, module)}.weight" for module in modules), *bias_names(model)}
+    body: dict[str, AnyTensor] = {}
+    for name, values in layout.as_stored(
+        {name: part for name, part in changed.items() if name not in vocabulary}
+    ).items():
+        if name not in layout.stored or layout.stored[name].shape != tuple(values.shape):
+            raise ValueError(f"{start} stores no {name} of shape {tuple(values.shape)}.")
+        if layout.stored[name].dtype in FLOATS:
+            body[layout.missing_prefix + name] = NewTensor.of(values, layout.stored[name].dtype)
+    target = load_vocabulary(start)
+    size = layout.stored[layout.input].shape[0]
+    if len(rows) < min(size, len(target)):
+        raise ValueError(f"{len(rows)} rows are too few for {len(target)} tokens.")
+    _write_weights(layout, rows, body, out)
+    config = read_json(start / "config.json")
+    write_json(out / "config.json", TokenIds.resized(config, len(rows), rows.tied))
+    if generation := read_json(start / "generation_config.json"):
+        write_json(out / "generation_config.json", TokenIds.without_padding(generation, len(target), len(rows)))
+    save_vocabulary(target, out)
+    keep_pipeline(out)
+
+
+def _write_weights(layout: Layout, rows: Rows, body: Mapping[str, AnyTensor], out: Path) -> None:
+    layout.check_whole()
+    out.mkdir(parents=True, exist_ok=True)
+    if out.samefile(layout.folder):
+        raise ValueError(f"{out} is the folder being read.")
+    shards: dict[Path, dict[str, AnyTensor]] = {path: {} for path in listed_files(layout.folder)}
+    for name, stored in layout.body().items():
+        shards[stored.path][name] = body.get(name, stored)
+
+    def place(name: str, values: Tensor, like: str) -> None:
+        shards[layout.stored[like].path][name] = NewTensor.of(values, layout.stored[like].dtype)
+
+    place(layout.missing_prefix + layout.input, rows.input, layout.input)
+    if not rows.tied:
+        place(layout.head, rows.head, layout.head if layout.head in layout.stored else layout.input)
+    if layout.bias and rows.bias is not None:
+        # Untying the head also unties the two names of a masked LM's bias, so then each must be stored.
+        for name in layout.bias_names:
+            if name in layout.stored or not rows.tied:
+                place(name, rows.bias, layout.bias)
+    shards = {path: tensors for path, tensors in shards.items() if tensors}
+    for path in track(list(shards), "writing weights"):
+        if shards[path] == read_header(path):
+            copy_file(path, out / path.name)
+        else:
+            write_tensors(out / path.name, shards[path])
+    if [path.name for path in shards] != [SINGLE_FILE]:
+        total = sum(part.nbytes for tensors in shards.values() for part in tensors.values())
+        weight_map = {name: path.name for path, tensors in shards.items() for name in sorted(tensors)}
+        write_json(out / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})

@@ -15,6 +15,14 @@ _ID_ENDINGS = ("_token_id", "_token_ids", "_token_index", "suppress_tokens")
 _SEQUENCE_KEYS = ("bad_words_ids", "force_words_ids", "sequence_bias")
 
 
+def with_default_ids(declared: Json, full: Json) -> Json:
+    """A config.json with the ids that it leaves to its class's defaults spelled out, so that they move too."""
+    spelled = {key: value for key, value in full.items() if key.endswith(_ID_ENDINGS) and value is not None} | declared
+    if isinstance(full.get("text_config"), dict):
+        spelled["text_config"] = with_default_ids(declared.get("text_config") or {}, full["text_config"])
+    return spelled
+
+
 class TokenIds:
     """Rewrites each id to name the same token, or the same role, in the target."""
 
@@ -28,25 +36,37 @@ class TokenIds:
                 self.moved[i] = namesake
 
     def config(self, config: Json, rows: int, tied: bool) -> Json:
-        config = self._rewrite(config)
+        had_pad = (config.get("text_config") or config).get("pad_token_id") is not None
+        config = self.resized(self._rewrite(config), rows, tied)
         text_config = config.get("text_config") or config
-        text_config["vocab_size"] = rows
-        config["tie_word_embeddings"] = text_config["tie_word_embeddings"] = tied
-        if "vocab_size" in config:
-            config["vocab_size"] = rows
         # Spelled out, because a config class's defaults are ids of the old vocabulary.
         self._fill_roles(text_config)
-        text_config.setdefault("pad_token_id", None)
-        config.pop("tokenizer_class", None)
+        if text_config.get("pad_token_id") is None:
+            text_config["pad_token_id"] = self.target.roles.get("pad") if had_pad else None
+        for stale in ("tokenizer_class", "auto_map", "_name_or_path"):
+            config.pop(stale, None)
         return config
 
     def generation_config(self, config: Json, rows: int) -> Json:
         config = self._rewrite(config)
         self._fill_roles(config)
         config.pop("_from_model_config", None)
-        if rows > len(self.target):
-            config["suppress_tokens"] = [*(config.get("suppress_tokens") or []), *range(len(self.target), rows)]
-        return config
+        return self.without_padding(config, len(self.target), rows)
+
+    @staticmethod
+    def resized(config: Json, rows: int, tied: bool) -> Json:
+        both = {"vocab_size": rows, "tie_word_embeddings": tied}
+        if not config.get("text_config"):
+            return config | both
+        outer = both if "vocab_size" in config else {"tie_word_embeddings": tied}
+        return config | outer | {"text_config": config["text_config"] | both}
+
+    @staticmethod
+    def without_padding(generation: Json, tokens: int, rows: int) -> Json:
+        """A generation config that never picks a row beyond the tokenizer."""
+        suppressed = [*(i for i in generation.get("suppress_tokens") or [] if i < tokens), *range(tokens, rows)]
+        others = {key: value for key, value in generation.items() if key != "suppress_tokens"}
+        return others | ({"suppress_tokens": suppressed} if suppressed else {})
 
     def _fill_roles(self, config: Json) -> None:
         for role in ("bos", "eos"):
@@ -79,7 +99,7 @@ class TokenIds:
         """Nested lists whose innermost lists of ids spell phrases."""
         if not isinstance(value, list):
             return value
-        if not all(isinstance(i, int) for i in value):
+        if not value or not all(isinstance(i, int) for i in value):
             return [self._respell(part) for part in value]
         if self.source.special[value].any():
             return [self.moved[i] for i in value if i in self.moved]

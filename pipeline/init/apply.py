@@ -20,7 +20,8 @@ def initialize(method: str, graft: Graft) -> Initialized:
     result: Initialized = import_module(f"tokengraft.pipeline.init.{method}").initialize(graft)
     if len(overrides.sources):
         result = apply_overrides(result, graft, overrides)
-    if not all(part.isfinite().all() for part in result.rows.tensors()):
+    # A NaN or infinity shows in the extremes, which take no memory to find.
+    if not all(extreme.isfinite() for part in result.rows.tensors() for extreme in part.aminmax()):
         raise FloatingPointError(f"{method} gave rows that are not finite; check the source's weights.")
     report = {
         "method": method,
@@ -32,7 +33,7 @@ def initialize(method: str, graft: Graft) -> Initialized:
         "vocabulary_parameters": {
             "source": sum(part.numel() for part in graft.stored_rows.tensors()),
             "result": sum(part.numel() for part in result.rows.tensors()),
-            "cost_of_untying": result.rows.head.numel() if graft.rows.tied and not result.rows.tied else 0,
+            "cost_of_untying": result.rows.head.numel() if graft.stored_rows.tied and not result.rows.tied else 0,
         },
     }
     return replace(result, report=report | result.report)

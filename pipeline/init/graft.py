@@ -16,6 +16,8 @@ from tokengraft.pipeline.json_files import Json
 
 # A row this much shorter than the median one was never trained.
 _UNTRAINED_NORM = 1e-3
+# Few enough that a block's fp32 copy stays in the processor's cache.
+_BLOCK_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Graft(Pairing):
     """A pairing, with its signals and the source's weights."""
 
     stored_rows: Rows
+    """As the checkpoint has them: in its dtype, and perhaps more or fewer than there are tokens."""
     links: dict[str, Links]
     load_model: Callable[[], PreTrainedModel]
     """A frozen copy of the source model on the runtime's device, for the caller to change as it likes."""
@@ -41,13 +44,14 @@ class Graft(Pairing):
     @cached_property
     def trained(self) -> np.ndarray:
         """Which source tokens have a row to learn from."""
-        norms = self.stored_rows.input[: len(self.source)].norm(dim=1)
+        blocks = self.stored_rows.input[: len(self.source)].split(_BLOCK_ROWS)
+        norms = torch.cat([block.float().norm(dim=1) for block in blocks])
         return np.pad((norms > _UNTRAINED_NORM * norms.median()).numpy(), (0, len(self.source) - len(norms)))
 
     @cached_property
     def rows(self) -> Rows:
-        """One row per source token."""
-        return self.stored_rows.fitted_to(len(self.source))
+        """One row per source token, in fp32. `mix` and `mean_rows` do without this copy."""
+        return self.stored_rows.map(Tensor.float).fitted_to(len(self.source))
 
     @cached_property
     def copied(self) -> np.ndarray:
@@ -75,13 +79,14 @@ class Graft(Pairing):
         """
         sides = {"input": self._usable(weights, normalize, copy_shared)}
         sides["head"] = sides["input"] if head_weights is None else self._usable(head_weights, normalize, copy_shared)
-        spare = otherwise or self.mean_rows()
-        table = _weighted_rows(sides["input"], self.rows.input, spare.input)
-        stays_tied = self.rows.tied and head_weights is None
-        head = table if stays_tied else _weighted_rows(sides["head"], self.rows.head, spare.head)
-        bias = None
-        if self.rows.bias is not None and spare.bias is not None:
-            bias = _weighted_rows(sides["head"], self.rows.bias, spare.bias)
+        stored = self.stored_rows
+        table = weighted_rows(sides["input"], stored.input)
+        head = table if stored.tied and head_weights is None else weighted_rows(sides["head"], stored.head)
+        bias = None if stored.bias is None else weighted_rows(sides["head"], stored.bias)
+        for name, side, part in (("input", "input", table), ("head", "head", head), ("bias", "head", bias)):
+            empty = torch.from_numpy(sides[side].counts == 0)
+            if part is not None and empty.any() and not (name == "head" and head is table):
+                part[empty] = getattr(otherwise or self.mean_rows(), name)[empty]
         report = {"tokens_without_evidence": int((sides["input"].counts == 0).sum())}
         return Initialized(Rows(table, head, bias), sides, report)
 
@@ -90,7 +95,16 @@ class Graft(Pairing):
 
     def mean_rows(self) -> Rows:
         """The mean trained source row, for every target token."""
-        return self.rows.map(lambda part: part[self.trained].mean(0).expand(len(self.target), *part.shape[1:]))
+        return self._mean.map(lambda part: part.expand(len(self.target), *part.shape))
+
+    @cached_property
+    def _mean(self) -> Rows:
+        ids = torch.from_numpy(np.flatnonzero(self.trained))
+
+        def mean(part: Tensor) -> Tensor:
+            return torch.stack([part[block].float().sum(0) for block in ids.split(_BLOCK_ROWS)]).sum(0) / len(ids)
+
+        return self.stored_rows.map(mean)
 
     def random_rows(self) -> Rows:
         """For every target token, a draw from the per-dimension Gaussian of the trained source rows."""
@@ -115,8 +129,19 @@ class Graft(Pairing):
         )
 
 
-def _weighted_rows(weights: Links, source: Tensor, spare: Tensor) -> Tensor:
-    rows = torch.from_numpy(weights.matrix() @ source.numpy())
-    empty = torch.from_numpy(weights.counts == 0)
-    rows[empty] = spare[empty]
-    return rows
+def weighted_rows(weights: Links, source: Tensor) -> Tensor:
+    """`weights @ source` in fp32, converting only the source rows that each block of targets uses."""
+    table = source.reshape(len(source), -1)
+    rows = torch.empty(weights.shape[0], table.shape[1])
+    for start in range(0, len(rows), _BLOCK_ROWS):
+        offsets = weights.offsets[start : start + _BLOCK_ROWS + 1]
+        entries = slice(offsets[0], offsets[-1])
+        used, places = np.unique(weights.sources[entries], return_inverse=True)
+        rows[start : start + _BLOCK_ROWS] = torch.nn.functional.embedding_bag(
+            torch.from_numpy(places),
+            table.index_select(0, torch.from_numpy(used)).float(),
+            torch.from_numpy(offsets[:-1] - offsets[0]),
+            mode="sum",
+            per_sample_weights=torch.tensor(weights.values[entries], dtype=torch.float32),
+        )
+    return rows.reshape(len(rows), *source.shape[1:])
