@@ -30,6 +30,9 @@ SIGNALS = {
     "pieces": Entry(),
     "neighbours": Entry(needs=("encoder",), settings=("align.neighbours", "precision")),
     "cooccurrence": Entry(needs=("corpus",), settings=("align.cooccurrence", "align.sample_mb", "seed")),
+    "usage": Entry(needs=("corpus",), settings=("align.sample_mb", "seed")),
+    "translations": Entry(needs=("parallel",), settings=("align.translations",)),
+    "containers": Entry(),
 }
 
 METHODS = {
@@ -40,8 +43,13 @@ METHODS = {
     "random": Entry(settings=("seed",)),
     "mean": Entry(),
     "retok": Entry(),
+    "vipi": Entry(),
+    "morphological": Entry(signals=("containers",)),
     "tokenadapt": Entry(signals=("neighbours",), settings=("init.tokenadapt", "seed")),
-    "tokalign": Entry(signals=("cooccurrence",), settings=("seed",)),
+    "tokalign": Entry(signals=("cooccurrence",), settings=("align.cooccurrence.assignment", "seed")),
+    "focus": Entry(signals=("usage",), settings=("seed",)),
+    "transtokenizer": Entry(signals=("translations",)),
+    "omp": Entry(needs=("donor",), settings=("init.omp",)),
 }
 
 

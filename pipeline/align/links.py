@@ -36,6 +36,17 @@ class Links:
         return cls(offsets, sources[order].astype(np.int64), values[order].astype(np.float32), shape[1])
 
     @classmethod
+    def from_table(
+        cls, targets: np.ndarray, sources: np.ndarray, values: np.ndarray, shape: tuple[int, int]
+    ) -> "Links":
+        """`sources` and `values` have one row for each of `targets`."""
+        return cls.from_entries(targets.repeat(sources.shape[1]), sources.ravel(), values.ravel(), shape)
+
+    @classmethod
+    def empty(cls, shape: tuple[int, int]) -> "Links":
+        return cls.from_lists([()] * shape[0], shape[1])
+
+    @classmethod
     def from_matrix(cls, matrix: sp.sparray) -> "Links":
         entries = sp.coo_array(matrix)
         return cls.from_entries(entries.row, entries.col, entries.data, entries.shape)
@@ -57,7 +68,7 @@ class Links:
     @property
     def positions(self) -> np.ndarray:
         """Each entry's place in its row."""
-        return np.arange(len(self.sources)) - self.offsets[self.targets]
+        return positions_in(self.counts)
 
     def row(self, target: int) -> tuple[np.ndarray, np.ndarray]:
         span = slice(self.offsets[target], self.offsets[target + 1])
@@ -68,6 +79,19 @@ class Links:
 
     def keep(self, entries: np.ndarray) -> "Links":
         return Links.from_entries(self.targets[entries], self.sources[entries], self.values[entries], self.shape)
+
+    def first(self, count: int | np.ndarray) -> "Links":
+        """The first entries of each row; `count` is one number, or one for each row."""
+        return self.keep(self.positions < np.broadcast_to(count, self.shape[:1])[self.targets])
+
+    def followed_by(self, other: "Links") -> "Links":
+        """Each row's entries, then those of the same row in `other`."""
+        return Links.from_entries(
+            np.concatenate([self.targets, other.targets]),
+            np.concatenate([self.sources, other.sources]),
+            np.concatenate([self.values, other.values]),
+            self.shape,
+        )
 
     def row_sums(self) -> np.ndarray:
         return np.bincount(self.targets, self.values, self.shape[0])
@@ -94,6 +118,11 @@ class Links:
     def load(cls, path: Path) -> "Links":
         arrays = load_file(path)
         return cls(arrays["indptr"], arrays["indices"], arrays["data"], int(arrays["shape"][1]))
+
+
+def positions_in(counts: np.ndarray) -> np.ndarray:
+    """0, 1, ... up to each count in turn: [2, 3] gives [0, 1, 0, 1, 2]."""
+    return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
 
 
 def save_links(links: dict[str, Links], folder: Path) -> None:

@@ -37,6 +37,11 @@ class Pairing:
         """The source id of each target token, or -1."""
         return match_shared(self.source, self.target)
 
+    @cached_property
+    def new(self) -> np.ndarray:
+        """Which target tokens are text that the source has no token for."""
+        return (self.shared < 0) & (self.target.lengths > 0)
+
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.target), len(self.source)

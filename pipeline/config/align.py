@@ -11,8 +11,14 @@ class CooccurrenceSettings(Section):
     epochs: Count = 15
 
 
+class TranslationSettings(Section):
+    min_count: Positive = 10
+    """Word pairs that are aligned less often than this are dropped."""
+
+
 class AlignSettings(Section):
     encoder: Name = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
     neighbours: Count = 3
     cooccurrence: CooccurrenceSettings = CooccurrenceSettings()
+    translations: TranslationSettings = TranslationSettings()
     sample_mb: Positive = 64

@@ -15,6 +15,13 @@ class TokenAdaptSettings(Section):
     threshold: Share = 0.0
 
 
+class OmpSettings(Section):
+    anchors: Count = 64
+    """Shared tokens that each new token is rebuilt from."""
+    exact: bool = False
+    """Search all shared tokens at every step, instead of a shortlist."""
+
+
 class InitSettings(Section):
     method: str = "fitted"
     untie: bool = True
@@ -22,6 +29,7 @@ class InitSettings(Section):
     embedding_rows: Count | None = None
     overrides: dict[Name, Name] = {}
     tokenadapt: TokenAdaptSettings = TokenAdaptSettings()
+    omp: OmpSettings = OmpSettings()
     candidates: list[str] = []
     probe_tokens: Annotated[int, Field(ge=0)] = 4096
 

@@ -20,15 +20,17 @@ def initialize(graft: Graft) -> Initialized:
 
 def _local_weights(graft: Graft) -> Links:
     pieces = graft.links["piece_similarity"]
+    pieces = pieces.keep(graft.trained[pieces.sources])
     length_share = _characters(graft.source)[pieces.sources] / _characters(graft.target)[pieces.targets]
     scores = (pieces.softmax().values + length_share) / 2
     return pieces.with_values(scores).softmax(graft.workflow.init.tokenadapt.temperature)
 
 
 def _global_weights(graft: Graft) -> Links:
-    settings, neighbours = graft.workflow.init.tokenadapt, graft.links["neighbours"]
-    usable = (neighbours.values >= settings.threshold) & graft.trained[neighbours.sources]
-    return neighbours.keep(usable).softmax(settings.temperature)
+    settings, nearest = graft.workflow.init.tokenadapt, graft.links["neighbours"]
+    ranked = nearest.followed_by(graft.links["spare_neighbours"])
+    usable = (ranked.values >= settings.threshold) & graft.trained[ranked.sources]
+    return ranked.keep(usable).first(nearest.counts).softmax(settings.temperature)
 
 
 def _characters(vocabulary: Vocabulary) -> np.ndarray:
