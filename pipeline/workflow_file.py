@@ -1,100 +1,167 @@
 """From a YAML file and dotted overrides to a checked workflow."""
 
-import copy
 import difflib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
-import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
+from tokengraft.pipeline.config.credentials import without_credentials
+from tokengraft.pipeline.config.section import Section
+from tokengraft.pipeline.config.typed import alternatives
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.yaml_text import LARGEST_BYTES, Key, parse_yaml
 
+__all__ = ["build_workflow", "parse_yaml", "read_workflow_file"]
 
-class _Loader(yaml.SafeLoader):
-    """YAML in which `no` is Norwegian and `2024-01-01` a folder, and a key may not be repeated."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
-_Loader.add_constructor(
-    "tag:yaml.org,2002:bool", lambda loader, node: {"true": True, "false": False}.get(node.value.lower(), node.value)
-)
-
-
-def parse_yaml(text: str | bytes, origin: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin} is not valid YAML ({error.problem}{line}); correct it.") from error
-    except yaml.YAMLError as error:
-        raise InputError(f"{origin} is not UTF-8 text; save it as UTF-8.") from error
+_LONGEST_QUOTE = 80
 
 
 def read_workflow_file(path: Path) -> Json:
-    content = parse_yaml(path.read_bytes(), str(path)) or {}
-    if not isinstance(content, dict):
-        raise InputError(f"{path} is not a workflow; it should hold keys such as `model:` and `corpus:`.")
-    return content
+    try:
+        with path.open("rb") as file:
+            content = parse_yaml(file.read(LARGEST_BYTES + 1), str(path))
+    except OSError as error:
+        raise InputError(f"The workflow {path} cannot be read ({error.strerror}); check the path.") from error
+    if not isinstance(content, dict | None):
+        raise InputError(f"{path} is not a workflow; it should hold keys such as `model: NAME`, with the space.")
+    return content or {}
 
 
 def build_workflow(content: Json, overrides: Json) -> Workflow:
-    """`overrides` has dotted keys, and beats `content`."""
-    # A section left empty in YAML is null.
-    content = {key: copy.deepcopy(value) for key, value in content.items() if value is not None or not _keys_at([key])}
+    """Both may have dotted keys, and `overrides` beats `content`. Neither is changed."""
+    nested = _nested(content, Workflow)
     for dotted, value in overrides.items():
-        *sections, key = dotted.split(".", 2)
-        holder = content
-        for section in sections:
-            if not isinstance(holder.get(section), dict):
-                holder[section] = {"path": holder[section]} if section == "parallel" and holder.get(section) else {}
-            holder = holder[section]
-        holder[key] = value
+        _put(nested, Workflow, dotted, value, replace=True)
     try:
-        return Workflow.model_validate(content)
+        return Workflow.model_validate(nested)
     except ValidationError as error:
-        raise InputError(_explain(error)) from error
+        # Not chained: pydantic's message quotes the input.
+        raise InputError(without_credentials(_explain(error, nested))) from None
 
 
-def _explain(error: ValidationError) -> str:
-    problem = min(error.errors(), key=lambda found: (found["type"] != "extra_forbidden", -len(found["loc"])))
-    # Pydantic puts list indices and the branches of unions among the keys.
-    path = [part for part in problem["loc"] if isinstance(part, str) and "[" not in part and "constrained-" not in part]
-    key = ".".join(part for part in path if part != "HubDataset")
-    if problem["type"] == "extra_forbidden":
-        known = _keys_at(path[:-1])
-        close = difflib.get_close_matches(path[-1], known, 1)
-        mend = f"did you mean {key.removesuffix(path[-1])}{close[0]}?" if close else f"use one of {', '.join(known)}."
-        return f"Unknown workflow key {key}; {mend}"
-    if problem["type"] == "missing":
-        return f"The workflow has no {key}; set it{' with --model' if key == 'model' else ''}."
-    if problem["type"] == "value_error":
-        return f"In {key}, {problem['msg'].removeprefix('Value error, ')}."
-    if problem["type"] == "model_type":
-        return f"{key} is {problem['input']!r}, but it is a section; give it keys such as {key}.{_keys_at(path)[0]}."
-    return f"{key} is {problem['input']!r}, but {problem['msg'].replace('Input', 'it').replace('String', 'it')}."
+def _section_in(annotation: Any) -> type[Section] | None:
+    """Also the section that a list is of."""
+    for kind in alternatives(annotation):
+        if get_origin(kind) is list:
+            return _section_in(get_args(kind)[0])
+        if isinstance(kind, type) and issubclass(kind, Section):
+            return kind
+    return None
 
 
-def _keys_at(path: list[str]) -> list[str]:
-    section: type[BaseModel] | None = Workflow
-    for part in path:
-        if section and part != section.__name__:
-            field = section.model_fields.get(part)
-            section = _section_in(field.annotation) if field else None
-    return [field.alias or name for name, field in section.model_fields.items()] if section else []
+def _type_under(annotation: Any, key: str) -> Any:
+    """None where the schema has no such key."""
+    if section := _section_in(annotation):
+        return section.types_by_key().get(key)
+    return next((get_args(kind)[1] for kind in alternatives(annotation) if get_origin(kind) is dict), None)
 
 
-def _section_in(annotation: Any) -> type[BaseModel] | None:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return annotation
-    return next(filter(None, map(_section_in, get_args(annotation))), None)
+def _nested(value: Any, annotation: Any) -> Any:
+    """A copy, with shorthands spelled out and dotted keys turned into sections."""
+    if section := _section_in(annotation):
+        value = section.spelled_out(value)
+    if not isinstance(value, dict):
+        return value
+    copy: Json = {}
+    for key, item in value.items():
+        _put(copy, annotation, key if isinstance(key, str) else str(key), item, replace=False)
+    return copy
+
+
+def _put(holder: Json, annotation: Any, key: str, value: Any, replace: bool) -> None:
+    first, _, rest = key.partition(".")
+    inner = _type_under(annotation, first)
+    # In a mapping of the user's own, such as init.overrides, a dot is part of the key.
+    if rest and (_section_in(inner) or _type_under(inner, rest)):
+        first, rest = (key.part(first), key.part(rest)) if isinstance(key, Key) else (first, rest)
+        if not isinstance(holder.get(first), dict):
+            holder[first] = {}
+        _put(holder[first], inner, rest, value, replace)
+        return
+    value = _nested(value, _type_under(annotation, key))
+    if replace or holder.get(key) is None:
+        holder.pop(key, None)  # the old key knows a line that is no longer to blame
+        holder[key] = value
+    elif isinstance(holder[key], dict) and isinstance(value, dict | None):
+        for name, item in (value or {}).items():
+            _put(holder[key], _type_under(annotation, key), name, item, replace)
+    else:
+        raise InputError(f"The key {key}{_where(key)} is given twice, once with dots; keep one.")
+
+
+def _where(key: object) -> str:
+    return f" ({key.place})" if isinstance(key, Key) else ""
+
+
+def _explain(error: ValidationError, content: Json) -> str:
+    problems = error.errors()
+    problem = min(problems, key=lambda found: (found["type"] != "extra_forbidden", -len(found["loc"])))
+    kind = problem["type"]
+    path, annotation, where = _follow(problem["loc"], content)
+    key = ".".join(path)
+    if kind == "extra_forbidden":
+        unknown = str(problem["loc"][-1])
+        shown = ".".join([*path, unknown])[:_LONGEST_QUOTE]
+        return f"Unknown workflow key {shown}{where}; {_nearest(path, unknown, annotation)}"
+    if kind == "missing":
+        return f"The workflow has no {key}{where}; set it{' with --model' if key == 'model' else ''}."
+    if kind == "value_error":
+        return f"In {key or 'the workflow'}{where}, {problem['msg'].removeprefix('Value error, ')}."
+    given = without_credentials(repr(problem["input"]))
+    given = given if len(given) <= _LONGEST_QUOTE else given[:_LONGEST_QUOTE] + "…"
+    if kind == "model_type" and (section := _section_in(annotation)):
+        example = next(iter(section.types_by_key()))
+        return f"{key}{where} is {given}, but it is a section; give it keys such as {key}.{example}."
+    # Each branch of a union complains on its own.
+    wishes = [found["msg"] for found in problems if _follow(found["loc"], content)[0] == path]
+    wishes = [wish.partition(", unable")[0].partition(" should ")[2] or f"be valid ({wish})" for wish in wishes]
+    return f"{key}{where} is {given}, but it should {', or '.join(dict.fromkeys(wishes))}."
+
+
+def _follow(location: Sequence[str | int], content: Any) -> tuple[list[str], Any, str]:
+    """The schema's keys in an error's location, the type that they lead to, and where the last was typed."""
+    path, annotation, where = [], Workflow, ""
+    for part in location:  # pydantic puts list indices and the branches of unions among the keys
+        if isinstance(part, int):
+            content = content[part] if isinstance(content, list) and part < len(content) else content
+            continue
+        if isinstance(content, dict) and part in content:
+            where, content = _where(next(key for key in content if key == part)), content[part]
+        if inner := _type_under(annotation, part):
+            path.append(part)
+            annotation = inner
+    return path, annotation, where
+
+
+def _nearest(path: list[str], unknown: str, annotation: Any) -> str:
+    """The right spelling in this section, or else the key in the section where it belongs."""
+    section = _section_in(annotation)
+    siblings = list(section.types_by_key()) if section else []
+    name = unknown[:_LONGEST_QUOTE].lower().replace("-", "_")
+    last = name.rpartition(".")[2]
+    everywhere = list(_dotted_keys(Workflow))
+    here = [".".join([*path, key]) for key in siblings]
+
+    def like(keys: list[str], word: str, cutoff: float) -> list[str]:
+        close = difflib.get_close_matches(word, [key.rpartition(".")[2] for key in keys], 1, cutoff)
+        return [key for key in keys if key.rpartition(".")[2] in close]
+
+    found = (
+        (difflib.get_close_matches(".".join([*path, name]), everywhere, 1, 0.8) if "." in name else [])
+        or like(here, name, 0.8)
+        or like(everywhere, last, 0.9)
+        or [key for key, short in zip(here, siblings, strict=True) if name == "".join(w[:1] for w in short.split("_"))]
+        or like(here, name, 0.6)
+    )
+    return f"did you mean {' or '.join(found[:3])}?" if found else f"use one of {', '.join(siblings)}."
+
+
+def _dotted_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
+    for key, annotation in section.types_by_key().items():
+        yield prefix + key
+        if inner := _section_in(annotation):
+            yield from _dotted_keys(inner, f"{prefix}{key}.")

@@ -1,26 +1,48 @@
 """The `corpus` keys."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, Discriminator, Field, Tag, field_validator, model_validator
 
 from tokengraft.pipeline.config.section import Name, Positive, Section
 
 
+def _no_address(path: str) -> str:
+    if "://" in path:
+        raise ValueError("addresses are not read; download the file, or name a Hub dataset as {dataset: OWNER/NAME}")
+    return path
+
+
+LocalPath = Annotated[Name, AfterValidator(_no_address)]
+
+
 class HubDataset(Section):
-    dataset: Name
+    dataset: LocalPath
     config: str | None = None
     split: str = "train"
 
 
-Sources = Annotated[
-    list[Name | HubDataset],
-    BeforeValidator(lambda given: [] if given is None else given if isinstance(given, list | tuple) else [given]),
+def _kind_of_source(given: Any) -> str:
+    return "[dataset]" if isinstance(given, dict | HubDataset) else "[path]"
+
+
+Source = Annotated[
+    Annotated[LocalPath, Tag("[path]")] | Annotated[HubDataset, Tag("[dataset]")], Discriminator(_kind_of_source)
 ]
 
 
+class LanguageCorpus(Section):
+    shorthand = "train"
+
+    train: Annotated[list[Source], Field(min_length=1)]
+    test: list[Source] = []
+    weight: Positive = 1.0
+
+
 class ParallelText(Section):
-    path: Name
+    shorthand = "path"
+
+    path: LocalPath
     source: Name = "en"
     """The column in the language that the model knows."""
     target: str | None = None
@@ -28,15 +50,33 @@ class ParallelText(Section):
 
 
 class CorpusSettings(Section):
-    train: Sources = []
-    test: Sources = []
-    retain: Sources = []
-    parallel: Annotated[
-        ParallelText | None, BeforeValidator(lambda given: {"path": given} if isinstance(given, str) else given)
-    ] = None
-    column: Name = "text"
+    shorthand = "train"
+
+    train: list[Source] = []
+    test: list[Source] = []
+    languages: dict[Name, LanguageCorpus] = {}
+    retain: list[Source] = []
+    parallel: ParallelText | None = None
+    column: Name | None = None
     documents: Literal["auto", "line", "paragraph", "file"] = "auto"
     encoding: Name = "utf-8"
+    skip_broken: bool = False
     max_mb: Positive | None = None
     retain_share: Annotated[float, Field(ge=0, lt=1)] = 0.1
     generated_tokens: Annotated[int, Field(ge=256)] = 16384
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            "a".encode(name)
+        except (LookupError, ValueError):
+            raise ValueError(f"there is no encoding {name!r}; use a name such as utf-8, cp1251 or shift_jis") from None
+        return name
+
+    @model_validator(mode="after")
+    def _one_way_to_name_text(self) -> Self:
+        if self.languages and (self.train or self.test):
+            key = "train" if self.train else "test"
+            raise ValueError(f"{key} and languages are both set; move corpus.{key} to corpus.languages.NAME.{key}")
+        return self

@@ -1,14 +1,54 @@
 """What every section of a workflow is built from."""
 
-from typing import Annotated
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from tokengraft.pipeline.config.credentials import without_credentials
+from tokengraft.pipeline.config.typed import alternatives, as_meant
+
+
+def _no_credentials(name: str) -> str:
+    # Refused here because settings are stored with every run.
+    if without_credentials(name) != name:
+        raise ValueError("the value holds a password or token; remove it, and use `hf auth login` or a local copy")
+    return name
+
 
 Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
-Name = Annotated[str, Field(min_length=1)]
+Name = Annotated[str, Field(min_length=1), AfterValidator(_no_credentials)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, serialize_by_alias=True, allow_inf_nan=False)
+    """Reads each value in the light of its field's type, so a field needs no validator for `16k` or `yes`."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, serialize_by_alias=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+    shorthand: ClassVar[str | None] = None
+    """The key that a value given in place of the whole section stands for."""
+
+    @classmethod
+    def types_by_key(cls) -> dict[str, Any]:
+        return {field.alias or name: field.annotation for name, field in cls.model_fields.items()}
+
+    @classmethod
+    def spelled_out(cls, given: Any) -> Any:
+        is_whole = isinstance(given, cls) or (isinstance(given, dict) and "dataset" not in given)
+        return given if is_whole or given is None or not cls.shorthand else {cls.shorthand: given}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_meant(cls, given: Any) -> Any:
+        given = cls.spelled_out(given)
+        if not isinstance(given, dict):
+            return given
+        types = cls.types_by_key()
+        return {
+            key: as_meant(value, types[key], key) if key in types else value
+            for key, value in given.items()
+            # A key left blank keeps its default, unless null means something to it.
+            if value is not None or key not in types or type(None) in alternatives(types[key])
+        }

@@ -1,156 +1,177 @@
 """Documents from files and Hub datasets, streamed."""
 
-import bz2
-import codecs
-import glob
-import gzip
-import json
-import lzma
-from collections.abc import Iterator, Sequence
-from itertools import chain, groupby, islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
-from typing import Any
-
-import datasets
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from tokengraft.pipeline.config.corpus import CorpusSettings, HubDataset
-from tokengraft.pipeline.corpus.paths import kind_of
-from tokengraft.pipeline.errors import InputError, first_line
+from tokengraft.pipeline.corpus.columns import choose_columns, document_in, folded, text_of
+from tokengraft.pipeline.corpus.decoding import opening_of
+from tokengraft.pipeline.corpus.delimited import read_table
+from tokengraft.pipeline.corpus.json_text import holds_json_lines, read_json_records
+from tokengraft.pipeline.corpus.paths import RECORD_KINDS, expand, kind_of
+from tokengraft.pipeline.corpus.plain_text import read_plain, unit_of
+from tokengraft.pipeline.corpus.ready_made import UA_GEC, read_ua_gec
+from tokengraft.pipeline.corpus.records import Broken, Record, Tally
+from tokengraft.pipeline.corpus.texts import Conversation
 from tokengraft.pipeline.hub import Pin
 from tokengraft.pipeline.progress import track
 
-datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+LARGEST_DOCUMENT_MB = 32
+_RECORDS_SAMPLED = 100
+_SIGNATURES = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow"}
 
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-# UTF-32's little-endian mark begins with UTF-16's, so it goes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_MANY_FILES = 20
-_LARGEST_WHOLE_FILE = 1 << 20
-_LINES_SAMPLED = 2000
-_MOST_LINES_PER_PARAGRAPH = 50
+Document = str | Conversation
+
+
+def read_sources(
+    sources: Sequence[str | HubDataset],
+    key: str,
+    settings: CorpusSettings,
+    pins: Mapping[str, Pin],
+    tally: Tally,
+    seed: int | None = None,
+) -> Iterator[Document | None]:
+    """Files, then datasets, each of which stops at corpus.max_mb. Without a seed they keep their order."""
+    files = dict.fromkeys(file for source in sources if isinstance(source, str) for file in expand(source, key))
+    yield from read_documents(list(files), settings, tally)
+    for dataset in (source for source in sources if isinstance(source, HubDataset)):
+        room = settings.max_mb * 1e6 if settings.max_mb else float("inf")
+        for document in _read_dataset(dataset, settings, pins, tally, seed if settings.max_mb else None):
+            if room <= 0:
+                tally.cut_short = True
+                break
+            room -= len(text_of(document or "").encode())
+            yield document
+
+
+def read_documents(files: Sequence[Path], settings: CorpusSettings, tally: Tally) -> Iterator[Document | None]:
+    """None stands for an empty record."""
+    plain_files = sum(kind_of(path) not in RECORD_KINDS for path in files)
+    for path in track(files, "reading files") if files else ():
+        kind = _format_of(path, settings.encoding, may_be_json=settings.documents == "auto")
+        if kind in RECORD_KINDS:
+            records = _records(path, kind, settings.encoding, [settings.column] if settings.column else [])
+        else:
+            unit = unit_of(path, settings.encoding, plain_files) if settings.documents == "auto" else settings.documents
+            tally.read_as[f"a document per {unit}"] += 1
+            records = read_plain(path, settings.encoding, unit)
+        rows = _take(records, [settings.column], str(path), _counted_in(kind), "corpus.column", tally)
+        yield from (row[0] for row in rows)
 
 
 def read_files(files: Sequence[Path], settings: CorpusSettings) -> Iterator[str | None]:
-    many = sum(kind_of(path) == "text" for path in files) >= _MANY_FILES
-    for path in track(files, "reading files"):
-        if kind_of(path) != "text":
-            yield from (record[0] for record in read_columns(path, [settings.column], settings.encoding))
-        elif settings.documents == "file" or (
-            settings.documents == "auto" and many and path.stat().st_size <= _LARGEST_WHOLE_FILE
-        ):
-            yield "\n".join(_lines(path, settings.encoding, whole=True))
-        else:
-            yield from _cut(_lines(path, settings.encoding), settings.documents)
+    """As `read_documents`, with each conversation as its text."""
+    documents = read_documents(files, settings, Tally(settings.skip_broken))
+    return (None if document is None else text_of(document) for document in documents)
 
 
 def read_columns(
-    path: Path, columns: list[str], encoding: str, key: str = "corpus.column"
+    path: Path, columns: list[str], encoding: str, key: str = "corpus.column", tally: Tally | None = None
 ) -> Iterator[list[str | None]]:
-    """The named columns of each record of a JSONL or Parquet file."""
-    records = _parquet_records(path, columns) if kind_of(path) == "parquet" else _json_records(path, encoding)
-    for place, record in records:
-        yield [_text_in(record, column, f"{path}, {place}", key) for column in columns]
+    """The named columns of each record of a file. One that its name says nothing about may be JSON or a table."""
+    kind = _format_of(path, encoding, may_be_json=True)
+    records = _records(path, kind, encoding, columns)
+    for row in _take(records, columns, str(path), _counted_in(kind), key, tally or Tally(), named=True):
+        yield [None if document is None else text_of(document) for document in row]
 
 
-def read_dataset(dataset: HubDataset, pin: Pin, column: str) -> Iterator[str | None]:
-    try:
-        rows = datasets.load_dataset(
-            pin.reference, dataset.config, split=dataset.split, revision=pin.revision, streaming=True
-        )
-    except (ValueError, OSError, KeyError) as error:
-        raise InputError(
-            f"The dataset {dataset.dataset} could not be opened ({first_line(error)}); "
-            "check its config and split, or give local text with --corpus."
-        ) from error
-    for row in rows.shuffle(
-        seed=0, buffer_size=1
-    ):  # shards in mixed order, so that a bounded sample is no alphabet's A
-        yield _text_in(row, column, f"The dataset {dataset.dataset}", "corpus.column")
+def cleaned(document: Document | None) -> Document | None:
+    """Without encoding marks and with `\\n` line ends, or None if it is blank. Nothing else is ever changed."""
+    if isinstance(document, list):
+        document = [message | {"content": _clean(message["content"])} for message in document]
+    elif document:
+        document = _clean(document)
+    return document if document and text_of(document).strip() else None
 
 
-def _text_in(record: Any, column: str, place: str, key: str) -> str | None:
-    if not isinstance(record, dict):
-        raise InputError(f'{place} is not a JSON object; write one object a line, such as {{"{column}": "…"}}.')
-    if column not in record:
-        raise InputError(f"{place} has no column {column!r}; set {key} to one of {list(record)}.")
-    text = record[column]
-    if text is not None and not isinstance(text, str):
-        raise InputError(f"{place} holds a {type(text).__name__} in {column!r}, not text; quote it, or set {key}.")
-    try:
-        (text or "").encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{place} holds half of a surrogate pair, which is not text; remove it.") from error
-    return text
+def _clean(text: str) -> str:
+    text = text.lstrip("\ufeff")
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
-def _json_records(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
-    # Parsed here, a line at a time: Arrow's reader turns date-like text into timestamps and gives no line numbers.
-    for number, line in enumerate(_lines(path, encoding), 1):
-        if line.strip():
+def _read_dataset(
+    dataset: HubDataset, settings: CorpusSettings, pins: Mapping[str, Pin], tally: Tally, seed: int | None
+) -> Iterator[Document | None]:
+    if dataset.dataset == UA_GEC:
+        return map(cleaned, read_ua_gec())
+    from tokengraft.pipeline.corpus.arrow_tables import read_hub_dataset
+
+    records = read_hub_dataset(dataset, pins[dataset.dataset], [settings.column] if settings.column else [], seed)
+    rows = _take(records, [settings.column], f"The dataset {dataset.dataset}", "row", "corpus.column", tally)
+    return (row[0] for row in rows)
+
+
+def _format_of(path: Path, encoding: str, may_be_json: bool) -> str:
+    opening, named = opening_of(path), kind_of(path)
+    if not opening:
+        return "text"
+    if signed := next((kind for signature, kind in _SIGNATURES.items() if opening.startswith(signature)), None):
+        return signed
+    return "jsonl" if may_be_json and named in ("text", "unknown") and holds_json_lines(path, encoding) else named
+
+
+def _counted_in(kind: str) -> str:
+    return "row" if kind in ("parquet", "arrow") else "line"
+
+
+def _records(path: Path, kind: str, encoding: str, wanted: Sequence[str]) -> Iterator[Record]:
+    if kind in ("parquet", "arrow"):
+        # Imported late: `datasets` takes a second to load, and most corpora do without it.
+        from tokengraft.pipeline.corpus.arrow_tables import read_arrow_file
+
+        return read_arrow_file(path, kind, wanted)
+    return read_json_records(path, encoding) if kind in ("json", "jsonl") else read_table(path, encoding, wanted)
+
+
+def _take(
+    records: Iterator[Record],
+    wanted: Sequence[str | None],
+    origin: str,
+    counted_in: str,
+    key: str,
+    tally: Tally,
+    named: bool = False,
+) -> Iterator[list[Document | None]]:
+    """A document for each wanted column of each record. Unless `named`, a record may be a bare text."""
+    columns: list[list[str]] = []
+    rest: Iterable[Record] = records
+    # Bare texts pass straight through; the first record that has columns begins the sample that chooses one.
+    while rest:
+        current, rest = rest, ()
+        for number, record in current:
+            if not columns and isinstance(record, dict) and record:
+                sample = [(number, record), *_opening(records)]
+                mappings = [found for _, found in sample if isinstance(found, dict)]
+                columns = [choose_columns(mappings, column, origin, key) for column in wanted]
+                tally.read_as[f"column {' and '.join(folded(name) for names in columns for name in names)}"] += 1
+                rest = chain(sample, records)
+                break
             try:
-                yield f"line {number}", json.loads(line.lstrip("\ufeff"), strict=False)
-            except json.JSONDecodeError as error:
-                raise InputError(
-                    f"{path}, line {number} is not valid JSON ({error.msg}); write one whole object a line."
-                ) from error
+                if named and not isinstance(record, dict | Broken | None):
+                    raise Broken(f"has no columns; write an object with the keys {list(wanted)}")
+                yield [_checked(document_in(record, names, key)) for names in columns or [[]] * len(wanted)]
+            except Broken as problem:
+                tally.broken(f"{origin}, {counted_in} {number}", problem)
 
 
-def _parquet_records(path: Path, columns: list[str]) -> Iterator[tuple[str, Any]]:
+def _opening(records: Iterator[Record]) -> Iterator[Record]:
+    """A hundred records, or fewer if they are long."""
+    size = 0
+    for _, (number, record) in zip(range(_RECORDS_SAMPLED), records, strict=False):
+        yield number, record
+        size += sum(len(value) for value in record.values() if isinstance(value, str)) if type(record) is dict else 0
+        if size > LARGEST_DOCUMENT_MB * 1e6:
+            return
+
+
+def _checked(document: Document | None) -> Document | None:
     try:
-        present = set(columns) <= set(pq.read_schema(path).names)
-        rows = _stream("parquet", path, columns=columns if present else None)
-        yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{path} is not a whole Parquet file ({first_line(error)}); write it again.") from error
-
-
-def _lines(path: Path, declared: str, whole: bool = False) -> Iterator[str]:
-    """The file's lines, or all of it as one."""
-    opener = _OPENERS.get(path.suffix.lower(), open)
-    try:
-        with opener(path, "rb") as file:
-            opening = file.read(4)
-        encoding = next((name for mark, name in _MARKS.items() if opening.startswith(mark)), declared)
-        if whole or not opening:
-            with opener(path, "rt", encoding=encoding) as file:
-                lines: Iterator[str] = iter([file.read()])
-        else:
-            lines = chain.from_iterable(batch["text"] for batch in _stream("text", path, encoding=encoding).iter(4096))
-        for line in lines:
-            if "\0" in line:
-                raise UnicodeError("it holds NUL bytes")
-            yield line
-    except UnicodeError as error:
-        raise InputError(
-            f"{path} is not {declared} text ({getattr(error, 'reason', error)}); "
-            "save it as UTF-8, or set corpus.encoding (such as cp1251 or utf-16-le)."
-        ) from error
-    except (OSError, EOFError, lzma.LZMAError) as error:
-        raise InputError(f"{path} could not be read ({first_line(error)}); check or replace the file.") from error
-
-
-def _stream(builder: str, path: Path, **options: Any) -> datasets.IterableDataset:
-    return datasets.load_dataset(builder, data_files=glob.escape(str(path)), split="train", streaming=True, **options)
-
-
-def _cut(lines: Iterator[str], unit: str) -> Iterator[str]:
-    """`auto` takes paragraphs if blank lines regularly part the text, and lines if not."""
-    opening = list(islice(lines, _LINES_SAMPLED))
-    if unit == "auto":
-        paragraphs = sum(filled for filled, _ in groupby(opening, _is_filled))
-        unit = "paragraph" if paragraphs >= max(3, len(opening) / _MOST_LINES_PER_PARAGRAPH) else "line"
-    if unit == "line":
-        return chain(opening, lines)
-    return ("\n".join(group) for filled, group in groupby(chain(opening, lines), _is_filled) if filled)
-
-
-def _is_filled(line: str) -> bool:
-    return bool(line.strip())
+        size = len(text_of(document or "").encode())
+        for message in document if isinstance(document, list) else ():
+            message["role"].encode()
+    except UnicodeEncodeError:
+        raise Broken("holds half of a surrogate pair, which is not text; remove it") from None
+    if size > LARGEST_DOCUMENT_MB * 1e6:
+        raise Broken(f"holds a document of {size / 1e6:.0f} MB; cut it into parts of under {LARGEST_DOCUMENT_MB} MB")
+    return cleaned(document)

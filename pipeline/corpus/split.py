@@ -1,22 +1,45 @@
-"""Seeded splits by document, with no document in two of them."""
+"""Seeded splits by document, with no document in two of them.
+
+A document's rank is a seeded hash of its text. The splits follow the order of ranks, so they do not depend on
+files or on their order, and the start of a split is a fair sample of it.
+"""
 
 import hashlib
+import math
+import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
+from tokengraft.pipeline.corpus.columns import text_of
+from tokengraft.pipeline.corpus.records import Tally
+from tokengraft.pipeline.corpus.shuffle import by_rank, drain
+from tokengraft.pipeline.corpus.split_files import COLUMNS, GROUP_BYTES, SplitWriter, rows_by_language, sizes_of
+from tokengraft.pipeline.corpus.texts import Conversation
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.json_files import Json
 
 SPLITS = ("train", "validation", "test")
-_SCHEMA = pa.schema([("text", pa.large_string())])
-_BATCH = 1024
+_RANKED = COLUMNS.append(pa.field("rank", pa.uint64()))
+_ROW_OVERHEAD = 100
+
+Documents = Iterable[str | Conversation | None]
+
+
+@dataclass(frozen=True)
+class Part:
+    """The text of one language, or all of it."""
+
+    key: str
+    """The workflow key to blame."""
+    train: Documents
+    test: Documents | None = None
+    """Kept whole and in order, and its documents are dropped from the other splits."""
 
 
 def held_out_count(documents: int) -> int:
@@ -33,118 +56,130 @@ def hold_out(documents: Sequence[str], seed: int) -> tuple[list[str], list[str]]
 
 
 def write_splits(
-    documents: Iterable[str | None],
-    test: Iterable[str | None] | None,
-    folder: Path,
-    seed: int,
-    max_bytes: float | None = None,
-    key: str = "corpus.train",
+    parts: Mapping[str | None, Part], folder: Path, seed: int, tally: Tally, max_mb: float | None = None
 ) -> Json:
-    """Write SPLIT.parquet for each split, and count what went in and what was dropped.
+    """Write SPLIT.parquet for each split, and count what went in. The parts are by language, or one under None."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch, ExitStack() as files:
+        splitter = _Splitter(parts, Path(scratch), seed, tally)
+        splitter.set_test_aside()
+        splitter.rank_the_rest(max_mb * 1e6 if max_mb else math.inf)
+        columns = ["text"] + ["language"] * (None not in parts) + ["messages"] * splitter.has_conversations
+        writers = [files.enter_context(SplitWriter(folder / f"{split}.parquet", columns)) for split in SPLITS]
+        splitter.deal(writers)
 
-    A given test set is kept whole and in order, and its documents are dropped from the other splits.
-    """
-    dropped = Counter({"empty": 0, "duplicate": 0, "also_in_test": 0})
-    in_test: set[int] = set()
-    if test is not None:
-        _write(folder / "test.parquet", _clean(test, dropped))
-        in_test = {_rank(text, seed) for text in _read(folder / "test.parquet")}
-        if not in_test:
-            raise InputError("corpus.test holds no text; give it documents, or leave it out to split some off.")
+    def counts(languages: Iterable[str | None]) -> Json:
+        return {
+            split: {"documents": sum(w.documents[x] for x in languages), "bytes": sum(w.bytes[x] for x in languages)}
+            for split, w in zip(SPLITS, writers, strict=True)
+        }
 
-    ranks: dict[int, None] = {}  # an ordered set
-    size = 0
-
-    def distinct() -> Iterator[str]:
-        nonlocal size
-        for text in _clean(documents, dropped):
-            rank = _rank(text, seed)
-            if rank in in_test or rank in ranks:
-                dropped["also_in_test" if rank in in_test else "duplicate"] += 1
-                continue
-            ranks[rank] = None
-            yield text
-            size += len(text.encode())
-            if max_bytes and size >= max_bytes:
-                return
-
-    unsplit = folder / "unsplit.parquet"
-    _write(unsplit, distinct())
-    splits = SPLITS if test is None else SPLITS[:2]
-    if len(ranks) < len(splits):
-        raise InputError(
-            f"{key} holds {len(ranks) or 'no'} distinct document{'' if len(ranks) == 1 else 's'}"
-            f"{' outside corpus.test' if dropped['also_in_test'] else ''}, and splitting takes {len(splits)}; "
-            "give more text, or set corpus.documents to line."
-        )
-    _deal(unsplit, np.fromiter(ranks, np.uint64, len(ranks)), folder, splits)
-    unsplit.unlink()
-    report = {split: _measure(folder / f"{split}.parquet") for split in SPLITS}
-    return report | {"dropped": dict(dropped), "stopped_at_max_mb": bool(max_bytes and size >= max_bytes)}
+    return counts(parts) | ({} if None in parts else {"languages": {name: counts([name]) for name in parts}})
 
 
-def _deal(unsplit: Path, ranks: np.ndarray, folder: Path, splits: Sequence[str]) -> None:
-    """Validation takes the lowest ranks and test the highest, so adding text moves few documents."""
-    order, held = np.argsort(ranks), held_out_count(len(ranks))
-    place = np.zeros(len(ranks), np.int8)
-    place[order[:held]] = 1
-    if "test" in splits:
-        place[order[-held:]] = 2
-    with ExitStack() as files:
-        writers = [files.enter_context(pq.ParquetWriter(folder / f"{split}.parquet", _SCHEMA)) for split in splits]
-        start = 0
-        for batch in pq.ParquetFile(unsplit).iter_batches(_BATCH):
+class _Splitter:
+    """Three passes, with what lies between them in scratch files."""
+
+    def __init__(self, parts: Mapping[str | None, Part], scratch: Path, seed: int, tally: Tally) -> None:
+        self.parts, self.scratch, self.seed, self.tally = parts, scratch, seed, tally
+        self.in_test = np.zeros(0, np.uint64)
+        self.kept: Counter[str | None] = Counter()
+        self.has_conversations = False
+
+    def set_test_aside(self) -> None:
+        ranks = [self.in_test]
+        with pa.ipc.new_stream(str(self.scratch / "test"), _RANKED) as writer:
+            for language, part in self.parts.items():
+                before = len(ranks)
+                for table in self._tables(part.test or (), language):
+                    writer.write_table(table)
+                    ranks.append(table["rank"].to_numpy())
+                if part.test is not None and len(ranks) == before:
+                    key = part.key.removesuffix("train") + "test"
+                    raise InputError(f"{key} holds no text; give it documents, or leave it out to split some off.")
+        self.in_test = np.unique(np.concatenate(ranks))
+
+    def rank_the_rest(self, max_bytes: float) -> None:
+        """Each language keeps its lowest ranks, up to the budget."""
+        sizes: Counter[str | None] = Counter()
+        with pa.ipc.new_stream(str(self.scratch / "ranked"), _RANKED) as writer:
+            for table in by_rank(self._outside_test(), self.scratch):
+                self.tally.dropped["duplicate"] -= len(table)
+                keep, lengths = np.zeros(len(table), bool), sizes_of(table)
+                for language, rows in rows_by_language(table):
+                    keep[rows] = sizes[language] + lengths[rows].cumsum() - lengths[rows] < max_bytes
+                    sizes[language] += int(lengths[rows].sum())
+                    self.kept[language] += int(keep[rows].sum())
+                self.tally.dropped["over_max_mb"] += int((~keep).sum())
+                writer.write_table(table.filter(keep))
+        for language, part in self.parts.items():
+            if self.kept[language] < (needed := 3 if part.test is None else 2):
+                raise self._too_few(part, self.kept[language], needed)
+
+    def deal(self, writers: Sequence[SplitWriter]) -> None:
+        """Of each language, validation takes the first documents, and test the next unless it was given."""
+        for table in drain(self.scratch / "test"):
+            writers[2].write(table)
+        dealt: Counter[str | None] = Counter()
+        for table in drain(self.scratch / "ranked"):
+            split = np.zeros(len(table), np.int8)
+            for language, rows in rows_by_language(table):
+                turn = (dealt[language] + np.arange(len(rows))) // held_out_count(self.kept[language])
+                split[rows] = np.where(turn < (2 if self.parts[language].test is None else 1), turn + 1, 0)
+                dealt[language] += len(rows)
             for i, writer in enumerate(writers):
-                if (chosen := place[start : start + len(batch)] == i).any():
-                    writer.write_batch(batch.filter(chosen))
-            start += len(batch)
+                writer.write(table.filter(split == i))
 
+    def _outside_test(self) -> Iterator[pa.Table]:
+        for language, part in self.parts.items():
+            for table in self._tables(part.train, language):
+                if len(self.in_test):
+                    ranks = table["rank"].to_numpy()
+                    shared = self.in_test.take(np.searchsorted(self.in_test, ranks), mode="clip") == ranks
+                    self.tally.dropped["also_in_test"] += int(shared.sum())
+                    table = table.filter(~shared)
+                self.tally.dropped["duplicate"] += len(table)  # until it comes out of the sort
+                if len(table):
+                    yield table
 
-def _clean(documents: Iterable[str | None], dropped: Counter[str]) -> Iterator[str]:
-    for given in documents:
-        text = (given or "").lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-        if text.strip():
-            yield text
+    def _tables(self, documents: Documents, language: str | None) -> Iterator[pa.Table]:
+        texts: list[str] = []
+        messages: list[Conversation | None] = []
+        size = 0
+
+        def table() -> pa.Table:
+            self.has_conversations |= any(messages)
+            ranks = [_rank(text, self.seed) for text in texts]
+            return pa.table([texts, [language] * len(texts), messages, ranks], schema=_RANKED)
+
+        for document in documents:
+            if document is None:
+                self.tally.dropped["empty"] += 1
+                continue
+            texts.append(text_of(document))
+            messages.append(None if isinstance(document, str) else document)
+            if (size := size + len(texts[-1]) + _ROW_OVERHEAD) >= GROUP_BYTES:
+                yield table()
+                texts, messages, size = [], [], 0
+        if texts:
+            yield table()
+
+    def _too_few(self, part: Part, count: int, needed: int) -> InputError:
+        dropped = self.tally.dropped
+        if dropped["over_max_mb"] or self.tally.cut_short:
+            where, mend = " within corpus.max_mb", "raise that"
+        elif dropped["also_in_test"]:
+            where, mend = " outside the test text", "give other text for testing, or none"
+        elif self.tally.first_broken:
+            where, mend = " that could be read", f"the first broken record, {self.tally.first_broken}"
         else:
-            dropped["empty"] += 1
+            where, mend = "", "give more text" + ", or set corpus.documents to line" * bool(count)
+        return InputError(
+            f"{part.key} holds {count or 'no'} distinct document{'' if count == 1 else 's'}{where}, "
+            f"and splitting takes {needed}; {mend}."
+        )
 
 
 def _rank(text: str, seed: int) -> int:
     # Outer whitespace does not make another document: scoring strips it.
     return int.from_bytes(hashlib.blake2b(text.strip().encode(), digest_size=8, key=seed.to_bytes(4)).digest())
-
-
-def _write(path: Path, texts: Iterable[str]) -> None:
-    remaining = iter(texts)
-    with pq.ParquetWriter(path, _SCHEMA) as writer:
-        while batch := [text for _, text in zip(range(_BATCH), remaining, strict=False)]:
-            writer.write_table(pa.table({"text": batch}, _SCHEMA))
-
-
-def _read(path: Path) -> Iterator[str]:
-    for batch in pq.ParquetFile(path).iter_batches(_BATCH):
-        yield from batch["text"].to_pylist()
-
-
-def _sizes(path: Path) -> np.ndarray:
-    batches = pq.ParquetFile(path).iter_batches(_BATCH)
-    return np.concatenate([pc.binary_length(batch["text"]).to_numpy() for batch in batches])
-
-
-def _measure(path: Path) -> Json:
-    sizes = _sizes(path)
-    return {"documents": len(sizes), "bytes": int(sizes.sum())}
-
-
-def read_split(path: Path, max_mb: float | None = None) -> list[str]:
-    """A split's documents in order; over the budget, an evenly spread sample of them."""
-    if max_mb is None:
-        return list(_read(path))
-    sizes = _sizes(path)
-    count = int(np.clip(len(sizes) * max_mb * 1e6 / sizes.sum(), 1, len(sizes)))
-    chosen = np.zeros(len(sizes), bool)
-    chosen[np.arange(count) * len(sizes) // count] = True
-    batches = enumerate(pq.ParquetFile(path).iter_batches(_BATCH))
-    return [
-        text for i, batch in batches for text in batch["text"].filter(chosen[i * _BATCH :][: len(batch)]).to_pylist()
-    ]

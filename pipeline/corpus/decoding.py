@@ -1,0 +1,107 @@
+"""From a file, perhaps compressed, to text with `\\n` line ends."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, TextIO
+
+import pyarrow as pa
+
+from tokengraft.pipeline.errors import InputError, first_line
+
+LONGEST_RECORD = 64_000_000
+"""In characters: a line, a paragraph, a CSV field or a JSON value."""
+
+_OPENERS: dict[bytes, Any] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d(1AY&SY|\x17rE8P)": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+    # Arrow's reader, since that of `zstandard` takes a truncated file for a whole one.
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: io.BufferedReader(
+        pa.CompressedInputStream(file, "zstd")
+    ),
+}
+# UTF-32's little-endian mark begins with UTF-16's, so it goes first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+_OPENING_BYTES = 1 << 16
+_ENCODING_MEND = "save the file as UTF-8, or set corpus.encoding (such as cp1251, cp1252 or utf-16-le)"
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with path.open("rb") as file:
+            opener = next((opener for magic, opener in _OPENERS.items() if re.match(magic, file.peek(10))), None)
+            with opener(file) if opener else file as stream:
+                yield stream
+    except (OSError, EOFError, lzma.LZMAError, zlib.error, pa.ArrowInvalid) as error:
+        raise InputError(f"{path} could not be read ({first_line(error)}); check or replace the file.") from error
+
+
+def opening_of(path: Path) -> bytes:
+    with open_bytes(path) as stream:
+        return stream.read(_OPENING_BYTES)
+
+
+@contextmanager
+def open_text(path: Path, declared: str) -> Iterator[TextIO]:
+    """Bytes that do not decode come through as lone surrogates, so that `flaw_in` can blame their line."""
+    encoding = _encoding_of(opening_of(path), declared)
+    try:
+        with open_bytes(path) as stream, io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
+            yield text
+    except UnicodeError as error:
+        raise InputError(f"{path} is not {encoding} text; {_ENCODING_MEND}.") from error
+
+
+def _encoding_of(opening: bytes, declared: str) -> str:
+    for mark, encoding in _MARKS.items():
+        if opening.startswith(mark):
+            return encoding
+    # One setting serves all of a workflow's files, and a legacy encoding would garble those that are UTF-8.
+    whole_characters = opening.decode(errors="replace").removesuffix("\ufffd")
+    is_utf8 = not whole_characters.isascii() and not re.search("[\ufffd\0]", whole_characters)
+    return "utf-8" if is_utf8 else declared
+
+
+def read_lines(path: Path, encoding: str) -> Iterator[str]:
+    """Lines with their ends."""
+    with open_text(path, encoding) as text:
+        for number, line in enumerate(iter(lambda: text.readline(LONGEST_RECORD + 1), ""), 1):
+            if len(line) > LONGEST_RECORD:
+                raise too_long(path, number)
+            yield line
+
+
+def too_long(path: Path, line: int) -> InputError:
+    return InputError(
+        f"{path}, line {line} starts a record of over {LONGEST_RECORD:,} characters; "
+        "write shorter documents, one a line."
+    )
+
+
+def flaw_in(decoded: str) -> tuple[int, str] | None:
+    """If the wrong encoding was used: how many lines into the text that shows, and the cause and mend."""
+    if (place := decoded.find("\0")) >= 0:
+        cause = "holds NUL bytes, as UTF-16 and binary files do"
+    else:
+        try:
+            decoded.encode()
+        except UnicodeEncodeError as error:
+            place, cause = error.start, f"holds the byte 0x{ord(decoded[error.start]) & 255:02X} of another encoding"
+        else:
+            return None
+    return decoded.count("\n", 0, place), f"{cause}; {_ENCODING_MEND}"

@@ -1,0 +1,167 @@
+"""Records from CSV and TSV as spreadsheets and scripts save them. Every cell stays the text that it was."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from tokengraft.pipeline.corpus.columns import CERTAIN_NAMES, USUAL_NAMES, folded
+from tokengraft.pipeline.corpus.decoding import LONGEST_RECORD, flaw_in, read_lines
+from tokengraft.pipeline.corpus.records import Broken, Record
+from tokengraft.pipeline.errors import InputError
+
+csv.field_size_limit(LONGEST_RECORD)
+
+_ONE_COLUMN = "\0"
+"""As a separator: none. No line that holds it is accepted."""
+_SEPARATORS = ("\t", ",", ";", "|", _ONE_COLUMN)
+_SAMPLE_CHARACTERS = 1 << 20
+_SAMPLE_ROWS = 200
+_MOST_TITLE_ROWS = 20
+_NAME = re.compile(r"(?![\d\W]*$)\S{1,30}( \S{1,30}){0,3}(?<![.!?。।])")
+
+
+@dataclass(frozen=True)
+class _Layout:
+    separator: str
+    padded: bool
+    """Whether a space follows each separator."""
+    header: list[str] | None
+    width: int
+    first_line: int
+    """Of the data."""
+    fit: tuple[bool, bool, float, int]
+
+
+def read_table(path: Path, encoding: str, wanted: Sequence[str]) -> Iterator[Record]:
+    """Without a header, the columns are named by position, from 1."""
+    layout = _layout_of(path, encoding, wanted)
+    names = layout.header or [""] * layout.width
+    positions = {int(name) for name in wanted if name.isdecimal() and name not in names}
+    names = [name if name.strip() and i not in positions else str(i) for i, name in enumerate(names, 1)]
+    for name, count in Counter(map(folded, names)).items():
+        if count > 1 and name in (list(map(folded, wanted)) or (*CERTAIN_NAMES, *USUAL_NAMES)):
+            raise InputError(f"{path} has {count} columns named {name!r}; rename all but one.")
+    quoted = layout.separator not in ("\t", _ONE_COLUMN) or _uses_quotes(path, encoding, layout)
+    for number, _, row in _rows(path, encoding, layout, quoted):
+        if isinstance(row, Broken):
+            yield number, row
+        elif any(map(str.strip, row[layout.width :])):
+            yield number, Broken(f"has {len(row)} fields, not {layout.width}; quote text that holds the separator")
+        elif not any(map(str.strip, row)):
+            yield number, None
+        elif not _repeats_header(row, layout):
+            yield number, dict(zip(names, row, strict=False))
+
+
+def _repeats_header(row: list[str], layout: _Layout) -> bool:
+    """As files that were joined end to end do. In a single column, the word may as well be a document."""
+    return layout.width > 1 and [row[0].lstrip("\ufeff"), *row[1:]] == layout.header
+
+
+def _rows(path: Path, encoding: str, layout: _Layout, quoted: bool) -> Iterator[tuple[int, str, list[str] | Broken]]:
+    """Each row's first line number, its text as written, and its cells."""
+    written: list[str] = []
+
+    def lines() -> Iterator[str]:
+        for line in islice(read_lines(path, encoding), layout.first_line - 1, None):
+            written.append(line)
+            yield line
+
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(
+        lines(), delimiter=layout.separator, quoting=quoting, skipinitialspace=layout.padded, strict=True
+    )
+    while True:
+        number = layout.first_line + reader.line_num
+        written.clear()
+        row: list[str] | Broken
+        try:
+            row = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            row = Broken(f"is badly quoted ({error}); close the quotation, and double each quote inside it")
+            if len(written) > 1:  # skipping it would lose an unknown number of records
+                raise _RunawayQuote(f"{path}, line {number} {row}.") from error
+        text = "".join(written)
+        flaw = flaw_in(text)
+        yield (number + flaw[0], text, Broken(flaw[1])) if flaw else (number, text, row)
+
+
+class _RunawayQuote(InputError):
+    """A quotation that goes wrong lines after it opens."""
+
+
+def _uses_quotes(path: Path, encoding: str, layout: _Layout) -> bool:
+    """Half of all TSV files are written with no quoting, and there a quote is part of the text."""
+    try:
+        for _, text, row in _rows(path, encoding, layout, quoted=True):
+            if isinstance(row, Broken):
+                if not flaw_in(text):
+                    return False
+            elif '"' in text and layout.separator.join(row) == text.removesuffix("\n"):
+                return False  # a writer that quotes would have quoted this row
+            elif any('"' in cell and '"' + cell.replace('"', '""') + '"' in text for cell in row):
+                return True
+    except _RunawayQuote:
+        return False
+    return True
+
+
+def _layout_of(path: Path, encoding: str, wanted: Sequence[str]) -> _Layout:
+    sample, size = [], 0
+    for line in read_lines(path, encoding):
+        sample.append(line)
+        if (size := size + len(line)) > _SAMPLE_CHARACTERS:
+            break
+    if sample and (flaw := flaw_in(sample[0])):
+        raise InputError(f"{path}, line 1 {flaw[1]}.")
+    separators: Sequence[str] = _SEPARATORS
+    if sample and (declared := re.fullmatch(r'"?sep=([^"\n])"?\s*', sample[0])):  # Excel's way to say it
+        separators, sample[0] = [declared[1]], "\n"
+    names = {*map(folded, wanted)} or {*CERTAIN_NAMES, *USUAL_NAMES}
+    return max((_try_separator(sample, separator, names) for separator in separators), key=lambda layout: layout.fit)
+
+
+def _try_separator(sample: list[str], separator: str, names: set[str]) -> _Layout:
+    reader = csv.reader(sample, delimiter=separator, skipinitialspace=True)
+    rows, starts, ends = [], [], [0]
+    line = 0
+    for row in islice(reader, _SAMPLE_ROWS):
+        if any(map(str.strip, row)):
+            rows.append(row)
+            starts.append(line + 1)
+            ends.append(reader.line_num)
+        line = reader.line_num
+    if not rows:
+        return _Layout(separator, False, None, 1, 1, (False, False, 0, 0))
+
+    top = rows[:_MOST_TITLE_ROWS]
+    usual_width = Counter(map(len, rows)).most_common(1)[0][0]
+    known = [i for i, row in enumerate(top) if names & set(map(folded, row)) and not "".join(row).isdecimal()]
+    known = [i for i in known if all(_NAME.fullmatch(c.strip()) for c in top[i] if folded(c) in names)]
+    if known:
+        place, has_header = next((i for i in known if len(top[i]) == usual_width), known[0]), True
+    else:
+        # A title fills one cell of its row.
+        full = [i for i, row in enumerate(top) if len(row) == usual_width and sum(map(bool, row)) >= min(2, len(row))]
+        place = full[0] if full else 0
+        has_header = all(_NAME.fullmatch(cell.strip()) for cell in rows[place] if cell.strip())
+        place = place if has_header else 0  # with no header, nothing says that the first rows are not data
+    width = len(rows[place]) if has_header else usual_width
+    agreeing = sum(len(row) == width for row in rows[place:]) / len(rows[place:])
+    written = sample[starts[place] - 1]
+    # Prose is full of commas, so without a header only a separator that nearly every row agrees on counts.
+    splits = width > 1 and (has_header or (agreeing > 0.9 and f"{separator} " not in written))
+    return _Layout(
+        separator,
+        padded=has_header and 0 < written.count(separator) == written.count(f"{separator} "),
+        header=rows[place] if has_header else None,
+        width=width,
+        first_line=ends[place + 1] + 1 if has_header else starts[0],
+        fit=(bool(known), splits, agreeing if splits else separator == _ONE_COLUMN, width),
+    )

@@ -1,0 +1,116 @@
+"""Reading back what the corpus stage wrote."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from tokengraft.pipeline.config.corpus import CorpusSettings
+from tokengraft.pipeline.corpus.parallel import read_pairs
+from tokengraft.pipeline.corpus.split_files import read_groups, rows_by_language, sizes_of
+from tokengraft.pipeline.corpus.texts import Conversation, Language, Texts
+
+log = logging.getLogger(__name__)
+
+_REPEATS_WORTH_A_WARNING = 10
+
+
+def read_texts(
+    corpus: Path | None, retain: Path | None, parallel: Path | None, settings: CorpusSettings, max_mb: float | None
+) -> Texts:
+    """Each split is sampled to the budget, which several languages share by weight."""
+    budget = max_mb * 1e6 if max_mb else math.inf
+    weights = {name: language.weight for name, language in sorted(settings.languages.items())}
+    shares: dict[str | None, float] = {name: weight / sum(weights.values()) for name, weight in weights.items()}
+    conversations: dict[str, Conversation] = {}
+
+    def sample(folder: Path | None, split: str, among: Mapping[str | None, float]) -> dict[str | None, list[str]]:
+        budgets = {name: budget * share for name, share in among.items()}
+        return _sample(folder / f"{split}.parquet", budgets, conversations) if folder else {name: [] for name in among}
+
+    whole: dict[str | None, float] = {None: 1.0}
+    train, validation = (sample(corpus, split, shares or whole) for split in ("train", "validation"))
+    return Texts(
+        train=_mixed(train, shares, budget) if shares and corpus else train.get(None, []),
+        validation=_interleaved(list(validation.values())),
+        retain=sample(retain, "train", whole)[None],
+        retain_validation=sample(retain, "validation", whole)[None],
+        parallel=read_pairs(parallel, max_mb) if parallel else (),
+        languages={name: Language(train[name], validation[name], weights[name]) for name in weights if corpus},
+        conversations=conversations,
+    )
+
+
+def read_test(folder: Path) -> list[str]:
+    return [text for table in read_groups(folder / "test.parquet") for text in table["text"].to_pylist()]
+
+
+def read_test_by_language(folder: Path) -> dict[str, list[str]]:
+    """Empty unless the corpus names its languages."""
+    texts: dict[str, list[str]] = {}
+    for table in read_groups(folder / "test.parquet"):
+        for language, rows in rows_by_language(table):
+            if language is not None:
+                texts.setdefault(language, []).extend(table["text"].take(rows).to_pylist())
+    return dict(sorted(texts.items()))
+
+
+def stream_training(folder: Path, settings: CorpusSettings) -> Iterator[tuple[str | None, list[str | Conversation]]]:
+    """The whole train split once, already shuffled, a few megabytes at a time. Weights are the caller's to apply."""
+    for table in read_groups(folder / "train.parquet"):
+        for language, rows in rows_by_language(table):
+            batch = table.take(rows)
+            documents = [messages or text for text, messages in _with_messages(batch)]
+            yield language if language in settings.languages else None, documents
+
+
+def _with_messages(table: pa.Table) -> Iterator[tuple[str, Conversation | None]]:
+    messages = table["messages"].to_pylist() if "messages" in table.column_names else [None] * len(table)
+    return zip(table["text"].to_pylist(), messages, strict=True)
+
+
+def _sample(
+    path: Path, budgets: Mapping[str | None, float], conversations: dict[str, Conversation]
+) -> dict[str | None, list[str]]:
+    """The first documents of each language, at least one: the split is shuffled, so they come from all over."""
+    texts: dict[str | None, list[str]] = {name: [] for name in budgets}
+    room = dict(budgets)
+    for table in read_groups(path):
+        sizes = sizes_of(table)
+        for language, rows in [(None, np.arange(len(table)))] if None in budgets else rows_by_language(table):
+            ends = sizes[rows].cumsum()
+            count = max(int((ends <= room[language]).sum()), 0 if texts[language] else 1)
+            room[language] -= int(ends[-1])
+            for text, messages in _with_messages(table.take(rows[:count])):
+                texts[language].append(text)
+                if messages:
+                    conversations[text] = messages
+        if max(room.values()) <= 0:
+            break
+    return texts
+
+
+def _mixed(texts: Mapping[str | None, list[str]], shares: Mapping[str | None, float], budget: float) -> list[str]:
+    """As many bytes as there are, in the given shares: a language with too few is repeated, and the others cut."""
+    ends = {name: np.cumsum([len(text.encode()) for text in documents]) for name, documents in texts.items()}
+    total = min(budget, sum(int(sizes[-1]) for sizes in ends.values()))
+    chosen = []
+    for name, documents in texts.items():
+        repeats, rest = divmod(total * shares[name], int(ends[name][-1]))
+        if repeats >= _REPEATS_WORTH_A_WARNING:
+            log.warning(
+                "The text in %s is repeated %d times to reach its share; add text or lower corpus.languages.%s.weight.",
+                *(name, repeats, name),
+            )
+        chosen.append(documents * int(repeats) + documents[: int((ends[name] <= rest).sum())] or documents[:1])
+    return _interleaved(chosen)
+
+
+def _interleaved(lists: Sequence[list[str]]) -> list[str]:
+    """Any stretch of the result holds the lists in the same proportions as the whole."""
+    texts = [text for documents in lists for text in documents]
+    places = np.concatenate([(np.arange(len(documents)) + 0.5) / max(1, len(documents)) for documents in lists])
+    return [texts[i] for i in np.argsort(places, kind="stable")]

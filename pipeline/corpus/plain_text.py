@@ -1,0 +1,63 @@
+"""Documents from files that have no columns: one a line, a paragraph or a file."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+
+from tokengraft.pipeline.corpus.decoding import LONGEST_RECORD, flaw_in, read_lines, too_long
+from tokengraft.pipeline.corpus.paths import kind_of
+from tokengraft.pipeline.corpus.records import Broken, Record
+
+_MANY_FILES = {"code": 3, "markup": 10}
+_MANY_OTHER_FILES = 20
+_LARGEST_WHOLE_FILE = 1_000_000
+_LINES_SAMPLED = 2000
+_FEWEST_PARAGRAPHS = 5
+_MOST_LINES_PER_PARAGRAPH = 30
+_LINE_THAT_IS_A_DOCUMENT = 300
+
+
+def unit_of(path: Path, encoding: str, files: int) -> str:
+    """What `documents: auto` means for one of so many plain files."""
+    kind = kind_of(path)
+    among_many = files >= _MANY_FILES.get(kind, _MANY_OTHER_FILES)
+    filled: list[bool] = []
+    lines = size = 0
+    for line in read_lines(path, encoding):
+        size += len(line)
+        if len(filled) < _LINES_SAMPLED:
+            filled.append(not line.isspace())
+            lines += filled[-1]
+            sampled_size = size
+        if size > _LARGEST_WHOLE_FILE or (len(filled) == _LINES_SAMPLED and not among_many):
+            break
+    if among_many and size <= _LARGEST_WHOLE_FILE:
+        return "file"
+    paragraphs = sum(is_filled for is_filled, _ in groupby(filled))
+    if kind in _MANY_FILES:
+        return "paragraph" if paragraphs >= _FEWEST_PARAGRAPHS else "line"
+    # A few stray blank lines, or blank lines among very long ones, do not make paragraphs.
+    regular = paragraphs >= max(_FEWEST_PARAGRAPHS, lines / _MOST_LINES_PER_PARAGRAPH)
+    return "paragraph" if regular and sampled_size < lines * _LINE_THAT_IS_A_DOCUMENT else "line"
+
+
+def read_plain(path: Path, encoding: str, unit: str) -> Iterator[Record]:
+    lines = enumerate(read_lines(path, encoding), 1)
+    texts = lines if unit == "line" else _blocks(path, lines, unit)
+    for number, text in texts:
+        if flaw := flaw_in(text):
+            yield number + flaw[0], Broken(flaw[1])
+        else:
+            yield number, text if unit == "file" else text.removesuffix("\n")
+
+
+def _blocks(path: Path, lines: Iterator[tuple[int, str]], unit: str) -> Iterator[tuple[int, str]]:
+    for is_text, block in groupby(lines, lambda numbered: unit == "file" or not numbered[1].isspace()):
+        if is_text:
+            first, opening = next(block)
+            kept, size = [opening], len(opening)
+            for _, line in block:
+                kept.append(line)
+                if (size := size + len(line)) > LONGEST_RECORD:
+                    raise too_long(path, first)
+            yield first, "".join(kept)
