@@ -1,30 +1,72 @@
 """The `tokenizer` keys."""
 
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from tokengraft.pipeline.config.section import Count, Name, Positive, Section
+from tokengraft.pipeline.config.section import Name, Positive, Section
+
+DEFAULT_SUPERTOKENS = "superbpe"
+
+
+def _size(given: Any) -> Any:
+    """Checked here, so that a bad value gets one message rather than one for each side of the union."""
+    if given is None or given == "auto":
+        return "auto"
+    if isinstance(given, bool) or not str(given).isdecimal() or int(given) < 1:
+        raise ValueError(f"{given!r} is no size; give a positive whole number or auto")
+    return int(given)
 
 
 class TokenizerSettings(Section):
-    mode: Literal["replace", "adopt"] = "replace"
-    vocab_size: Count | None = None
+    mode: Literal["replace", "extend", "prune", "adopt"] = "replace"
+    vocab_size: Annotated[int | Literal["auto"], BeforeValidator(_size)] = "auto"
     origin: Name | None = Field(None, alias="from")
-    supertokens: Literal[False] = False
-    pretokenizer: Literal["auto", "source", "qwen35"] = "auto"
-    sample_mb: Positive = 256
+    algorithm: Literal["bpe", "unigram", "wordpiece"] = "bpe"
+    supertokens: Literal[False, True, "superbpe", "chunks"] = False
+    pretokenizer: Literal["auto", "source", "marks", "qwen35"] = "auto"
+    words: list[Name] = []
+    """For `extend`: words that must each become one token."""
+    keep_size: bool = False
+    """For `extend`: prune as many tokens as are added."""
+    parity: bool = False
+    """Of several languages, give each merge to the one that is worst off."""
+    sample_mb: Positive = 32
 
     @model_validator(mode="after")
     def _fits_mode(self) -> Self:
         if self.mode == "adopt" and self.origin is None:
             raise ValueError("mode adopt needs tokenizer.from; set it to a Hub id or a folder")
-        if self.mode == "adopt" and self.vocab_size is not None:
+        if self.mode == "adopt" and self.size is not None:
             raise ValueError("mode adopt keeps the adopted tokenizer's size; remove tokenizer.vocab_size")
-        if self.mode == "replace" and self.origin is not None:
-            raise ValueError("tokenizer.from is only for adopting; set tokenizer.mode to adopt, or remove it")
+        learning = ("replace", "extend")
+        for key, is_set, modes in (
+            ("from", self.origin is not None, ("adopt",)),
+            ("algorithm", self.algorithm != "bpe", ("replace",)),
+            ("supertokens", self.supertokens, learning),
+            ("pretokenizer", self.pretokenizer not in ("auto", "source"), learning),
+            ("parity", self.parity, learning),
+            ("words", self.words, ("extend",)),
+            ("keep_size", self.keep_size, ("extend",)),
+        ):
+            if is_set and self.mode not in modes:
+                raise ValueError(
+                    f"tokenizer.{key} does nothing in mode {self.mode}; "
+                    f"set tokenizer.mode to {' or '.join(modes)}, or remove it"
+                )
+        if self.supertokens and self.algorithm != "bpe":
+            raise ValueError(f"supertokens are BPE merges, which {self.algorithm} has not; set the algorithm to bpe")
+        if self.algorithm == "wordpiece" and self.pretokenizer != "auto":
+            raise ValueError("wordpiece always cuts at spaces and punctuation; remove tokenizer.pretokenizer")
+        if self.algorithm == "unigram" and self.parity:
+            raise ValueError("parity shares out merges, which unigram has not; set the algorithm to bpe")
         return self
 
     @property
-    def size(self) -> int:
-        return self.vocab_size or 8192
+    def size(self) -> int | None:
+        """None for `auto`."""
+        return None if self.vocab_size == "auto" else self.vocab_size
+
+    @property
+    def supertoken_method(self) -> str | None:
+        return DEFAULT_SUPERTOKENS if self.supertokens is True else self.supertokens or None

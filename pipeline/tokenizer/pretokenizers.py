@@ -1,6 +1,9 @@
 """Where text is cut before BPE, as the `pre_tokenizer` part of a tokenizer.json."""
 
 import json
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 
@@ -18,6 +21,7 @@ _QWEN35 = (
 )
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
 _MARKED_WORDS = ("नमस्ते", "தமிழ்", "ที่นี่", "cafe\u0301s")
+_MARK_HEAVY_SHARE = 0.005
 _AWKWARD_TEXT = "  Two words,\tand 12345 more.\r\n\n 歯 "
 
 
@@ -26,13 +30,37 @@ def choose_pretokenizer(source: Vocabulary, name: str) -> Json:
         return _sequence([_split(_QWEN35), _BYTES])
     if name == "source":
         if not source.spelling.byte_level:
-            raise InputError("pretokenizer: source needs a byte-level source tokenizer; set it to auto.")
+            raise InputError(f"pretokenizer: source needs a byte-level source, not {source.family}; set it to auto.")
         return source.definition["pre_tokenizer"]
     # Cutting where the source does keeps the most tokens shared, and its digit groups.
     steps = [step for part in components(source.definition["pre_tokenizer"]) for step in _with_marks(part)]
-    if source.spelling.byte_level and _is_sound(_sequence(steps)):
+    # A source may have single digits by its merges alone, which new merges would undo.
+    same_digits = (len(_cut(_sequence(steps), "1234567")) > 1) == (digit_groups(source) is not None)
+    if source.spelling.byte_level and same_digits and _is_sound(_sequence(steps)):
         return _sequence(steps)
     return _sequence([_split(_words(_digit_pattern(source))), _BYTES])
+
+
+def across_words(source: Vocabulary, pretokenizer: Json) -> Json:
+    """The looser cut that supertokens need: whole phrases, but digits and indentation as `pretokenizer` has them."""
+    phrase = r"(?: ?[^\s\p{N}]+)+"
+    if len(_cut(pretokenizer, ".\n")) == 1:  # Llama 3 and Qwen join line ends to punctuation
+        phrase += rf"(?:(?<![{_LETTER}])[\r\n]+)?|\s*[\r\n]+"
+    return _sequence([_split(rf"{_digit_pattern(source)}|{phrase}|\s+(?!\S)|\s+"), _BYTES])
+
+
+def within_words(source: Vocabulary) -> Json:
+    """Where merges may be learned for a SentencePiece source, whose own pipeline may not cut text at all."""
+    words = rf"▁?[{_LETTER}]+|{_digit_pattern(source)}|▁?[^▁\s{_LETTER}\p{{N}}]+|▁+(?![^▁])|▁+|\s"
+    own = source.definition["pre_tokenizer"]
+    return _sequence([*([own] if own else []), _split(words)])
+
+
+def is_mark_heavy(texts: Sequence[str]) -> bool:
+    """Whether combining marks are part of this text's everyday spelling."""
+    counts = Counter("".join(text[:500] for text in texts[:: max(1, len(texts) // 500)]))
+    marks = sum(count for character, count in counts.items() if unicodedata.category(character).startswith("M"))
+    return marks > _MARK_HEAVY_SHARE * counts.total()
 
 
 def keeps_marks(pretokenizer: Json) -> bool:
@@ -41,11 +69,12 @@ def keeps_marks(pretokenizer: Json) -> bool:
 
 def digit_groups(vocabulary: Vocabulary) -> list[int] | None:
     """The lengths that a seven-digit number is cut into, or None if merges decide."""
-    if max(map(len, filter(bytes.isdigit, vocabulary.index)), default=1) == 1:
-        return [1] * 7
     groups = [sum(map(str.isdigit, part)) for part in _cut(vocabulary.definition["pre_tokenizer"], "1234567")]
     groups = [length for length in groups if length]
-    return groups if len(groups) > 1 else None
+    if len(groups) > 1:
+        return groups
+    numbers = (token.strip() for token in vocabulary.index if token.strip().isdigit())
+    return [1] * 7 if max(map(len, numbers), default=1) == 1 else None
 
 
 def _digit_pattern(source: Vocabulary) -> str:

@@ -3,59 +3,64 @@
 import logging
 from collections.abc import Sequence
 
-import numpy as np
-
-from tokengraft.pipeline.config.tokenizer import TokenizerSettings
-from tokengraft.pipeline.corpus.texts import Texts
-from tokengraft.pipeline.tokenizer.bpe import train_bpe
-from tokengraft.pipeline.tokenizer.pretokenizers import choose_pretokenizer, keeps_marks
+from tokengraft.pipeline.export.gguf_pretokenizers import llama_cpp_pretokenizer
+from tokengraft.pipeline.tokenizer.blank import blank_bpe, blank_wordpiece, check_room
+from tokengraft.pipeline.tokenizer.grow import grow, grow_to_knee
+from tokengraft.pipeline.tokenizer.loading import overrides_pretokenizer
+from tokengraft.pipeline.tokenizer.order import Made, Order, grow_as_ordered, ordered_size
+from tokengraft.pipeline.tokenizer.pretokenizers import choose_pretokenizer, digit_groups, is_mark_heavy
 from tokengraft.pipeline.tokenizer.statistics import bytes_per_token
+from tokengraft.pipeline.tokenizer.unigram import train_unigram
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
 
-def overrides_pretokenizer(model_type: str) -> bool:
-    """Whether AutoTokenizer forces the model's own tokenizer class on any folder of this model type."""
-    from transformers.models.auto import tokenization_auto as auto
+def replace_tokenizer(order: Order) -> Made:
+    source, settings = order.source, order.settings
+    check_room(source, settings.size)
+    if settings.algorithm == "wordpiece":
+        return _wordpiece(order)
+    forced = source.spelling.byte_level and overrides_pretokenizer(order.model_type)
 
-    forced = model_type in getattr(auto, "MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS", ())
-    generic = (None, "TokenizersBackend", "PreTrainedTokenizerFast")
-    return forced and auto.TOKENIZER_MAPPING_NAMES.get(model_type) not in generic
-
-
-def replace_tokenizer(
-    source: Vocabulary, texts: Texts, settings: TokenizerSettings, retain_share: float, model_type: str
-) -> Vocabulary:
-    documents = [*texts.train, *_repeated_to_share(texts.retain, texts.train, retain_share)]
-    forced = overrides_pretokenizer(model_type)
-
-    def train(preset: str) -> Vocabulary:
+    def blank(preset: str) -> Vocabulary:
         normalizer = source.definition["normalizer"] if forced and preset == "source" else None
-        return train_bpe(source, documents, settings.size, choose_pretokenizer(source, preset), normalizer)
+        return blank_bpe(source, choose_pretokenizer(source, preset), normalizer)
 
-    target = train(settings.pretokenizer)
-    if forced and settings.pretokenizer == "auto" and source.spelling.byte_level:
-        ours, target = target, train("source")
-        log.warning(
-            "AutoTokenizer forces its own pre-tokenizer on %s models, so the source's is kept: "
-            "%.2f bytes per token, where ours would give %.2f.",
-            model_type,
-            bytes_per_token(target, texts.validation),
-            bytes_per_token(ours, texts.validation),
-        )
-    elif settings.pretokenizer == "source" and not keeps_marks(target.definition["pre_tokenizer"]):
-        log.warning("The source's pre-tokenizer cuts words at combining marks, as in Hindi, Tamil and Thai.")
-    if len(target) < settings.size:
-        log.warning("The corpus has merges for only %d of the %d tokens asked for.", len(target), settings.size)
-    return target
+    if settings.algorithm == "unigram":
+        start = blank(settings.pretokenizer)
+        size, curve = ordered_size(start, order)
+        return Made(train_unigram(start, order.mixture, size), curve)
+    if settings.pretokenizer != "auto" or settings.supertokens:
+        return grow_as_ordered(blank(settings.pretokenizer), order)
+    if not forced:
+        preset = _llama_cpp_preset(source, order.texts.train) if order.for_gguf else "auto"
+        return grow_as_ordered(blank(preset), order)
+    made = grow_as_ordered(blank("source"), order)
+    log.warning(
+        "AutoTokenizer forces its own pre-tokenizer on %s models, so the source's is kept: "
+        "%.2f bytes per token, where ours would give %.2f.",
+        order.model_type,
+        bytes_per_token(made.target, order.texts.validation),
+        bytes_per_token(grow(blank("auto"), order.mixture, len(made.target)), order.texts.validation),
+    )
+    return made
 
 
-def _repeated_to_share(retain: Sequence[str], train: Sequence[str], share: float) -> list[str]:
-    """Retain documents, repeated or cut short to be `share` of all the bytes."""
-    if not retain or not share:
-        return []
-    wanted = sum(len(text.encode()) for text in train) * share / (1 - share)
-    ends = np.cumsum([len(text.encode()) for text in retain])
-    rounds, rest = divmod(wanted, ends[-1])
-    return [*retain] * int(rounds) + [*retain[: int(np.searchsorted(ends, rest)) + 1]]
+def _llama_cpp_preset(source: Vocabulary, texts: Sequence[str]) -> str:
+    """The source's own keeps its digits and the most tokens shared, so it is left only for a reason."""
+    if source.spelling.byte_level and not is_mark_heavy(texts):
+        own = blank_bpe(source, choose_pretokenizer(source, "source"))
+        if llama_cpp_pretokenizer(own.definition):
+            return "source"
+    return "qwen35"
+
+
+def _wordpiece(order: Order) -> Made:
+    size = order.settings.size
+    start = blank_wordpiece(order.source, [*order.texts.train, *order.mixture.retain], size)
+    # Cutting digits apart would make WordPiece decode them with spaces between, so their merges are limited instead.
+    longest_number = max(digit_groups(order.source) or [0]) or None
+    if size is None:
+        return Made(*grow_to_knee(start, order.mixture, order.cost, longest_number))
+    return Made(grow(start, order.mixture, size, longest_number))

@@ -1,8 +1,8 @@
 """How well a tokenizer suits a text, and what to warn of."""
 
 import logging
-from collections.abc import Sequence
-from pathlib import Path
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 from tokengraft.pipeline.json_files import Json
 from tokengraft.pipeline.tokenizer.pretokenizers import digit_groups
@@ -10,7 +10,7 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-_PROBE = "Two  words:\n\n1. नमस्ते दुनिया, 12345 cafe\u0301 歯"
+_DROPPED_SHOWN = 20
 
 
 def bytes_per_token(vocabulary: Vocabulary, texts: Sequence[str]) -> float:
@@ -23,9 +23,19 @@ def count_lossy(vocabulary: Vocabulary, texts: Sequence[str]) -> int:
     return sum(back.lstrip(" ") != text.lstrip(" ") for back, text in zip(decoded, texts, strict=True))
 
 
+def dropped_characters(vocabulary: Vocabulary, texts: Sequence[str]) -> dict[str, int]:
+    """The characters that most often fail to come back from their ids."""
+    dropped: Counter[str] = Counter()
+    for back, text in zip(map(vocabulary.decode, vocabulary.encode(texts)), texts, strict=True):
+        if back != text:
+            dropped += Counter(text.lstrip(" ")) - Counter(back)
+    return dict(dropped.most_common(_DROPPED_SHOWN))
+
+
 def compare_tokenizers(source: Vocabulary, target: Vocabulary, texts: Sequence[str]) -> Json:
-    report = {
+    report: Json = {
         name: {
+            "family": vocabulary.family,
             "vocab_size": len(vocabulary),
             "bytes_per_token": round(bytes_per_token(vocabulary, texts), 3),
             "lossy_documents": count_lossy(vocabulary, texts),
@@ -36,17 +46,29 @@ def compare_tokenizers(source: Vocabulary, target: Vocabulary, texts: Sequence[s
     if report["source"]["digit_groups"] != report["target"]["digit_groups"]:
         log.warning("The two tokenizers group digits differently, which is known to damage arithmetic.")
     if lossy := report["target"]["lossy_documents"]:
-        log.warning("The target tokenizer changes or drops text in %d of %d validation documents.", lossy, len(texts))
+        dropped = report["target"]["dropped_characters"] = dropped_characters(target, texts)
+        listed = ", ".join(f"{character!r} × {count}" for character, count in list(dropped.items())[:5])
+        log.warning(
+            "The target tokenizer changes or drops text in %d of %d validation documents%s.",
+            lossy,
+            len(texts),
+            f"; it loses {listed}" if listed else "",
+        )
+    if target.family == "WordPiece":
+        log.warning(
+            "WordPiece cannot be lossless: it drops line ends, indentation and the spacing around punctuation, "
+            "and every word with a character that it lacks."
+        )
     return report
 
 
-def warn_if_loaded_differently(folder: Path, model_config: Path, target: Vocabulary) -> None:
-    """Load the saved tokenizer as users will: beside the model's config, which may choose another class."""
-    from transformers import AutoConfig, AutoTokenizer
-
-    loaded = AutoTokenizer.from_pretrained(folder, config=AutoConfig.from_pretrained(model_config))
-    if loaded(_PROBE, add_special_tokens=False)["input_ids"] != target.encode([_PROBE])[0].tolist():
-        log.warning(
-            "AutoTokenizer will replace this tokenizer's pipeline with %s's; load it with PreTrainedTokenizerFast.",
-            type(loaded).__name__,
-        )
+def compare_by_text(source: Vocabulary, target: Vocabulary, texts: Mapping[str, Sequence[str]]) -> Json:
+    """Both tokenizers' bytes per token on each named text."""
+    return {
+        name: {
+            side: {"bytes_per_token": round(bytes_per_token(vocabulary, documents), 3)}
+            for side, vocabulary in (("source", source), ("target", target))
+        }
+        for name, documents in texts.items()
+        if documents
+    }

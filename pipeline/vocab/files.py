@@ -8,6 +8,10 @@ from tokengraft.pipeline.json_files import Json, read_json, write_json
 from tokengraft.pipeline.vocab.vocabulary import ROLES, Vocabulary
 
 _CARRIED_OPTIONS = ("chat_template", "model_max_length", "padding_side", "truncation_side")
+_MASKED_LM_ROLES = (
+    {"cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]", "pad": "[PAD]", "unk": "[UNK]"},
+    {"cls": "<s>", "sep": "</s>", "mask": "<mask>", "pad": "<pad>", "unk": "<unk>", "bos": "<s>", "eos": "</s>"},
+)
 
 
 def load_vocabulary(folder: Path) -> Vocabulary:
@@ -30,7 +34,21 @@ def load_vocabulary(folder: Path) -> Vocabulary:
         i = model_config.get(f"{role}_token_id")
         if f"{role}_token" not in config and isinstance(i, int) and i in vocabulary.added:
             vocabulary.roles[role] = i
+    for role, i in _conventional_roles(vocabulary).items():
+        if f"{role}_token" not in config:
+            vocabulary.roles.setdefault(role, i)
+    vocabulary.roles = {role: vocabulary.roles[role] for role in ROLES if role in vocabulary.roles}
+    vocabulary.special[list(vocabulary.roles.values())] = True
     return vocabulary
+
+
+def _conventional_roles(vocabulary: Vocabulary) -> dict[str, int]:
+    """BERT's, RoBERTa's and XLM-R's files leave their roles to the defaults of transformers' classes."""
+    special = {vocabulary.names[i]: i for i in vocabulary.added if vocabulary.special[i]}
+    for names in _MASKED_LM_ROLES:
+        if names["mask"] in special and names["cls"] in special:
+            return {role: special[name] for role, name in names.items() if name in special}
+    return {}
 
 
 def _convert_slow_tokenizer(folder: Path) -> Vocabulary:

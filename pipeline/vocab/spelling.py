@@ -11,6 +11,7 @@ from tokengraft.pipeline.json_files import Json
 _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
 _BYTE_TO_CHARACTER = {byte: 0x100 + i for i, byte in enumerate(b for b in range(256) if b not in _PRINTABLE)}
 _CHARACTER_TO_BYTE = {character: byte for byte, character in _BYTE_TO_CHARACTER.items()}
+NEVER_IN_UTF8 = (0xC0, 0xC1, *range(0xF5, 0x100))
 _FALLBACK = re.compile(r"<0x[0-9A-F]{2}>")
 
 
@@ -23,6 +24,21 @@ def components(part: Any) -> Iterator[Json]:
             yield from components(child)
 
 
+def family_of(definition: Json) -> str:
+    """The name that messages use for this kind of tokenizer.json."""
+    model = definition["model"]
+    # Early files do not name their model's type.
+    kind = model.get("type") or (
+        "BPE" if "merges" in model else "WordPiece" if "continuing_subword_prefix" in model else "Unigram"
+    )
+    if kind != "BPE":
+        return kind
+    spelling = Spelling.of(definition)
+    if spelling.continuation_prefix or spelling.word_end_suffix:
+        return "word-marked BPE"
+    return "byte-level BPE" if spelling.byte_level else "SentencePiece BPE"
+
+
 @dataclass(frozen=True)
 class Spelling:
     byte_level: bool
@@ -31,7 +47,7 @@ class Spelling:
 
     @classmethod
     def of(cls, definition: Json) -> "Spelling":
-        kinds = {part["type"] for part in components([definition["pre_tokenizer"], definition["decoder"]])}
+        kinds = {part["type"] for part in components([definition.get("pre_tokenizer"), definition.get("decoder")])}
         model = definition["model"]
         return cls(
             "ByteLevel" in kinds, model.get("continuing_subword_prefix") or "", model.get("end_of_word_suffix") or ""
@@ -59,4 +75,14 @@ class Spelling:
         """The bytes as this family's model reads them; a family that reads characters loses partial ones."""
         if self.byte_level:
             return raw.decode("latin-1").translate(_BYTE_TO_CHARACTER)
-        return raw.decode(errors="ignore").replace(" ", "▁")
+        text = raw.decode(errors="ignore")
+        if self.continuation_prefix:
+            return text[1:] if text.startswith(" ") else self.continuation_prefix + text
+        return text.replace(" ", "▁")
+
+    def byte_name(self, byte: int) -> str:
+        """The name of the token for one byte."""
+        return self.to_name(bytes([byte])) if self.byte_level else f"<0x{byte:02X}>"
+
+
+BYTE_LEVEL = Spelling(True, "", "")

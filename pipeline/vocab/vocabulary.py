@@ -8,7 +8,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from tokengraft.pipeline.json_files import Json
-from tokengraft.pipeline.vocab.spelling import Spelling
+from tokengraft.pipeline.vocab.spelling import Spelling, family_of
 
 ROLES = ("eos", "bos", "unk", "pad", "sep", "cls", "mask")
 """In order of precedence, for a token that plays several."""
@@ -44,6 +44,19 @@ class Vocabulary:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    @property
+    def family(self) -> str:
+        return family_of(self.definition)
+
+    @property
+    def missing_bytes(self) -> list[int]:
+        """Bytes that have no token of their own."""
+        return [byte for byte in range(256) if bytes([byte]) not in self.index]
+
+    def redefined(self, definition: Json) -> "Vocabulary":
+        """Another tokenizer.json with the same roles and options."""
+        return Vocabulary(json.dumps(definition), {role: self.names[i] for role, i in self.roles.items()}, self.options)
 
     @property
     def start(self) -> int:
@@ -82,7 +95,13 @@ class Vocabulary:
         ids = [piece.id for piece in self.tokenizer.model.tokenize(self.spelling.to_name(raw))]
         if b"".join(self.tokens[i] for i in ids) == raw and not self.special[ids].any():
             return ids
-        return self._split_greedily(raw)
+        ids = self._split_greedily(raw)
+        if self.lengths[ids].sum() < len(raw) and self.tokenizer.normalizer and (text := _as_text(raw)):
+            # An uncased vocabulary cannot spell " Paris", but its model reads that as " paris".
+            space = " " * text.startswith(" ")
+            normalized = space + self.tokenizer.normalizer.normalize_str(text).replace("▁", " ").strip(" ")
+            return self._split_greedily(normalized.encode()) or ids
+        return ids
 
     def _split_greedily(self, raw: bytes) -> list[int]:
         """Longest match first, passing over bytes that no token holds."""

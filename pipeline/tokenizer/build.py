@@ -1,0 +1,85 @@
+"""The `tokenizer` stage."""
+
+import logging
+from pathlib import Path
+
+from tokengraft.pipeline.config.workflow import Workflow
+from tokengraft.pipeline.corpus.texts import Texts
+from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.export.gguf_pretokenizers import llama_cpp_pretokenizer
+from tokengraft.pipeline.json_files import Json, read_json, write_json
+from tokengraft.pipeline.tokenizer.adopt import adopt_tokenizer
+from tokengraft.pipeline.tokenizer.extend import extend_tokenizer
+from tokengraft.pipeline.tokenizer.loading import overrides_pretokenizer, warn_if_loaded_differently
+from tokengraft.pipeline.tokenizer.mixture import sample_texts, size_in_bytes
+from tokengraft.pipeline.tokenizer.order import Made, Order
+from tokengraft.pipeline.tokenizer.plan import check_tokenizers
+from tokengraft.pipeline.tokenizer.pretokenizers import is_mark_heavy, keeps_marks
+from tokengraft.pipeline.tokenizer.prune import prune_tokenizer
+from tokengraft.pipeline.tokenizer.replace import replace_tokenizer
+from tokengraft.pipeline.tokenizer.statistics import compare_by_text, compare_tokenizers
+from tokengraft.pipeline.vocab.files import load_vocabulary, save_vocabulary
+
+log = logging.getLogger(__name__)
+
+CURVE_FILE = "curve.json"
+_MODES = {"replace": replace_tokenizer, "extend": extend_tokenizer, "prune": prune_tokenizer}
+
+
+def build_tokenizer(
+    source_folder: Path, adopted_folder: Path | None, texts: Texts, workflow: Workflow, out: Path
+) -> Json:
+    """Write the target tokenizer into `out`, and the curve of an automatic size. Returns the report."""
+    settings = workflow.tokenizer
+    source = load_vocabulary(source_folder)
+    adopted = load_vocabulary(adopted_folder) if adopted_folder and settings.mode == "adopt" else None
+    check_tokenizers(source, adopted, workflow)
+    if settings.parity and len(texts.languages) < 2:
+        raise InputError("tokenizer.parity needs a corpus of several languages; name them, or turn it off.")
+    sample = sample_texts(texts, settings.sample_mb * 1e6, workflow.seed)
+    config = read_json(source_folder / "config.json")
+    order = Order(
+        source, sample, settings, config, workflow.corpus.retain_share, "gguf" in workflow.export, workflow.seed
+    )
+    made = Made(adopt_tokenizer(source, adopted)) if adopted else _MODES[settings.mode](order)
+
+    out.mkdir(parents=True, exist_ok=True)
+    save_vocabulary(made.target, out)
+    if made.curve:
+        write_json(out / CURVE_FILE, made.curve)
+    if overrides_pretokenizer(order.model_type):
+        warn_if_loaded_differently(out, source_folder, made.target, "".join(sample.validation[:1]))
+    return _report(order, made, size_in_bytes(texts.train))
+
+
+def _report(order: Order, made: Made, given_bytes: int) -> Json:
+    source, target, texts, settings = order.source, made.target, order.texts, order.settings
+    report = compare_tokenizers(source, target, texts.validation) | made.details
+    report |= {"mode": settings.mode, "llama_cpp_pretokenizer": llama_cpp_pretokenizer(target.definition)}
+    report |= compare_by_text(source, target, {"retain": texts.retain_validation})
+    if texts.languages:
+        held_out = {name: language.validation for name, language in texts.languages.items()}
+        report["languages"] = compare_by_text(source, target, held_out)
+    if settings.mode == "adopt":
+        return report | {"sampled": False}
+
+    used = size_in_bytes(texts.train)
+    report |= {"requested_size": settings.vocab_size, "training_bytes": used, "sampled": used < given_bytes}
+    if report["sampled"]:
+        log.warning("The tokenizer learned from a sample of %.3g MB; tokenizer.sample_mb sets how much.", used / 1e6)
+    delivered = len(target) + made.details.get("pruned", 0)
+    if settings.size is not None and delivered != settings.size:
+        log.warning("The corpus allows %d tokens, not the %d asked for.", delivered, settings.size)
+    if (
+        target.spelling.byte_level
+        and not keeps_marks(target.definition["pre_tokenizer"])
+        and is_mark_heavy(texts.train)
+    ):
+        preset = "qwen35" if order.for_gguf else "marks"
+        mend = f"set tokenizer.pretokenizer to {preset}" if settings.mode != "prune" else "mode extend can mend that"
+        if settings.mode != "prune" and overrides_pretokenizer(order.model_type):
+            mend += " and load the result with PreTrainedTokenizerFast"
+        log.warning(
+            "The source's pre-tokenizer cuts this text's words at combining marks, which caps the gain; %s.", mend
+        )
+    return report

@@ -1,0 +1,53 @@
+"""Changing the tokens of a tokenizer.json while everything that names an id stays true."""
+
+import copy
+from collections.abc import Sequence
+
+from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.vocab.spelling import components
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+
+def with_tokens(base: Vocabulary, names: Sequence[str], pairs: Sequence[tuple[int, int]] = ()) -> Vocabulary:
+    """With these names after the last id, and for BPE these merges of ids after the last merge."""
+    if not names:
+        return base
+    every = [*base.names, *names]
+    # Added tokens go into the model too: on loading they would otherwise be numbered after the new ones.
+    model = base.definition["model"] | {"vocab": {name: i for i, name in enumerate(every) if name}}
+    if "merges" in model:
+        model["merges"] = [*model["merges"], *([every[left], every[right]] for left, right in pairs)]
+    return base.redefined(base.definition | {"model": model})
+
+
+def with_pretokenizer(base: Vocabulary, pretokenizer: Json | None) -> Vocabulary:
+    same = pretokenizer == base.definition["pre_tokenizer"]
+    return base if same else base.redefined(base.definition | {"pre_tokenizer": pretokenizer})
+
+
+def rearranged(base: Vocabulary, order: Sequence[int]) -> Vocabulary:
+    """Only the tokens `order`, numbered in that order. Merges of the others go with them."""
+    ids = {base.names[old]: new for new, old in enumerate(order)}
+    model = dict(base.definition["model"])
+    if model["type"] == "Unigram":
+        pieces = model["vocab"]
+        model["vocab"] = [pieces[old] if old < len(pieces) else [base.names[old], 0.0] for old in order]
+        model["unk_id"] = None if model["unk_id"] is None else ids[base.names[model["unk_id"]]]
+    else:
+        model["vocab"] = ids
+    if "merges" in model:
+        model["merges"] = [[a, b] for a, b in model["merges"] if a in ids and b in ids and a + b in ids]
+    added = [token | {"id": ids[token["content"]]} for token in base.added.values()]
+    post_processor = renumbered(base.definition["post_processor"], ids)
+    return base.redefined(base.definition | {"model": model, "added_tokens": added, "post_processor": post_processor})
+
+
+def renumbered(post_processor: Json | None, ids: dict[str, int]) -> Json | None:
+    """Post-processors hold the literal ids of the tokens that they add."""
+    post_processor = copy.deepcopy(post_processor)
+    for part in components(post_processor):
+        for added in part.get("special_tokens", {}).values():
+            added["ids"] = [ids[name] for name in added["tokens"]]
+        for role in {"cls", "sep"} & part.keys():
+            part[role][1] = ids[part[role][0]]
+    return post_processor

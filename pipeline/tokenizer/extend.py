@@ -1,0 +1,126 @@
+"""`extend`: the source's BPE, continued on the corpus. Old ids stay, and every new token is reachable."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.tokenizer.editing import rearranged, with_pretokenizer, with_tokens
+from tokengraft.pipeline.tokenizer.grow import grow, word_cutter
+from tokengraft.pipeline.tokenizer.merges import LONGEST_TOKEN_BYTES
+from tokengraft.pipeline.tokenizer.mixture import Mixture
+from tokengraft.pipeline.tokenizer.order import Made, Order, grow_as_ordered
+from tokengraft.pipeline.tokenizer.pretokenizers import across_words, choose_pretokenizer
+from tokengraft.pipeline.tokenizer.prune import essential, removal_order, usage
+from tokengraft.pipeline.tokenizer.sizing import FEWEST_EXAMPLES
+from tokengraft.pipeline.tokenizer.words import count_words
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+_WORDS_SHOWN = 5
+
+
+def extend_tokenizer(order: Order) -> Made:
+    source, settings = order.source, order.settings
+    base = extension_base(source, settings.pretokenizer)
+    details = {"added_bytes": len(base) - len(source)}
+    check_extendable(source, base, settings.size)
+    base = _with_words(base, order)
+    if settings.size is not None and len(base) > settings.size:
+        raise InputError(
+            f"tokenizer.words needs {len(base)} tokens in all, but tokenizer.vocab_size is {settings.size}; "
+            "raise it, or set it to auto."
+        )
+    if settings.words and settings.size is None:
+        made = Made(base)
+    else:
+        room = None if settings.size is None else (settings.size - len(base) + 1) // 2
+        base = _with_characters(base, order.texts.train, FEWEST_EXAMPLES if room is None else 2, room)
+        # The source already has the tokens that retained text needs.
+        made = grow_as_ordered(base, replace(order, retain_share=0.0))
+    details["added"] = len(made.target) - len(source)
+    _warn_of_split_words(made.target, settings.words)
+    target = _at_source_size(made.target, order) if settings.keep_size else made.target
+    return Made(target, made.curve, details | {"pruned": len(made.target) - len(target)})
+
+
+def extension_base(source: Vocabulary, preset: str) -> Vocabulary:
+    """The source with the bytes that it lacks. Its pre-tokenizer changes only on request."""
+    has_bytes = source.spelling.byte_level or source.definition["model"].get("byte_fallback")
+    base = with_tokens(source, [source.spelling.byte_name(byte) for byte in source.missing_bytes if has_bytes])
+    return base if preset in ("auto", "source") else with_pretokenizer(base, choose_pretokenizer(source, preset))
+
+
+def check_extendable(source: Vocabulary, base: Vocabulary, size: int | None) -> None:
+    least = max(len(base), len(source) + 1)
+    if size is not None and size < least:
+        raise InputError(
+            f"tokenizer.vocab_size is {size}, but it counts the source's {len(source)} tokens and the "
+            f"{len(base) - len(source)} bytes that those lack; set it to {least} or more, such as {len(source) + 4096}."
+        )
+
+
+def _with_characters(base: Vocabulary, texts: Sequence[str], fewest: int, room: int | None) -> Vocabulary:
+    """SentencePiece cannot merge fallback bytes, so a common character that it lacks becomes a token outright."""
+    if base.spelling.byte_level:
+        return base
+    characters: Counter[str] = Counter()
+    for word, count in count_words(word_cutter(base), texts).items():
+        for character in word:
+            characters[character] += count
+    known = set(base.names)
+    # An ASCII character is one token already, as a byte.
+    wanted = [c for c, count in characters.most_common() if count >= fewest and c not in known and not c.isascii()]
+    return with_tokens(base, wanted[:room])
+
+
+def _with_words(base: Vocabulary, order: Order) -> Vocabulary:
+    """Merges that make one token of each listed word, at the start of a text and after a space."""
+    words = order.settings.words
+    if not words:
+        return base
+    own = base.definition["pre_tokenizer"]
+    forms = [form for word in words for form in (word.strip(), f" {word.strip()}")]
+    if not base.spelling.byte_level:  # its pipeline may put a space in front itself
+        forms = [f"{word.strip()} {word.strip()}" for word in words]
+    base = _with_characters(base, forms, 1, None)
+    if order.settings.supertokens:
+        base = with_pretokenizer(base, across_words(order.source, own))
+    base = grow(base, Mixture([forms]), len(base) + sum(len(form.encode()) for form in forms))
+    # SuperBPE's first stage is still to come, unless the words are all that is added.
+    return base if order.settings.size is None else with_pretokenizer(base, own)
+
+
+def _warn_of_split_words(target: Vocabulary, words: Sequence[str]) -> None:
+    alone = target.encode([word.strip() for word in words])
+    if split := [word for word, ids in zip(words, alone, strict=True) if len(ids) > 1]:
+        log.warning(
+            "%d of tokenizer.words stay in several tokens, such as %s: no token may cross digits, punctuation or "
+            "%d bytes, nor spaces without supertokens.",
+            len(split),
+            ", ".join(map(repr, split[:_WORDS_SHOWN])),
+            LONGEST_TOKEN_BYTES,
+        )
+
+
+def _at_source_size(extended: Vocabulary, order: Order) -> Vocabulary:
+    """The new tokens take the ids of the least used old ones, so every old token that stays keeps its id."""
+    old = len(order.source)
+    keep = essential(extended)
+    keep[old:] = True
+    removals, uses = removal_order(extended, usage(extended, order), keep)
+    added = len(extended) - old
+    if len(removals) < added:
+        raise InputError(
+            f"tokenizer.keep_size must prune {added} tokens, but only {len(removals)} can go; "
+            "lower tokenizer.vocab_size, or turn keep_size off."
+        )
+    if used := np.count_nonzero(uses[:added]):
+        log.warning("To keep the model's size, %d tokens that the corpus does use were pruned.", used)
+    ids = np.arange(old)
+    ids[sorted(removals[:added])] = np.arange(old, len(extended))
+    return rearranged(extended, ids.tolist())

@@ -1,0 +1,57 @@
+"""Growing a vocabulary by merges. `replace` starts from an alphabet, `extend` from the source's tokens."""
+
+from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.tokenizer.editing import with_tokens
+from tokengraft.pipeline.tokenizer.merges import Merges, Rule, learn_merges
+from tokengraft.pipeline.tokenizer.mixture import Mixture, size_in_bytes
+from tokengraft.pipeline.tokenizer.pretokenizers import within_words
+from tokengraft.pipeline.tokenizer.sizing import FEWEST_EXAMPLES, MOST_NEW_TOKENS, ModelCost, merge_curve
+from tokengraft.pipeline.tokenizer.words import count_words, spell
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+
+def grow(base: Vocabulary, mixture: Mixture, size: int, longest_number: int | None = None) -> Vocabulary:
+    """To `size` tokens, or as near as the text has pairs for."""
+    if size <= len(base):
+        return base
+    return _with_merges(base, _learn(base, mixture, size - len(base), 1, longest_number))
+
+
+def grow_to_knee(
+    base: Vocabulary, mixture: Mixture, cost: ModelCost, longest_number: int | None = None
+) -> tuple[Vocabulary, Json]:
+    """The vocabulary of the automatic size, and the curve that it was read from."""
+    # A little past the last size that could be chosen, so that the curve shows what is given up.
+    merges = _learn(base, mixture, MOST_NEW_TOKENS, FEWEST_EXAMPLES // 2, longest_number)
+    curve = merge_curve(len(base), merges, size_in_bytes(mixture.held_out), cost)
+    return _with_merges(base, merges.first(curve["chosen"] - len(base))), curve
+
+
+def word_cutter(base: Vocabulary) -> Json:
+    """The tokenizer.json whose pre-tokens bound the merges."""
+    if base.family == "SentencePiece BPE":
+        return base.definition | {"pre_tokenizer": within_words(base)}
+    return base.definition
+
+
+def _learn(base: Vocabulary, mixture: Mixture, limit: int, fewest: int, longest_number: int | None) -> Merges:
+    cutter = word_cutter(base)
+    groups = [spell(base.definition["model"], count_words(cutter, texts)) for texts in mixture.groups]
+    return learn_merges(groups, mixture, base.tokens, limit, _rule(base, longest_number), fewest)
+
+
+def _rule(base: Vocabulary, longest_number: int | None) -> Rule:
+    # A fallback byte's name is not its text, so a merge of it would spell nothing.
+    barred = {i for i, name in enumerate(base.names) if base.special[i] or base.spelling.is_fallback(name)}
+    taken = set(base.tokens)
+
+    def allows(left: int, right: int, token: bytes) -> bool:
+        if longest_number and sum(map(str.isdigit, token.decode(errors="ignore"))) > longest_number:
+            return False
+        return left not in barred and right not in barred and token not in taken
+
+    return allows
+
+
+def _with_merges(base: Vocabulary, merges: Merges) -> Vocabulary:
+    return with_tokens(base, [base.spelling.to_name(token) for token in merges.tokens], merges.pairs)

@@ -1,0 +1,96 @@
+"""Which texts have a say in the new tokens, and how much."""
+
+import bz2
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tokengraft.pipeline.corpus.texts import Language, Texts
+
+_MOST_HELD_OUT_BYTES = 2_000_000
+_CONTENT_SAMPLE_BYTES = 400_000
+
+
+def size_in_bytes(texts: Sequence[str]) -> int:
+    return sum(len(text.encode()) for text in texts)
+
+
+def within_budget(texts: Sequence[str], budget: float, seed: int = 0) -> Sequence[str]:
+    """All of the documents if they fit, and if not a seeded sample whose last is cut short."""
+    sizes = np.array([len(text.encode()) for text in texts], np.int64)
+    if sizes.sum() <= budget:
+        return texts
+    order = np.random.default_rng(seed).permutation(len(texts))
+    whole = int(np.searchsorted(np.cumsum(sizes[order]), budget, "right"))
+    rest = texts[order[whole]].encode()[: int(budget - sizes[order[:whole]].sum())].decode(errors="ignore")
+    return [*(texts[i] for i in order[:whole]), *filter(None, [rest])]
+
+
+def sample_texts(texts: Texts, budget: float, seed: int) -> Texts:
+    """The texts within a budget of bytes, which the languages share equally."""
+    each = budget / max(1, len(texts.languages))
+    languages = {
+        name: Language(within_budget(own.train, each, seed), _held_out(own.validation), own.weight)
+        for name, own in texts.languages.items()
+    }
+    return replace(
+        texts,
+        train=within_budget(texts.train, budget, seed),
+        validation=_held_out(texts.validation or texts.train),
+        retain=within_budget(texts.retain, budget / 4, seed),
+        retain_validation=_held_out(texts.retain_validation),
+        languages=languages,
+    )
+
+
+def _held_out(texts: Sequence[str]) -> Sequence[str]:
+    return within_budget(texts, _MOST_HELD_OUT_BYTES)
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Groups of text: the voters, then the retained text, then the held-out text, which is only measured."""
+
+    voters: Sequence[Sequence[str]]
+    """The training text as one; or for parity, each language's."""
+    retain: Sequence[str] = ()
+    held_out: Sequence[str] = ()
+    retain_share: float = 0.0
+    known: Container[bytes] = ()
+    """The source's tokens."""
+
+    @classmethod
+    def of(cls, texts: Texts, retain_share: float, parity: bool, known: Container[bytes]) -> "Mixture":
+        languages = [language.train for language in texts.languages.values() if language.train]
+        voters = languages if parity and languages else [texts.train]
+        return cls(voters, texts.retain if retain_share else (), texts.validation, retain_share, known)
+
+    @property
+    def groups(self) -> list[Sequence[str]]:
+        return [*self.voters, self.retain, self.held_out]
+
+    def map(self, change: Callable[[Sequence[str]], Sequence[str]]) -> "Mixture":
+        """The same change to all the text that is learned from."""
+        return replace(self, voters=[change(texts) for texts in self.voters], retain=change(self.retain))
+
+    def retain_weights(self) -> list[float]:
+        """For each voter, what one retained byte must count for if retained text is to have its share."""
+        odds = self.retain_share / (1 - self.retain_share) / max(1, size_in_bytes(self.retain))
+        return [odds * size_in_bytes(texts) for texts in self.voters]
+
+    def retained_vote(self, token: bytes, count: float, weight: float) -> float:
+        """A small text scaled up would make tokens of its accidents. So only repeats of what the source also has a
+        token for are scaled, and parts of characters; such tokens also keep their trained rows."""
+        if weight <= 1 or not count:
+            return weight * count
+        is_partial = "\ufffd" in token.decode(errors="replace")
+        return 1 + weight * (count - 1) if is_partial or token in self.known else count
+
+    def contents(self) -> np.ndarray:
+        """How much each voter's text says, as its compressed size, which varies far less by script than bytes do."""
+        if len(self.voters) == 1:
+            return np.ones(1)
+        samples = ["\n".join(within_budget(texts, _CONTENT_SAMPLE_BYTES)).encode() for texts in self.voters]
+        rates = np.array([len(bz2.compress(sample)) / len(sample) for sample in samples])
+        return rates * [size_in_bytes(texts) for texts in self.voters]

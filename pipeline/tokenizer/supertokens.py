@@ -1,0 +1,38 @@
+"""Tokens of several words: SuperBPE's two stages, or TokenAdapt's random chunks."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.tokenizer.editing import with_pretokenizer
+from tokengraft.pipeline.tokenizer.grow import grow
+from tokengraft.pipeline.tokenizer.mixture import Mixture
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+WORD_LEVEL_SHARE = 0.5
+"""Of SuperBPE's new tokens, those learned inside words before merges may cross them."""
+_CHUNK_LENGTHS = np.arange(4, 24)
+# TokenAdapt's weights for the lengths 4-5, 6-7, ... 22-23.
+_CHUNK_WEIGHTS = np.repeat([0.044, 0.091, 0.146, 0.171, 0.185, 0.171, 0.146, 0.091, 0.044, 0.011], 2)
+
+
+def grow_supertokens(base: Vocabulary, mixture: Mixture, size: int, method: str, loose: Json, seed: int) -> Vocabulary:
+    """`loose` is the pre-tokenizer that lets merges cross words; the result keeps it."""
+    if method == "superbpe":
+        base = grow(base, mixture, len(base) + round(WORD_LEVEL_SHARE * (size - len(base))))
+    else:
+        rng = np.random.default_rng(seed)
+        mixture = mixture.map(lambda texts: random_chunks(texts, rng))
+    return grow(with_pretokenizer(base, loose), mixture, size)
+
+
+def random_chunks(texts: Sequence[str], rng: np.random.Generator) -> list[str]:
+    """The texts, cut into consecutive runs of characters of random lengths."""
+    chunks = []
+    for text in texts:
+        draws = len(text) // _CHUNK_LENGTHS[0] + 1
+        ends = np.cumsum(rng.choice(_CHUNK_LENGTHS, draws, p=_CHUNK_WEIGHTS / _CHUNK_WEIGHTS.sum()))
+        chunks += [text[start:end] for start, end in pairwise([0, *ends[ends < len(text)].tolist(), len(text)])]
+    return chunks
