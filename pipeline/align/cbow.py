@@ -6,9 +6,9 @@ import numpy as np
 import scipy.sparse as sp
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, pad
+from torch.nn.functional import pad
 
-from tokengraft.pipeline.align.links import Links, positions_in
+from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.align.stream import Stream
 from tokengraft.pipeline.progress import track
 
@@ -16,7 +16,7 @@ _DIMENSIONS = 100
 _EPOCHS = 3
 _WINDOW = 5
 _NEGATIVES = 10
-_RATE = 0.05
+_RATE = 1.5
 _SUBSAMPLING = 1e-4
 _NGRAM_LENGTHS = range(3, 7)
 _GROUP = 16
@@ -30,7 +30,7 @@ def fit_cbow(stream: Stream, spellings: Sequence[bytes], seed: int) -> Tensor:
     model = _Cbow(_ngrams(spellings), stream.counts, random)
     rarity = _SUBSAMPLING * stream.counts.sum() / stream.counts
     chances = (np.sqrt(rarity) + rarity).astype(np.float32)
-    # A batch's updates add up, so a small vocabulary, whose words recur often, needs small batches to stay stable.
+    # A row moves once in a batch however often it is read, so a small vocabulary learns best from small batches.
     batch = int(np.clip(size // 2, _GROUP, _LARGEST_BATCH))
     for epoch in range(_EPOCHS):
         kept = random.random(len(stream.words), np.float32) < chances[stream.words]
@@ -42,7 +42,7 @@ def fit_cbow(stream: Stream, spellings: Sequence[bytes], seed: int) -> Tensor:
     return model.vectors()
 
 
-def _ngrams(spellings: Sequence[bytes]) -> Links:
+def _ngrams(spellings: Sequence[bytes]) -> sp.csr_array:
     """For each word, its own row and those of its character n-grams."""
     numbers: dict[str, int] = {}
     rows = []
@@ -50,34 +50,44 @@ def _ngrams(spellings: Sequence[bytes]) -> Links:
         text = f"<{spelling.decode(errors='surrogateescape')}>"
         grams = (text[i : i + n] for n in _NGRAM_LENGTHS for i in range(len(text) - n + 1))
         rows.append([word, *(len(spellings) + numbers.setdefault(gram, len(numbers)) for gram in grams)])
-    return Links.from_lists(rows, len(spellings) + len(numbers))
+    return Links.from_lists(rows, len(spellings) + len(numbers)).matrix()
+
+
+class _Table:
+    """Rows that learn by AdaGrad. fastText's plain steps would add up within a batch, and diverge on common n-grams."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self.rows, self.squares = rows, torch.ones(len(rows))
+
+    def step(self, reads: sp.csr_array, changes: Tensor, rate: float) -> None:
+        """Each row moves along the sum of the changes that its readers ask for."""
+        distinct, slots = np.unique(reads.indices, return_inverse=True)
+        compact = sp.csr_array((reads.data, slots, reads.indptr), (reads.shape[0], len(distinct)))
+        ids, total = torch.from_numpy(distinct).long(), torch.from_numpy(compact.T @ changes.numpy())
+        self.squares[ids] += total.square().sum(1)
+        self.rows.index_add_(0, ids, total.mul_(rate * self.squares[ids, None].rsqrt()))
 
 
 class _Cbow:
-    def __init__(self, ngrams: Links, counts: np.ndarray, random: np.random.Generator) -> None:
+    def __init__(self, ngrams: sp.csr_array, counts: np.ndarray, random: np.random.Generator) -> None:
         self.ngrams, self.random = ngrams, random
-        drawn = random.random((ngrams.source_size, _DIMENSIONS), np.float32)
-        self.inputs = torch.from_numpy(drawn).sub_(0.5).mul_(2 / _DIMENSIONS)
-        self.outputs = torch.zeros(len(counts), _DIMENSIONS)
+        drawn = random.random((ngrams.shape[1], _DIMENSIONS), np.float32)
+        self.inputs = _Table(torch.from_numpy(drawn).sub_(0.5).mul_(2 / _DIMENSIONS))
+        self.outputs = _Table(torch.zeros(len(counts), _DIMENSIONS))
+        self.own_rows = sp.eye_array(len(counts), dtype=np.float32, format="csr")
         self.noise = np.sqrt(counts).cumsum()
 
     def vectors(self) -> Tensor:
-        rows, offsets = torch.from_numpy(self.ngrams.sources), torch.from_numpy(self.ngrams.offsets[:-1])
-        return embedding_bag(rows, self.inputs, offsets, mode="mean")
+        return torch.from_numpy(self.ngrams @ self.inputs.rows.numpy() / self.ngrams.sum(1)[:, None])
 
     def learn(self, words: np.ndarray, documents: np.ndarray, rate: float) -> None:
         """One step on a run of text: each word is predicted from the mean of all its neighbours' rows."""
         distinct, slots = np.unique(words, return_inverse=True)
-        sizes = self.ngrams.counts[distinct]
-        rows = torch.from_numpy(self.ngrams.sources[self.ngrams.offsets[distinct].repeat(sizes) + positions_in(sizes)])
-        sums = embedding_bag(rows, self.inputs, torch.from_numpy(sizes.cumsum() - sizes), mode="sum")
-
-        contexts = self._contexts(slots, documents)
-        rows_read = torch.from_numpy(np.maximum(1, contexts @ sizes).astype(np.float32))
-        hidden = torch.from_numpy(contexts @ sums.numpy()) / rows_read[:, None]
-        changes = contexts.T @ self._predict(hidden, torch.from_numpy(words).long(), rate).numpy()
+        ngrams, contexts = self.ngrams[distinct], self._contexts(slots, documents)
+        hidden = contexts @ (ngrams @ self.inputs.rows.numpy()) / np.maximum(1, contexts @ ngrams.sum(1))[:, None]
+        changes = self._predict(torch.from_numpy(hidden), torch.from_numpy(words).long(), rate)
         # As in fastText, every row that was read takes the whole change, not its share of the mean.
-        self.inputs.index_add_(0, rows, torch.from_numpy(changes.repeat(sizes, axis=0)))
+        self.inputs.step(ngrams, torch.from_numpy(contexts.T @ changes.numpy()), rate)
 
     def _contexts(self, slots: np.ndarray, documents: np.ndarray) -> sp.csr_array:
         """The words around each position, within its document and a radius drawn anew."""
@@ -96,10 +106,10 @@ class _Cbow:
         grouped = pad(hidden, (0, 0, 0, padding)).view(-1, _GROUP, _DIMENSIONS)
         draws = self.random.random((len(grouped), _NEGATIVES)) * self.noise[-1]
         negatives = torch.from_numpy(np.searchsorted(self.noise, draws))
-        right, wrong = self.outputs[words], self.outputs[negatives]
-        pull = rate * (-(hidden * right).sum(1, keepdim=True)).sigmoid()
-        push = -rate * (grouped @ wrong.mT).sigmoid()
+        right, wrong = self.outputs.rows[words], self.outputs.rows[negatives]
+        pull = (-(hidden * right).sum(1, keepdim=True)).sigmoid()
+        push = -(grouped @ wrong.mT).sigmoid()
         push *= pad(words, (0, padding)).view(-1, _GROUP, 1) != negatives[:, None]
-        self.outputs.index_add_(0, words, pull * hidden)
-        self.outputs.index_add_(0, negatives.flatten(), (push.mT @ grouped).flatten(0, 1))
+        reads = self.own_rows[torch.cat([words, negatives.flatten()]).numpy()]
+        self.outputs.step(reads, torch.cat([pull * hidden, (push.mT @ grouped).flatten(0, 1)]), rate)
         return pull * right + (push @ wrong).flatten(0, 1)[: len(words)]
