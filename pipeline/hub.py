@@ -1,14 +1,20 @@
 """Models and datasets by Hub id or folder, pinned to one revision."""
 
-import os
+import logging
 import re
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Literal
 
-from tokengraft.pipeline.errors import InputError, first_line
+from tokengraft.pipeline.checkpoint.kinds import config_problem, model_kind
+from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.hub_faults import hub_fault, without_secrets
 from tokengraft.pipeline.json_files import read_json
+
+log = logging.getLogger(__name__)
 
 TOKENIZER_FILES = (
     "config.json",
@@ -23,10 +29,15 @@ TOKENIZER_FILES = (
     "vocab.txt",
     "merges.txt",
 )
-_INDEX = "model.safetensors.index.json"
+LICENCE_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "USE_POLICY.md")
+_SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 WEIGHT_FILES = ("model*.safetensors", _INDEX)
-_VOCABULARY_TENSOR = re.compile(r"embed|wte|lm_head|output\.weight$")
+_CARD_FILES = ("README.md", *LICENCE_FILES)
+_VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"}
+_VOCABULARY_TENSOR = re.compile(r"embed|wte|lm_head|predictions|output\.weight$")
 _TIMEOUT_SECONDS = 15
+_TIMEOUT_SECONDS_IF_CACHED = 3
+_PARALLEL_DOWNLOADS = 4
 
 
 @dataclass(frozen=True)
@@ -37,46 +48,58 @@ class Pin:
     """None for a folder."""
     has_weights: bool = False
     is_causal: bool = False
+    is_masked: bool = False
+    problem: str | None = None
+    """Why it is no usable language model, as the end of a sentence about it; its tokenizer may still serve."""
+    weight_bytes: int = field(default=0, compare=False)
+    """Zero if the Hub does not say."""
+    files: list[str] = field(default_factory=list, compare=False)
+    """Those of the repository's files that we read. Empty if the Hub could not be asked."""
+
+    def require_model(self, key: str) -> None:
+        """Refuse all but a causal or masked LM with weights; `key` is the workflow key to blame."""
+        if self.problem:
+            raise InputError(f"{key} is {self.reference}, which {self.problem}.")
 
 
 def pin_model(reference: str, key: str) -> Pin:
     """`reference` is a folder, a Hub id, or `id@revision`; `key` is the workflow key to blame."""
+    no_weights = "has no safetensors weights; convert them with save_pretrained, or choose another model"
     if Path(reference).is_dir():
         folder = Path(reference).absolute()
-        revision, names = None, [path.name for path in folder.iterdir()]
-        reference = str(folder)
+        reference, revision, sizes, listed = str(folder), None, _sizes(folder), []
     else:
-        reference, revision, names = _ask_hub(reference, key)
-        folder = fetch(Pin(reference, revision), "tokenizer")
-    if not {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"} & set(names):
+        repository, _, wanted = reference.partition("@")
+        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", repository) or Path(reference).exists() or "hf_" in wanted:
+            raise InputError(
+                f"{key} is {without_secrets(reference)}, which is neither a folder nor a Hub id; check the path."
+            )
+        reference, cached = repository, _cached_snapshot(repository, wanted or None)
+        try:
+            revision, sizes = _ask_hub(repository, wanted or None, hurry=cached is not None)
+        except Exception as error:  # the client's errors share no base class with those of its transport
+            if cached is None:
+                raise InputError(
+                    f"{key} is {without_secrets(repository)}, which is no folder, and {hub_fault(error)}."
+                ) from None  # the client's own message may quote a URL with a password in it
+            log.info("Using the cached %s, because %s.", repository, hub_fault(error))
+            folder, revision, sizes, listed = cached, cached.name, _sizes(cached), []
+            no_weights = f"has no weights in the cache, and {hub_fault(error)}"
+        else:
+            listed = _ours(sizes)
+            folder = _download(repository, revision, [name for name in listed if name in TOKENIZER_FILES])
+            _remember(folder, wanted or "main")
+    if not _VOCABULARY_FILES & set(sizes):
         raise InputError(
             f"{key} is {reference}, which holds no tokenizer; name a folder or Hub id with tokenizer.json."
         )
     config = read_json(folder / "config.json")
-    kinds = config.get("architectures") or ["ForCausalLM"]
-    causal = any(re.search("CausalLM|LMHeadModel|ConditionalGeneration", kind) for kind in kinds)
-    has_weights = bool(config) and any(fnmatch(name, WEIGHT_FILES[0]) for name in names)
-    return Pin(reference, revision, has_weights, bool(config) and causal and not config.get("is_encoder_decoder"))
-
-
-def _ask_hub(reference: str, key: str) -> tuple[str, str, list[str]]:
-    repository, _, revision = reference.partition("@")
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", repository) or Path(reference).exists():
-        raise InputError(f"{key} is {reference}, which is neither a folder nor a Hub id; check the path.")
-    from huggingface_hub import HfApi, try_to_load_from_cache
-
-    try:
-        info = HfApi().model_info(repository, revision=revision or None, timeout=_TIMEOUT_SECONDS)
-        return repository, str(info.sha), [file.rfilename for file in info.siblings or []]
-    except Exception as error:  # the client's errors share no base class with those of its transport
-        for name in TOKENIZER_FILES:
-            if isinstance(cached := try_to_load_from_cache(repository, name, revision=revision or None), str):
-                snapshot = Path(cached).parent
-                return repository, snapshot.name, [path.name for path in snapshot.iterdir()]
-        raise InputError(
-            f"{key} is {reference}, which is no folder and could not be found on the Hub ({_cause(error)}); "
-            "check its spelling and your connection, or log in with `hf auth login`."
-        ) from error
+    has_weights = bool(config) and bool({_SINGLE_FILE, _INDEX} & set(sizes))
+    problem = config_problem(config)
+    kind = None if problem else model_kind(config)
+    weight_bytes = sizes.get(_SINGLE_FILE) or sum(size for name, size in sizes.items() if fnmatch(name, WEIGHT_FILES[0]))
+    problem = problem or (None if has_weights else no_weights)
+    return Pin(reference, revision, has_weights, kind == "causal", kind == "masked", problem, weight_bytes, listed)
 
 
 def pin_dataset(name: str) -> Pin:
@@ -86,41 +109,111 @@ def pin_dataset(name: str) -> Pin:
 
     repository, _, revision = name.partition("@")
     try:
-        return Pin(
-            repository, HfApi().dataset_info(repository, revision=revision or None, timeout=_TIMEOUT_SECONDS).sha
-        )
+        info = HfApi().dataset_info(repository, revision=revision or None, timeout=_TIMEOUT_SECONDS)
     except Exception as error:
         raise InputError(
-            f"The dataset {name} could not be reached on the Hub ({_cause(error)}); "
-            "check your connection, or give local text with --corpus."
-        ) from error
-
-
-def _cause(error: Exception) -> str:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    return f"HTTP {status}" if status else "offline mode" if os.environ.get("HF_HUB_OFFLINE") else first_line(error)
+            f"The dataset {without_secrets(name)} cannot be read: {hub_fault(error)}, or give local text with --corpus."
+        ) from None
+    return Pin(repository, info.sha)
 
 
 def fetch(pin: Pin, part: Literal["tokenizer", "rows", "weights"]) -> Path:
-    """The folder, with the tokenizer and configs, and on request the embedding's shards or all the weights."""
+    """The folder, with the tokenizer and configs, and on request the embedding's shards or all the weights.
+
+    The Hub is asked only for what the cache lacks.
+    """
     if pin.revision is None:
         if not Path(pin.reference).is_dir():
             raise InputError(f"The folder {pin.reference} is gone; restore it, or run again with its new path.")
         return Path(pin.reference)
-    folder = _download(pin, [*TOKENIZER_FILES, *([] if part == "tokenizer" else [_INDEX, "model.safetensors"])])
-    if part != "tokenizer" and (shards := read_json(folder / _INDEX).get("weight_map")):
+    files = pin.files or _list_again(pin.reference, pin.revision, needs_weights=part != "tokenizer")
+    weights = () if part == "tokenizer" else (_SINGLE_FILE,) if _SINGLE_FILE in files else (_INDEX,)
+    folder = _download(pin.reference, pin.revision, [name for name in files if name in (*TOKENIZER_FILES, *weights)])
+    if _INDEX in weights:
+        shards = read_json(folder / _INDEX).get("weight_map", {})
         wanted = {file for name, file in shards.items() if part == "weights" or _VOCABULARY_TENSOR.search(name)}
-        _download(pin, sorted(wanted))
+        _download(pin.reference, pin.revision, sorted(wanted))
     return folder
 
 
-def _download(pin: Pin, names: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
+def fetch_card(pin: Pin) -> Path | None:
+    """The folder with the model card and licence, as far as they can be had; an export does without them."""
     try:
-        return Path(snapshot_download(pin.reference, revision=pin.revision, allow_patterns=names))
+        folder = fetch(pin, "tokenizer")
+    except InputError as error:
+        log.warning("The source's licence is unknown. %s", error)
+        return None
+    try:
+        if pin.revision:
+            _download(pin.reference, pin.revision, [name for name in pin.files if name in _CARD_FILES])
+    except InputError as error:
+        log.warning("The source's licence may be missing from the export. %s", error)
+    return folder
+
+
+def _ask_hub(repository: str, revision: str | None, hurry: bool = False) -> tuple[str, dict[str, int]]:
+    from huggingface_hub import HfApi
+
+    timeout = _TIMEOUT_SECONDS_IF_CACHED if hurry else _TIMEOUT_SECONDS
+    info = HfApi().model_info(repository, revision=revision, timeout=timeout, files_metadata=True)
+    return str(info.sha), {file.rfilename: file.size or 0 for file in info.siblings or []}
+
+
+def _list_again(repository: str, revision: str, needs_weights: bool) -> list[str]:
+    cached = _cached_snapshot(repository, revision)
+    if cached and (not needs_weights or (cached / _SINGLE_FILE).exists() or (cached / _INDEX).exists()):
+        return _ours(_sizes(cached))
+    try:
+        return _ours(_ask_hub(repository, revision)[1])
     except Exception as error:
-        raise InputError(
-            f"{pin.reference} could not be downloaded ({_cause(error)}); "
-            "check your connection, or accept its terms and log in with `hf auth login`."
-        ) from error
+        raise InputError(f"{repository} is not in the cache, and {hub_fault(error)}.") from None
+
+
+def _download(repository: str, revision: str, names: list[str]) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    def download(name: str) -> None:
+        try:
+            hf_hub_download(repository, name, revision=revision)
+        except Exception as error:
+            raise InputError(f"{name} of {repository} could not be downloaded: {hub_fault(error)}.") from None
+
+    folder = _repository_cache(repository) / "snapshots" / revision
+    pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
+    try:
+        list(pool.map(download, [name for name in names if not (folder / name).exists()]))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return folder
+
+
+def _repository_cache(repository: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
+
+
+def _cached_snapshot(repository: str, revision: str | None) -> Path | None:
+    cache, commit = _repository_cache(repository), revision or "main"
+    if (reference := cache / "refs" / commit).is_file():
+        commit = reference.read_text().strip()
+    snapshot = cache / "snapshots" / commit
+    return snapshot if any((snapshot / name).exists() for name in _VOCABULARY_FILES) else None
+
+
+def _remember(snapshot: Path, branch: str) -> None:
+    """Note the branch's commit for offline use, as the client does only for downloads by branch."""
+    if snapshot.is_dir() and not snapshot.name.startswith(branch) and ".." not in branch:
+        reference = snapshot.parent.parent / "refs" / branch
+        with suppress(OSError):  # a read-only cache
+            if not reference.exists() or reference.read_text() != snapshot.name:
+                reference.parent.mkdir(parents=True, exist_ok=True)
+                reference.write_text(snapshot.name)
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
+
+
+def _ours(sizes: dict[str, int]) -> list[str]:
+    return [name for name in (*TOKENIZER_FILES, _SINGLE_FILE, _INDEX, *_CARD_FILES) if name in sizes]

@@ -9,7 +9,7 @@ from tokengraft.pipeline.errors import InputError, first_line
 from tokengraft.pipeline.json_files import Json, read_json, write_json
 
 PLAIN_TOKENIZER_FILE = "tokenization_plain.py"
-_PLAIN_TOKENIZER = '''"""Loads tokenizer.json as it is. Used only with trust_remote_code=True; the ids are the same without."""
+_PLAIN_TOKENIZER = '''"""Loads tokenizer.json as it is. Read only with trust_remote_code=True."""
 
 from transformers import PreTrainedTokenizerFast
 

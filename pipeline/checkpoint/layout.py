@@ -81,7 +81,7 @@ class Layout:
 
 
 def check_model(folder: Path) -> None:
-    """Refuse a model that cannot be transplanted. Needs only config.json, and looks at the weights if they are there."""
+    """Refuse a model that cannot be transplanted. Needs only config.json, but checks weights that are there."""
     check_supported(skeleton(folder))
     files = listed_files(folder)
     if not files and (others := sorted(path.name for path in folder.iterdir() if path.suffix in _OTHER_FORMATS)):

@@ -3,11 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.checkpoint.architecture import bias_names
+
+# Few enough that a block's fp32 copy stays in the processor's cache.
+BLOCK_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -81,3 +86,21 @@ def install_rows(model: PreTrainedModel, rows: Rows) -> None:
         for name in bias_names(model)[1:]:
             model.get_submodule(name.rpartition(".")[0]).bias = parameter(head.bias.detach(), head.bias)
         model.all_tied_weights_keys = {}
+
+
+def weighted_rows(weights: Links, source: Tensor) -> Tensor:
+    """`weights @ source` in fp32, converting only the source rows that each block of targets uses."""
+    table = source.reshape(len(source), -1)
+    rows = torch.empty(weights.shape[0], table.shape[1])
+    for start in range(0, len(rows), BLOCK_ROWS):
+        offsets = weights.offsets[start : start + BLOCK_ROWS + 1]
+        entries = slice(offsets[0], offsets[-1])
+        used, places = np.unique(weights.sources[entries], return_inverse=True)
+        rows[start : start + BLOCK_ROWS] = torch.nn.functional.embedding_bag(
+            torch.from_numpy(places),
+            table.index_select(0, torch.from_numpy(used)).float(),
+            torch.from_numpy(offsets[:-1] - offsets[0]),
+            mode="sum",
+            per_sample_weights=torch.tensor(weights.values[entries], dtype=torch.float32),
+        )
+    return rows.reshape(len(rows), *source.shape[1:])

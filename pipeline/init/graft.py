@@ -11,13 +11,11 @@ from transformers import PreTrainedModel
 
 from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.align.signal import Pairing
-from tokengraft.pipeline.checkpoint.rows import Rows
+from tokengraft.pipeline.checkpoint.rows import BLOCK_ROWS, Rows, weighted_rows
 from tokengraft.pipeline.json_files import Json
 
 # A row this much shorter than the median one was never trained.
 _UNTRAINED_NORM = 1e-3
-# Few enough that a block's fp32 copy stays in the processor's cache.
-_BLOCK_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ class Graft(Pairing):
     @cached_property
     def trained(self) -> np.ndarray:
         """Which source tokens have a row to learn from."""
-        blocks = self.stored_rows.input[: len(self.source)].split(_BLOCK_ROWS)
+        blocks = self.stored_rows.input[: len(self.source)].split(BLOCK_ROWS)
         norms = torch.cat([block.float().norm(dim=1) for block in blocks])
         return np.pad((norms > _UNTRAINED_NORM * norms.median()).numpy(), (0, len(self.source) - len(norms)))
 
@@ -102,7 +100,7 @@ class Graft(Pairing):
         ids = torch.from_numpy(np.flatnonzero(self.trained))
 
         def mean(part: Tensor) -> Tensor:
-            return torch.stack([part[block].float().sum(0) for block in ids.split(_BLOCK_ROWS)]).sum(0) / len(ids)
+            return torch.stack([part[block].float().sum(0) for block in ids.split(BLOCK_ROWS)]).sum(0) / len(ids)
 
         return self.stored_rows.map(mean)
 
@@ -127,21 +125,3 @@ class Graft(Pairing):
             np.concatenate([links.values, np.ones(len(own))]),
             links.shape,
         )
-
-
-def weighted_rows(weights: Links, source: Tensor) -> Tensor:
-    """`weights @ source` in fp32, converting only the source rows that each block of targets uses."""
-    table = source.reshape(len(source), -1)
-    rows = torch.empty(weights.shape[0], table.shape[1])
-    for start in range(0, len(rows), _BLOCK_ROWS):
-        offsets = weights.offsets[start : start + _BLOCK_ROWS + 1]
-        entries = slice(offsets[0], offsets[-1])
-        used, places = np.unique(weights.sources[entries], return_inverse=True)
-        rows[start : start + _BLOCK_ROWS] = torch.nn.functional.embedding_bag(
-            torch.from_numpy(places),
-            table.index_select(0, torch.from_numpy(used)).float(),
-            torch.from_numpy(offsets[:-1] - offsets[0]),
-            mode="sum",
-            per_sample_weights=torch.tensor(weights.values[entries], dtype=torch.float32),
-        )
-    return rows.reshape(len(rows), *source.shape[1:])

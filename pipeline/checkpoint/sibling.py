@@ -1,0 +1,133 @@
+"""One adaptation for many fine-tunes: result = adapted + (sibling - source), with rows carried through pieces."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+from tokenizers import AddedToken, Tokenizer
+from torch import Tensor
+
+from tokengraft.pipeline.align.links import Links
+from tokengraft.pipeline.checkpoint.architecture import pad_relative_positions
+from tokengraft.pipeline.checkpoint.layout import Layout, check_model, read_layout
+from tokengraft.pipeline.checkpoint.positions import shifted
+from tokengraft.pipeline.checkpoint.rows import Rows, weighted_rows
+from tokengraft.pipeline.checkpoint.surgery import write_grafted
+from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.json_files import Json, read_json
+from tokengraft.pipeline.vocab.files import load_vocabulary
+from tokengraft.pipeline.vocab.shared import match_shared
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+# Fine-tuning leaves the embedding's rows pointing as they did; separate pretraining runs share no directions.
+_LEAST_SIMILARITY = 0.5
+_COMPARED_ROWS = 4096
+
+
+def write_sibling(source_folder: Path, adapted_folder: Path, sibling_folder: Path, out: Path) -> Json:
+    """The sibling, a fine-tune of the source, with the vocabulary that the source was adapted to."""
+    check_model(sibling_folder)
+    folders = (source_folder, adapted_folder, sibling_folder)
+    source, adapted, sibling = map(read_layout, folders)
+    old, new, own = map(load_vocabulary, folders)
+    similarity = _check_related(source, sibling, old, own)
+    markers = _markers(old, own, sibling_folder)
+    target = _with_markers(new, own, markers)
+    rows = _carry_rows(source, adapted, sibling, old, new).padded(len(target))
+    own_rows = sibling.stored_rows()
+    places = [target.tokenizer.token_to_id(own.names[i]) for i in markers if i < len(own_rows)]
+    for part, own_part in ((rows.head, own_rows.head), (rows.input, own_rows.input), (rows.bias, own_rows.bias)):
+        if part is not None and own_part is not None:
+            part[places] = own_part[[i for i in markers if i < len(own_rows)]].float()
+    source_body, adapted_body, changed = source.body(), adapted.body(), set()
+    positions = f"{pad_relative_positions(source.model)}.weight"
+
+    def add_adaptation(name: str, tensor: Tensor) -> Tensor:
+        if name not in source_body or name not in adapted_body:
+            return tensor
+        before, after = source_body[name].load(), adapted_body[name].load()
+        if name == positions:
+            after = shifted(after, len(before) - len(after))
+        if torch.equal(before, after):
+            return tensor
+        changed.add(name)
+        return tensor.float() + (after.float() - before.float())
+
+    size = max(len(target), adapted.stored[adapted.input].shape[0])
+    write_grafted(sibling_folder, own, target, rows.padded(size), out, add_adaptation)
+    return {
+        "tokens": len(target),
+        "markers_kept": [own.names[i] for i in markers],
+        "markers_added": target.names[len(new) :],
+        "body_tensors_adapted": len(changed),
+        "embedding_similarity": round(similarity, 4),
+    }
+
+
+def _check_related(source: Layout, sibling: Layout, old: Vocabulary, own: Vocabulary) -> float:
+    def refuse(reason: str) -> InputError:
+        return InputError(f"{sibling.folder} is no fine-tune of the run's source: {reason}; name one that is.")
+
+    if (kind := sibling.model.config.model_type) != source.model.config.model_type:
+        raise refuse(f"it is a {kind} model, not {source.model.config.model_type}")
+    stored = sibling.body()
+    parameters = source.as_stored(dict(source.model.named_parameters()))
+    for name, part in source.body().items():
+        if part.name in parameters and (name not in stored or stored[name].shape != part.shape):
+            raise refuse(f"it has no {name} of shape {part.shape}")
+    if len(list(sibling.model.parameters())) + sibling.tied > len(list(source.model.parameters())) + source.tied:
+        raise refuse("it has more layers")
+    ordinary = np.setdiff1d(np.arange(len(old)), list(old.added))
+    if len(own) <= ordinary[-1] or any(own.tokens[i] != old.tokens[i] for i in ordinary):
+        raise refuse("its tokenizer has other tokens")
+    tables = source.tensor(source.input), sibling.tensor(sibling.input)
+    sample = ordinary[ordinary < min(map(len, tables))][:: max(1, len(ordinary) // _COMPARED_ROWS)]
+    similarity = float(torch.cosine_similarity(tables[0][sample].float(), tables[1][sample].float()).median())
+    if similarity < _LEAST_SIMILARITY:
+        raise refuse(f"its embeddings are unrelated (cosine {similarity:.2f})")
+    return similarity
+
+
+def _markers(old: Vocabulary, own: Vocabulary, folder: Path) -> list[int]:
+    """The sibling's tokens that only its fine-tuning gave a meaning: new ones, new roles, and those of its chats."""
+    stops = read_json(folder / "generation_config.json").get("eos_token_id")
+    used = {*own.roles.values(), *(stops if isinstance(stops, list) else [stops])}
+    template = str(own.options.get("chat_template") or "")
+    return [
+        i
+        for i, name in ((i, own.names[i]) for i in sorted(own.added))
+        if old.tokenizer.token_to_id(name) != i
+        or (i not in old.roles.values() and (i in used or (name.strip() and name in template)))
+    ]
+
+
+def _with_markers(new: Vocabulary, own: Vocabulary, markers: list[int]) -> Vocabulary:
+    """The adapted tokenizer, with every id as it is, and with the sibling's markers, roles and template."""
+    tokenizer = Tokenizer.from_str(new.tokenizer.to_str())
+    template = json.dumps(own.options.get("chat_template"), ensure_ascii=False)
+    for i in sorted({*markers, *(i for i in own.added if own.names[i].strip() and own.names[i] in template)}):
+        tokenizer.add_tokens([AddedToken(**{key: value for key, value in own.added[i].items() if key != "id"})])
+    roles = {role: new.names[i] for role, i in new.roles.items()}
+    roles |= {role: own.names[i] for role, i in own.roles.items() if tokenizer.token_to_id(own.names[i]) is not None}
+    return Vocabulary(tokenizer.to_str(), roles, new.options | own.options)
+
+
+def _carry_rows(source: Layout, adapted: Layout, sibling: Layout, old: Vocabulary, new: Vocabulary) -> Rows:
+    """The adapted rows, each moved as the sibling moved its pieces on average."""
+    before, after, rows = source.stored_rows(), sibling.stored_rows(), adapted.rows().fitted_to(len(new))
+    spellings = [
+        [match] if match >= 0 else [] if special else old.split(token)
+        for token, match, special in zip(new.tokens, match_shared(old, new).tolist(), new.special, strict=True)
+    ]
+    pieces = Links.from_lists(spellings, len(old))
+    pieces = pieces.keep(pieces.sources < min(len(before), len(after))).normalized()
+
+    def moved(part: Tensor, start: Tensor, end: Tensor) -> Tensor:
+        return weighted_rows(pieces, end).sub_(weighted_rows(pieces, start)).add_(part)
+
+    table = moved(rows.input, before.input, after.input)
+    head = table if rows.tied and after.tied else moved(rows.head, before.head, after.head)
+    if rows.bias is None or before.bias is None or after.bias is None:
+        return Rows(table, head)
+    return Rows(table, head, moved(rows.bias, before.bias, after.bias))

@@ -1,0 +1,88 @@
+"""The model card of an export: source, licence, method and scores, and nothing about the machine that made it."""
+
+import re
+import shutil
+from pathlib import Path
+
+import yaml
+
+from tokengraft.pipeline.checkpoint.kinds import model_kind
+from tokengraft.pipeline.hub import LICENCE_FILES
+from tokengraft.pipeline.json_files import Json, read_json
+
+_MODELS = {"source": "Source", "init": "Transplanted", "trained": "Trained", "bigram": "Bigram baseline"}
+_COLUMNS = {"bits_per_byte": "Bits per byte", "bytes_per_token": "Bytes per token"}
+
+
+def source_licence(facts: Json) -> Json:
+    """The licence keys of the source's model card."""
+    path = Path(facts["source_folder"]) / "README.md" if facts.get("source_folder") else None
+    text = path.read_text("utf-8-sig", "replace") if path and path.is_file() else ""
+    header = re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
+    try:
+        fields = yaml.safe_load(header[1]) if header else None
+    except yaml.YAMLError:
+        fields = None
+    keys = ("license", "license_name", "license_link")
+    return {key: fields[key] for key in keys if fields.get(key)} if isinstance(fields, dict) else {}
+
+
+def source_name(facts: Json) -> str:
+    return str(facts["source"]) if facts.get("revision") else Path(facts["source"]).name
+
+
+def write_card(model_folder: Path, out: Path, facts: Json, library: str, usage: str) -> None:
+    """README.md, beside copies of the source's licence files."""
+    for name in LICENCE_FILES if facts.get("source_folder") else ():
+        if (path := Path(facts["source_folder"]) / name).is_file():
+            shutil.copyfile(path, out / name)
+    config, licence = read_json(model_folder / "config.json"), source_licence(facts)
+    source, language = source_name(facts), facts.get("language")
+    task = "fill-mask" if model_kind(config) == "masked" else "text-generation"
+    header: Json = {"library_name": library, "pipeline_tag": task, "tags": ["tokengraft"]} | licence
+    if facts.get("revision"):
+        header["base_model"] = source
+    if language and re.fullmatch("[a-z]{2,3}", language):  # else it labels a domain
+        header["language"] = [language]
+    origin = f"`{source}`" + (f" (revision `{facts['revision']}`)" if facts.get("revision") else "")
+    named = licence.get("license_name") or licence.get("license")
+    terms = f"The source's licence, `{named}`, applies." if named else "The source names no licence; check its terms."
+    sections = [
+        f"---\n{yaml.safe_dump(header, sort_keys=False, allow_unicode=True)}---",
+        f"# {source.rpartition('/')[2]} with a new tokenizer" + (f" ({language})" if language else ""),
+        f"Made from {origin} with tokengraft. Its token ids differ from the source's, so use only its own tokenizer.",
+        f"## Use\n\n{usage}",
+        f"## Method\n\n{_method(facts.get('workflow') or {}, config)}",
+        *_scores(facts.get("metrics") or {}),
+        f"## Licence\n\n{terms}",
+    ]
+    (out / "README.md").write_text("\n\n".join(sections) + "\n", "utf-8")
+
+
+def _method(workflow: Json, config: Json) -> str:
+    """Chosen settings only: the others hold paths."""
+    tokenizer, train = workflow.get("tokenizer") or {}, workflow.get("train") or {}
+    settings = {
+        "Tokenizer mode": tokenizer.get("mode"),
+        "Adopted tokenizer": Path(tokenizer["from"]).name if tokenizer.get("from") else None,
+        "Embedding rows": (config.get("text_config") or config).get("vocab_size"),
+        "Initializer": (workflow.get("init") or {}).get("method"),
+        "Training tokens": train.get("tokens"),
+        "Body during training": train.get("body") if train.get("tokens") else None,
+        "Seed": workflow.get("seed"),
+    }
+    return _table(["Setting", "Value"], [[name, str(value)] for name, value in settings.items() if value is not None])
+
+
+def _scores(metrics: Json) -> list[str]:
+    rows = [
+        [label, *("" if scores.get(key) is None else f"{scores[key]:.3f}" for key in _COLUMNS)]
+        for name, label in _MODELS.items()
+        if (scores := metrics.get(name))
+    ]
+    note = "On the same held-out text. Fewer bits per byte is better, and compares across tokenizers."
+    return [f"## Scores\n\n{note}\n\n{_table(['Model', *_COLUMNS.values()], rows)}"] if rows else []
+
+
+def _table(head: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows])

@@ -1,0 +1,64 @@
+"""A self-contained Hugging Face folder."""
+
+from pathlib import Path
+
+from tokengraft.pipeline.checkpoint.architecture import auto_class
+from tokengraft.pipeline.checkpoint.auto_tokenizer import check_loads_faithfully, keep_pipeline
+from tokengraft.pipeline.checkpoint.layout import read_layout
+from tokengraft.pipeline.checkpoint.tensor_files import INDEX, copy_file, listed_files
+from tokengraft.pipeline.export.card import write_card
+from tokengraft.pipeline.export.folder import export_folder, file_sizes
+from tokengraft.pipeline.export.gguf import check_gguf
+from tokengraft.pipeline.export.gguf_pretokenizers import llama_cpp_pretokenizer
+from tokengraft.pipeline.json_files import Json, read_json, write_json
+from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.vocab.files import load_vocabulary, save_vocabulary
+
+__all__ = ["check_exportable", "check_loads_faithfully", "export_hf"]
+
+_USAGE = """```python
+from transformers import {auto}, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(folder)  # this folder, or its Hub id
+model = {auto}.from_pretrained(folder)
+```"""
+
+
+def check_exportable(source_folder: Path, formats: list[str]) -> None:
+    """Refuse, from the source's config, a format that the result could not be written in. Every model suits hf."""
+    if "gguf" in formats:
+        check_gguf(source_folder)
+
+
+def export_hf(model_folder: Path, out: Path, facts: Json) -> Json:
+    """Real copies of just the files that a model needs, with a model card."""
+    read_layout(model_folder).check_whole()
+    vocabulary = load_vocabulary(model_folder)
+    files = [*listed_files(model_folder), model_folder / INDEX, model_folder / "generation_config.json"]
+    with export_folder(out) as draft:
+        for path in track([path for path in files if path.exists()], "copying files"):
+            copy_file(path, draft / path.name)
+        write_json(draft / "config.json", _for_both_versions(read_json(model_folder / "config.json")))
+        save_vocabulary(vocabulary, draft)
+        keep_pipeline(draft)
+        checked = check_loads_faithfully(draft)
+        write_card(model_folder, draft, facts, "transformers", _USAGE.format(auto=auto_class(model_folder).__name__))
+    pretokenizer = llama_cpp_pretokenizer(vocabulary.definition)
+    return {"format": "hf", "files": file_sizes(out), "auto_tokenizer": checked, "llama_cpp_pretokenizer": pretokenizer}
+
+
+def _for_both_versions(config: Json) -> Json:
+    """transformers 4 does not read version 5's `rope_parameters`, and would quietly use its own defaults."""
+    if config.get("text_config"):
+        return config | {"text_config": _for_both_versions(config["text_config"])}
+    by_layer = config.get("rope_parameters") or {}
+    rope = by_layer.get("full_attention", by_layer)
+    neox = config.get("model_type") == "gpt_neox"
+    scaling = {key: value for key, value in rope.items() if key not in ("rope_theta", "partial_rotary_factor")}
+    older = {
+        "rotary_emb_base" if neox else "rope_theta": rope.get("rope_theta"),
+        "rotary_pct" if neox else "partial_rotary_factor": rope.get("partial_rotary_factor"),
+        "rope_scaling": None if rope.get("rope_type", "default") == "default" else scaling,
+        "rope_local_base_freq": by_layer.get("sliding_attention", {}).get("rope_theta"),
+    }
+    return config | {key: value for key, value in older.items() if value is not None and key not in config}

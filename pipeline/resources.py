@@ -1,0 +1,188 @@
+"""What a run will need, worked out from the model's config before any weights are read."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from tokengraft.pipeline.checkpoint.architecture import skeleton
+from tokengraft.pipeline.checkpoint.tensor_files import listed_files
+from tokengraft.pipeline.config.workflow import Workflow
+from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.hardware import choose_precision, has_bf16_gpu
+from tokengraft.pipeline.json_files import Json
+
+_GB = 1e9
+_LIBRARIES = 0.6 * _GB
+# Weights, gradients, Adam's two moments and the optimizer's temporaries, in fp32.
+_BYTES_PER_TRAINED_ROW_VALUE = 24
+_BYTES_PER_TRAINED_WEIGHT = 16
+_BYTES_PER_CHECKPOINTED_WEIGHT = 12
+# What a layer keeps for its backward pass, in hidden states per token.
+_STATES_PER_LAYER = 17
+# The estimate is rough, so only what exceeds the memory by this factor is refused.
+_DOUBT = 1.15
+_RUNS_THE_MODEL = ("fitted", "auto")
+
+
+@dataclass(frozen=True)
+class Machine:
+    """In bytes."""
+
+    memory: float
+    gpus: tuple[float, ...]
+    disk: float
+
+    @classmethod
+    def here(cls, device: str, outputs: Path) -> "Machine":
+        existing = next(folder for folder in (outputs.absolute(), *outputs.absolute().parents) if folder.exists())
+        return cls(_memory_limit(), _gpu_memories(device), shutil.disk_usage(existing).free)
+
+
+@dataclass(frozen=True)
+class Need:
+    """One stage's peak, in bytes."""
+
+    host: float
+    model: float
+    """On the GPUs if there are any, and otherwise on the host as well."""
+    disk: float
+    mend: str
+    processes: int = 0
+    """How many processes each need that much on a GPU of their own; none if one model is spread over all GPUs."""
+
+
+def check_resources(
+    model_folder: Path,
+    workflow: Workflow,
+    target_rows: int,
+    outputs: Path,
+    stages: Collection[str] = ("init", "train", "eval"),
+    machine: Machine | None = None,
+) -> Json:
+    """The estimate in GB for those of `stages` that hold weights. Refuses a run that clearly cannot fit."""
+    machine = machine or Machine.here(workflow.device, outputs)
+    sizes = _Sizes(model_folder, workflow, target_rows)
+    needs = {"init": sizes.init(), "train": sizes.train(), "eval": sizes.score()}
+    report: Json = {}
+    for stage, need in needs.items():
+        if stage not in stages or (stage == "train" and not workflow.train.tokens):
+            continue
+        host = (_LIBRARIES + need.host + (0 if machine.gpus else need.model)) * max(need.processes, 1)
+        gpu = need.model if machine.gpus else 0
+        report[stage] = {"host_gb": _gb(host), "gpu_gb": _gb(gpu), "disk_gb": _gb(need.disk)}
+        room = min(machine.gpus[: need.processes], default=0) if need.processes else sum(machine.gpus)
+        for kind, wanted, present in (("GPU memory", gpu, room), ("memory", host, machine.memory)):
+            if wanted > _DOUBT * present:
+                raise InputError(
+                    f"The {stage} stage needs about {_gb(wanted)} GB of {kind} but has {_gb(present)} GB; {need.mend}."
+                )
+    disk = sum(needs[stage].disk for stage in report)
+    if disk > machine.disk:
+        raise InputError(
+            f"The run needs about {_gb(disk)} GB of disk but {_gb(machine.disk)} GB are free; "
+            "run `tokengraft gc`, or point --outputs at a larger disk."
+        )
+    files = listed_files(model_folder)
+    return {
+        "parameters": sizes.parameters,
+        "host_gb": max((stage["host_gb"] for stage in report.values()), default=0),
+        "gpu_gb": max((stage["gpu_gb"] for stage in report.values()), default=0),
+        "disk_gb": _gb(disk),
+        "download_gb": 0 if files and all(map(Path.exists, files)) else _gb(sizes.parameters * sizes.stored_width),
+        "stages": report,
+    }
+
+
+class _Sizes:
+    """A model's parts, counted in values."""
+
+    def __init__(self, folder: Path, workflow: Workflow, target_rows: int) -> None:
+        self.workflow, self.model = workflow, skeleton(folder)
+        table, head = self.model.get_input_embeddings().weight, self.model.get_output_embeddings().weight
+        self.parameters: int = self.model.num_parameters()
+        self.source = table.numel() * (1 if head is table else 2)
+        self.body = self.parameters - self.source
+        self.runs_model = workflow.init.method in _RUNS_THE_MODEL
+        stays_tied = head is table and not (self.runs_model and workflow.init.untie)
+        self.target = target_rows * table.shape[1] * (1 if stays_tied else 2)
+        self.stored_width = table.dtype.itemsize
+        precision = choose_precision(workflow.device) if workflow.precision == "auto" else workflow.precision
+        self.width = 2 if precision == "bf16" else 4
+        self.folder_bytes = (self.body + self.target) * self.stored_width
+
+    def init(self) -> Need:
+        host = self.source * self.stored_width + self.target * 4
+        if self.workflow.init.method not in ("retok", "mean"):  # the others work on an fp32 copy of the source's
+            host += (self.source + self.target) * 4
+        if not self.runs_model:
+            return Need(host, 0, self.folder_bytes, "lower tokenizer.vocab_size, or set init.method to retok")
+        model = self.parameters * self.width + self.target * 4
+        return Need(host, model, self.folder_bytes, self._mend(self.width, "set init.method to retok"))
+
+    def score(self) -> Need:
+        exact = self.workflow.precision == "auto" and not has_bf16_gpu(self.workflow.device)
+        width = 4 if exact else self.width
+        model = (self.body + max(self.source, self.target)) * width
+        return Need(0, model, 0, self._mend(width, "stop before it with --until"))
+
+    def train(self) -> Need:
+        settings, config = self.workflow.train, self.model.config.get_text_config()
+        processes = getattr(settings, "processes", 1)
+        shares = processes if getattr(settings, "strategy", "ddp") == "fsdp" else 1
+        recomputes = getattr(settings, "gradient_checkpointing", False)
+        linears = [module for module in self.model.base_model.modules() if isinstance(module, torch.nn.Linear)]
+        adapters = settings.lora_rank * sum(module.in_features + module.out_features for module in linears)
+        trained = {"frozen": 0, "lora": adapters, "full": self.body}[settings.body]
+        body = trained * _BYTES_PER_TRAINED_WEIGHT + (0 if settings.body == "full" else self.body * self.width)
+        rows = self.target * _BYTES_PER_TRAINED_ROW_VALUE
+        layers = getattr(config, "num_hidden_layers", 1)
+        states = layers + _STATES_PER_LAYER if recomputes else layers * _STATES_PER_LAYER
+        activations = settings.batch_size * settings.sequence_length * config.hidden_size * states * self.width
+        # The last checkpoint stays until the next one is whole.
+        disk = self.folder_bytes + 2 * (self.target + trained) * _BYTES_PER_CHECKPOINTED_WEIGHT
+        if activations > max(body, rows) / shares:
+            mend = "lower train.batch_size" if recomputes else "set train.gradient_checkpointing to true"
+        elif rows > body:
+            mend = "lower tokenizer.vocab_size"
+        elif settings.body == "full":
+            mend = "set train.body to lora"
+        else:
+            mend = self._mend(self.width, "set train.strategy to fsdp with more train.processes, or train.tokens to 0")
+        return Need(self.target * 4, (body + rows) / shares + activations, disk, mend, processes)
+
+    @staticmethod
+    def _mend(width: int, otherwise: str) -> str:
+        return f"set precision to bf16, or {otherwise}" if width == 4 else otherwise
+
+
+def _gb(size: float) -> float:
+    return round(size / _GB, 1)
+
+
+def _memory_limit() -> float:
+    """The machine's memory, or its container's share."""
+    limits = [psutil.virtual_memory().total]
+    for path in (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")):
+        if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdigit():
+            limits.append(int(limit))
+    return min(limits)
+
+
+def _gpu_memories(device: str) -> tuple[float, ...]:
+    """Asked of nvidia-smi, because a process that has touched CUDA cannot fork workers that use it."""
+    if device in ("cpu", "mps") or not torch.version.cuda or not shutil.which("nvidia-smi"):
+        return ()
+    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits"]
+    lines = [line.split(", ") for line in subprocess.run(query, capture_output=True, text=True).stdout.splitlines()]
+    gpus = [(line[0], line[1], int(line[2]) * 2**20) for line in lines if len(line) == 3 and line[2].isdigit()]
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        names = [name for name in visible.split(",") if name]
+        gpus = [gpu for name in names for gpu in gpus if name == gpu[0] or gpu[1].startswith(name)]
+    index = device.partition(":")[2]
+    return tuple(size for _, _, size in (gpus[int(index) : int(index) + 1] if index else gpus))

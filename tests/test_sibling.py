@@ -1,0 +1,92 @@
+import architectures
+import pytest
+import tiny
+import torch
+from grafting import edit_json, load, permutation, renumbered, stored, transplant
+from torch.testing import assert_close
+from transformers import AutoTokenizer
+
+from tokengraft.pipeline.checkpoint.layout import read_layout
+from tokengraft.pipeline.checkpoint.rows import Rows
+from tokengraft.pipeline.checkpoint.sibling import write_sibling
+from tokengraft.pipeline.checkpoint.surgery import write_trained
+from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.json_files import read_json
+from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
+
+TEMPLATE = "{% for m in messages %}<|turn|>{{ m.content }}<|done|>{% endfor %}"
+
+
+def fine_tuned(folder, out, markers=False):
+    model, tokenizer = load(folder), AutoTokenizer.from_pretrained(folder)
+    if markers:
+        tokenizer.add_special_tokens({"eos_token": "<|done|>", "extra_special_tokens": ["<|turn|>"]})
+        tokenizer.chat_template = TEMPLATE
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        model.generation_config.eos_token_id = [tokenizer.eos_token_id, 0]
+    torch.manual_seed(1)
+    for parameter in model.parameters():
+        parameter += 0.02 * torch.randn_like(parameter)
+    return tiny.save(out, tokenizer, model)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "phi", "mixtral", "roberta"])
+def test_a_permutation_carries_over_exactly(tmp_path, english, architecture):
+    source = architectures.save(tmp_path / "source", architecture, english)
+    sibling, new_ids = fine_tuned(source, tmp_path / "sibling"), permutation(len(load_vocabulary(source)))
+    transplant(source, renumbered(load_vocabulary(source), new_ids), tmp_path / "adapted")
+    write_sibling(source, tmp_path / "adapted", sibling, tmp_path / "out")
+    ids = torch.arange(6, 40)[None]
+    assert_close(load(tmp_path / "out")(new_ids[ids]).logits[..., new_ids], load(sibling)(ids).logits)
+
+
+def test_both_sets_of_changes_and_the_markers_are_kept(tmp_path, source_folder, target_tokenizer):
+    sibling = fine_tuned(source_folder, tmp_path / "sibling", markers=True)
+    target, out = as_vocabulary(target_tokenizer), tmp_path / "out"
+    rows = transplant(source_folder, target, tmp_path / "init").rows
+    rows = Rows(rows.input + 0.5, rows.head * 2)
+    norm = stored(source_folder)["model.norm.weight"]
+    write_trained(tmp_path / "init", rows, tmp_path / "adapted", {"model.norm.weight": norm + 1})
+    report = write_sibling(source_folder, tmp_path / "adapted", sibling, out)
+    assert (report["markers_added"], report["body_tensors_adapted"]) == (["<|done|>", "<|turn|>"], 1)
+
+    own, result = stored(sibling), stored(out)
+    assert_close(result.pop("model.norm.weight"), own["model.norm.weight"] + 1)
+    assert all(torch.equal(part, own[name]) for name, part in result.items() if ".layers." in name)
+    before, after, carried = (read_layout(folder).rows() for folder in (source_folder, sibling, out))
+    token = target.index[" бачить".encode()]
+    pieces = load_vocabulary(source_folder).split(" бачить".encode())
+    change = (after.input[pieces] - before.input[pieces]).mean(0)
+    assert_close((carried.input[token], carried.head[token]), (rows.input[token] + change, rows.head[token] + change))
+    assert_close((carried.input[-2:], carried.head[-2:]), (after.input[-2:], after.head[-2:]))
+
+    tokenizer, (done, turn) = AutoTokenizer.from_pretrained(out), (len(target), len(target) + 1)
+    chat = tokenizer.apply_chat_template([{"role": "user", "content": "кіт бачить"}], return_dict=False)
+    assert chat == [turn, *target.encode(["кіт бачить"])[0], done]
+    assert tokenizer.eos_token_id == done
+    assert read_json(out / "generation_config.json")["eos_token_id"] == [done, target.end]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"architecture": "qwen2"}, "a qwen2 model, not llama"),
+        ({"intermediate_size": 40}, r"no model\.layers\.0\.mlp"),
+        ({"num_hidden_layers": 3}, "more layers"),
+        ({"seed": 5}, "embeddings are unrelated"),
+        ({"texts": tiny.documents(tiny.UKRAINIAN)}, "other tokens"),
+    ],
+)
+def test_a_stranger_is_refused(tmp_path, english, change, words):
+    settings = {"architecture": "llama", "texts": english}
+    source = architectures.save(tmp_path / "source", **settings)
+    stranger = architectures.save(tmp_path / "stranger", **settings | change)
+    with pytest.raises(InputError, match=f"no fine-tune.*{words}"):
+        write_sibling(source, source, stranger, tmp_path / "out")
+
+
+def test_a_quantized_sibling_is_refused(tmp_path, source_folder):
+    sibling = fine_tuned(source_folder, tmp_path / "sibling")
+    edit_json(sibling / "config.json", quantization_config={"quant_method": "gptq"})
+    with pytest.raises(InputError, match="quantized"):
+        write_sibling(source_folder, source_folder, sibling, tmp_path / "out")
