@@ -16,9 +16,10 @@ MOST_VALUES = 100_000
 
 _WORDS = {"": None, "~": None, "null": None, "Null": None, "NULL": None, "true": True, "false": False}
 _TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")}
-_INDENTATION = re.compile(r"^[ \t\u00a0\u3000]+", re.MULTILINE)
+_PASTED_BLANKS = re.compile(r"^[- \t\u00a0\u3000]*([\w.]+\u00a0*:\u00a0*)?", re.MULTILINE)
+_CODE_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 _SINGLE_BACKSLASHES = re.compile(r'"((?:[^"\\\n]*\\(?![\\"]))+[^"\\\n]*)"')
-_WINDOWS_PATH = re.compile(r"([A-Za-z]:|\.\.?|~)\\.*|[^\\].*\\.*\.[A-Za-z]\w{0,7}")
+_WINDOWS_PATH = re.compile(r"([A-Za-z]:|\.\.?)\\.*|[^\\].*\\.*\.[A-Za-z]\w{0,7}")
 _UNICODE_ESCAPE = re.compile(r"\\u[0-9a-fA-F]{4}")
 
 
@@ -58,7 +59,8 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
     except UnicodeError as error:
         raise InputError(f"{origin} is not UTF-8 text; save it as UTF-8.") from error
     except yaml.MarkedYAMLError as error:
-        mark = error.context_mark if "while scanning" in (error.context or "") else error.problem_mark
+        # An unclosed quotation is only noticed at the end of the file.
+        mark = (error.context_mark if "while scanning" in (error.context or "") else None) or error.problem_mark
         line = f", line {mark.line + 1}" if mark else ""
         cause = without_credentials(str(error.problem))[:200]
         mend = "correct its indentation, or put the value in single quotes" if error.note is None else error.note
@@ -74,7 +76,7 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
 
 def _tidied(text: str) -> str:
     text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    text = _INDENTATION.sub(lambda blanks: " " * len(blanks[0].expandtabs(4)), text)
+    text = _PASTED_BLANKS.sub(lambda blanks: re.sub("[\u00a0\u3000]", " ", blanks[0]), _CODE_FENCE.sub("", text))
     return _SINGLE_BACKSLASHES.sub(_literal_if_path, text) if "\\" in text else text
 
 
@@ -86,12 +88,18 @@ def _literal_if_path(quoted: re.Match[str]) -> str:
 
 
 def _compose(text: str) -> list[yaml.Node]:
-    try:
-        return list(yaml.compose_all(text, _Composer))
-    except yaml.scanner.ScannerError as error:
-        if "'\\t'" not in str(error.problem):
-            raise
-        return list(yaml.compose_all(text.replace("\t", " "), _Composer))  # tabs after colons, or before comments
+    """YAML forbids most tabs. If they are to blame, each stands for one level of indentation, or else 4 or 8 spaces."""
+    levels = [len(spaces) for spaces in re.findall(r"^ +(?=\S)", text, re.MULTILINE)]
+    widths = dict.fromkeys([min([*levels, 8]), 4, 8]) if "\t" in text else {}
+    errors = []
+    for width in [None, *widths]:
+        try:
+            return list(yaml.compose_all(text.expandtabs(width) if width else text, _Composer))
+        except yaml.MarkedYAMLError as error:
+            if error.note:  # a limit of ours
+                raise
+            errors.append(error)
+    raise errors[:2][-1]
 
 
 def _problem(cause: str, mark: Any, mend: str = "simplify it") -> yaml.MarkedYAMLError:

@@ -59,8 +59,12 @@ def opening_of(path: Path) -> bytes:
 @contextmanager
 def open_text(path: Path, declared: str) -> Iterator[TextIO]:
     """Bytes that do not decode come through as lone surrogates, so that `flaw_in` can blame their line."""
-    encoding = _encoding_of(opening_of(path), declared)
+    opening = opening_of(path)
+    encoding = _encoding_of(opening, declared)
     try:
+        # UTF-16 without a mark is often valid UTF-8, with a NUL at every space. A stray NUL is only text.
+        if b"\0" in opening and opening.decode(encoding, "replace").count("\0") > 2 + len(opening) / 500:
+            raise InputError(f"{path} is full of NUL bytes, as UTF-16 and binary files are; {_ENCODING_MEND}.")
         with open_bytes(path) as stream, io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
             yield text
     except UnicodeError as error:
@@ -94,14 +98,10 @@ def too_long(path: Path, line: int) -> InputError:
 
 
 def flaw_in(decoded: str) -> tuple[int, str] | None:
-    """If the wrong encoding was used: how many lines into the text that shows, and the cause and mend."""
-    if (place := decoded.find("\0")) >= 0:
-        cause = "holds NUL bytes, as UTF-16 and binary files do"
-    else:
-        try:
-            decoded.encode()
-        except UnicodeEncodeError as error:
-            place, cause = error.start, f"holds the byte 0x{ord(decoded[error.start]) & 255:02X} of another encoding"
-        else:
-            return None
-    return decoded.count("\n", 0, place), f"{cause}; {_ENCODING_MEND}"
+    """If some bytes did not decode: how many lines into the text they are, and the cause and mend."""
+    try:
+        decoded.encode()
+    except UnicodeEncodeError as error:
+        cause = f"holds the byte 0x{ord(decoded[error.start]) & 255:02X} of another encoding"
+        return decoded.count("\n", 0, error.start), f"{cause}; {_ENCODING_MEND}"
+    return None

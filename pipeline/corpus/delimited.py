@@ -15,8 +15,8 @@ from tokengraft.pipeline.errors import InputError
 
 csv.field_size_limit(LONGEST_RECORD)
 
-_ONE_COLUMN = "\0"
-"""As a separator: none. No line that holds it is accepted."""
+_ONE_COLUMN = "\ud800"
+"""As a separator: none, since no decoded text holds half of a surrogate pair."""
 _SEPARATORS = ("\t", ",", ";", "|", _ONE_COLUMN)
 _SAMPLE_CHARACTERS = 1 << 20
 _SAMPLE_ROWS = 200
@@ -140,18 +140,9 @@ def _try_separator(sample: list[str], separator: str, names: set[str]) -> _Layou
     if not rows:
         return _Layout(separator, False, None, 1, 1, (False, False, 0, 0))
 
-    top = rows[:_MOST_TITLE_ROWS]
     usual_width = Counter(map(len, rows)).most_common(1)[0][0]
-    known = [i for i, row in enumerate(top) if names & set(map(folded, row)) and not "".join(row).isdecimal()]
-    known = [i for i in known if all(_NAME.fullmatch(c.strip()) for c in top[i] if folded(c) in names)]
-    if known:
-        place, has_header = next((i for i in known if len(top[i]) == usual_width), known[0]), True
-    else:
-        # A title fills one cell of its row.
-        full = [i for i, row in enumerate(top) if len(row) == usual_width and sum(map(bool, row)) >= min(2, len(row))]
-        place = full[0] if full else 0
-        has_header = all(_NAME.fullmatch(cell.strip()) for cell in rows[place] if cell.strip())
-        place = place if has_header else 0  # with no header, nothing says that the first rows are not data
+    header, is_known = _find_header(rows[:_MOST_TITLE_ROWS], usual_width, names)
+    place, has_header = header or 0, header is not None
     width = len(rows[place]) if has_header else usual_width
     agreeing = sum(len(row) == width for row in rows[place:]) / len(rows[place:])
     written = sample[starts[place] - 1]
@@ -163,5 +154,25 @@ def _try_separator(sample: list[str], separator: str, names: set[str]) -> _Layou
         header=rows[place] if has_header else None,
         width=width,
         first_line=ends[place + 1] + 1 if has_header else starts[0],
-        fit=(bool(known), splits, agreeing if splits else separator == _ONE_COLUMN, width),
+        fit=(is_known, splits, agreeing if splits else separator == _ONE_COLUMN, width),
     )
+
+
+def _find_header(rows: list[list[str]], width: int, names: set[str]) -> tuple[int | None, bool]:
+    """Its place among the first rows, under any titles, and whether it holds one of the names looked for."""
+    filled = [[cell.strip() for cell in row if cell.strip()] for row in rows]
+    only_names = [all(map(_NAME.fullmatch, cells)) for cells in filled]
+    # A title fills one cell of its row.
+    first = next((i for i, row in enumerate(rows) if len(row) == width and len(filled[i]) >= min(2, width)), 0)
+    known = [
+        i
+        for i, cells in enumerate(filled)
+        if (only_names[i] or i <= first) and any(folded(cell) in names and not cell.isdecimal() for cell in cells)
+    ]
+    if known:
+        return next((i for i in known if len(rows[i]) == width), known[0]), True
+    if not only_names[first] or (width == 1 and " " in filled[first][0]):
+        return None, False
+    # Group names above the column names leave gaps, or repeat. (A first cell left empty is pandas' index.)
+    are_groups = len({*rows[first][1:]} - {""}) < width - 1 or rows[first][0] in rows[first][1:]
+    return first + (are_groups and only_names[first + 1 : first + 2] == [True]), False

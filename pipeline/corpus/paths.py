@@ -114,7 +114,12 @@ def _files_in(path: Path, key: str) -> list[Path]:
         return [path]
     files = [file for file in _walk(path, key, set()) if not _is_binary(file)]
     kinds = [kind_of(file) for file in files]
-    if kinds.count("code") > sum(kind in (*RECORD_KINDS, "text") for kind in kinds):
+
+    def size(*wanted: str) -> int:
+        return sum(file.stat().st_size for file, kind in zip(files, kinds, strict=True) if kind in wanted)
+
+    mostly_code = kinds.count("code") > sum(kind in (*RECORD_KINDS, "text") for kind in kinds)
+    if mostly_code and size("code") > size("jsonl", "parquet", "arrow"):
         # In a source tree, JSON and CSV files are settings and fixtures.
         return [file for file, kind in zip(files, kinds, strict=True) if kind not in (*RECORD_KINDS, "unread")]
     data = [file for file in files if not _ABOUT_THE_DATA.fullmatch(file.name)] or files

@@ -11,7 +11,7 @@ from tokengraft.pipeline.corpus.records import Broken, Record
 _MANY_FILES = {"code": 3, "markup": 10}
 _MANY_OTHER_FILES = 20
 _LARGEST_WHOLE_FILE = 1_000_000
-_LINES_SAMPLED = 2000
+_LINES_OF_A_SHARD = 100
 _FEWEST_PARAGRAPHS = 5
 _MOST_LINES_PER_PARAGRAPH = 30
 _LINE_THAT_IS_A_DOCUMENT = 300
@@ -20,25 +20,20 @@ _LINE_THAT_IS_A_DOCUMENT = 300
 def unit_of(path: Path, encoding: str, files: int) -> str:
     """What `documents: auto` means for one of so many plain files."""
     kind = kind_of(path)
-    among_many = files >= _MANY_FILES.get(kind, _MANY_OTHER_FILES)
-    filled: list[bool] = []
-    lines = size = 0
+    lengths, size = [], 0
     for line in read_lines(path, encoding):
-        size += len(line)
-        if len(filled) < _LINES_SAMPLED:
-            filled.append(not line.isspace())
-            lines += filled[-1]
-            sampled_size = size
-        if size > _LARGEST_WHOLE_FILE or (len(filled) == _LINES_SAMPLED and not among_many):
+        lengths.append(0 if line.isspace() else len(line))
+        if (size := size + len(line)) > _LARGEST_WHOLE_FILE:
             break
-    if among_many and size <= _LARGEST_WHOLE_FILE:
+    lines = sum(map(bool, lengths))
+    paragraphs = sum(is_filled for is_filled, _ in groupby(lengths, bool))
+    is_structured = kind in _MANY_FILES
+    is_shard = not is_structured and paragraphs == 1 and lines >= _LINES_OF_A_SHARD
+    if files >= _MANY_FILES.get(kind, _MANY_OTHER_FILES) and size <= _LARGEST_WHOLE_FILE and not is_shard:
         return "file"
-    paragraphs = sum(is_filled for is_filled, _ in groupby(filled))
-    if kind in _MANY_FILES:
-        return "paragraph" if paragraphs >= _FEWEST_PARAGRAPHS else "line"
     # A few stray blank lines, or blank lines among very long ones, do not make paragraphs.
-    regular = paragraphs >= max(_FEWEST_PARAGRAPHS, lines / _MOST_LINES_PER_PARAGRAPH)
-    return "paragraph" if regular and sampled_size < lines * _LINE_THAT_IS_A_DOCUMENT else "line"
+    regular = lines <= paragraphs * _MOST_LINES_PER_PARAGRAPH and sum(lengths) < lines * _LINE_THAT_IS_A_DOCUMENT
+    return "paragraph" if paragraphs >= _FEWEST_PARAGRAPHS and (regular or is_structured) else "line"
 
 
 def read_plain(path: Path, encoding: str, unit: str) -> Iterator[Record]:

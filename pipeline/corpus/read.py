@@ -1,8 +1,9 @@
 """Documents from files and Hub datasets, streamed."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from tokengraft.pipeline.config.corpus import CorpusSettings, HubDataset
 from tokengraft.pipeline.corpus.columns import choose_columns, document_in, folded, text_of
@@ -135,34 +136,34 @@ def _take(
 ) -> Iterator[list[Document | None]]:
     """A document for each wanted column of each record. Unless `named`, a record may be a bare text."""
     columns: list[list[str]] = []
-    rest: Iterable[Record] = records
-    # Bare texts pass straight through; the first record that has columns begins the sample that chooses one.
-    while rest:
-        current, rest = rest, ()
-        for number, record in current:
-            if not columns and isinstance(record, dict) and record:
-                sample = [(number, record), *_opening(records)]
-                mappings = [found for _, found in sample if isinstance(found, dict)]
-                columns = [choose_columns(mappings, column, origin, key) for column in wanted]
-                tally.read_as[f"column {' and '.join(folded(name) for names in columns for name in names)}"] += 1
-                rest = chain(sample, records)
+    for number, record, sample in _with_sample(records):
+        if sample:
+            columns = [choose_columns(sample, column, origin, key) for column in wanted]
+            tally.read_as[f"column {' and '.join(folded(name) for names in columns for name in names)}"] += 1
+        try:
+            if named and not isinstance(record, dict | Broken | None):
+                raise Broken(f"has no columns; write an object with the keys {list(wanted)}")
+            row = [_checked(document_in(record, names, key)) for names in columns or [[]] * len(wanted)]
+        except Broken as problem:
+            tally.broken(f"{origin}, {counted_in} {number}", problem)
+        else:
+            yield row
+
+
+def _with_sample(records: Iterator[Record]) -> Iterator[tuple[int, Any, list[dict[str, Any]] | None]]:
+    """The first record that has columns comes with a sample to choose among them: a hundred, or fewer long ones."""
+    for number, record in records:
+        if not (isinstance(record, dict) and record):
+            yield number, record, None
+            continue
+        ahead, size = [], 0
+        for following in islice(records, _RECORDS_SAMPLED):
+            ahead.append(following)
+            values = following[1].values() if isinstance(following[1], dict) else ()
+            if (size := size + sum(len(v) for v in values if isinstance(v, str))) > LARGEST_DOCUMENT_MB * 1e6:
                 break
-            try:
-                if named and not isinstance(record, dict | Broken | None):
-                    raise Broken(f"has no columns; write an object with the keys {list(wanted)}")
-                yield [_checked(document_in(record, names, key)) for names in columns or [[]] * len(wanted)]
-            except Broken as problem:
-                tally.broken(f"{origin}, {counted_in} {number}", problem)
-
-
-def _opening(records: Iterator[Record]) -> Iterator[Record]:
-    """A hundred records, or fewer if they are long."""
-    size = 0
-    for _, (number, record) in zip(range(_RECORDS_SAMPLED), records, strict=False):
-        yield number, record
-        size += sum(len(value) for value in record.values() if isinstance(value, str)) if type(record) is dict else 0
-        if size > LARGEST_DOCUMENT_MB * 1e6:
-            return
+        yield number, record, [record, *(found for _, found in ahead if isinstance(found, dict))]
+        yield from ((number, record, None) for number, record in chain(ahead, records))
 
 
 def _checked(document: Document | None) -> Document | None:

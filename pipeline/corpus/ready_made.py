@@ -16,9 +16,9 @@ WIKIPEDIA_MB = 100
 def wikipedia(language: str | None) -> HubDataset:
     if not language:
         raise InputError("There is no text to train a tokenizer on; give --corpus, or --language for its Wikipedia.")
-    if not re.fullmatch(r"[a-z]{2,3}(-[a-z]+)*|simple", language):
+    if not re.fullmatch(r"[a-z]{2,3}(-[a-z]+)*|simple", language.lower()):
         raise InputError(f"{language!r} is not the code of a Wikipedia; give your own text with --corpus.")
-    return HubDataset(dataset=WIKIPEDIA, config=f"20231101.{language}")
+    return HubDataset(dataset=WIKIPEDIA, config=f"20231101.{language.lower()}")
 
 
 def ua_gec_version() -> str:
