@@ -97,7 +97,9 @@ def pin_model(reference: str, key: str) -> Pin:
     has_weights = bool(config) and bool({_SINGLE_FILE, _INDEX} & set(sizes))
     problem = config_problem(config)
     kind = None if problem else model_kind(config)
-    weight_bytes = sizes.get(_SINGLE_FILE) or sum(size for name, size in sizes.items() if fnmatch(name, WEIGHT_FILES[0]))
+    weight_bytes = sizes.get(_SINGLE_FILE) or sum(
+        size for name, size in sizes.items() if fnmatch(name, WEIGHT_FILES[0])
+    )
     problem = problem or (None if has_weights else no_weights)
     return Pin(reference, revision, has_weights, kind == "causal", kind == "masked", problem, weight_bytes, listed)
 

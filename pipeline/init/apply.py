@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 def initialize(method: str, graft: Graft) -> Initialized:
     rowless = max(0, len(graft.source) - len(graft.stored_rows))
-    untrained = int((~graft.trained).sum()) - rowless
+    untrained = int(graft.under_trained.sum()) - rowless
     if rowless:
         log.warning("%d source tokens have no embedding row; nothing is taken from them.", rowless)
     overrides = override_links(graft)

@@ -11,11 +11,12 @@ from transformers import PreTrainedModel
 
 from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.align.signal import Pairing
+from tokengraft.pipeline.audit.under_trained import under_trained
 from tokengraft.pipeline.checkpoint.rows import BLOCK_ROWS, Rows, weighted_rows
 from tokengraft.pipeline.json_files import Json
 
-# A row this much shorter than the median one was never trained.
-_UNTRAINED_NORM = 1e-3
+# A row this much shorter than a typical one tells its token from no other.
+_VANISHED_NORM = 1e-3
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,28 @@ class Graft(Pairing):
     """The rows of a model that was trained with the target tokenizer, one per target token."""
 
     @cached_property
+    def under_trained(self) -> np.ndarray:
+        """Which source tokens have no row, or one that pretraining never shaped."""
+        return under_trained(self.source, self.stored_rows)
+
+    @cached_property
     def trained(self) -> np.ndarray:
-        """Which source tokens have a row to learn from."""
-        blocks = self.stored_rows.input[: len(self.source)].split(BLOCK_ROWS)
-        norms = torch.cat([block.float().norm(dim=1) for block in blocks])
-        return np.pad((norms > _UNTRAINED_NORM * norms.median()).numpy(), (0, len(self.source) - len(norms)))
+        """Which source tokens have a row to learn from.
+
+        A rare byte counts unless its row has vanished: some characters have no other spelling, and without it they
+        would all get the same row.
+        """
+        table, tokens = self.stored_rows.input, self.source.tokens
+        flagged = np.flatnonzero((self.under_trained & ~self.source.special)[: len(table)])
+        fragments = [
+            i for i in flagged if len(tokens[i]) == 1 or tokens[i].decode(errors="ignore").encode() != tokens[i]
+        ]
+        trained = ~self.under_trained
+        if fragments:
+            typical = table[np.flatnonzero(trained)[:BLOCK_ROWS]].float().norm(dim=1).median()
+            norms = table[np.array(fragments)].float().norm(dim=1)
+            trained[fragments] = (norms.isfinite() & (norms > _VANISHED_NORM * typical)).numpy()
+        return trained
 
     @cached_property
     def rows(self) -> Rows:
@@ -59,7 +77,7 @@ class Graft(Pairing):
     @cached_property
     def anchors(self) -> np.ndarray:
         """Which target tokens are ordinary, shared and trained: the ones to fit maps on."""
-        return self.copied & self.trained[self.shared] & ~self.target.special
+        return self.copied & ~self.under_trained[self.shared] & ~self.target.special
 
     def mix(
         self,
