@@ -10,14 +10,13 @@ from tokengraft.pipeline.export.gguf_pretokenizers import llama_cpp_pretokenizer
 from tokengraft.pipeline.json_files import Json, read_json, write_json
 from tokengraft.pipeline.tokenizer.adopt import adopt_tokenizer
 from tokengraft.pipeline.tokenizer.extend import extend_tokenizer
-from tokengraft.pipeline.tokenizer.loading import overrides_pretokenizer, warn_if_loaded_differently
 from tokengraft.pipeline.tokenizer.mixture import sample_texts, size_in_bytes
 from tokengraft.pipeline.tokenizer.order import Made, Order
 from tokengraft.pipeline.tokenizer.plan import check_tokenizers
 from tokengraft.pipeline.tokenizer.pretokenizers import is_mark_heavy, keeps_marks
 from tokengraft.pipeline.tokenizer.prune import prune_tokenizer
 from tokengraft.pipeline.tokenizer.replace import replace_tokenizer
-from tokengraft.pipeline.tokenizer.statistics import compare_by_text, compare_tokenizers
+from tokengraft.pipeline.tokenizer.statistics import compare_by_text, compare_tokenizers, trace_markers
 from tokengraft.pipeline.vocab.files import load_vocabulary, save_vocabulary
 
 log = logging.getLogger(__name__)
@@ -47,8 +46,6 @@ def build_tokenizer(
     save_vocabulary(made.target, out)
     if made.curve:
         write_json(out / CURVE_FILE, made.curve)
-    if overrides_pretokenizer(order.model_type):
-        warn_if_loaded_differently(out, source_folder, made.target, "".join(sample.validation[:1]))
     return _report(order, made, size_in_bytes(texts.train))
 
 
@@ -56,6 +53,7 @@ def _report(order: Order, made: Made, given_bytes: int) -> Json:
     source, target, texts, settings = order.source, made.target, order.texts, order.settings
     report = compare_tokenizers(source, target, texts.validation) | made.details
     report |= {"mode": settings.mode, "llama_cpp_pretokenizer": llama_cpp_pretokenizer(target.definition)}
+    report |= trace_markers(source, target)
     report |= compare_by_text(source, target, {"retain": texts.retain_validation})
     if texts.languages:
         held_out = {name: language.validation for name, language in texts.languages.items()}
@@ -77,8 +75,6 @@ def _report(order: Order, made: Made, given_bytes: int) -> Json:
     ):
         preset = "qwen35" if order.for_gguf else "marks"
         mend = f"set tokenizer.pretokenizer to {preset}" if settings.mode != "prune" else "mode extend can mend that"
-        if settings.mode != "prune" and overrides_pretokenizer(order.model_type):
-            mend += " and load the result with PreTrainedTokenizerFast"
         log.warning(
             "The source's pre-tokenizer cuts this text's words at combining marks, which caps the gain; %s.", mend
         )

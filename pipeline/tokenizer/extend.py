@@ -21,6 +21,7 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
+EXTENDABLE = ("byte-level BPE", "SentencePiece BPE")
 _WORDS_SHOWN = 5
 
 
@@ -39,7 +40,7 @@ def extend_tokenizer(order: Order) -> Made:
         made = Made(base)
     else:
         room = None if settings.size is None else (settings.size - len(base) + 1) // 2
-        base = _with_characters(base, order.texts.train, FEWEST_EXAMPLES if room is None else 2, room)
+        base = with_characters(base, order.texts.train, FEWEST_EXAMPLES if room is None else 2, room)
         # The source already has the tokens that retained text needs.
         made = grow_as_ordered(base, replace(order, retain_share=0.0))
     details["added"] = len(made.target) - len(source)
@@ -64,7 +65,7 @@ def check_extendable(source: Vocabulary, base: Vocabulary, size: int | None) -> 
         )
 
 
-def _with_characters(base: Vocabulary, texts: Sequence[str], fewest: int, room: int | None) -> Vocabulary:
+def with_characters(base: Vocabulary, texts: Sequence[str], fewest: int, room: int | None) -> Vocabulary:
     """SentencePiece cannot merge fallback bytes, so a common character that it lacks becomes a token outright."""
     if base.spelling.byte_level:
         return base
@@ -87,7 +88,7 @@ def _with_words(base: Vocabulary, order: Order) -> Vocabulary:
     forms = [form for word in words for form in (word.strip(), f" {word.strip()}")]
     if not base.spelling.byte_level:  # its pipeline may put a space in front itself
         forms = [f"{word.strip()} {word.strip()}" for word in words]
-    base = _with_characters(base, forms, 1, None)
+    base = with_characters(base, forms, 1, None)
     if order.settings.supertokens:
         base = with_pretokenizer(base, across_words(order.source, own))
     base = grow(base, Mixture([forms]), len(base) + sum(len(form.encode()) for form in forms))

@@ -7,15 +7,15 @@ from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.export.gguf_pretokenizers import llama_cpp_pretokenizer
 from tokengraft.pipeline.tokenizer.blank import blank_bpe, check_room
-from tokengraft.pipeline.tokenizer.extend import check_extendable, extension_base
+from tokengraft.pipeline.tokenizer.extend import EXTENDABLE, check_extendable, extension_base
 from tokengraft.pipeline.tokenizer.pretokenizers import choose_pretokenizer
 from tokengraft.pipeline.tokenizer.prune import check_prunable, pruning_base
 from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 _FAMILIES = {
-    "extend": ("byte-level BPE", "SentencePiece BPE"),
-    "prune": ("byte-level BPE", "SentencePiece BPE", "Unigram", "WordPiece"),
+    "extend": EXTENDABLE,
+    "prune": (*EXTENDABLE, "Unigram", "WordPiece"),
 }
 
 

@@ -44,6 +44,8 @@ def choose_pretokenizer(source: Vocabulary, name: str) -> Json:
 def across_words(source: Vocabulary, pretokenizer: Json) -> Json:
     """The looser cut that supertokens need: whole phrases, but digits and indentation as `pretokenizer` has them."""
     phrase = r"(?: ?[^\s\p{N}]+)+"
+    if digit_groups(source):  # the space before a number would otherwise always be a token by itself
+        phrase += r"(?: (?=\p{N}))?"
     if len(_cut(pretokenizer, ".\n")) == 1:  # Llama 3 and Qwen join line ends to punctuation
         phrase += rf"(?:(?<![{_LETTER}])[\r\n]+)?|\s*[\r\n]+"
     return _sequence([_split(rf"{_digit_pattern(source)}|{phrase}|\s+(?!\S)|\s+"), _BYTES])

@@ -39,7 +39,7 @@ def replace_tokenizer(order: Order) -> Made:
     made = grow_as_ordered(blank("source"), order)
     log.warning(
         "AutoTokenizer forces its own pre-tokenizer on %s models, so the source's is kept: "
-        "%.2f bytes per token, where ours would give %.2f.",
+        "%.2f bytes per token, where tokenizer.pretokenizer: marks would give %.2f.",
         order.model_type,
         bytes_per_token(made.target, order.texts.validation),
         bytes_per_token(grow(blank("auto"), order.mixture, len(made.target)), order.texts.validation),

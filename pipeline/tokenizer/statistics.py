@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from tokengraft.pipeline.json_files import Json
 from tokengraft.pipeline.tokenizer.pretokenizers import digit_groups
+from tokengraft.pipeline.vocab.shared import match_shared
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -71,4 +72,15 @@ def compare_by_text(source: Vocabulary, target: Vocabulary, texts: Mapping[str, 
         }
         for name, documents in texts.items()
         if documents
+    }
+
+
+def trace_markers(source: Vocabulary, target: Vocabulary) -> Json:
+    """The source token whose row each token with a role gets (None: a new row), and the source's markers left over."""
+    shared = match_shared(source, target)
+    origins = {target.names[i]: source.names[shared[i]] if shared[i] >= 0 else None for i in target.roles.values()}
+    left_over = sorted(source.added.keys() - set(shared.tolist()))
+    return {
+        "special_tokens": origins,
+        "unmapped_markers": [source.names[i] for i in left_over if source.tokens[i].strip()],
     }

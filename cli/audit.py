@@ -1,0 +1,103 @@
+"""`tokengraft audit`: is a transplant worth it?"""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.json_files import Json
+
+_SCRIPTS_SHOWN = 6
+_EXAMPLES_SHOWN = 5
+_LONGEST_EXAMPLE = 24
+
+
+def audit(
+    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Hub ids or folders, shown side by side.")],
+    corpus: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="Your text: a file, folder or glob. May be repeated.")
+    ] = None,
+    column: Annotated[str | None, typer.Option(help="The column of --corpus that holds the text.")] = None,
+    parallel: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Translations, a column for each language, for token premiums.")
+    ] = None,
+    language: Annotated[
+        list[str] | None, typer.Option(help="A column of --parallel; the first is the reference. May be repeated.")
+    ] = None,
+    weights: Annotated[bool, typer.Option("--weights", help="Read the embeddings for under-trained tokens.")] = False,
+    verify: Annotated[bool, typer.Option("--verify", help="Also prompt the model to repeat those tokens.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    outputs: Annotated[Path, typer.Option(help="Accepted as by every command; audit writes nothing.")] = Path(
+        "outputs"
+    ),
+) -> None:
+    """Measure how well tokenizers fit your text, and say whether a transplant is worth it."""
+    from tokengraft.pipeline.audit.inputs import read_corpus, read_parallel
+    from tokengraft.pipeline.audit.report import audit_model
+    from tokengraft.pipeline.hub import fetch, pin_model
+
+    if language and not parallel:
+        raise InputError("--language names columns of --parallel; give that too, or measure one text with --corpus.")
+    texts = read_corpus(corpus, column) if corpus else []
+    translations = read_parallel(parallel, language or ()) if parallel else {}
+    pins = {model: pin_model(model, "MODEL") for model in models}
+    for model, pin in pins.items():
+        if (weights or verify) and not pin.has_weights:
+            raise InputError(f"{model} has no safetensors weights; audit it without --weights and --verify.")
+    reports = {}
+    for model, pin in pins.items():
+        folder = fetch(pin, "weights" if verify else "rows" if weights else "tokenizer")
+        reports[model] = audit_model(folder, texts, translations, weights, verify)
+    document = {"corpus_bytes": sum(len(text.encode()) for text in texts), "models": reports}
+    typer.echo(json.dumps(document, indent=2) if as_json else "\n".join(map(_plain, _lines(reports))))
+
+
+def _lines(reports: dict[str, Json]) -> Iterator[str]:
+    scripts = list(dict.fromkeys(s for report in reports.values() for s in list(report["scripts"])[:_SCRIPTS_SHOWN]))
+    columns = [{"": model} | _figures(report, scripts) for model, report in reports.items()]
+    labels = list(dict.fromkeys(label for column in columns for label in column))
+    table = [[_plain(cell) for cell in (label, *(column.get(label, "-") for column in columns))] for label in labels]
+    widths = [max(map(len, cells)) for cells in zip(*table, strict=True)]
+    for label, *cells in table:
+        yield "  ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+    for model, report in reports.items():
+        yield from ("", model)
+        for name in ("unreachable", "under_trained"):
+            if examples := report.get(name, {}).get("examples"):
+                shown = ", ".join(repr(token[:_LONGEST_EXAMPLE]) for token in examples[:_EXAMPLES_SHOWN])
+                yield f"  Some {name.replace('_', '-')} tokens: {shown}"
+        if not report["writes_any_text"]:
+            yield "  Some characters cannot be written in this vocabulary, and are lost."
+        yield f"  {report['recommendation']['text']}"
+
+
+def _figures(report: Json, scripts: list[str]) -> dict[str, str]:
+    figures = {
+        "family": report["family"],
+        "tokens": f"{report['vocab_size']:,}",
+        **{f"  script: {script}": f"{report['scripts'].get(script, 0):,}" for script in scripts},
+        "  unreachable": f"{report['unreachable']['count']:,}",
+        "  partial UTF-8": f"{report['partial_utf8']['count']:,}",
+    }
+    if flagged := report.get("under_trained"):
+        figures["  under-trained"] = f"{flagged['count']:,}"
+        if "verified" in flagged:
+            figures["    verified by prompting"] = f"{flagged['verified']['count']} of {flagged['prompted']}"
+    figures["missing bytes"] = str(len(report["missing_bytes"]))
+    if fit := report.get("corpus"):
+        figures["bytes per token"] = f"{fit['bytes_per_token']:.2f}"
+        if fit["fertility"] is not None:
+            figures |= {"tokens per word": f"{fit['fertility']:.2f}", "whole words": f"{fit['whole_words']:.0%}"}
+        figures["Rényi efficiency"] = f"{fit['renyi_efficiency']:.2f}"
+        figures["vocabulary used"] = f"{fit['vocabulary_used']:.0%}"
+        figures["documents changed"] = f"{fit['lossy_documents']:,}"
+        figures |= {f"tokens saved by {mode}": f"{trial['saving']:.0%}" for mode, trial in report["trials"].items()}
+    return figures | {f"premium: {name}": f"{premium:.2f}" for name, premium in report.get("premiums", {}).items()}
+
+
+def _plain(text: str) -> str:
+    """Tokens, paths and column names may hold terminal escapes."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

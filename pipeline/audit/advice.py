@@ -1,0 +1,80 @@
+"""Is a transplant worth it? A quick trial of `replace` and `extend` on the user's text decides."""
+
+from collections.abc import Sequence
+
+from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.tokenizer.blank import blank_bpe
+from tokengraft.pipeline.tokenizer.extend import EXTENDABLE, extension_base, with_characters
+from tokengraft.pipeline.tokenizer.grow import grow
+from tokengraft.pipeline.tokenizer.mixture import Mixture, size_in_bytes, within_budget
+from tokengraft.pipeline.tokenizer.pretokenizers import choose_pretokenizer, is_mark_heavy, keeps_marks
+from tokengraft.pipeline.tokenizer.statistics import bytes_per_token
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+_TRIAL_BYTES = 1_000_000
+_FEWEST_BYTES = 2000
+_PIECE_CHARACTERS = 4000
+_NEW_TOKENS = {"replace": 8192, "extend": 4096}
+_WORTHWHILE_SAVING = 0.1
+_KNOWN_BELOW_SAVING = 0.35
+"""A tokenizer that a fresh one beats by less than this was trained on such text, and so was its model."""
+
+
+def try_transplants(source: Vocabulary, texts: Sequence[str]) -> Json:
+    """The share of tokens that each mode saves on the last tenth of the text, having learned from the rest."""
+    sample = within_budget(texts, _TRIAL_BYTES)
+    if size_in_bytes(sample) < _FEWEST_BYTES:
+        return {}
+    step = max(1, min(_PIECE_CHARACTERS, sum(map(len, sample)) // 10))
+    pieces = [text[start : start + step] for text in sample for start in range(0, len(text), step)]
+    cut = len(pieces) - max(1, len(pieces) // 10)
+    train, held_out = pieces[:cut], pieces[cut:]
+    starts = {"replace": blank_bpe(source, choose_pretokenizer(source, "auto"))}
+    if source.family in EXTENDABLE:
+        base = extension_base(source, "marks" if _is_capped(source, texts) else "auto")
+        starts["extend"] = with_characters(base, train, 2, _NEW_TOKENS["extend"] // 2)
+    before = bytes_per_token(source, held_out)
+    trials = {}
+    for mode, start in starts.items():
+        target = grow(start, Mixture([train]), _NEW_TOKENS[mode] + (len(source) if mode == "extend" else 0))
+        after = bytes_per_token(target, held_out)
+        trials[mode] = {
+            "vocab_size": len(target),
+            "bytes_per_token": round(after, 3),
+            "saving": round(1 - before / after, 3),
+        }
+    return trials
+
+
+def recommend(source: Vocabulary, texts: Sequence[str], trials: Json) -> Json:
+    """`mode` is None where no transplant is advised, or nothing can be said."""
+    is_chat = bool(source.options.get("chat_template"))
+    can_extend = source.family in EXTENDABLE
+    if not trials:
+        ask = "Give --corpus with a few pages of your text to see what a transplant would save."
+        if is_chat and can_extend:
+            return {"mode": "extend", "text": f"For a chat model use extend, which keeps what it was tuned on. {ask}"}
+        return {"mode": None, "text": ask}
+    best = max(trial["saving"] for trial in trials.values())
+    if best < _WORTHWHILE_SAVING:
+        return {
+            "mode": None,
+            "text": f"A transplant is not worth it for speed: it saves {max(best, 0):.0%} of the tokens on this text. "
+            "Use extend for particular words, or prune for a smaller model.",
+        }
+    if not can_extend:
+        mode, reason = "replace", f"{source.family} cannot be extended"
+    elif is_chat:
+        mode, reason = "extend", "this is a chat model, and extend keeps the tokens that it was tuned on"
+    elif trials["replace"]["saving"] < _KNOWN_BELOW_SAVING:
+        mode, reason = "extend", "the tokenizer already has many of this text's words, so the model likely knows it"
+    else:
+        mode, reason = "replace", "the tokenizer has few of this text's words (use extend if other languages matter)"
+    text = f"Use {mode}: {reason}. In a quick trial it saved {trials[mode]['saving']:.0%} of the tokens."
+    if mode == "extend" and _is_capped(source, texts):
+        text += " That needs tokenizer.pretokenizer: marks, because the source cuts words at combining marks."
+    return {"mode": mode, "text": text}
+
+
+def _is_capped(source: Vocabulary, texts: Sequence[str]) -> bool:
+    return source.spelling.byte_level and not keeps_marks(source.definition["pre_tokenizer"]) and is_mark_heavy(texts)

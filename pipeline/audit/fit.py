@@ -1,0 +1,63 @@
+"""How well a tokenizer fits a text, and what it charges for the same meaning in several languages."""
+
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.tokenizer.mixture import size_in_bytes
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+RENYI_ORDER = 2.5
+_DOCUMENTS_PER_BATCH = 256
+
+
+def measure_fit(vocabulary: Vocabulary, texts: Sequence[str]) -> Json:
+    ids, pieces, lossy = [], [], 0
+    word = _word_pattern(texts)
+    for start in range(0, len(texts), _DOCUMENTS_PER_BATCH):
+        batch = list(texts[start : start + _DOCUMENTS_PER_BATCH])
+        for text, encoding in zip(
+            batch, vocabulary.tokenizer.encode_batch(batch, add_special_tokens=False), strict=True
+        ):
+            own = encoding.ids
+            ids.append(np.array(own, np.int64))
+            pieces.append(_tokens_per_word([found.span() for found in word.finditer(text)], encoding.offsets))
+            lossy += vocabulary.tokenizer.decode(own).lstrip(" ") != text.lstrip(" ")
+    counts, per_word = np.bincount(np.concatenate(ids), minlength=len(vocabulary)), np.concatenate(pieces)
+    return {
+        "bytes_per_token": round(size_in_bytes(texts) / max(1, int(counts.sum())), 3),
+        "fertility": round(float(per_word.mean()), 3) if len(per_word) else None,
+        "whole_words": round(float((per_word == 1).mean()), 4) if len(per_word) else None,
+        "renyi_efficiency": round(renyi_efficiency(counts), 4),
+        "vocabulary_used": round(float((counts > 0).mean()), 4),
+        "lossy_documents": lossy,
+    }
+
+
+def renyi_efficiency(counts: np.ndarray) -> float:
+    """The Rényi entropy of the tokens' frequencies, as a share of the most that the vocabulary allows."""
+    if not counts.any() or len(counts) < 2:
+        return 0.0
+    return float(np.log(((counts / counts.sum()) ** RENYI_ORDER).sum()) / (1 - RENYI_ORDER) / np.log(len(counts)))
+
+
+def token_premiums(vocabulary: Vocabulary, parallel: Mapping[str, Sequence[str]]) -> dict[str, float]:
+    """Each language's tokens, as a multiple of the first language's for the same sentences."""
+    tokens = {name: sum(map(len, vocabulary.encode(sentences))) for name, sentences in parallel.items()}
+    reference = max(1, next(iter(tokens.values())))
+    return {name: round(count / reference, 3) for name, count in tokens.items()}
+
+
+def _word_pattern(texts: Sequence[str]) -> re.Pattern[str]:
+    """A word is a run of letters and marks; Python's own word class leaves marks out."""
+    marks = "".join(c for c in sorted(set("".join(texts))) if unicodedata.category(c).startswith("M"))
+    return re.compile(rf"[^\W\d_](?:[^\W\d_]|[{marks}\u200c\u200d])*")
+
+
+def _tokens_per_word(words: list[tuple[int, int]], offsets: list[tuple[int, int]]) -> np.ndarray:
+    """How many tokens overlap each word."""
+    spans, tokens = np.array(words, np.int64).reshape(-1, 2), np.array(offsets, np.int64).reshape(-1, 2)
+    return np.searchsorted(tokens[:, 0], spans[:, 1]) - np.searchsorted(tokens[:, 1], spans[:, 0], "right")

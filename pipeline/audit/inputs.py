@@ -1,0 +1,61 @@
+"""The text that an audit measures."""
+
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+
+from tokengraft.pipeline.config.corpus import CorpusSettings
+from tokengraft.pipeline.corpus.delimited import read_table
+from tokengraft.pipeline.corpus.json_text import read_json_records
+from tokengraft.pipeline.corpus.paths import expand, kind_of
+from tokengraft.pipeline.corpus.read import read_columns, read_files
+from tokengraft.pipeline.errors import InputError
+
+CORPUS_BYTES = 1_000_000
+_MOST_SENTENCES = 2000
+_NOT_LANGUAGES = ("id", "url", "source", "domain", "topic")
+
+
+def read_corpus(patterns: Sequence[str], column: str | None = None) -> list[str]:
+    """The first megabyte, which is enough for every measure."""
+    files = list(dict.fromkeys(file for pattern in patterns for file in expand(pattern, "--corpus")))
+    texts, room = [], CORPUS_BYTES
+    for text in read_files(files, CorpusSettings(column=column)):
+        if text and text.strip():
+            raw = text.encode()
+            texts.append(raw[:room].decode(errors="ignore"))
+            if (room := room - len(raw)) <= 0:
+                break
+    if not texts:
+        raise InputError("--corpus holds no text; give files with at least one document.")
+    return texts
+
+
+def read_parallel(pattern: str, languages: Sequence[str] = ()) -> dict[str, list[str]]:
+    """The sentences that every language has. The first language is the reference: by default English, if present."""
+    files = expand(pattern, "--parallel")
+    names = list(dict.fromkeys(languages)) or sorted(_text_columns(files[0]), key=lambda name: name != "en")
+    if len(names) < 2:
+        raise InputError(
+            f"--parallel needs two or more languages, and {files[0]} gives {len(names)}; "
+            "use one column for each language, and name them with --language."
+        )
+    rows = (row for file in files for row in read_columns(file, names, "utf-8", "--language"))
+    whole = list(islice(filter(all, rows), _MOST_SENTENCES))
+    if not whole:
+        raise InputError(f"No record of {pattern} has text in all of {', '.join(names)}; name fewer with --language.")
+    return {name: [row[i] or "" for row in whole] for i, name in enumerate(names)}
+
+
+def _text_columns(path: Path) -> list[str]:
+    kind = kind_of(path)
+    if kind in ("parquet", "arrow"):
+        from tokengraft.pipeline.corpus.arrow_tables import read_arrow_file
+
+        records = read_arrow_file(path, kind, [])
+    else:
+        records = read_table(path, "utf-8", []) if kind == "table" else read_json_records(path, "utf-8")
+    first = next((record for _, record in islice(records, 100) if isinstance(record, dict)), {})
+    if isinstance(first.get("translation"), dict):
+        first = first["translation"]
+    return [name for name, value in first.items() if type(value) is str and name.lower() not in _NOT_LANGUAGES]

@@ -1,0 +1,56 @@
+"""One model's audit. torch is imported only if its weights are asked for."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tokengraft.pipeline.audit.advice import recommend, try_transplants
+from tokengraft.pipeline.audit.fit import measure_fit, token_premiums
+from tokengraft.pipeline.audit.inventory import describe_vocabulary, listing
+from tokengraft.pipeline.checkpoint.kinds import model_kind
+from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.json_files import Json, read_json
+from tokengraft.pipeline.vocab.files import load_vocabulary
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+_MOST_VERIFIED = 256
+
+
+def audit_model(
+    folder: Path,
+    texts: Sequence[str],
+    parallel: Mapping[str, Sequence[str]],
+    weights: bool = False,
+    verify: bool = False,
+) -> Json:
+    if verify and model_kind(read_json(folder / "config.json")) != "causal":
+        raise InputError(f"--verify prompts a causal model, which {folder} is not; use --weights alone.")
+    vocabulary = load_vocabulary(folder)
+    report = describe_vocabulary(vocabulary)
+    trials = try_transplants(vocabulary, texts)
+    if texts:
+        report |= {"corpus": measure_fit(vocabulary, texts), "trials": trials}
+    if parallel:
+        report["premiums"] = token_premiums(vocabulary, parallel)
+    if weights or verify:
+        report["under_trained"] = _audit_weights(folder, vocabulary, verify)
+    return report | {"recommendation": recommend(vocabulary, texts, trials)}
+
+
+def _audit_weights(folder: Path, vocabulary: Vocabulary, verify: bool) -> Json:
+    from tokengraft.pipeline.audit.under_trained import under_trained
+    from tokengraft.pipeline.audit.verify import UNREPEATABLE, repeat_probability
+    from tokengraft.pipeline.checkpoint.layout import read_layout
+    from tokengraft.pipeline.checkpoint.models import load_model
+    from tokengraft.pipeline.runtime import Runtime
+
+    rows = read_layout(folder).stored_rows()
+    ids = np.flatnonzero(under_trained(vocabulary, rows))
+    report = listing(vocabulary, ids.tolist()) | {"ids": ids.tolist()}
+    if verify:
+        ids = ids[ids < len(rows)]
+        ids = ids[np.linspace(0, len(ids), min(len(ids), _MOST_VERIFIED), endpoint=False).astype(int)]
+        chances = repeat_probability(load_model(folder, Runtime.choose()), vocabulary, ids.tolist())
+        report |= {"prompted": len(ids), "verified": listing(vocabulary, ids[chances < UNREPEATABLE].tolist())}
+    return report
