@@ -23,7 +23,7 @@ LOSSLESS = [
     ("llama3", {"mode": "extend", "vocab_size": 450, "supertokens": True}),
     *((family, {"mode": "extend", "vocab_size": 450}) for family in WITH_MERGES),
     *((family, {"mode": "extend", "vocab_size": 390, "keep_size": True}) for family in WITH_MERGES),
-    *((family, {"mode": "prune", "vocab_size": 290}) for family in WITH_MERGES),
+    *((family, {"mode": "prune", "vocab_size": 300}) for family in WITH_MERGES),
 ]
 
 

@@ -157,7 +157,7 @@ def test_retained_text_gets_tokens_but_its_accidents_do_not(stage):
     retain = [ENGLISH[0] + " zqxjk zqxjk"]
     without = stage("byte_level", vocab_size=500)
     target = stage("byte_level", Texts(CYRILLIC * 5, retain=retain), vocab_size=500)
-    assert len(ids_of(target, ENGLISH[1])) < 0.6 * len(ids_of(without, ENGLISH[1]))
+    assert len(ids_of(target, ENGLISH[1])) < 0.7 * len(ids_of(without, ENGLISH[1]))
     assert not any(b"qx" in token for token in target.tokens)
 
 

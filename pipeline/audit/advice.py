@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from tokengraft.pipeline.json_files import Json
 from tokengraft.pipeline.tokenizer.blank import blank_bpe
 from tokengraft.pipeline.tokenizer.extend import EXTENDABLE, extension_base, with_characters
@@ -27,7 +29,8 @@ def try_transplants(source: Vocabulary, texts: Sequence[str]) -> Json:
         return {}
     step = max(1, min(_PIECE_CHARACTERS, sum(map(len, sample)) // 10))
     pieces = [text[start : start + step] for text in sample for start in range(0, len(text), step)]
-    cut = len(pieces) - max(1, len(pieces) // 10)
+    ends = np.cumsum([len(piece) for piece in pieces])
+    cut = int(np.searchsorted(ends, 0.9 * ends[-1]))
     train, held_out = pieces[:cut], pieces[cut:]
     starts = {"replace": blank_bpe(source, choose_pretokenizer(source, "auto"))}
     if source.family in EXTENDABLE:

@@ -91,6 +91,9 @@ class Mixture:
         """How much each voter's text says, as its compressed size, which varies far less by script than bytes do."""
         if len(self.voters) == 1:
             return np.ones(1)
-        samples = ["\n".join(within_budget(texts, _CONTENT_SAMPLE_BYTES)).encode() for texts in self.voters]
+        # Longer samples and repeated documents compress better, so the samples are of one size and have no repeats.
+        distinct = [list(dict.fromkeys(texts)) for texts in self.voters]
+        size = min(_CONTENT_SAMPLE_BYTES, *map(size_in_bytes, distinct))
+        samples = ["\n".join(within_budget(texts, size)).encode() + b"\n" for texts in distinct]
         rates = np.array([len(bz2.compress(sample)) / len(sample) for sample in samples])
         return rates * [size_in_bytes(texts) for texts in self.voters]
