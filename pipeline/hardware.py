@@ -1,16 +1,15 @@
-"""What precision this machine is fast at. Precision is part of cache keys, so this must not import torch."""
+"""What this machine has. Precision is part of cache keys, so this must not import torch."""
 
 import os
 import shutil
 import subprocess
-from pathlib import Path
 from typing import Literal
 
 Precision = Literal["fp32", "bf16"]
 
 
 def choose_precision(device: str) -> Precision:
-    return "bf16" if has_bf16_gpu(device) or (device in ("auto", "cpu") and _has_bf16_cpu()) else "fp32"
+    return "bf16" if has_bf16_gpu(device) else "fp32"
 
 
 def has_bf16_gpu(device: str) -> bool:
@@ -23,9 +22,15 @@ def has_bf16_gpu(device: str) -> bool:
     return major.isdigit() and int(major) >= 8
 
 
-def _has_bf16_cpu() -> bool:
-    try:
-        with Path("/proc/cpuinfo").open() as description:
-            return "avx512_bf16" in description.read(8192)
-    except OSError:
-        return False
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def visible_gpus(device: str) -> list[str]:
+    """As CUDA_VISIBLE_DEVICES would name them; none if `device` rules them out or picks one itself."""
+    if device not in ("auto", "cuda") or not shutil.which("nvidia-smi"):
+        return []
+    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name for name in chosen.split(",") if name not in ("", "-1")]
+    listed = subprocess.run(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True)
+    return listed.stdout.split() if listed.returncode == 0 else []

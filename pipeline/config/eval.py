@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from tokengraft.pipeline.config.section import Count, Section
+from tokengraft.pipeline.config.section import Count, Name, Section
 
 
 class EvalSettings(Section):
@@ -12,3 +12,5 @@ class EvalSettings(Section):
     samples: Annotated[int, Field(ge=0)] = 3
     control: bool = False
     long_context: Annotated[int, Field(ge=64)] | None = None
+    tasks: list[Name] = []
+    task_limit: Count | None = None

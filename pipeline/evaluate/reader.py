@@ -2,10 +2,15 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.checkpoint.models import context_limit
+from tokengraft.pipeline.checkpoint.logits import LogitRule
+from tokengraft.pipeline.checkpoint.models import context_limit, final_hidden, is_masked
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+MASK_STRIDE = 7
+"""A masked model reads each text this many times, with every seventh token hidden: about the share it was trained on."""
 
 
 class Reader:
@@ -27,13 +32,34 @@ class Reader:
         """The cost of each token from `first` on. Text beyond the model's context goes on in a new window."""
         costs = [np.zeros(0)]
         for start in range(first // self.window * self.window, len(ids), self.window):
-            window = torch.from_numpy(np.append(self.vocabulary.start, ids[start : start + self.window]))
-            window = window.to(self.model.device)
-            scored = len(window) - 1 - max(0, first - start)
-            if scored:
-                logits = self.model(input_ids=window[None, :-1], use_cache=False, logits_to_keep=scored).logits
-                losses = torch.nn.functional.cross_entropy(
-                    logits[0, -scored:].float(), window[-scored:], reduction="none"
-                )
-                costs.append(losses.cpu().numpy())
+            window, skipped = ids[start : start + self.window], max(0, first - start)
+            if len(window) > skipped:
+                costs.append(self._window_nats(torch.from_numpy(window).to(self.model.device), skipped).cpu().numpy())
         return np.concatenate(costs)
+
+    def _window_nats(self, ids: Tensor, skipped: int) -> Tensor:
+        read, scored = torch.cat([ids.new_tensor([self.vocabulary.start]), ids[:-1]]), len(ids) - skipped
+        logits = self.model(input_ids=read[None], use_cache=False, logits_to_keep=scored).logits[0, -scored:]
+        return torch.nn.functional.cross_entropy(logits.float(), ids[skipped:].to(logits.device), reduction="none")
+
+
+class MaskedReader(Reader):
+    """Pseudo-likelihood: each token's cost given the text on both sides of it."""
+
+    def __init__(self, model: PreTrainedModel, vocabulary: Vocabulary) -> None:
+        super().__init__(model, vocabulary)
+        self.window -= 2
+
+    def _window_nats(self, ids: Tensor, skipped: int) -> Tensor:
+        vocabulary, head = self.vocabulary, self.model.get_output_embeddings()
+        places = torch.arange(len(ids), device=ids.device)
+        read = torch.cat([ids.new_tensor([vocabulary.start]), ids, ids.new_tensor([vocabulary.end])])
+        read = read.repeat(min(MASK_STRIDE, len(ids)), 1)
+        read[places % MASK_STRIDE, places + 1] = vocabulary.roles["mask"]
+        hidden = final_hidden(self.model, input_ids=read)[places % MASK_STRIDE, places + 1]
+        logits = LogitRule.of(self.model)(hidden[skipped:], head.weight, head.bias)
+        return torch.nn.functional.cross_entropy(logits, ids[skipped:].to(logits.device), reduction="none")
+
+
+def reader_for(model: PreTrainedModel, vocabulary: Vocabulary) -> Reader:
+    return (MaskedReader if is_masked(model) else Reader)(model, vocabulary)

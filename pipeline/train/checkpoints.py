@@ -1,62 +1,97 @@
-"""Checkpoints in accelerate's format, each published by a rename."""
+"""Checkpoints of what is trained and of its optimizer state, each published by a rename.
 
+They hold whole tensors in safetensors files, so a run may resume with another number of processes. A frozen body
+is not in them.
+"""
+
+import logging
+import os
 import shutil
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
-from accelerate import Accelerator
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
+from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.json_files import Json, read_json, write_json
+from tokengraft.pipeline.train.ranks import Ranks, placed_like, whole
 from tokengraft.pipeline.train.resume_point import latest_checkpoint
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
 class History:
     step: int = 0
     losses: list[float] = field(default_factory=list)
+    """Each step's next-token loss, in nats per token."""
+    bits_per_byte: list[float] = field(default_factory=list)
     validation: list[Json] = field(default_factory=list)
 
 
 class Checkpoints:
-    """Holds only the trained parameters: a frozen 8B body is not written at every checkpoint."""
-
-    def __init__(self, folder: Path, accelerator: Accelerator, trained: list[torch.nn.Parameter]) -> None:
-        self.folder, self.accelerator, self.trained = folder, accelerator, trained
-        self.best: dict[str, torch.Tensor] = {}
-        folder.mkdir(parents=True, exist_ok=True)
+    def __init__(self, folder: Path, ranks: Ranks, optimizer: torch.optim.Optimizer) -> None:
+        self.folder, self.ranks, self.optimizer = folder, ranks, optimizer
+        self.trained: list[Tensor] = [part for group in optimizer.param_groups for part in group["params"]]
+        self.best: list[Tensor] = []
 
     def mark_best(self) -> None:
-        self.best = self._weights()
+        # A sharded weight keeps only its own slice, where it is.
+        self.best = [part.detach().clone() if self.ranks.shards else part.detach().to("cpu", copy=True) for part in self.trained]
 
+    @torch.no_grad()
     def restore_best(self) -> None:
-        self._install(self.best)
+        for part, values in zip(self.trained, self.best, strict=True):
+            part.copy_(values)
 
     def save(self, history: History) -> None:
-        draft = self.folder / "draft"
+        tensors = {}
+        for i, part in enumerate(self.trained):
+            for name, values in {"weight": part, "best": self.best[i], **self.optimizer.state.get(part, {})}.items():
+                gathered = whole(values.detach())
+                if self.ranks.is_first:
+                    tensors[f"{i}.{name}"] = gathered.cpu().contiguous()
+        if self.ranks.is_first:
+            self._publish(tensors, history)
+        self.ranks.accelerator.wait_for_everyone()
+
+    def _publish(self, tensors: dict[str, Tensor], history: History) -> None:
+        draft, older = self.folder / "draft", list(self.folder.glob("step-*"))
         shutil.rmtree(draft, ignore_errors=True)
-        self.accelerator.save_state(str(draft))
-        save_file(self._weights(), draft / "trained.safetensors")
-        save_file(self.best, draft / "best.safetensors")
+        draft.mkdir(parents=True)
+        save_file(tensors, draft / "state.safetensors")
         write_json(draft / "history.json", asdict(history))
-        older = list(self.folder.glob("step-*"))
-        draft.rename(self.folder / f"step-{history.step}")
-        for path in older:
+        for path in draft.iterdir():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        destination = self.folder / f"step-{history.step}"
+        shutil.rmtree(destination, ignore_errors=True)  # a damaged one that could not be resumed from
+        draft.rename(destination)
+        for path in set(older) - {destination}:
             shutil.rmtree(path)
 
+    @torch.no_grad()
     def resume(self) -> History:
         if (step := latest_checkpoint(self.folder)) is None:
             return History()
         latest = self.folder / f"step-{step}"
-        self.accelerator.load_state(str(latest))
-        self._install(load_file(latest / "trained.safetensors"))
-        self.best = load_file(latest / "best.safetensors")
-        return History(**read_json(latest / "history.json"))
-
-    def _weights(self) -> dict[str, torch.Tensor]:
-        return {str(i): part.detach().to("cpu", copy=True) for i, part in enumerate(self.trained)}
-
-    def _install(self, weights: dict[str, torch.Tensor]) -> None:
+        try:
+            tensors, history = load_file(latest / "state.safetensors"), History(**read_json(latest / "history.json"))
+        except (SafetensorError, OSError, InputError):
+            history = History()
+        if history.step != step:
+            log.warning("The checkpoint of step %d is damaged, so training starts again.", step)
+            return History()
         for i, part in enumerate(self.trained):
-            part.data.copy_(weights[str(i)])
+            part.copy_(placed_like(tensors[f"{i}.weight"], part))
+            best = tensors[f"{i}.best"].clone()
+            self.best.append(placed_like(best, part) if self.ranks.shards else best)
+            if f"{i}.step" in tensors:
+                moments = {name: placed_like(tensors[f"{i}.{name}"].clone(), part) for name in ("exp_avg", "exp_avg_sq")}
+                # A fused optimizer counts its steps on the device.
+                counter = tensors[f"{i}.step"].to(part.device if self.optimizer.defaults["fused"] else "cpu", copy=True)
+                self.optimizer.state[part] = moments | {"step": counter}
+        return history

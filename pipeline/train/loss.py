@@ -6,34 +6,32 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from tokengraft.pipeline.checkpoint.logits import LogitRule
-
 LOGITS_PER_CHUNK = 1 << 24
+
+Teaching = Callable[[slice], Tensor]
+"""A teacher's probabilities at some of the positions, made only when asked for."""
 
 
 def next_token_loss(
     hidden: Tensor,
     labels: Tensor,
-    head: Tensor,
-    bias: Tensor | None,
-    rule: LogitRule,
-    teacher: Callable[[slice], Tensor] | None = None,
-    teacher_weight: float = 0.0,
+    logits_of: Callable[[Tensor], Tensor],
+    vocabulary_size: int,
+    teaching: Teaching | None = None,
 ) -> Tensor:
-    """Mean cross-entropy over flattened positions; with a teacher, mixed with KL(teacher ‖ student)."""
+    """The summed cross-entropy, and the summed KL(teacher ‖ student), which is zero with no teacher."""
 
     def summed(positions: slice, states: Tensor) -> Tensor:
-        log_probabilities = rule(states, head, bias).log_softmax(-1)
-        loss = torch.nn.functional.nll_loss(log_probabilities, labels[positions], reduction="sum")
-        if teacher is None:
-            return loss
-        wanted = teacher(positions)
+        log_probabilities = logits_of(states).log_softmax(-1)
+        nats = torch.nn.functional.nll_loss(log_probabilities, labels[positions], reduction="sum")
+        if teaching is None:
+            return torch.stack([nats, torch.zeros_like(nats)])
+        wanted = teaching(positions)
         divergence = torch.nn.functional.kl_div(log_probabilities[:, : wanted.shape[1]], wanted, reduction="sum")
-        return (1 - teacher_weight) * loss + teacher_weight * divergence
+        return torch.stack([nats, divergence])
 
-    size = max(1, LOGITS_PER_CHUNK // len(head))
+    size = max(1, LOGITS_PER_CHUNK // vocabulary_size)
     if size >= len(hidden):
-        return summed(slice(None), hidden) / len(hidden)
+        return summed(slice(None), hidden)
     chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
-    losses = [checkpoint(summed, chunk, hidden[chunk], use_reentrant=False) for chunk in chunks]
-    return torch.stack(losses).sum() / len(hidden)
+    return torch.stack([checkpoint(summed, chunk, hidden[chunk], use_reentrant=False) for chunk in chunks]).sum(0)

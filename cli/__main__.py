@@ -1,0 +1,5 @@
+"""`python -m tokengraft.cli`."""
+
+from tokengraft.cli.main import main
+
+main()

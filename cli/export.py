@@ -1,0 +1,31 @@
+"""`export`."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokengraft.cli.options import OUTPUTS, AsJson, Outputs, RunName
+from tokengraft.cli.summary import short
+from tokengraft.cli.terminal import print_json, say
+from tokengraft.tasks.exporting import export_run
+from tokengraft.tasks.runs import Run
+from tokengraft.tasks.store import Store
+
+
+def export(
+    name: RunName,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    format_name: Annotated[str, typer.Option("--format", metavar="hf|gguf", help="What to write.")] = "hf",
+    sibling: Annotated[
+        str | None, typer.Option(metavar="M", help="Export this fine-tune of the source, with the run's vocabulary.")
+    ] = None,
+    outputs: Outputs = OUTPUTS,
+    as_json: AsJson = False,
+) -> None:
+    """Write a run's model to a self-contained folder, with a model card."""
+    with redirect_stdout(sys.stderr):
+        result = export_run(Run(Store(outputs), name), folder, format_name, sibling)
+    print_json(result) if as_json else say(f"Wrote {short(result['folder'])}.")

@@ -1,0 +1,45 @@
+"""The `tokengraft` command."""
+
+import os
+import sys
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from tokengraft.cli import export, gc, inspect, run, status
+from tokengraft.cli.errors import with_exit_statuses
+from tokengraft.pipeline.quiet import quiet_libraries
+
+app = typer.Typer(
+    help="Give a pretrained language model a new tokenizer, and keep what it knows.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+for command in (run.run, status.status, run.rerun, inspect.inspect, export.export, gc.gc):
+    app.command()(with_exit_statuses(command))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(metadata.version("tokengraft"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    quiet_libraries()
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="tokengraft")
+    except BrokenPipeError:  # as in `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,31 @@
+"""The options that commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokengraft.pipeline.errors import InputError
+from tokengraft.tasks.runs import run_names
+from tokengraft.tasks.step import STAGES
+from tokengraft.tasks.store import Store
+from tokengraft.tasks.sweeps import sweep_names
+
+OUTPUTS = Path("outputs")
+
+
+def complete_name(ctx: typer.Context, incomplete: str) -> list[str]:
+    try:
+        store = Store(Path(ctx.params.get("outputs") or OUTPUTS))
+    except InputError:
+        return []
+    return [name for name in run_names(store) + sweep_names(store) if name.startswith(incomplete)]
+
+
+def complete_stage(incomplete: str) -> list[str]:
+    return [stage for stage in STAGES if stage.startswith(incomplete)]
+
+
+Outputs = Annotated[Path, typer.Option("--outputs", metavar="DIR", help="Where runs and artifacts are kept.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+RunName = Annotated[str, typer.Argument(metavar="NAME", help="A run's name.", autocompletion=complete_name)]

@@ -1,0 +1,98 @@
+"""`run` and `rerun`."""
+
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tokengraft.cli.errors import BAD_INPUT, FAILED
+from tokengraft.cli.options import OUTPUTS, AsJson, Outputs, RunName, complete_stage
+from tokengraft.cli.progress import Display
+from tokengraft.cli.summary import print_summary
+from tokengraft.cli.terminal import print_json, warn
+from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.workflow_file import parse_yaml
+from tokengraft.tasks import api
+from tokengraft.tasks.commission import Commission
+from tokengraft.tasks.request import read_request
+from tokengraft.tasks.states import failures_in
+from tokengraft.tasks.store import Store
+
+Until = Annotated[str | None, typer.Option(metavar="STAGE", help="Stop after this stage.", autocompletion=complete_stage)]
+Force = Annotated[
+    list[str] | None,
+    typer.Option(metavar="STAGE", help="Build this stage again even if it is cached.", autocompletion=complete_stage),
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would run and why, and change nothing.")]
+Workers = Annotated[int, typer.Option(metavar="N", help="Steps to run at once; they share the cores and GPUs.")]
+Scheduler = Annotated[str | None, typer.Option(metavar="URL", help="A central luigid, to share work among machines.")]
+
+
+def run(
+    workflow: Annotated[str | None, typer.Argument(help="A workflow file, or the name of a shipped recipe.")] = None,
+    model: Annotated[str | None, typer.Option(metavar="M", help="A Hub id or a folder.")] = None,
+    language: Annotated[str | None, typer.Option(metavar="L", help="A language code, or a label for a domain.")] = None,
+    corpus: Annotated[list[str] | None, typer.Option(metavar="PATH", help="A file, folder or glob; repeatable.")] = None,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any dotted workflow key; repeatable.")
+    ] = None,
+    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="The run's name.")] = None,
+    until: Until = None,
+    force: Force = None,
+    dry_run: DryRun = False,
+    workers: Workers = 1,
+    scheduler: Scheduler = None,
+    outputs: Outputs = OUTPUTS,
+    as_json: AsJson = False,
+) -> None:
+    """Run a workflow. Stages that are cached are not run again."""
+    flags = {"model": model, "language": language, "corpus.train": corpus or None}
+    overrides = dict(map(_parse_setting, settings or [])) | {key: v for key, v in flags.items() if v is not None}
+    request, store = read_request(workflow, overrides, name), Store(outputs)
+    commission = Commission(until, workers, scheduler, Display(request.name, workers))
+    _conduct(lambda: api.start(store, request, commission, force or [], dry_run), store, until, dry_run, as_json)
+
+
+def rerun(
+    name: RunName,
+    until: Until = None,
+    force: Force = None,
+    dry_run: DryRun = False,
+    workers: Workers = 1,
+    scheduler: Scheduler = None,
+    outputs: Outputs = OUTPUTS,
+    as_json: AsJson = False,
+) -> None:
+    """Redo what failed, is missing or is stale in a stored run."""
+    store, commission = Store(outputs), Commission(until, workers, scheduler, Display(name, workers))
+    _conduct(lambda: api.rerun(store, name, commission, force or [], dry_run), store, until, dry_run, as_json)
+
+
+def _parse_setting(setting: str) -> tuple[str, object]:
+    key, equals, value = setting.partition("=")
+    if not equals or not key.strip():
+        raise InputError(f"--set {setting} is not KEY=VALUE; write it like --set train.tokens=100000.")
+    return key.strip(), parse_yaml(value, f"The value of --set {key}")
+
+
+def _conduct(work: Callable[[], Json], store: Store, until: str | None, dry_run: bool, as_json: bool) -> None:
+    with redirect_stdout(sys.stderr):  # whatever a library prints must not end up in the JSON
+        result = work()
+    if as_json:
+        print_json(result)
+    else:
+        print_summary(result)
+    if dry_run or not (failures := failures_in(result, until)):
+        return
+    for run_name, stage, failure in failures:
+        if failure["bad_input"]:
+            warn(f"Error{f' in {run_name}' if 'runs' in result else ''}: {failure['error']}")
+        else:
+            log = Path(store.runs / run_name / "logs" / f"{stage}.log")
+            warn(f"Error: stage {stage} of {run_name} failed. {failure['error']}")
+            warn(f"Its log is {log}. `tokengraft rerun {result['name']}` goes on from there.")
+    raise typer.Exit(BAD_INPUT if "runs" not in result and failures[0][2]["bad_input"] else FAILED)

@@ -1,0 +1,36 @@
+"""Where a target token's rows came from."""
+
+import numpy as np
+
+from tokengraft.pipeline.align.links import Links
+from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.vocab.shared import match_shared
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+_MOST_LINKS = 8
+
+
+def explain_tokens(
+    text: str, source: Vocabulary, target: Vocabulary, signals: dict[str, Links], weights: dict[str, Links]
+) -> list[Json]:
+    """For the token that `text` spells or names, or else for each token that it splits into."""
+    whole = target.index.get(text.encode(errors="surrogateescape"), target.tokenizer.token_to_id(text.encode(errors="replace").decode()))
+    ids = [whole] if whole is not None else target.split(text.encode(errors="surrogateescape"))
+    shared = match_shared(source, target)
+
+    def strongest(links: Links, i: int) -> list[Json]:
+        sources, values = links.row(i)
+        order = np.argsort(-np.abs(values), kind="stable")[:_MOST_LINKS]
+        return [{"token": source.label(sources[j]), "id": int(sources[j]), "value": round(float(values[j]), 4)} for j in order]
+
+    return [
+        {
+            "token": target.label(i),
+            "id": i,
+            "shared": bool(shared[i] >= 0),
+            "pieces": [source.label(piece) for piece in signals["pieces"].row(i)[0]],
+            **{name: strongest(links, i) for name, links in signals.items() if name != "pieces"},
+            "weights": {side: strongest(links, i) for side, links in weights.items()},
+        }
+        for i in ids
+    ]

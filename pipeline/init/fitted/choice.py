@@ -1,0 +1,63 @@
+"""Fitting a few weights to maximize the likelihood of the true next tokens, without a softmax at every step.
+
+Each true token is set against rivals drawn from the current head. With the draw's own logits as an offset, the
+conditional logit over those few is a consistent stand-in for the full softmax (McFadden, 1978), and it is convex.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tokengraft.pipeline.init.fitted.probe import LOGITS_PER_BLOCK, States
+
+_RIVALS = 23
+_FLATTENING = 0.8
+_STATES_PER_GATHER = 32
+_NEWTON_STEPS = 8
+_PRIOR_STRENGTH = 3.0
+
+
+@dataclass(frozen=True)
+class Choices:
+    tokens: Tensor
+    """States × (the true token, then its rivals)."""
+    offsets: Tensor
+
+    def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        blocks = zip(hidden.split(_STATES_PER_GATHER), self.tokens.split(_STATES_PER_GATHER), strict=True)
+        return torch.cat([(torch.embedding(rows, tokens) @ states[:, :, None])[..., 0] for states, tokens in blocks])
+
+
+def draw_choices(states: States, head: Tensor, level: Tensor, generator: torch.Generator) -> Choices:
+    size, tokens, offsets = max(1, LOGITS_PER_BLOCK // len(head)), [], []
+    for centred, along, labels in zip(*(part.split(size) for part in (states.centred, states.along, states.labels)), strict=True):
+        logits = (centred @ head.T).addr_(along, level).mul_(_FLATTENING)
+        cumulative = logits.softmax(-1).cumsum_(-1)
+        draws = torch.rand(len(labels), _RIVALS, generator=generator).to(head.device) * cumulative[:, -1:]
+        tokens.append(torch.cat([labels[:, None], torch.searchsorted(cumulative, draws).clamp_(max=len(head) - 1)], 1))
+        offsets.append(-logits.gather(1, tokens[-1]))
+    return Choices(torch.cat(tokens), torch.cat(offsets))
+
+
+def fit_weights(terms: Tensor, offsets: Tensor, prior: Tensor) -> Tensor:
+    """The weights, near `prior` where evidence is thin, for logits of `terms @ weights + offsets`."""
+    terms = terms - terms.mean(1, keepdim=True)
+
+    def loss(weights: Tensor) -> Tensor:
+        penalty = _PRIOR_STRENGTH / 2 * (weights - prior).square().sum()
+        return penalty - (terms @ weights + offsets).log_softmax(-1)[:, 0].sum()
+
+    weights, identity = prior, torch.eye(len(prior), dtype=torch.float64)
+    for _ in range(_NEWTON_STEPS):
+        chances = (terms @ weights + offsets).softmax(-1)
+        surprises = terms - chances[:, None] @ terms
+        gradient = _PRIOR_STRENGTH * (weights - prior) - surprises[:, 0].sum(0)
+        spread = surprises.mul_(chances.sqrt()[..., None]).flatten(0, 1)
+        hessian = (spread.T @ spread).cpu().double() + _PRIOR_STRENGTH * identity
+        step, before = torch.linalg.solve(hessian, gradient.cpu().double()).to(weights), loss(weights)
+        size = next((size for size in (1, 0.5, 0.25, 0.1, 0.01) if loss(weights - size * step) < before), 0)
+        weights = weights - size * step
+        if not size or float(step @ gradient) < 0.1:
+            break
+    return weights

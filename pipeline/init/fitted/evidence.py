@@ -1,0 +1,100 @@
+"""What `fitted` learns from text alone, and the held-out windows on which it weighs that evidence."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse as sp
+from torch import Tensor
+
+from tokengraft.pipeline.init.graft import Graft
+from tokengraft.pipeline.statistics.boundaries import shared_ends
+from tokengraft.pipeline.statistics.pairs import context_vectors, count_following, count_pairs
+from tokengraft.pipeline.train.examples import with_repeated_span
+
+_ALIGNED_TOKENS = 600_000
+_MOST_HELD_OUT = 0.2
+_CHARACTERS_HELD_PER_TOKEN = 6
+_REPEAT_EVERY = 2
+
+
+@dataclass(frozen=True)
+class Evidence:
+    counts: np.ndarray
+    """Of each target token."""
+    rates: np.ndarray
+    """Each target token's smoothed frequency in the mixture of corpus and retained text."""
+    retained: np.ndarray
+    """For each target token, the share of that frequency which is retained text."""
+    following: sp.csr_array
+    follows: Tensor
+    precedes: Tensor
+    starts: sp.csr_array
+    """Target × source: how often both tokens begin at the same byte."""
+    source_counts: np.ndarray
+    """In the text that `starts` was counted on."""
+    windows: np.ndarray
+    """Of text that none of the above has seen."""
+
+
+def gather_evidence(graft: Graft, windows: int, length: int) -> Evidence:
+    texts, target, size = graft.texts, graft.target, len(graft.target)
+    share = graft.workflow.corpus.retain_share if texts.retain else 0.0
+    retained_windows = round(windows * share)
+    counted, held = _hold_out(texts.train, texts.validation, (windows - retained_windows) * length)
+    retain, retain_held = _hold_out(texts.retain if share else [], texts.retain_validation, retained_windows * length)
+
+    documents = [target.encode(part) for part in (counted, retain)]
+    streams = [_joined(part, target.end) for part in documents]
+    counts = [np.bincount(stream, minlength=size) for stream in streams]
+    rates = [weight * part / max(1, part.sum()) for weight, part in zip((1 - share, share), counts, strict=True)]
+    mixed = rates[0] + rates[1] + 0.5 / (counts[0].sum() + size)
+
+    rng = np.random.default_rng(graft.workflow.seed)
+    cut = [_cut(target.stream(part), n, length) for part, n in ((held, windows - retained_windows), (retain_held, retained_windows))]
+    probe = rng.permutation(np.concatenate(cut))
+    probe[::_REPEAT_EVERY] = [with_repeated_span(window, rng) for window in probe[::_REPEAT_EVERY]]
+    return Evidence(
+        counts[0] + counts[1],
+        mixed / mixed.sum(),
+        rates[1] / mixed,
+        count_following(streams, size),
+        *context_vectors(streams, size),
+        *_count_starts(graft, [(counted, documents[0]), (retain, documents[1])]),
+        probe,
+    )
+
+
+def _hold_out(train: Sequence[str], validation: Sequence[str], tokens: int) -> tuple[Sequence[str], list[str]]:
+    """Where the validation text is too short to fit on, some training documents join it."""
+    lacking = tokens * _CHARACTERS_HELD_PER_TOKEN - sum(map(len, validation))
+    ends = np.cumsum([len(text) for text in train])
+    moved = int(np.searchsorted(ends, min(lacking, _MOST_HELD_OUT * ends[-1]))) if len(train) else 0
+    return train[moved:], [*validation, *train[:moved]]
+
+
+def _joined(documents: list[np.ndarray], end: int) -> np.ndarray:
+    separator = np.array([end])
+    return np.concatenate([separator, *(part for ids in documents for part in (ids, separator))])
+
+
+def _cut(stream: np.ndarray, most: int, length: int) -> np.ndarray:
+    """Evenly spread windows that do not overlap; a text shorter than one is repeated."""
+    count = min(most, max(len(stream) // length, min(1, len(stream))))
+    starts = np.arange(count) * (len(stream) // max(1, count))
+    return stream[(starts[:, None] + np.arange(length)) % max(1, len(stream))]
+
+
+def _count_starts(graft: Graft, parts: list[tuple[Sequence[str], list[np.ndarray]]]) -> tuple[sp.csr_array, np.ndarray]:
+    ours, theirs, every = ([np.zeros(0, np.int64)] for _ in range(3))
+    for texts, documents in parts:
+        stride = max(1, sum(map(len, documents)) // _ALIGNED_TOKENS)
+        for target_ids, source_ids in zip(documents[::stride], graft.source.encode(texts[::stride]), strict=True):
+            i, j = shared_ends(graft.target, target_ids, graft.source, source_ids)
+            # A tokenizer that drops or adds bytes would shift every boundary.
+            if abs(graft.target.lengths[target_ids].sum() - graft.source.lengths[source_ids].sum()) <= 1:
+                ours.append(target_ids[i[:-1] + 1])
+                theirs.append(source_ids[j[:-1] + 1])
+                every.append(source_ids)
+    source_counts = np.bincount(np.concatenate(every), minlength=len(graft.source))
+    return count_pairs(np.concatenate(ours), np.concatenate(theirs), graft.shape), source_counts

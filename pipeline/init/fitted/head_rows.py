@@ -1,0 +1,131 @@
+"""The head: a blend of signals and a level for each token, with weights fitted to the held-out states."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse as sp
+import torch
+from torch import Tensor
+
+from tokengraft.pipeline.align.links import Links
+from tokengraft.pipeline.init.fitted.bigram_signals import bigram_signals
+from tokengraft.pipeline.init.fitted.calibration import calibrated_levels
+from tokengraft.pipeline.init.fitted.choice import draw_choices, fit_weights
+from tokengraft.pipeline.init.fitted.probe import States
+from tokengraft.pipeline.init.fitted.signals import Side, Signal
+from tokengraft.pipeline.json_files import Json
+
+_GROUPS = ("shared", "new", "shared, per log frequency", "new, per log frequency", "retained")
+# Where the fit starts, and stays if there is too little text: the weight for shared tokens, and for new ones.
+_PRIOR = {
+    "first piece": (0.4, 0.3),
+    "all pieces": (0.0, 0.2),
+    "same start": (0.4, 0.1),
+    "contexts": (0.2, 0.6),
+    "donor": (0.0, 0.3),
+    "calibrated": (1.0, 1.0),
+}
+_STATES_PER_DIMENSION_FOR_BIGRAMS = 2
+
+
+@dataclass(frozen=True)
+class Head:
+    rows: Tensor
+    bias: Tensor | None
+    links: Links
+    report: Json
+
+
+class HeadFitter:
+    def __init__(self, side: Side, free: np.ndarray) -> None:
+        """Tokens that are not `free` keep their source rows exactly."""
+        graft, evidence = side.graft, side.evidence
+        self.side, self.free = side, torch.from_numpy(free).to(side.device)
+        first = side.pieces_weighted(first=1)
+        self.signals = {
+            "first piece": side.mixture(first),
+            "all pieces": side.mixture(side.pieces),
+            # A token that the source spelled as the start of a longer one must now stand for that one too.
+            "same start": side.mixture(Links.from_matrix(evidence.starts + first.matrix()), copy_shared=False),
+            "contexts": side.contexts(),
+        } | side.donor() | side.linked()
+        bias = graft.mix(first).rows.bias
+        self.own_bias = None if bias is None else bias.to(side.device)
+        self.rates = self._tensor(evidence.rates)
+        # Of the times that its first piece occurred, how often a token now takes its place.
+        pieces_seen = first.normalized().matrix() @ evidence.source_counts
+        self.inherited = self._tensor(np.log((evidence.starts.sum(1) + 1) / (pieces_seen + 1)))
+        new, frequency = self._tensor(~graft.copied), self._tensor(np.log1p(evidence.counts))
+        frequency = (frequency - frequency @ self.rates) / 2
+        groups = [1 - new, new, (1 - new) * frequency, new * frequency, self._tensor(evidence.retained)]
+        self.groups = torch.stack(groups, 1) * self.free[:, None]
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=self.side.device)
+
+    def fit(self, states: States, table: Tensor | None, rounds: int) -> Head:
+        """Given the input rows `table`, with the signals that depend on them and on the states."""
+        signals = dict(self.signals)
+        if table is not None:
+            signals["input row"] = self.side.carried_over(table)
+            if len(states.labels) > _STATES_PER_DIMENSION_FOR_BIGRAMS * states.hidden.shape[1]:
+                signals |= bigram_signals(self.side.evidence, states)
+        return self.fit_signals(states, signals, rounds)
+
+    def fit_signals(self, states: States, signals: dict[str, Signal], rounds: int, fixed: Tensor | None = None) -> Head:
+        """With `fixed` rows and no signals, only the levels are fitted."""
+        own, generator = self.side.own, torch.Generator().manual_seed(self.side.graft.workflow.seed)
+        own_level = own @ states.mean + (0 if self.own_bias is None else self.own_bias * states.rule.scale)
+        # Only differences between logits count, so free tokens are measured from those that are not.
+        typical = float(own_level.logsumexp(0)) if not self.free.all() else 0.0
+        base = torch.where(self.free[:, None], self.side.centre, own) if fixed is None else fixed
+        base_level = torch.where(self.free, typical, own_level)
+        names = [*signals, "calibrated", "frequency", "first piece's level", "inherited share", "variance", "constant"]
+        weights = own.new_zeros(len(_GROUPS), len(names))
+        weights[:2] = own.new_tensor([_PRIOR.get(name, (0.0, 0.0)) for name in names]).T
+        head = _blend(base, signals, self.groups @ weights)
+        level = torch.where(self.free, typical + self.rates.log(), own_level)
+        covariance = torch.cov(states.centred.T, correction=0)
+        for number in range(rounds):
+            calibrated = calibrated_levels(states, head, level, self.rates, self.free)
+            choices = draw_choices(states, head, level if number else calibrated, generator)
+            offsets = head - self.side.centre
+            hints = [self.rates.log(), own_level, self.inherited, ((offsets @ covariance) * offsets).sum(1) / 2]
+            hints = [hint - hint @ self.rates for hint in hints]
+            levels = torch.stack([calibrated - typical, *hints, torch.ones_like(level)], 1)
+            terms = [choices.logits(states.centred, signal())[..., None] for signal in signals.values()]
+            terms.append(levels[choices.tokens] * states.along[:, None, None])
+            grouped = (self.groups[choices.tokens][..., None] * torch.cat(terms, 2)[:, :, None]).flatten(2)
+            known = choices.logits(states.centred, base) + base_level[choices.tokens] * states.along[:, None]
+            weights = fit_weights(grouped, choices.offsets + known, weights.flatten()).view_as(weights)
+            by_token = self.groups @ weights
+            head, level = _blend(base, signals, by_token), base_level + (by_token[:, len(signals) :] * levels).sum(1)
+        return self._finish(states, head, level, signals, weights, names)
+
+    def _finish(
+        self, states: States, head: Tensor, level: Tensor, signals: dict[str, Signal], weights: Tensor, names: list[str]
+    ) -> Head:
+        rows, bias = states.as_stored(head, level)
+        rows = torch.where(self.free[:, None], rows, self.side.own)
+        if bias is not None and self.own_bias is not None:
+            bias = torch.where(self.free, bias, self.own_bias)
+        by_token = (self.groups @ weights).cpu().numpy()
+        first = self.signals["first piece"].links
+        assert first is not None
+        mixed = sp.diags_array((~self.free).cpu().numpy().astype(np.float32)) @ first.matrix()
+        for i, signal in enumerate(signals.values()):
+            if signal.links is not None:
+                mixed += sp.diags_array(by_token[:, i]) @ signal.links.matrix()
+        report = {
+            group: {name: round(weight, 2) for name, weight in zip(names, row, strict=True)}
+            for group, row, used in zip(_GROUPS, weights.tolist(), self.groups.any(0), strict=True)
+            if used
+        }
+        return Head(rows, bias, Links.from_matrix(mixed), report)
+
+
+def _blend(base: Tensor, signals: dict[str, Signal], weights: Tensor) -> Tensor:
+    rows = base.clone()
+    for i, signal in enumerate(signals.values()):
+        rows.addcmul_(weights[:, i, None], signal())
+    return rows

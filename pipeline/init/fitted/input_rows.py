@@ -1,0 +1,66 @@
+"""The input rows: each signal alone and a few blends, raced on held-out text by forward passes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokengraft.pipeline.align.links import Links
+from tokengraft.pipeline.init.fitted.head_rows import HeadFitter
+from tokengraft.pipeline.init.fitted.probe import Probe, States
+from tokengraft.pipeline.init.fitted.signals import Side
+from tokengraft.pipeline.json_files import Json
+
+Blend = dict[str, float]
+
+_BLENDS: list[Blend] = [{"pieces": 0.9, "contexts": 0.6}, {"pieces": 0.8, "contexts": 1.1}, {"pieces": 0.4, "contexts": 0.9}]
+# Each heat reads this share of the held-out windows, and keeps this many blends.
+_HEATS = ((1 / 12, 2), (1 / 4, 1))
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: Tensor
+    states: States
+    """On all the held-out windows."""
+    links: Links
+    report: Json
+
+
+def fit_table(side: Side, probe: Probe, fitter: HeadFitter) -> Table:
+    """Shared tokens keep their rows."""
+    signals = {"pieces": side.mixture(side.pieces_weighted(first=0.25, last=0.4, each=0.35)), "contexts": side.contexts()}
+    others = side.donor() | side.linked()
+    signals |= others
+    copied, windows = torch.from_numpy(side.graft.copied).to(side.device), side.evidence.windows
+    blends = [{name: 1.0} for name in signals] + _BLENDS
+    blends += [{"pieces": 0.5, "contexts": weight, name: 0.7} for name in others for weight in (0.0, 0.6)]
+
+    def rows(blend: Blend) -> Tensor:
+        blended = side.centre + sum(weight * signals[name]() for name, weight in blend.items())
+        return torch.where(copied[:, None], side.own, blended)
+
+    racing = list(range(1 if copied.all() else len(blends)))
+    states: dict[int, States] = {}
+    read, losses = 0, {}
+
+    def read_on(i: int, end: int, activity: str) -> None:
+        if end > read:
+            more = probe.states(rows(blends[i]), windows[read:end], activity)
+            states[i] = states[i] + more if i in states else more
+
+    for share, kept in _HEATS:
+        if len(racing) > kept:
+            end = max(1, round(share * len(windows)))
+            for i in racing:
+                read_on(i, end, "trying input rows")
+                head = fitter.fit(states[i], None, rounds=1)
+                losses[i] = states[i].loss(head.rows, head.bias)
+            racing, read = sorted(racing, key=losses.__getitem__)[:kept], end
+    best = racing[0]
+    read_on(best, len(windows), "reading held-out text")
+    shares = np.where(side.graft.copied, 0.0, 1.0)
+    mixed = [(blends[best].get(name, 0.0) * shares + (name == "pieces") * (1 - shares), signal.links) for name, signal in signals.items()]
+    matrix = sum(links.with_values(links.values * scale[links.targets]).matrix() for scale, links in mixed if links)
+    return Table(rows(blends[best]), states[best], Links.from_matrix(matrix), blends[best])

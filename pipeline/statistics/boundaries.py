@@ -1,0 +1,20 @@
+"""Where two tokenizations of one text agree on a boundary."""
+
+import numpy as np
+
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+
+def shared_ends(
+    target: Vocabulary, target_ids: np.ndarray, source: Vocabulary, source_ids: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The places of the target tokens and of the source tokens that end at the same byte.
+
+    Bytes are counted back from the end, since some tokenizers put a space in front.
+    """
+    remaining = [
+        (lengths := vocabulary.lengths[ids]).sum() - lengths.cumsum()
+        for vocabulary, ids in ((target, target_ids), (source, source_ids))
+    ]
+    _, ours, theirs = np.intersect1d(remaining[0], remaining[1], return_indices=True)
+    return ours[::-1].copy(), theirs[::-1].copy()

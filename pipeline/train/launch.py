@@ -1,0 +1,66 @@
+"""Training in this process, or in one process per device under torchrun."""
+
+import logging
+import os
+import subprocess
+import sys
+from contextlib import suppress
+
+from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.hardware import usable_cores
+from tokengraft.pipeline.json_files import Json, read_json
+from tokengraft.pipeline.lifeline import PARENT_VARIABLE
+from tokengraft.pipeline.progress import listener
+from tokengraft.pipeline.train.course import Course
+
+log = logging.getLogger(__name__)
+
+OUTCOME = "outcome.json"
+PROGRESS = "progress.json"
+_POLL_SECONDS = 0.5
+
+
+def run_course(course: Course) -> Json:
+    """Under a cluster's launcher this process is already one of the ranks."""
+    if course.workflow.train.processes == 1 or "TORCHELASTIC_RUN_ID" in os.environ or "LOCAL_RANK" in os.environ:
+        from tokengraft.pipeline.train.loop import train
+
+        return train(course)
+    folder = course.checkpoints
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / OUTCOME).unlink(missing_ok=True)
+    (folder / "course.json").write_text(course.model_dump_json(), "utf-8")
+    status = _torchrun(course)
+    log.info("torchrun's output:\n%s", (folder / "torchrun.log").read_text("utf-8", "replace"))
+    outcome = read_json(folder / OUTCOME)
+    for note in outcome.get("notes", []):
+        log.warning("%s", note)
+    if "report" in outcome and not status:
+        return outcome["report"]
+    error = InputError if outcome.get("bad_input") else ChildProcessError
+    raise error(outcome.get("error", f"A training process died (status {status}), perhaps for lack of memory."))
+
+
+def _torchrun(course: Course) -> int:
+    processes, folder = course.workflow.train.processes, course.checkpoints
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command += [f"--nproc-per-node={processes}", "-m", "tokengraft.pipeline.train.rank", str(folder / "course.json")]
+    defaults = {"OMP_NUM_THREADS": str(max(1, usable_cores() // processes))}
+    if sys.platform == "linux":  # the ranks are on one machine, whose host name may not resolve
+        defaults["GLOO_SOCKET_IFNAME"] = "lo"
+    environment = defaults | os.environ | {PARENT_VARIABLE: str(os.getpid())}
+    with (
+        (folder / "torchrun.log").open("w") as output,
+        subprocess.Popen(command, env=environment, stdout=output, stderr=subprocess.STDOUT) as launcher,
+    ):
+        try:
+            while launcher.poll() is None:
+                with suppress(subprocess.TimeoutExpired):
+                    launcher.wait(_POLL_SECONDS)
+                if progress := read_json(folder / PROGRESS):
+                    listener.get()(progress["activity"], progress["done"], progress["total"])
+        except KeyboardInterrupt:
+            launcher.terminate()  # the ranks save a checkpoint first
+            launcher.wait()
+            raise
+    return launcher.returncode

@@ -1,0 +1,78 @@
+"""Training in one process or many: who holds what, and how they agree."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers import PreTrainedModel
+
+from tokengraft.pipeline.config.workflow import Workflow
+from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.runtime import Runtime
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Every rank must call this together."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def placed_like(values: Tensor, like: Tensor) -> Tensor:
+    if isinstance(like, DTensor):
+        return distribute_tensor(values.to(like.device), like.device_mesh, like.placements, src_data_rank=None)
+    return values.to(like.device)
+
+
+class Ranks:
+    def __init__(self, workflow: Workflow, tracker_folder: str) -> None:
+        runtime = Runtime.choose(workflow.device, workflow.precision)
+        if runtime.device.type == "cuda" and int(os.environ.get("LOCAL_RANK", "0")) >= torch.cuda.device_count():
+            raise InputError(f"There are more processes than the {torch.cuda.device_count()} GPUs; lower train.processes.")
+        AcceleratorState._reset_state(reset_partial_state=True)  # a singleton, which remembers the last device
+        # Without cpu=True, CPU ranks would each train alone.
+        self.accelerator = Accelerator(
+            cpu=runtime.device.type == "cpu",
+            mixed_precision="no",
+            device_placement=False,
+            log_with=workflow.train.tracker,
+            project_dir=tracker_folder if workflow.train.tracker else None,
+        )
+        self.count, self.index = self.accelerator.num_processes, self.accelerator.process_index
+        is_spread = self.count > 1 and runtime.device.type == "cuda"
+        self.runtime = Runtime(self.accelerator.device, runtime.dtype) if is_spread else runtime
+        self.shards = self.count > 1 and workflow.train.strategy == "fsdp"
+
+    @property
+    def is_first(self) -> bool:
+        return self.index == 0
+
+    def shard(self, model: PreTrainedModel) -> None:
+        """Under FSDP each rank keeps a slice of every block. Rows and norms stay whole."""
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        mesh = init_device_mesh(self.runtime.device.type, (self.count,))
+        policy = MixedPrecisionPolicy(param_dtype=self.runtime.dtype, reduce_dtype=torch.float32)
+        for block in [module for module in model.modules() if type(module).__name__ in model._no_split_modules]:
+            fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+
+    def replicate(self, student: nn.Module) -> nn.Module:
+        if self.count == 1 or self.shards:
+            return student
+        devices = [self.runtime.device] if self.runtime.device.type == "cuda" else None
+        # A mixture of experts leaves some weights unused in a step.
+        return nn.parallel.DistributedDataParallel(student, devices, broadcast_buffers=False, find_unused_parameters=True)
+
+    def average_unsharded_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
+        """DDP and FSDP average the others themselves."""
+        for part in parameters if self.shards else ():
+            if not isinstance(part, DTensor):
+                part.grad = self.accelerator.reduce(torch.zeros_like(part) if part.grad is None else part.grad, "mean")
+
+    def sum(self, *values: float) -> list[float]:
+        if self.count == 1:
+            return list(values)
+        return self.accelerator.reduce(torch.tensor(values, dtype=torch.float64, device=self.runtime.device), "sum").tolist()

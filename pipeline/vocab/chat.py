@@ -1,0 +1,64 @@
+"""Conversations as token ids, through the tokenizer's chat template."""
+
+import re
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tokengraft.pipeline.corpus.texts import Conversation
+from tokengraft.pipeline.errors import InputError, first_line
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+# Noncharacters, which no template holds, stand in for a marker's spelling inside a message.
+_ESCAPE = "\ufdd0"
+
+
+class ChatEncoder:
+    """The template's markers become special tokens. A marker spelled inside a message stays text."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self.markers = {vocabulary.names[i]: int(i) for i in np.flatnonzero(vocabulary.special)}
+        self.pattern = re.compile(f"({'|'.join(map(re.escape, sorted(self.markers, key=len, reverse=True))) or '$^'})")
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self.vocabulary.options.get("chat_template"))
+
+    @cached_property
+    def _renderer(self) -> Any:
+        from tokenizers import Tokenizer
+        from transformers import PreTrainedTokenizerFast
+
+        vocabulary = self.vocabulary
+        roles = {f"{role}_token": vocabulary.names[i] for role, i in vocabulary.roles.items()}
+        template = vocabulary.options["chat_template"]
+        backend = Tokenizer.from_str(vocabulary.tokenizer.to_str())
+        return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **roles)
+
+    def render(self, messages: Conversation, prompt: bool = False) -> str:
+        if not self.has_template:
+            return "\n".join(message["content"] for message in messages)
+        escaped = [
+            message | {"content": self.pattern.sub(lambda m: m[0][0] + _ESCAPE + m[0][1:], message["content"])}
+            for message in messages
+        ]
+        try:
+            return self._renderer.apply_chat_template(escaped, tokenize=False, add_generation_prompt=prompt)
+        except Exception as error:  # a template may raise anything
+            raise InputError(
+                f"The model's chat template refuses a conversation ({first_line(error)}); change its roles to suit."
+            ) from error
+
+    def encode(self, messages: Conversation, prompt: bool = False) -> np.ndarray:
+        """With `prompt`, up to where the assistant's next answer would begin."""
+        if not self.has_template:
+            return self.vocabulary.encode([self.render(messages)])[0]
+        return self.encode_rendered(self.render(messages, prompt))
+
+    def encode_rendered(self, text: str) -> np.ndarray:
+        parts = self.pattern.split(text)
+        plain = self.vocabulary.encode([part.replace(_ESCAPE, "") for part in parts[::2]])
+        pieces = [[self.markers[part]] if i % 2 else plain[i // 2] for i, part in enumerate(parts)]
+        return np.concatenate(pieces).astype(np.int64)

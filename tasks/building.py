@@ -1,0 +1,89 @@
+"""Making one artifact: under its lock, out of sight until it is whole, and leaving word if it fails."""
+
+import gc
+import logging
+import shutil
+import sys
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib import metadata
+
+from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.json_files import Json, write_json
+from tokengraft.pipeline.progress import listener
+from tokengraft.tasks.faults import explain, is_system_fault
+from tokengraft.tasks.plan import Plan
+from tokengraft.tasks.recording import record
+from tokengraft.tasks.step import Job, Step
+from tokengraft.tasks.store import LOG, REPORT, Workshop
+
+log = logging.getLogger(__name__)
+
+_LIBRARIES = ("tokengraft", "torch", "transformers", "tokenizers", "datasets", "accelerate", "numpy")
+
+
+def build_step(plan: Plan, step: Step, builder: Json) -> None:
+    """`builder` names the run and the command that asked, so that each can tell what it found cached."""
+    key = plan.key(step)
+    assert key, "the scheduler runs parents first"
+    workshop = plan.store.workshop(key)
+    with plan.store.locks.hold(workshop.lock, lambda: listener.get()("waiting for another run", 0, 1)):
+        if plan.artifact(step):
+            return
+        try:
+            workshop.failure.unlink(missing_ok=True)
+            plan.store.publish(key, _make(plan, step, workshop, builder["run"]) | {"built_by": builder})
+        except BaseException as error:
+            shutil.rmtree(workshop.out, ignore_errors=True)  # first, since the disk may be full
+            with suppress(OSError):
+                write_json(workshop.failure, describe_failure(error))
+            raise
+        finally:
+            gc.collect()  # models hold reference cycles, and the next step needs the memory
+
+
+def describe_failure(error: BaseException) -> Json:
+    return {
+        "error": explain(error),
+        "bad_input": isinstance(error, InputError) and not is_system_fault(error),
+        "time": time.time(),
+    }
+
+
+def job_for(plan: Plan, step: Step, workshop: Workshop, run: str) -> Job:
+    parents = {alias: found.folder for alias, need in step.parents.items() if (found := plan.artifact(need.step))}
+    return Job(plan.inputs, parents, workshop.out, workshop.checkpoints, plan.store.runs / run)
+
+
+def _make(plan: Plan, step: Step, workshop: Workshop, run: str) -> Json:
+    shutil.rmtree(workshop.out, ignore_errors=True)
+    workshop.out.mkdir()
+    with record(workshop.log) as recording:
+        log.info("%s began, with %s", step.name, step.settings)
+        try:
+            report = step.build(job_for(plan, step, workshop, run))
+        except BaseException:
+            log.exception("%s stopped", step.name)
+            raise
+        log.info("%s is done", step.name)
+    write_json(workshop.out / REPORT, report)
+    shutil.copyfile(workshop.log, workshop.out / LOG)
+    return {
+        "stage": step.stage,
+        "ingredients": plan.ingredients(step),
+        "notes": recording.notes,
+        "seconds": recording.seconds,
+        "peak_memory_bytes": recording.peak_memory_bytes,
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "libraries": _library_versions(),
+    }
+
+
+def _library_versions() -> dict[str, str]:
+    versions = {}
+    for name in _LIBRARIES:
+        if name in sys.modules:
+            with suppress(metadata.PackageNotFoundError):
+                versions[name] = metadata.version(name)
+    return versions

@@ -1,0 +1,53 @@
+"""A run's `train` stage under a cluster's own launcher. No rank runs Luigi, and rank 0 publishes.
+
+    torchrun --nnodes 2 --nproc-per-node 8 ... -m tokengraft.tasks.cluster NAME --outputs DIR
+"""
+
+import argparse
+import os
+import sys
+import time
+from pathlib import Path
+
+from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.quiet import quiet_libraries
+from tokengraft.tasks.building import build_step, job_for
+from tokengraft.tasks.faults import explain
+from tokengraft.tasks.inspection import finished
+from tokengraft.tasks.runs import Run
+from tokengraft.tasks.store import Store
+
+_POLL_SECONDS = 1.0
+
+
+def train_as_rank(run: Run, rank: int) -> None:
+    finished(run, "init")
+    plan, step = run.plan, run.plan.finals["train"]
+    if plan.artifact(step):
+        return
+    if rank == 0:
+        with run.activate():
+            for due in plan.steps_of("train"):
+                build_step(plan, due, {"run": run.name, "invocation": "cluster"})
+        return
+    while not (key := plan.key(step)):  # rank 0 is writing the token files
+        time.sleep(_POLL_SECONDS)
+    step.build(job_for(plan, step, run.store.workshop(key), run.name))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="tokengraft.tasks.cluster", description=__doc__)
+    parser.add_argument("name", help="a run that is done up to `init`")
+    parser.add_argument("--outputs", type=Path, default=Path("outputs"), help="a folder that every machine shares")
+    arguments = parser.parse_args()
+    quiet_libraries()
+    try:
+        train_as_rank(Run(Store(arguments.outputs), arguments.name), int(os.environ.get("RANK", "0")))
+    except (Exception, KeyboardInterrupt) as error:
+        sys.stderr.write(f"Error: {explain(error)}\n")
+        return 130 if isinstance(error, KeyboardInterrupt) else 2 if isinstance(error, InputError) else 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,73 @@
+"""What `gc` may remove: artifacts and work folders that no run needs."""
+
+import shutil
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokengraft.pipeline.errors import InputError
+from tokengraft.tasks.runs import Run, is_active, read_record, run_names
+from tokengraft.tasks.store import Store
+
+
+@dataclass(frozen=True)
+class Survey:
+    unneeded: dict[Path, int]
+    """With their sizes in bytes."""
+    kept_bytes: int
+
+
+def survey(store: Store) -> Survey:
+    sizes = {folder: _size(folder) for folder in _folders(store)}
+    unneeded = {folder: sizes.pop(folder) for folder in _unneeded(store) if folder in sizes}
+    return Survey(unneeded, sum(sizes.values()))
+
+
+def remove(store: Store, folders: list[Path]) -> list[Path]:
+    """Those of the folders that are still unneeded. No run can start or take a lock while they are set aside."""
+    bin_folder = store.work / f"removed-{uuid.uuid4().hex}"
+    with store.locks.guard:
+        removed = [folder for folder in _unneeded(store) if folder in folders]
+        bin_folder.mkdir(parents=True)
+        for i, folder in enumerate(removed):
+            folder.rename(bin_folder / str(i))
+    shutil.rmtree(bin_folder, ignore_errors=True)
+    return removed
+
+
+def _folders(store: Store) -> list[Path]:
+    return sorted(path for parent in (store.artifacts, store.work) for path in parent.glob("*") if path.is_dir())
+
+
+def _unneeded(store: Store) -> list[Path]:
+    folders, keys, kinds = _folders(store), set(), set()
+    for pattern in ("*/*", "*/earlier/*/*"):
+        keys |= {link.readlink().name for link in store.runs.glob(pattern) if link.is_symlink()}
+    for name in run_names(store):
+        record = read_record(store.runs / name)
+        keys |= set(record.get("artifacts", {}).values())
+        try:
+            run = Run(store, name)
+        except InputError as error:
+            raise InputError(f"gc cannot tell what the run {name} needs: {error}") from error
+        plan = run.plan
+        keys |= {key for step in plan.steps.values() if (key := plan.key(step))}
+        # A model that a run starts from may itself be in the store.
+        keys |= {Path(pin.reference).resolve().name for pin in plan.inputs.pins.values() if not pin.revision}
+        if is_active(store, run.folder):
+            # Its later keys are not known yet, and any artifact of their kinds may turn out to be one.
+            kinds |= {step.kind for step in plan.steps.values() if not plan.key(step)}
+    for folder in folders:
+        store.manifest(folder.name)  # refuses a newer format
+    return [
+        folder
+        for folder in folders
+        if folder.name not in keys
+        and folder.name.partition("-")[0] not in kinds
+        and not folder.name.startswith("gpus-")
+        and not store.locks.is_held(store.workshop(folder.name).lock)
+    ]
+
+
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

@@ -1,0 +1,175 @@
+"""What a run reads from outside `outputs/`: files by their content, and Hub repositories by their revision."""
+
+import os
+from dataclasses import asdict, dataclass, field
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Literal
+
+from tokengraft.pipeline.catalog import METHODS, needs_of
+from tokengraft.pipeline.config.corpus import HubDataset
+from tokengraft.pipeline.config.workflow import Workflow
+from tokengraft.pipeline.corpus.paths import expand, sources_of
+from tokengraft.pipeline.corpus.ready_made import UA_GEC, ua_gec_version
+from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.hardware import choose_precision, has_bf16_gpu
+from tokengraft.pipeline.hub import TOKENIZER_FILES, WEIGHT_FILES, Pin, fetch, pin_dataset, pin_model
+from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.methods import methods_to_run
+from tokengraft.tasks.hashing import FileHashes, digest
+
+
+@dataclass
+class Inputs:
+    workflow: Workflow
+    precision: str
+    """What `auto` meant on the machine that started the run."""
+    scoring_precision: str
+    pins: dict[str, Pin] = field(default_factory=dict)
+    """By the name that the workflow uses."""
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    """By workflow key. A model has a second one, KEY.tokenizer, that leaves its weights out."""
+    missing: dict[str, str] = field(default_factory=dict)
+    """By workflow key: why inputs that were there when the run began cannot be read now."""
+
+    def select(self, *keys: str, without: tuple[str, ...] = ()) -> Json:
+        settings = self.workflow.select(*keys) | ({"precision": self.precision} if "precision" in keys else {})
+        return {key: value for key, value in settings.items() if key not in without}
+
+    def fingerprint(self, *keys: str) -> dict[str, str]:
+        """Of the keys that the workflow sets."""
+        return {key: self.fingerprints[key] for key in keys if key in self.fingerprints}
+
+    def pin(self, key: str) -> Pin:
+        return self.pins[_models(self.workflow)[key]]
+
+    def folder(self, key: str, part: Literal["tokenizer", "rows", "weights"]) -> Path:
+        return fetch(self.pin(key), part)
+
+    @property
+    def has_corpus(self) -> bool:
+        return any(key.endswith(".train") for key in sources_of(self.workflow.corpus))
+
+    @property
+    def has_donor(self) -> bool:
+        if self.workflow.tokenizer.origin is None or not self.workflow.init.use_donor:
+            return False
+        return self.pin("tokenizer.from").has_weights and self.pin("tokenizer.from").is_causal
+
+    @property
+    def methods(self) -> list[str]:
+        present = {"corpus": self.has_corpus, "donor": self.has_donor, "parallel": self.workflow.corpus.parallel}
+        return methods_to_run(self.workflow.init, {name for name, given in present.items() if given})
+
+    def record(self) -> Json:
+        return {
+            "precision": self.precision,
+            "scoring_precision": self.scoring_precision,
+            "pins": {name: asdict(pin) for name, pin in self.pins.items()},
+            "fingerprints": self.fingerprints,
+        }
+
+
+def read_inputs(workflow: Workflow, hashes: FileHashes, earlier: Json, resuming: bool) -> Inputs:
+    """`earlier` is the record of the run of this name, whose Hub revisions are kept.
+
+    A run that is `resuming` also keeps its precision, and the fingerprints of inputs that are gone.
+    """
+    automatic = workflow.precision == "auto"
+    if automatic and resuming and earlier:
+        inputs = Inputs(workflow, earlier["precision"], earlier["scoring_precision"])
+    else:
+        precision = choose_precision(workflow.device) if automatic else workflow.precision
+        # Scores are exact unless a GPU makes bf16 worth it.
+        inputs = Inputs(workflow, precision, precision if has_bf16_gpu(workflow.device) else "fp32")
+    pinned = {name: Pin(**pin) for name, pin in earlier.get("pins", {}).items()}
+    reader = _Reader(inputs, hashes, {name: pin for name, pin in pinned.items() if pin.revision})
+    for key, given in (_files(workflow) | _models(workflow)).items():
+        try:
+            inputs.fingerprints |= reader.model(key, given) if isinstance(given, str) else reader.files(key, given)
+        except InputError as error:
+            kept = earlier.get("fingerprints", {})
+            if not resuming or key not in kept or (isinstance(given, str) and given not in pinned):
+                raise
+            inputs.missing[key] = str(error)
+            inputs.fingerprints |= {name: kept[name] for name in (key, f"{key}.tokenizer") if name in kept}
+            inputs.pins |= {given: pinned[given]} if isinstance(given, str) else {}
+    _check_models(inputs)
+    return inputs
+
+
+def _check_models(inputs: Inputs) -> None:
+    """What planning itself relies on."""
+    for key in {"model", "train.teacher", "train.from"} & set(_models(inputs.workflow)):
+        if not inputs.pin(key).has_weights:
+            raise InputError(
+                f"{key} is {inputs.pin(key).reference}, which lacks config.json or safetensors weights; "
+                "name a whole model, saved with save_pretrained."
+            )
+    if not (inputs.has_corpus or inputs.pin("model").is_causal or inputs.workflow.corpus.retain):
+        raise InputError("This model cannot write text to stand in for a corpus; give --corpus.")
+
+
+def _files(workflow: Workflow) -> dict[str, list[str | HubDataset]]:
+    files = dict(sources_of(workflow.corpus))
+    if workflow.corpus.parallel:
+        files["corpus.parallel"] = [workflow.corpus.parallel.path]
+    if task_files := [task for task in workflow.eval.tasks if task.endswith((".yaml", ".yml"))]:
+        files["eval.tasks"] = [*task_files]
+    return files
+
+
+def _models(workflow: Workflow) -> dict[str, str]:
+    methods = (workflow.init.candidates or METHODS) if workflow.init.method == "auto" else [workflow.init.method]
+    named = {
+        "model": workflow.model,
+        "tokenizer.from": workflow.tokenizer.origin,
+        "align.encoder": workflow.align.encoder if any("encoder" in needs_of(name) for name in methods) else None,
+        "train.teacher": workflow.train.teacher,
+        "train.from": workflow.train.origin,
+    }
+    return {key: reference for key, reference in named.items() if reference}
+
+
+@dataclass
+class _Reader:
+    inputs: Inputs
+    hashes: FileHashes
+    pinned: dict[str, Pin]
+
+    def model(self, key: str, reference: str) -> dict[str, str]:
+        pin = self.inputs.pins.get(reference) or self.pinned.get(reference) or pin_model(reference, key)
+        self.inputs.pins[reference] = pin
+        if pin.revision:
+            return dict.fromkeys((key, f"{key}.tokenizer"), f"{pin.reference}@{pin.revision}")
+
+        def content(patterns: tuple[str, ...]) -> str:
+            paths = [path for path in Path(pin.reference).iterdir() if any(fnmatch(path.name, p) for p in patterns)]
+            return digest({path.name: self._hash(path) for path in paths})
+
+        return {key: content(TOKENIZER_FILES + WEIGHT_FILES), f"{key}.tokenizer": content(TOKENIZER_FILES)}
+
+    def files(self, key: str, sources: list[str | HubDataset]) -> dict[str, str]:
+        parts = [self._dataset(one, key) if isinstance(one, HubDataset) else self._paths(one, key) for one in sources]
+        return {key: digest([item for part in parts for item in part])}
+
+    def _paths(self, pattern: str, key: str) -> list[str]:
+        # The endings say how a file is read; the rest of its name changes nothing.
+        return ["".join(path.suffixes[-2:]).lower() + self._hash(path) for path in expand(pattern, key)]
+
+    def _dataset(self, dataset: HubDataset, key: str) -> list[str]:
+        name = dataset.dataset
+        if name == UA_GEC:
+            return [name, ua_gec_version()]
+        pin = self.inputs.pins[name] = self.pinned.get(name) or pin_dataset(name)
+        if pin.revision:
+            return [pin.reference, pin.revision, str(dataset.config), dataset.split]
+        # A dataset's file names say which config and split they belong to.
+        files = {os.path.relpath(path, name): self._hash(path) for path in Path(name).rglob("*") if path.is_file()}
+        return [digest(files), str(dataset.config), dataset.split]
+
+    def _hash(self, path: Path) -> str:
+        try:
+            return self.hashes.of(path)
+        except OSError as error:
+            raise InputError(f"{path} cannot be read ({error.strerror}); check the file and its permissions.") from error

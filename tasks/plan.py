@@ -1,0 +1,84 @@
+"""From a run's steps to their keys and artifacts."""
+
+from functools import cache
+
+from tokengraft.pipeline.json_files import Json
+from tokengraft.tasks.hashing import digest
+from tokengraft.tasks.inputs import Inputs
+from tokengraft.tasks.stages import align, corpus, evaluate, init, tokenizer, train
+from tokengraft.tasks.step import STAGES, Step
+from tokengraft.tasks.store import Artifact, Store
+
+
+def _final_steps(inputs: Inputs) -> dict[str, Step]:
+    """The step whose artifact is each stage's folder."""
+    text = corpus.steps(inputs)
+    target = tokenizer.step(inputs, text)
+    signals = align.signal_steps(inputs, text, target)
+    tokens = train.tokens_step(inputs, text, target)
+    initialized = init.step(inputs, text, target, signals, tokens)
+    trained = train.step(inputs, initialized, tokens) if inputs.workflow.train.tokens else initialized
+    return {
+        "corpus": text.corpus,
+        "tokenizer": target,
+        "align": align.step(signals),
+        "init": initialized,
+        "train": trained,
+        "eval": evaluate.step(inputs, text, target, initialized, trained),
+    }
+
+
+class Plan:
+    """Keys are lazy: a step has one only once its parents' artifacts exist."""
+
+    def __init__(self, inputs: Inputs, store: Store, generations: dict[str, str]) -> None:
+        """`generations` holds a mark for each forced step, by its recipe."""
+        self.inputs, self.store, self.generations = inputs, store, generations
+        self.finals = _final_steps(inputs)
+        self.steps: dict[str, Step] = {}
+        """Parents come first."""
+        for step in self.finals.values():
+            self._add(step)
+        self.recipe = cache(self._recipe)
+        self._found: dict[str, Artifact] = {}
+
+    def _add(self, step: Step) -> None:
+        if step.name not in self.steps:
+            for need in step.parents.values():
+                self._add(need.step)
+            self.steps[step.name] = step
+
+    def steps_of(self, stage: str) -> list[Step]:
+        return [step for step in self.steps.values() if step.stage == stage]
+
+    def goals(self, until: str | None) -> list[Step]:
+        stages = STAGES[: STAGES.index(until or STAGES[-1]) + 1]
+        return sorted((step for step in self.steps.values() if step.stage in stages), key=lambda s: STAGES.index(s.stage))
+
+    def _recipe(self, step: Step) -> str:
+        return digest([step.ingredients, {alias: self.identity(need.step) for alias, need in step.parents.items()}])
+
+    def identity(self, step: Step) -> str:
+        """Known before anything is built, and the same in every run that would share the step's artifact."""
+        return self.recipe(step) + self.generations.get(self.recipe(step), "")
+
+    def ingredients(self, step: Step) -> Json | None:
+        parents = {}
+        for alias, need in step.parents.items():
+            if not (artifact := self.artifact(need.step)):
+                return None
+            parents[alias] = artifact.content(need.files)
+        return step.ingredients | {"parents": parents}
+
+    def key(self, step: Step) -> str | None:
+        if not (ingredients := self.ingredients(step)):
+            return None
+        return f"{step.kind}-{digest(ingredients)}{self.generations.get(self.recipe(step), '')}"
+
+    def artifact(self, step: Step) -> Artifact | None:
+        if step.name not in self._found and (key := self.key(step)) and (found := self.store.find(key)):
+            self._found[step.name] = found
+        return self._found.get(step.name)
+
+    def is_complete(self, until: str | None = None) -> bool:
+        return all(map(self.artifact, self.goals(until)))

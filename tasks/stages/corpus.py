@@ -1,0 +1,124 @@
+"""The `corpus` stage, and the other text that later stages read."""
+
+from dataclasses import dataclass
+
+from tokengraft.pipeline.corpus.paths import sources_of
+from tokengraft.pipeline.corpus.texts import Texts
+from tokengraft.pipeline.json_files import Json
+from tokengraft.tasks.inputs import Inputs
+from tokengraft.tasks.step import Job, Need, Step
+from tokengraft.tasks.store import copy_artifact
+
+LEARNED_FROM = ("train*", "validation*")
+
+
+@dataclass(frozen=True)
+class Text:
+    corpus: Step
+    retain: Step | None
+    parallel: Step | None
+
+    def needs(self, *names: str) -> dict[str, Need]:
+        """Of `corpus`, `retain` and `parallel`, those that the run has. Never a test split."""
+        steps = {name: getattr(self, name) for name in names}
+        return {name: Need(step, (*LEARNED_FROM, "parallel*")) for name, step in steps.items() if step}
+
+
+def texts_of(job: Job, max_mb: float | None) -> Texts:
+    from tokengraft.pipeline.corpus.folder import read_texts
+
+    folders = (job.parents.get(name) for name in ("corpus", "retain", "parallel"))
+    return read_texts(*folders, job.workflow.corpus, max_mb)
+
+
+def weights_of(inputs: Inputs) -> Json:
+    """The languages' weights, which shape the text that `texts_of` gives."""
+    languages = inputs.workflow.corpus.languages
+    return {f"corpus.languages.{name}.weight": language.weight for name, language in languages.items()}
+
+
+def steps(inputs: Inputs) -> Text:
+    from tokengraft.pipeline.corpus.settings_read import CORPUS_SETTINGS, PARALLEL_SETTINGS, RETAIN_SETTINGS
+
+    def settings(names: tuple[str, ...]) -> Json:
+        return inputs.select(*(f"corpus.{name}" for name in names), "seed")
+
+    corpus = inputs.workflow.corpus
+    retain = parallel = None
+    if corpus.retain:
+        retain = Step(
+            "retain", "corpus", _retain, settings=settings(RETAIN_SETTINGS), inputs=inputs.fingerprint("corpus.retain")
+        )
+    elif inputs.pin("model").is_causal:
+        # Counted with the first stage that reads it, so that `corpus` alone never loads a model.
+        retain = Step(
+            "generated",
+            "tokenizer" if inputs.has_corpus else "corpus",
+            _generate,
+            settings=inputs.select("corpus.generated_tokens", "precision", "seed"),
+            inputs=inputs.fingerprint("model"),
+        )
+    if corpus.parallel:
+        columns = {"source": corpus.parallel.source, "target": corpus.parallel.target or inputs.workflow.language}
+        parallel = Step(
+            "parallel",
+            "corpus",
+            _parallel,
+            settings=settings(PARALLEL_SETTINGS) | {f"corpus.parallel.{side}": name for side, name in columns.items()},
+            inputs=inputs.fingerprint("corpus.parallel"),
+        )
+    if inputs.has_corpus:
+        read = inputs.fingerprint(*(key for key in sources_of(corpus) if key != "corpus.retain"))
+        return Text(Step("corpus", "corpus", _corpus, settings=settings(CORPUS_SETTINGS), inputs=read), retain, parallel)
+    assert retain, "checked with the workflow"
+    stand_in = Step(
+        "corpus",
+        "corpus",
+        _stand_in,
+        settings=settings(CORPUS_SETTINGS),
+        inputs=inputs.fingerprint("corpus.test"),
+        parents={"retain": Need(retain)},
+    )
+    return Text(stand_in, retain, parallel)
+
+
+def _corpus(job: Job) -> Json:
+    from tokengraft.pipeline.corpus.build import build_corpus
+
+    return build_corpus(job.workflow.corpus, job.inputs.pins, job.workflow.seed, job.out)
+
+
+def _stand_in(job: Job) -> Json:
+    """An adopted tokenizer needs no corpus: the text to retain serves as one."""
+    from tokengraft.pipeline.corpus.build import build_corpus
+
+    corpus = job.workflow.corpus
+    if not corpus.test:
+        return copy_artifact(job.parents["retain"], job.out)
+    files = [str(path) for split in LEARNED_FROM for path in job.parents["retain"].glob(split)]
+    return build_corpus(corpus.model_copy(update={"train": files}), job.inputs.pins, job.workflow.seed, job.out)
+
+
+def _retain(job: Job) -> Json:
+    from tokengraft.pipeline.corpus.build import build_retain
+
+    return build_retain(job.workflow.corpus, job.inputs.pins, job.workflow.seed, job.out)
+
+
+def _parallel(job: Job) -> Json:
+    from tokengraft.pipeline.corpus.build import build_parallel
+
+    return build_parallel(job.workflow.corpus, job.workflow.language, job.out)
+
+
+def _generate(job: Job) -> Json:
+    from tokengraft.pipeline.checkpoint.models import load_model
+    from tokengraft.pipeline.corpus.build import write_generated
+    from tokengraft.pipeline.corpus.generated import generate_documents
+    from tokengraft.pipeline.runtime import Runtime
+    from tokengraft.pipeline.vocab.files import load_vocabulary
+
+    workflow, folder = job.workflow, job.inputs.folder("model", "weights")
+    model = load_model(folder, Runtime.choose(workflow.device, workflow.precision))
+    documents = generate_documents(model, load_vocabulary(folder), workflow.corpus.generated_tokens, workflow.seed)
+    return write_generated(documents, workflow.seed, job.out)

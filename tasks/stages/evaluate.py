@@ -1,0 +1,89 @@
+"""The `eval` stage: a step that scores each model, and one that sets the scores side by side."""
+
+from pathlib import Path
+
+from tokengraft.pipeline.json_files import Json, read_json, write_json
+from tokengraft.tasks.inputs import Inputs
+from tokengraft.tasks.stages import train
+from tokengraft.tasks.stages.corpus import LEARNED_FROM, Text, texts_of, weights_of
+from tokengraft.tasks.stages.tokenizer import needs_tokenizer
+from tokengraft.tasks.step import Job, Need, Step
+
+_SCORES = "scores.json"
+TOKEN_COSTS = "token_costs.json"
+_TEST = ("test*",)
+
+
+def step(inputs: Inputs, text: Text, target: Step, initialized: Step, trained: Step) -> Step:
+    scores = {"source": _score_step("source", inputs, text, None), "init": _score_step("init", inputs, text, initialized)}
+    scores["trained"] = scores["init"] if trained is initialized else _score_step("trained", inputs, text, trained)
+    if inputs.workflow.eval.control and inputs.workflow.train.tokens:
+        scores["control"] = _score_step("control", inputs, text, train.control_step(inputs, text))
+    parents = {f"score:{name}": Need(score) for name, score in scores.items()}
+    parents |= needs_tokenizer(target) | _needs_text(text, LEARNED_FROM + _TEST)
+    settings = inputs.select("eval.passages", "align.sample_mb") | weights_of(inputs)
+    return Step("eval", "eval", _compare, settings=settings, parents=parents)
+
+
+def _needs_text(text: Text, files: tuple[str, ...]) -> dict[str, Need]:
+    return {name: Need(step, files) for name, step in (("corpus", text.corpus), ("retain", text.retain)) if step}
+
+
+def _score_step(name: str, inputs: Inputs, text: Text, model: Step | None) -> Step:
+    return Step(
+        f"score:{name}",
+        "eval",
+        _score,
+        settings=inputs.select("eval", without=("eval.control",)) | {"precision": inputs.scoring_precision},
+        inputs=inputs.fingerprint("eval.tasks", *([] if model else ["model"])),
+        parents=_needs_text(text, _TEST) | ({"model": Need(model, train.MODEL)} if model else {}),
+    )
+
+
+def _test_of(folder: Path | None) -> list[str]:
+    from tokengraft.pipeline.corpus.folder import read_test
+
+    return read_test(folder) if folder else []
+
+
+def _score(job: Job) -> Json:
+    from tokengraft.pipeline.checkpoint.models import load_model
+    from tokengraft.pipeline.corpus.folder import read_test_by_language
+    from tokengraft.pipeline.evaluate.reader import reader_for
+    from tokengraft.pipeline.evaluate.score import score_model
+    from tokengraft.pipeline.runtime import Runtime
+    from tokengraft.pipeline.vocab.files import load_vocabulary
+
+    settings, folder = job.workflow.eval, job.parents.get("model") or job.inputs.folder("model", "weights")
+    model = load_model(folder, Runtime.choose(job.workflow.device, job.inputs.scoring_precision))
+    test, retain = _test_of(job.parents["corpus"]), _test_of(job.parents.get("retain"))
+    languages = read_test_by_language(job.parents["corpus"])
+    scores = score_model(reader_for(model, load_vocabulary(folder)), test, retain, languages, settings)
+    if settings.tasks:
+        from tokengraft.pipeline.evaluate.harness import run_harness
+
+        scores["tasks"] = run_harness(model, folder, settings.tasks, settings.task_limit)
+    write_json(job.out / _SCORES, scores)
+    return {"bits_per_byte": scores["bits_per_byte"]}
+
+
+def _compare(job: Job) -> Json:
+    from tokengraft.pipeline.evaluate.compare import compare_scores
+    from tokengraft.pipeline.vocab.files import load_vocabulary
+
+    scores = {
+        alias.removeprefix("score:"): read_json(folder / _SCORES)
+        for alias, folder in job.parents.items()
+        if alias.startswith("score:")
+    }
+    write_json(job.out / TOKEN_COSTS, {name: own.pop("token_costs") for name, own in scores.items()})
+    metrics = compare_scores(
+        scores,
+        load_vocabulary(job.parents["tokenizer"]),
+        texts_of(job, job.workflow.align.sample_mb),
+        _test_of(job.parents["corpus"]),
+        _test_of(job.parents.get("retain")),
+        job.workflow.eval.passages,
+    )
+    write_json(job.out / "metrics.json", metrics)
+    return {name: metrics[name]["bits_per_byte"] for name in (*scores, "bigram")}

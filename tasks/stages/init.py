@@ -1,0 +1,85 @@
+"""The `init` stage. For `auto`, each candidate is the step that a run of that method would have, then a probe."""
+
+from functools import partial
+
+from tokengraft.pipeline.catalog import METHODS, signals_of
+from tokengraft.pipeline.json_files import Json, read_json, write_json
+from tokengraft.tasks.inputs import Inputs
+from tokengraft.tasks.stages import train
+from tokengraft.tasks.stages.align import needs_of_entry, pairing_of, settings_of_entry
+from tokengraft.tasks.stages.corpus import Text
+from tokengraft.tasks.stages.tokenizer import needs_tokenizer
+from tokengraft.tasks.step import Job, Need, Step
+from tokengraft.tasks.store import copy_artifact
+
+WEIGHTS = "weights"
+"""The folder, inside the model's, that says which source rows went into each row."""
+
+
+def step(inputs: Inputs, text: Text, target: Step, signals: dict[str, Step], tokens: Step) -> Step:
+    if inputs.workflow.init.method != "auto":
+        return _method_step("init", inputs.methods[0], inputs, text, target, signals)
+    parents = {}
+    for method in inputs.methods:
+        candidate = _method_step(f"init:{method}", method, inputs, text, target, signals)
+        parents[f"init:{method}"] = Need(candidate)
+        parents[f"probe:{method}"] = Need(train.probe_step(f"probe:{method}", inputs, candidate, tokens))
+    return Step("init", "init", _choose, settings={"init.method": "auto"}, parents=parents)
+
+
+def _method_step(name: str, method: str, inputs: Inputs, text: Text, target: Step, signals: dict[str, Step]) -> Step:
+    entry = METHODS[method]
+    settings = inputs.select("init.overrides", "init.embedding_rows", "init.pad_to_multiple")
+    settings |= {"init.method": method, "tokenizer.mode": inputs.workflow.tokenizer.mode}
+    has_donor = entry.reads("donor") and inputs.has_donor
+    read = inputs.fingerprint("model", "tokenizer.from" if has_donor else "tokenizer.from.tokenizer")
+    parents = needs_tokenizer(target) | needs_of_entry(entry, text)
+    parents |= {f"signal:{signal}": Need(signals[signal]) for signal in signals_of(method)}
+    build = partial(_initialize, method, has_donor)
+    return Step(name, "init", build, entry.version, settings | settings_of_entry(entry, inputs), read, parents)
+
+
+def _initialize(method: str, has_donor: bool, job: Job) -> Json:
+    from tokengraft.pipeline.align.links import load_links, save_links
+    from tokengraft.pipeline.checkpoint.layout import read_layout
+    from tokengraft.pipeline.checkpoint.models import load_model
+    from tokengraft.pipeline.checkpoint.surgery import write_grafted
+    from tokengraft.pipeline.checkpoint.auto_tokenizer import check_loads_faithfully
+    from tokengraft.pipeline.init.apply import initialize
+    from tokengraft.pipeline.init.graft import Graft
+    from tokengraft.pipeline.init.padding import embedding_rows
+
+    pairing, folder = pairing_of(job), job.inputs.folder("model", "weights")
+    adopted = job.inputs.folder("tokenizer.from", "tokenizer") if job.workflow.tokenizer.origin else None
+    size = embedding_rows(len(pairing.target), job.workflow.init, adopted)
+    signals = [path for alias, path in job.parents.items() if alias.startswith("signal:")]
+    donor = read_layout(job.inputs.folder("tokenizer.from", "rows")).rows() if has_donor else None
+    result = initialize(
+        method,
+        Graft(
+            pairing.source,
+            pairing.target,
+            job.workflow,
+            pairing.texts,
+            stored_rows=read_layout(folder).rows(),
+            links={name: links for signal in signals for name, links in load_links(signal).items()},
+            load_model=lambda: load_model(folder, pairing.runtime),
+            donor=donor and donor.fitted_to(len(pairing.target)),
+        ),
+    )
+    write_grafted(folder, pairing.source, pairing.target, result.rows.padded(size), job.out)
+    (job.out / WEIGHTS).mkdir()
+    save_links(result.weights, job.out / WEIGHTS)
+    return result.report | {"embedding_rows": size, "loading": check_loads_faithfully(job.out)}
+
+
+def _choose(job: Job) -> Json:
+    ranking = []
+    for alias, folder in job.parents.items():
+        if alias.startswith("probe:"):
+            curve = [point["bits_per_byte"] for point in read_json(folder / train.LOSSES)["validation"]]
+            ranking.append({"method": alias.removeprefix("probe:"), "initial": curve[0], "probed": min(curve)})
+    ranking.sort(key=lambda candidate: candidate["probed"])
+    report = copy_artifact(job.parents[f"init:{ranking[0]['method']}"], job.out)
+    write_json(job.out / "ranking.json", {"ranking": ranking})
+    return report | {"ranking": ranking}

@@ -1,0 +1,103 @@
+"""The `train` stage: token files, which every budget up to their size shares, and the training itself."""
+
+from functools import partial
+from pathlib import Path
+
+from tokengraft.pipeline.config.workflow import Workflow
+from tokengraft.pipeline.json_files import Json
+from tokengraft.tasks.inputs import Inputs
+from tokengraft.tasks.stages.corpus import Text, weights_of
+from tokengraft.tasks.stages.tokenizer import TOKENIZER, needs_tokenizer
+from tokengraft.tasks.step import Job, Need, Step
+
+LOSSES = "losses.json"
+MODEL = ("model*.safetensors*", "config.json", "generation_config.json", *TOKENIZER)
+_VERSION = 1
+_FEWEST_TOKENS = 1 << 24
+# These change how training is carried out or watched, and not what it learns.
+_OPERATIONAL = ("train.checkpoint_steps", "train.gradient_checkpointing", "train.tracker", "train.processes", "train.strategy")
+# Their content is among the inputs.
+_NAMES = ("train.teacher", "train.from")
+
+
+def tokens_step(inputs: Inputs, text: Text, target: Step | None) -> Step:
+    """With no `target`, under the source's own tokenizer."""
+    workflow = inputs.workflow
+    most = max(_FEWEST_TOKENS, 1 << workflow.train.tokens.bit_length())
+    return Step(
+        "tokens" if target else "tokens:control",
+        "eval" if not target else "init" if workflow.init.method == "auto" else "train",
+        partial(_tokenize, most),
+        settings={"most_tokens": most} | weights_of(inputs),
+        inputs={} if target else inputs.fingerprint("model.tokenizer"),
+        parents=text.needs("corpus", "retain") | (needs_tokenizer(target) if target else {}),
+    )
+
+
+def step(inputs: Inputs, initialized: Step, tokens: Step) -> Step:
+    return _training_step("train", "train", inputs, inputs.workflow, initialized, tokens)
+
+
+def probe_step(name: str, inputs: Inputs, candidate: Step, tokens: Step) -> Step:
+    """A short training at the default settings, so that the ranking outlives changes to `train`."""
+    workflow = inputs.workflow
+    settings = type(workflow.train)(
+        tokens=workflow.init.probe_tokens, gradient_checkpointing=workflow.train.gradient_checkpointing
+    )
+    return _training_step(name, "init", inputs, workflow.model_copy(update={"train": settings}), candidate, tokens)
+
+
+def control_step(inputs: Inputs, text: Text) -> Step:
+    """The source model, with its own tokenizer, given the same training."""
+    workflow = inputs.workflow
+    unsuited = {"origin": None, "teacher": None, "self_distillation": 0.0, "rows": "all", "tracker": None}
+    control = workflow.model_copy(update={"train": workflow.train.model_copy(update=unsuited)})
+    return _training_step("train:control", "eval", inputs, control, None, tokens_step(inputs, text, None))
+
+
+def _training_step(name: str, stage: str, inputs: Inputs, workflow: Workflow, start: Step | None, tokens: Step) -> Step:
+    settings = workflow.select("train", "corpus.retain_share", "tokenizer.mode", "seed")
+    if start is None:
+        del settings["tokenizer.mode"]
+    named = [key for key in _NAMES if settings[key]]
+    return Step(
+        name,
+        stage,
+        partial(_train, workflow, not name.startswith("probe")),
+        _VERSION,
+        {key: value for key, value in settings.items() if key not in _OPERATIONAL + _NAMES} | inputs.select("precision"),
+        inputs.fingerprint("model", *named),
+        {"tokens": Need(tokens)} | ({"init": Need(start, MODEL)} if start else {}),
+    )
+
+
+def _tokenize(most: int, job: Job) -> Json:
+    from tokengraft.pipeline.train.token_files import write_token_files
+
+    tokenizer = job.parents.get("tokenizer") or job.inputs.folder("model", "tokenizer")
+    corpus, retain = job.parents["corpus"], job.parents.get("retain")
+    return write_token_files(tokenizer, corpus, retain, job.workflow.corpus, most, job.out)
+
+
+def _train(workflow: Workflow, keep_model: bool, job: Job) -> Json:
+    from tokengraft.pipeline.train.course import Course
+    from tokengraft.pipeline.train.launch import run_course
+
+    def folder(key: str, named: str | None) -> Path | None:
+        return job.inputs.folder(key, "weights") if named else None
+
+    source = job.inputs.folder("model", "weights")
+    return run_course(
+        Course(
+            workflow=workflow.model_copy(update={"precision": job.inputs.precision}),
+            start=job.parents.get("init", source),
+            source=source,
+            tokens=job.parents["tokens"],
+            earlier=folder("train.from", workflow.train.origin),
+            teacher=folder("train.teacher", workflow.train.teacher),
+            out=job.out,
+            checkpoints=job.checkpoints,
+            tracker_folder=job.run_folder / "logs",
+            keep_model=keep_model,
+        )
+    )

@@ -1,0 +1,155 @@
+"""Each stage's state, and why: the JSON of `status`, `run` and `rerun`."""
+
+import json
+from typing import Any
+
+from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.json_files import Json, read_json
+from tokengraft.pipeline.train.resume_point import latest_checkpoint
+from tokengraft.tasks.runs import Run, is_active
+from tokengraft.tasks.step import STAGES, Step
+
+_WORST_FIRST = ("running", "failed", "stale", "pending", "done")
+_KILLED = "Its process was killed, perhaps for lack of memory."
+
+
+def describe_run(run: Run, invocation: str | None = None) -> Json:
+    """A stage is `cached` unless the command `invocation` built some of it for this run."""
+    stages = {stage: _describe_stage(run, stage, invocation) for stage in STAGES}
+    states = {stage["state"] for stage in stages.values()}
+    if invocation is None and is_active(run.store, run.folder) and states != {"done"}:
+        states.add("running")
+    description = {"name": run.name, "state": min(states, key=_WORST_FIRST.index), "stages": stages}
+    description["folder"] = str(run.folder)
+    description["model"] = str(run.folder / "model") if stages["init"]["state"] == "done" else None
+    if evaluation := run.plan.artifact(run.plan.finals["eval"]):
+        description["metrics"] = read_json(evaluation.folder / "metrics.json")
+    if earlier := sorted(map(str, run.folder.glob("earlier/*/model"))):
+        description["earlier_models"] = earlier
+    return description | ({"missing_inputs": run.plan.inputs.missing} if run.plan.inputs.missing else {})
+
+
+def describe_refusal(name: str, problem: str) -> Json:
+    """A sweep's cell whose input is wrong."""
+    stages: Json = {stage: {"state": "pending", "cached": False, "seconds": 0.0, "notes": []} for stage in STAGES}
+    stages[STAGES[0]] |= {"state": "failed", "reason": problem, "error": problem, "bad_input": True}
+    return {"name": name, "state": "failed", "stages": stages}
+
+
+def describe_sweep(name: str, runs: dict[str, Json]) -> Json:
+    return {"name": name, "state": min((run["state"] for run in runs.values()), key=_WORST_FIRST.index), "runs": runs}
+
+
+def failures_in(description: Json, until: str | None) -> list[tuple[str, str, Json]]:
+    """Of each run that did not get as far as `until`: its name, the stage that stopped it, and that stage's state."""
+    failures = []
+    for run in description.get("runs", {"": description}).values():
+        stages = {stage: run["stages"][stage] for stage in STAGES[: STAGES.index(until or STAGES[-1]) + 1]}
+        unfinished = [stage for stage, state in stages.items() if state["state"] != "done"]
+        if stopped := [stage for stage in unfinished if stages[stage]["state"] == "failed"] or unfinished:
+            failures.append((run["name"], stopped[0], {"error": "It did not run.", "bad_input": False} | stages[stopped[0]]))
+    return failures
+
+
+def step_failure(run: Run, step: Step) -> Json:
+    """Empty unless the step's last attempt failed."""
+    key = run.plan.key(step)
+    if not key or run.plan.artifact(step):
+        return {}
+    try:
+        return run.failures.get(step.name) or read_json(run.store.workshop(key).failure)
+    except InputError:
+        return {}
+
+
+def _describe_stage(run: Run, stage: str, invocation: str | None) -> Json:
+    plan = run.plan
+    steps = plan.steps_of(stage) or [plan.finals[stage]]
+    described = [_describe_step(run, step) for step in steps]
+    state = min(described, key=lambda step: _WORST_FIRST.index(step["state"]))
+    manifests = [found.manifest for step in plan.steps_of(stage) if (found := plan.artifact(step))]
+    built_now = any(manifest["built_by"] == {"run": run.name, "invocation": invocation} for manifest in manifests)
+    state |= {
+        "cached": state["state"] == "done" and not built_now,
+        "seconds": round(sum((manifest["seconds"] for manifest in manifests), 0.0), 2),
+        "peak_memory_bytes": max((manifest["peak_memory_bytes"] for manifest in manifests), default=0),
+        "notes": list(dict.fromkeys(note for manifest in manifests for note in manifest["notes"])),
+    }
+    if built_now and state["state"] == "done" and stage in run.reasons:
+        state["reason"] = run.reasons[stage].replace("it waits for", "it follows")
+    if stage == "train":
+        state = _describe_training(run) | state
+        if not plan.steps_of(stage):
+            state = state | {"skipped": True} if state["state"] == "done" else _waiting(state)
+    return state
+
+
+def _waiting(state: Json) -> Json:
+    """A skipped stage shares its parent's artifact, but not its parent's failure."""
+    return {key: value for key, value in state.items() if key not in ("reason", "error", "log", "bad_input")} | {
+        "state": "pending"
+    }
+
+
+def _describe_training(run: Run) -> Json:
+    step = run.plan.finals["train"]
+    key, found = run.plan.key(step), run.plan.artifact(step)
+    return {
+        "resumed_from_step": found.report.get("resumed_from_step", 0) if found else 0,
+        "checkpoint_step": latest_checkpoint(run.store.workshop(key).checkpoints) if key else None,
+    }
+
+
+def _describe_step(run: Run, step: Step) -> Json:
+    if run.plan.artifact(step):
+        return {"state": "done"}
+    key = run.plan.key(step)
+    if key:
+        workshop = run.store.workshop(key)
+        if run.store.locks.is_held(workshop.lock):
+            return {"state": "running"}
+        if run.plan.artifact(step):  # published a moment ago
+            return {"state": "done"}
+        if failure := step_failure(run, step) or (workshop.out.exists() and {"error": _KILLED}):
+            error, bad_input = failure["error"], failure.get("bad_input", False)
+            return {"state": "failed", "reason": error, "error": error, "bad_input": bad_input, "log": str(workshop.log)}
+        if damage := run.store.damage(key):
+            return {"state": "stale", "reason": damage}
+    if step.stage in run.forced:
+        return {"state": "stale", "reason": "forced"}
+    return _describe_change(run, step, key)
+
+
+def _describe_change(run: Run, step: Step, key: str | None) -> Json:
+    last = run.record.get("artifacts", {}).get(step.name)
+    if not last:
+        # A step that is new to a stage that was done, such as another method's signal.
+        was_done = run.plan.finals[step.stage].name in run.record.get("artifacts", {})
+        unbuilt = step is run.plan.finals[step.stage] or not was_done
+        return {"state": "pending"} if unbuilt else {"state": "stale", "reason": f"it now needs {step.name}"}
+    if not (before := run.store.manifest(last).get("ingredients")):
+        return {"state": "stale", "reason": "its artifact was deleted"}
+    now = run.plan.ingredients(step) or step.ingredients
+    reasons = [
+        f"{name} {_show(before['settings'].get(name))} → {_show(now['settings'].get(name))}"
+        for name in _differing(before["settings"], now["settings"])
+        if name in before["settings"] and name in now["settings"]
+    ]
+    reasons += [f"{name} changed" for name in _differing(before["inputs"], now["inputs"])]
+    if before["version"] != now["version"] and not reasons:
+        reasons.append("this release makes it differently")
+    if key:
+        reasons += [f"{alias} changed" for alias in _differing(before["parents"], now["parents"]) if not reasons]
+    elif not reasons:
+        stage = next(need.step.stage for need in step.parents.values() if not run.plan.artifact(need.step))
+        reasons.append(f"it waits for {stage}")
+    changed = [f"{name} changed" for name in _differing(before["settings"], now["settings"])]
+    return {"state": "stale", "reason": ", ".join(reasons or changed or ["forced"])}
+
+
+def _differing(before: Json, now: Json) -> list[str]:
+    return [name for name in {**now, **before} if before.get(name) != now.get(name)]
+
+
+def _show(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,67 @@
+"""A step in a process of its own, with its share of the cores and one GPU.
+
+Luigi forks its workers, and a fork of a process that has used torch hangs or loses CUDA. So each starts afresh.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import cycle
+from pathlib import Path
+
+
+from tokengraft.pipeline.hardware import usable_cores, visible_gpus
+from tokengraft.pipeline.lifeline import PARENT_VARIABLE, die_with_parent
+from tokengraft.pipeline.quiet import quiet_libraries
+from tokengraft.tasks.building import build_step
+from tokengraft.tasks.commission import Commission
+from tokengraft.tasks.runs import Run
+from tokengraft.tasks.states import step_failure
+from tokengraft.tasks.step import Step
+from tokengraft.tasks.store import Store
+
+_GPU_POLL_SECONDS = 0.1
+
+
+def build_in_own_process(run: Run, step: Step, commission: Commission) -> None:
+    threads = str(max(1, usable_cores() // commission.workers))
+    settings = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"), threads)
+    settings[PARENT_VARIABLE] = str(os.getppid())
+    command = [sys.executable, "-m", "tokengraft.tasks.worker", str(run.store.outputs), run.name, step.name, commission.invocation]
+    with _one_gpu(run) as gpu:
+        status = subprocess.run(command, env=os.environ | settings | gpu, stdout=sys.__stderr__).returncode
+    if not run.plan.artifact(step):
+        raise ChildProcessError(step_failure(run, step).get("error", f"Its process ended with status {status}."))
+
+
+@contextmanager
+def _one_gpu(run: Run) -> Iterator[dict[str, str]]:
+    """Waits for a GPU that no other worker of this command has."""
+    for gpu in cycle(visible_gpus(run.workflow.device)):
+        path = run.store.work / f"gpus-{os.getppid()}" / gpu.replace("/", "-")
+        if not run.store.locks.is_held(path):
+            with run.store.locks.hold(path):
+                yield {"CUDA_VISIBLE_DEVICES": gpu}
+            return
+        time.sleep(_GPU_POLL_SECONDS)
+    yield {}
+
+
+def main(outputs: str, name: str, step: str, invocation: str) -> int:
+    die_with_parent()
+    quiet_libraries()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        plan = Run(Store(Path(outputs)), name).plan
+        build_step(plan, plan.steps[step], {"run": name, "invocation": invocation})
+    except (Exception, KeyboardInterrupt):  # the step's folder holds the error and its log
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
