@@ -6,6 +6,7 @@ import random
 from collections import Counter
 
 import datasets
+import huggingface_hub.constants
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -17,7 +18,7 @@ from tokengraft.pipeline.corpus.folder import read_test, read_test_by_language, 
 from tokengraft.pipeline.corpus.ready_made import WIKIPEDIA, wikipedia
 from tokengraft.pipeline.corpus.split import SPLITS, hold_out
 from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.hub import Pin
+from tokengraft.pipeline.hub import Pin, pin_dataset
 
 
 def prose(count, seed=0, words=30):
@@ -183,6 +184,7 @@ def test_generated_text_and_sentence_pairs_reach_the_texts(jsonl, tmp_path):
 def local_wikipedia(tmp_path, monkeypatch):
     """Laid out as wikimedia/wikipedia is on the Hub."""
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0, raising=False)
     card = "---\nconfigs:\n"
     for seed, config in enumerate(("20231101.de", "20231101.uk")):
         card += f"- config_name: {config}\n  data_files:\n  - split: train\n    path: {config}/train-*\n"
@@ -210,6 +212,12 @@ def test_a_missing_wikipedia_points_to_the_corpus_flag(local_wikipedia, tmp_path
         build_corpus(CorpusSettings(train=wikipedia("xx")), local_wikipedia, 0, tmp_path / "out")
     with pytest.raises(InputError, match="--corpus"):
         wikipedia("python")
+
+
+def test_an_unreachable_hub_points_to_the_corpus_flag(monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match=r"could not be reached.*--corpus"):
+        pin_dataset(wikipedia("uk").dataset)
 
 
 @pytest.mark.slow

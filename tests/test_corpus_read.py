@@ -1,6 +1,7 @@
 """Every container gives back the text that went into it, and what cannot be read is refused with its place."""
 
 import bz2
+import contextvars
 import csv
 import gzip
 import io
@@ -19,11 +20,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokengraft.pipeline.config.corpus import CorpusSettings
-from tokengraft.pipeline.corpus import decoding, json_text, plain_text, read
+from tokengraft.pipeline.corpus import arrow_tables, decoding, json_text, plain_text, read
 from tokengraft.pipeline.corpus.paths import anchored, expand, sources_of
 from tokengraft.pipeline.corpus.read import read_columns, read_documents, read_files
 from tokengraft.pipeline.corpus.records import Tally
 from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.progress import listener
 
 AWKWARD = [
     'Привіт, світе; "так" | ні',
@@ -142,6 +144,18 @@ def test_parquet_arrow_and_saved_datasets(tmp_path, saved):
         documents_in(renamed, column="id")
     with pytest.raises(InputError, match="not a whole Parquet file"):
         documents_in(saved("cut.parquet", renamed.read_bytes()[:-20]))
+
+
+def test_a_large_file_reports_its_progress_to_the_end(saved, tmp_path, monkeypatch):
+    for module in (decoding, arrow_tables):
+        monkeypatch.setattr(module, "LARGE_FILE_BYTES", 100)
+    pq.write_table(pa.table({"text": PLAIN * 200}), tmp_path / "a.parquet")
+    for path in (saved("a.txt", "\n".join(PLAIN * 200)), tmp_path / "a.parquet"):
+        reports = {}
+        context = contextvars.copy_context()
+        context.run(listener.set, lambda activity, done, total, seen=reports: seen.update({activity: done / total}))
+        assert context.run(documents_in, path) == PLAIN * 200
+        assert reports == {"reading files": 1, f"reading {path.name}": 1}
 
 
 def test_json_numbers_keep_their_spelling(saved):

@@ -1,25 +1,25 @@
-"""Records from Parquet and Arrow files and from Hub datasets, streamed by `datasets`."""
+"""Records from Parquet and Arrow files and from Hub datasets, streamed."""
 
 import glob
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import datasets
 import pyarrow as pa
-import pyarrow.dataset
 import pyarrow.parquet as pq
 
 from tokengraft.pipeline.config.corpus import HubDataset
 from tokengraft.pipeline.config.credentials import without_credentials
 from tokengraft.pipeline.corpus.columns import CERTAIN_NAMES, folded
-from tokengraft.pipeline.corpus.decoding import open_bytes, opening_of
+from tokengraft.pipeline.corpus.decoding import LARGE_FILE_BYTES, open_bytes, opening_of
 from tokengraft.pipeline.corpus.records import Record
 from tokengraft.pipeline.errors import InputError, first_line
 from tokengraft.pipeline.hub import Pin
+from tokengraft.pipeline.progress import track
 
 datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
 
@@ -29,21 +29,31 @@ _ROWS = 256
 def read_arrow_file(path: Path, kind: str, wanted: Sequence[str]) -> Iterator[Record]:
     try:
         with _plain_copy(path) as plain:
-            options: dict[str, Any] = {}
-            if kind == "parquet":
-                # Read by pages, since one row group may be the whole file.
-                paged = pyarrow.dataset.ParquetFragmentScanOptions(
-                    use_buffered_stream=True, buffer_size=1 << 20, pre_buffer=False
-                )
-                columns = _needed(pq.read_schema(plain).names, wanted)
-                options = {"columns": columns, "batch_size": _ROWS, "fragment_scan_options": paged}
-            files = glob.escape(str(plain.absolute()))
-            rows = datasets.load_dataset(kind, data_files=files, split="train", streaming=True, **options)
-            yield from _records(rows, wanted)
+            yield from _records(_parquet_tables(plain, wanted) if kind == "parquet" else _arrow_tables(plain), wanted)
     except InputError:
         raise
     except (pa.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{path} is not a whole {kind.title()} file ({first_line(error)}); write it again.") from error
+
+
+def _parquet_tables(path: Path, wanted: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    # Page by page. One row group may be the whole file, and through `datasets` all of it ends up in memory.
+    with path.open("rb") as source, pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False) as file:
+        batches = file.iter_batches(_ROWS, columns=_needed(file.schema_arrow.names, wanted), use_threads=False)
+        steps = range(0, file.metadata.num_rows, _ROWS)
+        for _ in track(steps, f"reading {path.name}") if path.stat().st_size > LARGE_FILE_BYTES else ():
+            yield from islice(batches, 1)
+        yield from batches
+
+
+def _arrow_tables(path: Path) -> Iterator[pa.Table]:
+    files = glob.escape(str(path.absolute()))
+    return _tables(datasets.load_dataset("arrow", data_files=files, split="train", streaming=True))
+
+
+def _tables(rows: datasets.IterableDataset) -> Iterator[pa.Table]:
+    # As Arrow, so that `datasets` decodes no images or sound.
+    return rows.with_format("arrow").iter(_ROWS)
 
 
 @contextmanager
@@ -66,7 +76,7 @@ def read_hub_dataset(dataset: HubDataset, pin: Pin, wanted: Sequence[str], seed:
         rows = datasets.load_dataset(
             pin.reference, dataset.config, split=dataset.split, revision=pin.revision, streaming=True
         )
-        yield from _records(rows if seed is None else rows.shuffle(seed=seed, buffer_size=1), wanted)
+        yield from _records(_tables(rows if seed is None else rows.shuffle(seed=seed, buffer_size=1)), wanted)
     except MemoryError:
         raise
     except Exception as error:  # those of the client, its transport and the readers share no base class
@@ -86,9 +96,8 @@ def _needed(names: list[str], wanted: Sequence[str]) -> list[str]:
     return [name for name in names if folded(name) in asked] if asked <= set(map(folded, names)) else names
 
 
-def _records(rows: datasets.IterableDataset, wanted: Sequence[str]) -> Iterator[Record]:
-    # As Arrow, so that `datasets` decodes no images or sound.
+def _records(tables: Iterator[pa.Table], wanted: Sequence[str]) -> Iterator[Record]:
     number = 1
-    for table in rows.with_format("arrow").iter(_ROWS):
+    for table in tables:
         yield from enumerate(table.select(_needed(table.column_names, wanted)).to_pylist(), number)
         number += len(table)

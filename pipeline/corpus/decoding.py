@@ -15,9 +15,12 @@ from typing import Any, BinaryIO, TextIO
 import pyarrow as pa
 
 from tokengraft.pipeline.errors import InputError, first_line
+from tokengraft.pipeline.progress import listener
 
 LONGEST_RECORD = 64_000_000
 """In characters: a line, a paragraph, a CSV field or a JSON value."""
+LARGE_FILE_BYTES = 32_000_000
+"""Larger files get a progress bar of their own."""
 
 _OPENERS: dict[bytes, Any] = {
     rb"\x1f\x8b": gzip.open,
@@ -40,10 +43,24 @@ _OPENING_BYTES = 1 << 16
 _ENCODING_MEND = "save the file as UTF-8, or set corpus.encoding (such as cp1251, cp1252 or utf-16-le)"
 
 
+class _WatchedFile(io.FileIO):
+    """Reports progress through a large file, once it is read further than a look at its start would go."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.activity, self.size = f"reading {path.name}", path.stat().st_size
+
+    def readinto(self, buffer: Any) -> int:
+        count = super().readinto(buffer)
+        if count and self.size > LARGE_FILE_BYTES and self.tell() > LARGE_FILE_BYTES / 4:
+            listener.get()(self.activity, self.tell(), self.size)
+        return count
+
+
 @contextmanager
 def open_bytes(path: Path) -> Iterator[BinaryIO]:
     try:
-        with path.open("rb") as file:
+        with io.BufferedReader(_WatchedFile(path), _OPENING_BYTES) as file:
             opener = next((opener for magic, opener in _OPENERS.items() if re.match(magic, file.peek(10))), None)
             with opener(file) if opener else file as stream:
                 yield stream

@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tokengraft.pipeline.progress import track
+
 _IN_MEMORY_BYTES = 32 << 20
 _BITS_A_PASS = 6
 
@@ -44,7 +46,7 @@ def by_rank(tables: Iterable[pa.Table], scratch: Path, bits_used: int = 0) -> It
             held = []
     if held:
         yield _distinct(held)
-    for digit in sorted(writers):
+    for digit in track(sorted(writers), "shuffling") if writers and not bits_used else sorted(writers):
         yield from by_rank(drain(pile(digit)), scratch, bits_used + _BITS_A_PASS)
 
 
