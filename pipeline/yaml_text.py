@@ -35,12 +35,15 @@ class Key(str):
 
 
 class _Composer(yaml.BaseLoader):
-    depth = 0
+    depth = values = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
         if self.depth > DEEPEST:
             raise _problem(f"it is nested more than {DEEPEST} deep", self.get_mark())
+        self.values += 1
+        if self.values > MOST_VALUES:
+            raise _problem(f"it holds more than {MOST_VALUES:,} values", self.get_mark())
         node = super().compose_node(parent, index)
         self.depth -= 1
         return node

@@ -216,7 +216,7 @@ def test_a_missing_wikipedia_points_to_the_corpus_flag(local_wikipedia, tmp_path
 
 def test_an_unreachable_hub_points_to_the_corpus_flag(monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    with pytest.raises(InputError, match=r"could not be reached.*--corpus"):
+    with pytest.raises(InputError, match=r"offline mode.*--corpus"):
         pin_dataset(wikipedia("uk").dataset)
 
 

@@ -199,6 +199,11 @@ def test_an_unclear_column_lists_the_candidates_and_the_setting(saved):
         documents_in(saved("b.csv", "text,Text\na,b\n"))
 
 
+def test_a_file_with_only_a_text_column_is_read_whatever_the_setting(saved, caplog):
+    assert documents_in(saved("a.jsonl", '{"text": "a"}'), column="body") == ["a"]
+    assert "no column 'body'" in caplog.text
+
+
 def test_named_columns(saved):
     nested = saved("a.jsonl", json_lines([{"translation": {"en": "one", "de": "eins"}}]))
     for path in (nested, saved("a.tsv", "DE\ten\neins\tone\n")):

@@ -19,6 +19,7 @@ from tokengraft.pipeline.corpus.decoding import LARGE_FILE_BYTES, open_bytes, op
 from tokengraft.pipeline.corpus.records import Record
 from tokengraft.pipeline.errors import InputError, first_line
 from tokengraft.pipeline.hub import Pin
+from tokengraft.pipeline.hub_faults import hub_fault
 from tokengraft.pipeline.progress import track
 
 datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
@@ -80,11 +81,14 @@ def read_hub_dataset(dataset: HubDataset, pin: Pin, wanted: Sequence[str], seed:
     except MemoryError:
         raise
     except Exception as error:  # those of the client, its transport and the readers share no base class
-        cause = first_line(RuntimeError(without_credentials(str(error) or type(error).__name__)))
+        # Only what is about the data is quoted: a message from the transport may hold a token.
+        if type(error) in (ValueError, KeyError) or isinstance(error, pa.ArrowException | FileNotFoundError):
+            fault = f"{without_credentials(first_line(error))}; check its config and split"
+        else:
+            fault = hub_fault(error)
         raise InputError(
-            f"The dataset {dataset.dataset} could not be read ({cause}); "
-            "check its config and split and your connection, or give local text with --corpus."
-        ) from None  # a traceback could show a signed address
+            f"The dataset {dataset.dataset} cannot be read: {fault}, or give local text with --corpus."
+        ) from None
 
 
 def _needed(names: list[str], wanted: Sequence[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """Finding the column that holds the text, and taking a document from a record."""
 
 import json
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,6 +10,8 @@ from typing import Any
 from tokengraft.pipeline.corpus.records import Broken
 from tokengraft.pipeline.corpus.texts import Conversation
 from tokengraft.pipeline.errors import InputError
+
+log = logging.getLogger(__name__)
 
 CONVERSATION_NAMES = ("messages", "conversations", "conversation")
 CERTAIN_NAMES = (*CONVERSATION_NAMES, "text")
@@ -55,6 +58,10 @@ def choose_columns(sample: Sequence[dict[str, Any]], wanted: str | None, origin:
         for name in (wanted, f"translation.{wanted}"):
             if any(value_at(record, name) is not MISSING for record in sample):
                 return [name]
+        # One setting serves all of a workflow's files. Those that leave no choice, as our own splits do, need none.
+        if key == "corpus.column" and "text" in values and values.keys() <= {"text", "language", "messages"}:
+            log.warning("%s has no column %r, so its only text column was read.", origin, wanted)
+            return choose_columns(sample, None, origin, key)
         raise InputError(f"{origin} has no column {wanted!r}; set {key} to one of {_listed(values)}.")
 
     chats = [name for name in values if folded(name) in CONVERSATION_NAMES and any(map(_as_turns, values[name]))]

@@ -71,9 +71,12 @@ def _rows(path: Path, encoding: str, layout: _Layout, quoted: bool) -> Iterator[
             written.append(line)
             yield line
 
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(
-        lines(), delimiter=layout.separator, quoting=quoting, skipinitialspace=layout.padded, strict=True
+        lines(),
+        delimiter=layout.separator,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=layout.padded,
+        strict=True,
     )
     while True:
         number = layout.first_line + reader.line_num
