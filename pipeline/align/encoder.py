@@ -35,8 +35,9 @@ def embed_texts(encoder: Path, texts: Sequence[str | None], runtime: Runtime) ->
     for length, alike in groupby(distinct[1:], len):
         batches += torch.tensor(list(alike)).split(max(1, _TOKENS_PER_BATCH // length))
     model = AutoModel.from_pretrained(encoder, dtype=runtime.dtype).to(runtime.device).eval()
-    means = [torch.zeros(1, model.config.hidden_size)]
+    means = [torch.zeros(1, model.config.hidden_size, dtype=torch.half)]
     for ids in track(batches, "embedding tokens"):
-        means.append(model(input_ids=ids.to(runtime.device)).last_hidden_state.float().mean(1).cpu())
+        states = model(input_ids=ids.to(runtime.device)).last_hidden_state
+        means.append(torch.nn.functional.normalize(states.float().mean(1), dim=1).to("cpu", torch.half))
     place = {ids: i for i, ids in enumerate(distinct)}
-    return torch.nn.functional.normalize(torch.cat(means), dim=1).half().numpy()[[place[ids] for ids in readings]]
+    return torch.cat(means).numpy()[[place[ids] for ids in readings]]
