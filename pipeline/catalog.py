@@ -31,7 +31,7 @@ SIGNALS = {
     "neighbours": Entry(needs=("encoder",), settings=("align.neighbours", "precision")),
     "cooccurrence": Entry(needs=("corpus",), settings=("align.cooccurrence", "align.sample_mb", "seed")),
     "usage": Entry(needs=("corpus",), settings=("align.sample_mb", "seed")),
-    "translations": Entry(needs=("parallel",), settings=("align.translations",)),
+    "translations": Entry(needs=("parallel",), settings=("align.translations", "align.sample_mb")),
     "containers": Entry(),
 }
 

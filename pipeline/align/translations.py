@@ -1,7 +1,9 @@
 """TransTokenizer's mapping: the source tokens that each target token translates, learned from parallel text."""
 
 import logging
+import math
 from bisect import bisect_left
+from collections.abc import Sequence
 
 import numpy as np
 import scipy.sparse as sp
@@ -17,10 +19,10 @@ log = logging.getLogger(__name__)
 
 def compute(pairing: Pairing) -> Signal:
     """Values are the chances of source tokens, given the target token."""
-    source = split_words(pairing.source, [known for known, _ in pairing.texts.parallel])
-    target = split_words(pairing.target, [new for _, new in pairing.texts.parallel])
-    aligned = Links.from_matrix(align_words(source.sentences, target.sentences))
-    aligned = aligned.keep(aligned.values >= pairing.workflow.align.translations.min_count)
+    pairs = _sample(pairing.texts.parallel, pairing.workflow.align.sample_mb)
+    source = split_words(pairing.source, [known for known, _ in pairs])
+    target = split_words(pairing.target, [new for _, new in pairs])
+    aligned = align_words(source.sentences, target.sentences, pairing.workflow.align.translations.min_count)
     if not len(aligned.sources):
         log.warning(
             "No two words translate each other often enough in corpus.parallel; "
@@ -31,12 +33,20 @@ def compute(pairing: Pairing) -> Signal:
     pooled = _pool(pairing, mapped)
     lengths = np.maximum(source.sentences.counts, target.sentences.counts)
     report = {
+        "sentence_pairs": len(pairs),
         "word_pairs": len(aligned.sources),
         "sentences_too_long": int((lengths > LONGEST_SENTENCE).sum()),
         "translated_tokens": int((translated.counts > 0).sum()),
         "pooled_tokens": int((pooled.counts > 0).sum()),
     }
     return Signal({"translations": mapped.followed_by(pooled)}, report)
+
+
+def _sample(pairs: Sequence[tuple[str, str]], megabytes: float) -> Sequence[tuple[str, str]]:
+    """Evenly spaced pairs, of about this size at most."""
+    size = sum(len(known.encode()) + len(new.encode()) for known, new in pairs)
+    count = min(len(pairs), math.ceil(len(pairs) * megabytes * 1e6 / max(1, size)))
+    return [pairs[i * len(pairs) // count] for i in range(count)]
 
 
 def token_counts(aligned: Links, source_spellings: Links, target_spellings: Links) -> Links:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-import scipy.sparse as sp
 
 from tokengraft.pipeline.align.links import Links, positions_in
 from tokengraft.pipeline.progress import track
@@ -19,37 +18,44 @@ LONGEST_SENTENCE = 512
 class _Chunk:
     """Every way to explain some target words: a cell for the null word, then one for each word of the source."""
 
-    pairs: np.ndarray
-    """The distinct pairs of a target word and a source word, each as one integer."""
+    targets: np.ndarray
+    sources: np.ndarray
+    """With `targets`, the distinct pairs of words in the cells."""
     slots: np.ndarray
-    """Each cell's place in `pairs`."""
+    """Each cell's pair."""
     priors: np.ndarray
     widths: np.ndarray
     """Cells of each target word."""
 
 
-def align_words(source: Links, target: Links) -> sp.coo_array:
-    """How often each target word is expected to translate each source word. Rows of the arguments are sentences."""
+def align_words(source: Links, target: Links, at_least: float) -> Links:
+    """How often each target word is expected to translate each source word, where that is `at_least`.
+
+    A row of `source` or `target` holds the words of a sentence.
+    """
     null = source.source_size
     usable = (source.counts > 0) & (np.maximum(source.counts, target.counts) <= LONGEST_SENTENCE)
     occurrences = np.flatnonzero(usable[target.targets])
+    # All of a target word's occurrences go into one chunk, so that no two chunks share a pair.
+    occurrences = occurrences[np.argsort(target.sources[occurrences], kind="stable")]
+    words = target.sources[occurrences]
     cells = (source.counts[target.targets[occurrences]] + 1).cumsum()
-    parts = np.split(occurrences, np.flatnonzero(np.diff(cells // _CELLS_PER_CHUNK)) + 1)
-    chunks = [_chunk(source, target, part) for part in parts]
-    pairs = np.sort(np.concatenate([chunk.pairs for chunk in chunks]))
-    pairs = pairs[np.diff(pairs, prepend=-1) > 0]
-    targets, sources = np.divmod(pairs, null + 1)
+    cuts = np.flatnonzero(np.diff(cells[np.searchsorted(words, words)] // _CELLS_PER_CHUNK)) + 1
+    chunks = [_chunk(source, target, part) for part in np.split(occurrences, cuts)]
 
-    chances, counts = np.ones(len(pairs)), np.zeros(len(pairs))
+    counts, totals = [np.ones(len(chunk.sources), np.float32) for chunk in chunks], np.ones(null + 1)
     for _ in track(range(_ITERATIONS), "aligning words"):
-        counts[:] = 0
-        for chunk in chunks:
-            places = np.searchsorted(pairs, chunk.pairs)
-            posteriors = _shares(chunk.priors * chances[places][chunk.slots], chunk.widths)
-            counts[places] += np.bincount(chunk.slots, posteriors, len(places))
-        chances = counts / np.bincount(sources, counts)[sources]
-    real = sources != null
-    return sp.coo_array((counts[real], (targets[real], sources[real])), (target.source_size, null))
+        next_totals = np.zeros(null + 1)
+        for chunk, part in zip(chunks, counts, strict=True):
+            chances = part / totals[chunk.sources]
+            part[:] = np.bincount(chunk.slots, _shares(chunk.priors * chances[chunk.slots], chunk.widths), len(part))
+            next_totals += np.bincount(chunk.sources, part, null + 1)
+        totals = np.maximum(next_totals, np.finfo(np.float32).tiny)
+
+    kept = [(part >= at_least) & (chunk.sources != null) for chunk, part in zip(chunks, counts, strict=True)]
+    found = [(part[k], chunk.targets[k], chunk.sources[k]) for chunk, part, k in zip(chunks, counts, kept, strict=True)]
+    values, targets, sources = map(np.concatenate, zip(*found, strict=True))
+    return Links.from_entries(targets, sources, values, (target.source_size, null))
 
 
 def _chunk(source: Links, target: Links, occurrences: np.ndarray) -> _Chunk:
@@ -65,7 +71,8 @@ def _chunk(source: Links, target: Links, occurrences: np.ndarray) -> _Chunk:
     along_target = (occurrences - target.offsets[sentences] + 1) / target.counts[sentences]
     nearness = np.exp(-_TENSION * np.abs(along_target.repeat(widths) - places / (widths - 1).repeat(widths)))
     priors = np.where(places == 0, _NULL_CHANCE, (1 - _NULL_CHANCE) * _shares(nearness * (places > 0), widths))
-    return _Chunk(pairs, slots.astype(np.int32), priors.astype(np.float32), widths)
+    targets, sources = (part.astype(np.int32) for part in np.divmod(pairs, source.source_size + 1))
+    return _Chunk(targets, sources, slots.astype(np.int32), priors.astype(np.float32), widths)
 
 
 def _shares(values: np.ndarray, widths: np.ndarray) -> np.ndarray:

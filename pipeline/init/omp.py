@@ -22,7 +22,7 @@ def initialize(graft: Graft) -> Initialized:
         raise InputError("Method omp needs a donor; adopt the tokenizer of a model that has weights (tokenizer.from).")
     if not graft.anchors.any():
         raise InputError("Method omp needs tokens that both tokenizers have, and these share none; choose another.")
-    head_differs = not graft.rows.tied and not donor.tied
+    head_differs = not graft.stored_rows.tied and not donor.tied
     weights = _weights(graft, donor.input)
     return graft.mix(weights, _weights(graft, donor.head) if head_differs else None, normalize=False)
 
