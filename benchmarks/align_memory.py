@@ -2,8 +2,8 @@
 
 python benchmarks/align_memory.py [--signals NAME...] [--scale 1.0]
 
-The vocabularies and text are synthetic, with as much text as `align.sample_mb` lets in by default. Words are drawn
-independently, which gives more distinct pairs than real text has. Each signal runs in a process of its own. Two
+The vocabularies and text are synthetic, with as much text as `align.sample_mb` lets in by default, and words
+drawn independently by Zipf's law. Each signal runs in a process of its own. Two
 things that only take time are cut: GloVe runs one epoch, and the encoder has the default's width and table but
 one thin layer. `cooccurrence` assigns one to one, which includes the nearest-token search. Exits 1 above 6 GB.
 """

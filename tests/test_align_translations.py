@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tiny
 
-from tokengraft.pipeline.align import word_aligner
+from tokengraft.pipeline.align import translations, word_aligner
 from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.align.signal import compute_signal
 from tokengraft.pipeline.align.translations import token_counts
@@ -79,6 +79,14 @@ def test_an_unmapped_token_pools_longer_tokens_and_its_largest_parts():
     pairing = tiny.pairing(source, target, parallel=[(" z", "abcd")] * 20)
     assert chances(pairing, b"abc") == pytest.approx({" z": 0.5, "ab": 0.25, "c": 0.25})
     assert chances(pairing, b"12") == {"1": 0.5, "2": 0.5}
+
+
+def test_a_token_lends_only_its_likeliest_sources_to_a_pool(monkeypatch):
+    monkeypatch.setattr(translations, "_POOLED_SOURCES", 1)
+    pairs = [("x", "a")] * 20 + [("y", "a")] * 30
+    pairing = tiny.pairing(tiny.listed("x", "y"), tiny.listed("a", "aa"), parallel=pairs)
+    assert chances(pairing, b"a").keys() == {"x", "y"}
+    assert chances(pairing, b"aa") == {"y": 1}
 
 
 def test_too_little_parallel_text_is_reported(caplog):

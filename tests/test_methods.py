@@ -186,10 +186,16 @@ def test_pursuit_agrees_with_solving_least_squares_at_every_step():
         assert picks.tolist() == used
         np.testing.assert_allclose(weights, solution, atol=1e-4)
 
-    def error(picks, weights):
-        return (goals - (weights[..., None] * atoms[picks]).sum(1)).norm() / goals.norm()
 
-    assert error(*omp.pursue(goals, atoms, 16, exact=False)) < error(chosen, coefficients) + 0.03
+def test_the_shortlist_rebuilds_rows_nearly_as_well_as_exact_pursuit():
+    generator = torch.Generator().manual_seed(0)
+    atoms, goals = torch.randn(1000, 256, generator=generator) + 0.3, torch.randn(8, 256, generator=generator)
+
+    def error(exact):
+        chosen, coefficients = omp.pursue(goals, atoms, 24, exact)
+        return (goals - (coefficients[..., None] * atoms[chosen]).sum(1)).norm()
+
+    assert error(exact=False) < 1.01 * error(exact=True)
 
 
 def test_omp_says_what_it_lacks():

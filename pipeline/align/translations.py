@@ -16,6 +16,9 @@ from tokengraft.pipeline.align.words import split_words
 
 log = logging.getLogger(__name__)
 
+_POOLED_SOURCES = 64
+"""A single letter translates to thousands of tokens and is part of thousands, so pooling them all would be dense."""
+
 
 def compute(pairing: Pairing) -> Signal:
     """Values are the chances of source tokens, given the target token."""
@@ -86,8 +89,14 @@ def _pool(pairing: Pairing, mapped: Links) -> Links:
         last = bisect_left(ordered, True, first, key=lambda other: not other.startswith(token))
         relatives[i] = [index[longer] for longer in ordered[first:last]] + _largest_parts(token, index)
     doubled = sp.diags_array([2.0 if token.startswith(b" ") else 1.0 for token in pairing.source.tokens])
-    pooled = Links.from_lists(relatives, len(pairing.target)).matrix() @ mapped.matrix() @ doubled
+    pooled = Links.from_lists(relatives, len(pairing.target)).matrix() @ _likeliest(mapped).matrix() @ doubled
     return Links.from_matrix(pooled).normalized()
+
+
+def _likeliest(chances: Links) -> Links:
+    order = np.argsort(-chances.values, kind="stable")
+    ranked = Links.from_entries(chances.targets[order], chances.sources[order], chances.values[order], chances.shape)
+    return ranked.first(_POOLED_SOURCES).normalized()
 
 
 def _largest_parts(token: bytes, index: dict[bytes, int]) -> list[int]:

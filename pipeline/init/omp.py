@@ -51,11 +51,13 @@ def pursue(goals: Tensor, atoms: Tensor, steps: int, exact: bool) -> tuple[Tenso
     chosen = each.new_zeros(len(goals), steps)
     basis = goals.new_zeros(len(goals), steps, goals.shape[1])
     triangle, projections = goals.new_zeros(len(goals), steps, steps), goals.new_zeros(len(goals), steps)
+    width = 1 if exact else min(_SHORTLIST, len(atoms))
+    listed = goals.new_empty(len(goals), width, goals.shape[1])
     for step in range(steps):
         # The residual is orthogonal to every atom in use, so those score nothing and need no mask.
         if exact or step in (1, 2, 4) or step % _STEPS_PER_SEARCH == 0:
-            _, shortlist = best_keys(residuals, atoms, 1 if exact else _SHORTLIST, absolute=True)
-            listed = atoms[shortlist]
+            _, shortlist = best_keys(residuals, atoms, width, absolute=True)
+            torch.index_select(atoms, 0, shortlist.flatten(), out=listed.flatten(0, 1))
         scores, best = (residuals[:, None] @ listed.mT)[:, 0].abs().max(1)
         chosen[:, step], atom = shortlist[each, best], listed[each, best]
 

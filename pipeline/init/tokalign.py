@@ -23,11 +23,12 @@ def initialize(graft: Graft) -> Initialized:
 def _choose(graft: Graft, distinct: bool) -> np.ndarray:
     """Each token's source, or -1. One that was mapped to an under-trained token takes its next best."""
     mapping, spares = graft.links["cooccurrence"], graft.links["spare_cooccurrence"]
-    usable = graft.trained[mapping.sources] | graft.copied[mapping.targets]
-    chosen = np.full(len(graft.target), -1)
+    mapping = mapping.keep(~graft.copied[mapping.targets])
+    usable = graft.trained[mapping.sources]
+    chosen = np.where(graft.copied, graft.shared, -1)
     chosen[mapping.targets[usable]] = mapping.sources[usable]
     free = graft.trained.copy()
-    free[mapping.sources[usable]] &= not distinct
+    free[chosen[chosen >= 0]] &= not distinct
     for target in mapping.targets[~usable]:
         candidates, _ = spares.row(target)
         for source in candidates[free[candidates]][:1]:
