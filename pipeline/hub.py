@@ -88,6 +88,8 @@ def pin_model(reference: str, key: str) -> Pin:
         else:
             listed = _ours(sizes)
             folder = _download(repository, revision, [name for name in listed if name in TOKENIZER_FILES])
+            with suppress(InputError):  # only an export reads them, and it says so if it finds no licence
+                _download(repository, revision, [name for name in _CARD_FILES if name in sizes])
             _remember(folder, wanted or "main")
     if not _VOCABULARY_FILES & set(sizes):
         raise InputError(
@@ -135,21 +137,6 @@ def fetch(pin: Pin, part: Literal["tokenizer", "rows", "weights"]) -> Path:
         shards = read_json(folder / _INDEX).get("weight_map", {})
         wanted = {file for name, file in shards.items() if part == "weights" or _VOCABULARY_TENSOR.search(name)}
         _download(pin.reference, pin.revision, sorted(wanted))
-    return folder
-
-
-def fetch_card(pin: Pin) -> Path | None:
-    """The folder with the model card and licence, as far as they can be had; an export does without them."""
-    try:
-        folder = fetch(pin, "tokenizer")
-    except InputError as error:
-        log.warning("The source's licence is unknown. %s", error)
-        return None
-    try:
-        if pin.revision:
-            _download(pin.reference, pin.revision, [name for name in pin.files if name in _CARD_FILES])
-    except InputError as error:
-        log.warning("The source's licence may be missing from the export. %s", error)
     return folder
 
 
@@ -218,4 +205,4 @@ def _sizes(folder: Path) -> dict[str, int]:
 
 
 def _ours(sizes: dict[str, int]) -> list[str]:
-    return [name for name in (*TOKENIZER_FILES, _SINGLE_FILE, _INDEX, *_CARD_FILES) if name in sizes]
+    return [name for name in (*TOKENIZER_FILES, _SINGLE_FILE, _INDEX) if name in sizes]

@@ -69,6 +69,7 @@ def check_resources(
     machine = machine or Machine.here(workflow.device, outputs)
     sizes = _Sizes(model_folder, workflow, target_rows)
     needs = {"init": sizes.init(), "train": sizes.train(), "eval": sizes.score()}
+    elsewhere = getattr(workflow.train, "launcher", None)  # which may train on other machines
     report: Json = {}
     for stage, need in needs.items():
         if stage not in stages or (stage == "train" and not workflow.train.tokens):
@@ -78,7 +79,7 @@ def check_resources(
         report[stage] = {"host_gb": _gb(host), "gpu_gb": _gb(gpu), "disk_gb": _gb(need.disk)}
         room = min(machine.gpus[: need.processes], default=0) if need.processes else sum(machine.gpus)
         for kind, wanted, present in (("GPU memory", gpu, room), ("memory", host, machine.memory)):
-            if wanted > _DOUBT * present:
+            if wanted > _DOUBT * present and not (stage == "train" and elsewhere):
                 raise InputError(
                     f"The {stage} stage needs about {_gb(wanted)} GB of {kind} but has {_gb(present)} GB; {need.mend}."
                 )

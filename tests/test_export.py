@@ -15,9 +15,9 @@ from tokenizers import Tokenizer
 from torch.testing import assert_close
 from transformers import AutoTokenizer
 
-from tokengraft.pipeline.checkpoint.auto_tokenizer import PLAIN_TOKENIZER_FILE, PROBES
+from tokengraft.pipeline.checkpoint.auto_tokenizer import PLAIN_TOKENIZER_FILE, PROBES, check_loads_faithfully
 from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.export.hf import check_loads_faithfully, export_hf
+from tokengraft.pipeline.export.hf import export_hf
 from tokengraft.pipeline.json_files import read_json
 from tokengraft.pipeline.vocab.files import as_vocabulary
 

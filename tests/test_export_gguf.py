@@ -14,9 +14,9 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, proce
 
 from tokengraft.pipeline.checkpoint.auto_tokenizer import PROBES
 from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.export.formats import check_exportable
 from tokengraft.pipeline.export.gguf import export_gguf
 from tokengraft.pipeline.export.gguf_pretokenizers import PRETOKENIZERS, llama_cpp_pretokenizer
-from tokengraft.pipeline.export.hf import check_exportable
 from tokengraft.pipeline.hub import fetch, pin_model
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary

@@ -35,7 +35,7 @@ for reference, part in json.loads(sys.argv[1]):
     hub._TIMEOUT_SECONDS = 0.3 if "slow" in reference else 15
     try:
         pin = hub.Pin(**json.loads(json.dumps(asdict(hub.pin_model(reference, "model")))))
-        folder = hub.fetch_card(pin) if part == "card" else hub.fetch(pin, part)
+        folder = hub.fetch(pin, part)
         answers.append(asdict(pin) | {"present": sorted(path.name for path in folder.iterdir())})
     except hub.InputError as error:
         answers.append({"error": str(error), "traceback": traceback.format_exc()})
@@ -107,11 +107,10 @@ def ask(server, tmp_path):
 
 
 def test_only_the_part_asked_for_is_downloaded(ask):
-    parts = ask(*(("org/model", part) for part in ("tokenizer", "rows", "weights", "card")))
-    assert parts[0]["present"] == ["config.json", "tokenizer.json"]
+    parts = ask(*(("org/model", part) for part in ("tokenizer", "rows", "weights")))
+    assert parts[0]["present"] == ["README.md", "config.json", "tokenizer.json"]
     assert [name for name in parts[1]["present"] if name.endswith("safetensors")] == ["model-1.safetensors"]
-    assert set(FILES) - set(parts[2]["present"]) == {"pytorch_model.bin", "README.md"}
-    assert "README.md" in parts[3]["present"]
+    assert set(FILES) - set(parts[2]["present"]) == {"pytorch_model.bin"}
     assert (parts[0]["revision"], parts[0]["weight_bytes"], parts[0]["is_causal"]) == (COMMIT, 150, True)
 
 

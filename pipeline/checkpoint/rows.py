@@ -91,7 +91,8 @@ def install_rows(model: PreTrainedModel, rows: Rows) -> None:
 def weighted_rows(weights: Links, source: Tensor) -> Tensor:
     """`weights @ source` in fp32, converting only the source rows that each block of targets uses."""
     table = source.reshape(len(source), -1)
-    rows = torch.empty(weights.shape[0], table.shape[1])
+    # numpy asks for huge pages, which are much quicker to fill.
+    rows = torch.from_numpy(np.empty((weights.shape[0], table.shape[1]), np.float32))
     for start in range(0, len(rows), BLOCK_ROWS):
         offsets = weights.offsets[start : start + BLOCK_ROWS + 1]
         entries = slice(offsets[0], offsets[-1])

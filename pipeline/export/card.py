@@ -46,7 +46,11 @@ def write_card(model_folder: Path, out: Path, facts: Json, library: str, usage: 
         header["language"] = [language]
     origin = f"`{source}`" + (f" (revision `{facts['revision']}`)" if facts.get("revision") else "")
     named = licence.get("license_name") or licence.get("license")
-    terms = f"The source's licence, `{named}`, applies." if named else "The source names no licence; check its terms."
+    terms = (
+        f"The source's licence, `{named}`, applies."
+        if named
+        else "No licence was found in the source's card; check its terms."
+    )
     sections = [
         f"---\n{yaml.safe_dump(header, sort_keys=False, allow_unicode=True)}---",
         f"# {source.rpartition('/')[2]} with a new tokenizer" + (f" ({language})" if language else ""),

@@ -8,13 +8,10 @@ from tokengraft.pipeline.checkpoint.layout import read_layout
 from tokengraft.pipeline.checkpoint.tensor_files import INDEX, copy_file, listed_files
 from tokengraft.pipeline.export.card import write_card
 from tokengraft.pipeline.export.folder import export_folder, file_sizes
-from tokengraft.pipeline.export.gguf import check_gguf
 from tokengraft.pipeline.export.gguf_pretokenizers import llama_cpp_pretokenizer
 from tokengraft.pipeline.json_files import Json, read_json, write_json
 from tokengraft.pipeline.progress import track
 from tokengraft.pipeline.vocab.files import load_vocabulary, save_vocabulary
-
-__all__ = ["check_exportable", "check_loads_faithfully", "export_hf"]
 
 _USAGE = """```python
 from transformers import {auto}, AutoTokenizer
@@ -22,12 +19,6 @@ from transformers import {auto}, AutoTokenizer
 tokenizer = AutoTokenizer.from_pretrained(folder)  # this folder, or its Hub id
 model = {auto}.from_pretrained(folder)
 ```"""
-
-
-def check_exportable(source_folder: Path, formats: list[str]) -> None:
-    """Refuse, from the source's config, a format that the result could not be written in. Every model suits hf."""
-    if "gguf" in formats:
-        check_gguf(source_folder)
 
 
 def export_hf(model_folder: Path, out: Path, facts: Json) -> Json:
