@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from tokengraft.cli import export, gc, inspect, run, status
+from tokengraft.cli import audit, export, gc, inspect, run, status
 from tokengraft.cli.errors import with_exit_statuses
 from tokengraft.pipeline.quiet import quiet_libraries
 
@@ -19,7 +19,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-for command in (run.run, status.status, run.rerun, inspect.inspect, export.export, gc.gc):
+for command in (run.run, status.status, run.rerun, inspect.inspect, audit.audit, export.export, gc.gc):
     app.command()(with_exit_statuses(command))
 
 

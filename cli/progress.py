@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tokengraft.cli.terminal import console, format_bytes, format_seconds, visible, warn
+from tokengraft.cli.terminal import console, format_seconds, visible, warn
 from tokengraft.pipeline.json_files import Json
 from tokengraft.pipeline.progress import Listener, listener
 from tokengraft.tasks.commission import Observer
@@ -31,9 +31,9 @@ class Display(Observer):
         warn(f"{label}: done in {format_seconds(time.monotonic() - began)}")
 
     def estimate(self, run: str, estimate: Json) -> None:
-        sizes = {name.removesuffix("_bytes").replace("_", " "): size for name, size in estimate.items() if size}
+        titles = {"host_gb": "memory", "gpu_gb": "GPU memory", "disk_gb": "disk", "download_gb": "download"}
         if run == self.name:
-            warn("Estimated peak: " + ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items()))
+            warn("Estimate: " + ", ".join(f"{estimate[key]} GB {title}" for key, title in titles.items() if estimate[key]))
 
     def refusal(self, run: str, problem: str) -> None:
         warn(f"{run} cannot run: {problem}")

@@ -4,6 +4,7 @@ Method NAME is `initialize` in init/NAME.py, and signal NAME is `compute` in ali
 version when its result changes: that is what makes cached artifacts stale.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -38,7 +39,7 @@ SIGNALS = {
 METHODS = {
     "fitted": Entry(
         uses=("corpus", "retain", "donor"),
-        settings=("init.untie", "corpus.retain_share", "align.sample_mb", "precision", "seed"),
+        settings=("init.untie", "init.signals", "corpus.retain_share", "align.sample_mb", "precision", "seed"),
     ),
     "random": Entry(settings=("seed",)),
     "mean": Entry(),
@@ -53,10 +54,12 @@ METHODS = {
 }
 
 
-def signals_of(method: str) -> tuple[str, ...]:
-    return ("pieces", *METHODS[method].signals)
+def signals_of(method: str, further: Sequence[str] = ()) -> tuple[str, ...]:
+    """`further` is init.signals, which only `fitted` reads."""
+    return tuple(dict.fromkeys(("pieces", *METHODS[method].signals, *(further if method == "fitted" else ()))))
 
 
-def needs_of(method: str) -> set[Input]:
+def needs_of(method: str, further: Sequence[str] = ()) -> set[Input]:
     """What the method and its signals cannot work without."""
-    return {need for entry in (METHODS[method], *(SIGNALS[s] for s in signals_of(method))) for need in entry.needs}
+    entries = (METHODS[method], *(SIGNALS[name] for name in signals_of(method, further)))
+    return {need for entry in entries for need in entry.needs}

@@ -10,6 +10,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from tokengraft.pipeline.align.signal import Pairing, compute_signal
 from tokengraft.pipeline.catalog import METHODS, needs_of, signals_of
 from tokengraft.pipeline.checkpoint.layout import check_supported
+from tokengraft.pipeline.checkpoint.models import is_masked
 from tokengraft.pipeline.checkpoint.rows import Rows, install_rows
 from tokengraft.pipeline.checkpoint.token_ids import TokenIds
 from tokengraft.pipeline.corpus.generated import generate_documents
@@ -17,7 +18,8 @@ from tokengraft.pipeline.corpus.split import hold_out
 from tokengraft.pipeline.corpus.texts import Texts
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.hub import fetch, pin_model
-from tokengraft.pipeline.init.apply import embedding_rows, initialize
+from tokengraft.pipeline.init.apply import initialize
+from tokengraft.pipeline.init.padding import embedding_rows
 from tokengraft.pipeline.init.graft import Graft
 from tokengraft.pipeline.json_files import Json
 from tokengraft.pipeline.runtime import Runtime
@@ -54,12 +56,12 @@ def transplant(
         raise InputError("Method auto trains and caches its candidates; use tokengraft.tasks.run for it.")
     documents, pairs = _documents(texts), list(parallel or ())
     present = {"corpus": documents, "parallel": pairs, "donor": donor is not None, "encoder": True}
-    for need in needs_of(method):
+    for need in needs_of(method, workflow.init.signals):
         if not present[need]:
             raise InputError(f"Method {method} needs the argument `{_ARGUMENTS[need]}`; pass it or choose another.")
     check_supported(model)
     source, target = as_vocabulary(source_tokenizer), as_vocabulary(target_tokenizer)
-    size = embedding_rows(len(target), workflow.init.embedding_rows)
+    size = embedding_rows(len(target), workflow.init)
     runtime = Runtime.choose(workflow.device, workflow.precision)
 
     def load_model() -> PreTrainedModel:
@@ -70,12 +72,16 @@ def transplant(
 
     kept = _documents(retain)
     if not kept and METHODS[method].reads("retain") and (workflow.corpus.retain_share or not documents):
-        kept = generate_documents(load_model(), source, workflow.corpus.generated_tokens, workflow.seed)
+        if not is_masked(model):
+            generated = generate_documents(load_model(), source, workflow.corpus.generated_tokens, workflow.seed)
+            kept = [one if isinstance(one, str) else "\n".join(turn["content"] for turn in one) for one in generated]
+        elif not documents:
+            raise InputError("A masked model cannot write text to stand in for a corpus; pass `texts`.")
     corpus = Texts(*hold_out(documents or kept, workflow.seed), *hold_out(kept, workflow.seed), pairs)
-    encoder = _fetch_encoder(workflow.align.encoder) if "encoder" in needs_of(method) else None
+    encoder = _fetch_encoder(workflow.align.encoder) if "encoder" in needs_of(method, workflow.init.signals) else None
     pairing = Pairing(source, target, workflow, corpus, encoder)
     links = {
-        name: part for signal in signals_of(method) for name, part in compute_signal(signal, pairing).links.items()
+        name: part for signal in signals_of(method, workflow.init.signals) for name, part in compute_signal(signal, pairing).links.items()
     }
     graft = Graft(
         source,

@@ -16,7 +16,7 @@ def methods_to_run(settings: InitSettings, present: set[str]) -> list[str]:
     """The chosen method; for `auto`, its candidates, or else every method that applies but the baselines."""
 
     def lacking(method: str) -> list[str]:
-        return [need for need in _MENDS if need in needs_of(method) and need not in present]
+        return [need for need in _MENDS if need in needs_of(method, settings.signals) and need not in present]
 
     if settings.method == "auto" and not settings.candidates:
         return [method for method in METHODS if method not in _BASELINES and not lacking(method)]

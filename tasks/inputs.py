@@ -124,7 +124,7 @@ def _models(workflow: Workflow) -> dict[str, str]:
     named = {
         "model": workflow.model,
         "tokenizer.from": workflow.tokenizer.origin,
-        "align.encoder": workflow.align.encoder if any("encoder" in needs_of(name) for name in methods) else None,
+        "align.encoder": workflow.align.encoder if any("encoder" in needs_of(name, workflow.init.signals) for name in methods) else None,
         "train.teacher": workflow.train.teacher,
         "train.from": workflow.train.origin,
     }

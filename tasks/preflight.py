@@ -7,6 +7,8 @@ from tokengraft.pipeline.json_files import Json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.plan import Plan
 
+_LIKELY_SIZE = 32768
+"""Of a vocabulary whose size is yet to be chosen."""
 _TRACKERS = ("tensorboard", "wandb", "mlflow", "aim", "comet_ml", "clearml", "dvclive", "swanlab", "trackio")
 
 
@@ -28,7 +30,7 @@ def preflight(plan: Plan, until: str | None) -> Json:
 
     from tokengraft.pipeline.checkpoint.layout import check_model
     from tokengraft.pipeline.evaluate.harness import check_harness
-    from tokengraft.pipeline.export.formats import check_exportable
+    from tokengraft.pipeline.export.hf import check_exportable
     from tokengraft.pipeline.resources import check_resources
     from tokengraft.pipeline.runtime import Runtime
     from tokengraft.pipeline.vocab.files import load_vocabulary
@@ -41,9 +43,8 @@ def preflight(plan: Plan, until: str | None) -> Json:
     if not due & {"init", "train", "eval"}:
         return {}
     rows = len(load_vocabulary(adopted or source))
-    if isinstance(workflow.tokenizer.vocab_size, int):
-        rows = workflow.tokenizer.vocab_size
-    return check_resources(source, workflow, workflow.init.embedding_rows or rows, plan.store.outputs)
+    rows = workflow.tokenizer.size or (min(rows, _LIKELY_SIZE) if workflow.tokenizer.mode == "replace" else rows)
+    return check_resources(source, workflow, workflow.init.embedding_rows or rows, plan.store.outputs, due)
 
 
 def _refuse_missing(plan: Plan, until: str | None) -> None:

@@ -33,8 +33,10 @@ class LogitRule:
     def __call__(self, hidden: Tensor, head: Tensor, bias: Tensor | None = None) -> Tensor:
         """In fp32, whatever the product was computed in."""
         logits = (hidden.to(head.dtype) @ head.T).float()
-        if bias is not None:
-            logits = logits + bias
+        return self.finish(logits if bias is None else logits + bias)
+
+    def finish(self, logits: Tensor) -> Tensor:
+        """What follows the head's linear layer."""
         if self.scale != 1:
             logits = logits * self.scale
         return torch.tanh(logits / self.cap) * self.cap if self.cap else logits

@@ -25,8 +25,11 @@ class OmpSettings(Section):
 class InitSettings(Section):
     method: str = "fitted"
     untie: bool = True
+    signals: list[Literal["neighbours", "cooccurrence", "usage", "translations", "containers"]] = []
+    """For `fitted`: further signals to blend in."""
     use_donor: bool = True
     embedding_rows: Count | None = None
+    pad_to_multiple: Count = 1
     overrides: dict[Name, Name] = {}
     tokenadapt: TokenAdaptSettings = TokenAdaptSettings()
     omp: OmpSettings = OmpSettings()

@@ -18,11 +18,12 @@ class TrainSettings(Section):
     decay: Literal["linear", "cosine", "constant"] = "linear"
     clip: Positive | None = 1.0
     rows: Literal["auto", "all", "new"] = "auto"
-    body: Literal["frozen", "lora", "full"] = "frozen"
+    body: Literal["auto", "frozen", "lora", "full"] = "auto"
     body_start: Annotated[float, Field(ge=0, lt=1)] = 0.5
     body_learning_rate: Positive | None = None
     lora_rank: Count = 16
     self_distillation: Annotated[float, Field(ge=0)] = 0.0
+    repeated_spans: Share = 0.5
     random_splits: Share = 0.0
     teacher: Name | None = None
     teacher_weight: Share = 0.5
@@ -32,3 +33,10 @@ class TrainSettings(Section):
     processes: Count = 1
     strategy: Literal["ddp", "fsdp"] = "ddp"
     tracker: Name | None = None
+
+    def rows_for(self, mode: str) -> str:
+        """`extend` promises the old rows as they were."""
+        return self.rows if self.rows != "auto" else "new" if mode == "extend" else "all"
+
+    def body_for(self, mode: str) -> str:
+        return self.body if self.body != "auto" else "frozen"

@@ -5,6 +5,9 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from tokengraft.pipeline.config.workflow import Workflow
+from tokengraft.pipeline.json_files import read_json
+
+LOSSES = "losses.json"
 
 
 class Course(BaseModel):
@@ -23,3 +26,6 @@ class Course(BaseModel):
     teacher: Path | None = None
     keep_model: bool = True
     """If not, only the losses are written."""
+
+    def earlier_steps(self) -> int:
+        return read_json(self.earlier / LOSSES).get("steps_in_all", 1) if self.earlier else 0

@@ -29,10 +29,10 @@ class Schedule:
     def body_start(self) -> int:
         return int(self.steps * self.settings.body_start)
 
-    def batches(self, step: int) -> list[tuple[int, int]]:
-        """The first window and the number of windows of each batch that this step accumulates."""
+    def batches(self, step: int) -> list[range]:
+        """The numbers of the windows in each batch that this step accumulates."""
         end, size = min(self.windows, (step + 1) * self.windows_per_step), self.settings.batch_size
-        return [(first, min(size, end - first)) for first in range(step * self.windows_per_step, end, size)]
+        return [range(first, min(first + size, end)) for first in range(step * self.windows_per_step, end, size)]
 
     def rate_factor(self, step: int, body: bool) -> float:
         """The body has its own warm-up and decay, from the step where it joins."""

@@ -1,67 +1,68 @@
-"""The model being trained: its vocabulary tensors in fp32, around a body that may be frozen."""
+"""The model being trained, and its loss."""
+
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.checkpoint.rows import Rows, install_rows
+from tokengraft.pipeline.checkpoint.logits import LogitRule
+from tokengraft.pipeline.checkpoint.models import final_hidden
 from tokengraft.pipeline.config.train import TrainSettings
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.runtime import Runtime
+from tokengraft.pipeline.train.examples import Examples
+from tokengraft.pipeline.train.loss import next_token_loss
+from tokengraft.pipeline.train.row_changes import RowChanges
+from tokengraft.pipeline.train.self_distillation import SourceTeacher
+from tokengraft.pipeline.train.teacher import Teacher
 
-_BODY_RATES = {"lora": 3e-4, "full": 5e-5}
+
+def hidden_states(model: PreTrainedModel, examples: Examples, runtime: Runtime) -> Tensor:
+    """At the scored places, in fp32."""
+    with torch.autocast(runtime.device.type, torch.bfloat16, enabled=runtime.dtype == torch.bfloat16):
+        return final_hidden(model, input_ids=examples.inputs)[examples.scored].float()
 
 
 class Student(nn.Module):
-    def __init__(self, model: PreTrainedModel, rows: Rows, settings: TrainSettings) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        changes: RowChanges,
+        settings: TrainSettings,
+        runtime: Runtime,
+        teacher: Teacher | None,
+        source: SourceTeacher | None,
+    ) -> None:
         super().__init__()
-        self.settings, self.model = settings, model
-        self.table = nn.Parameter(rows.input.clone())
-        self.head = self.table if rows.tied else nn.Parameter(rows.head.clone())
-        self.bias = None if rows.bias is None else nn.Parameter(rows.bias.clone())
-        self.body_parameters = _prepare_body(model, settings)
+        self.model, self.changes, self.settings, self.runtime = model, changes, settings, runtime
+        self.teacher, self.source, self.rule = teacher, source, LogitRule.of(model)
+        self.embedding_scale = _scale_of(model.get_input_embeddings())
+        model.get_input_embeddings().register_forward_hook(self._add_input_change)
 
-    def parameter_groups(self) -> list[Json]:
-        settings = self.settings
-        rows = [part for name, part in self.named_parameters() if not name.startswith("model.")]
-        groups: list[Json] = [{"params": rows, "lr": settings.learning_rate, "body": False}]
-        if self.body_parameters:
-            rate = settings.body_learning_rate or _BODY_RATES[settings.body]
-            groups.append({"params": self.body_parameters, "lr": rate, "body": True})
-        return groups
+    def _add_input_change(self, embedding: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        with torch.autocast(output.device.type, enabled=False):
+            return (output + self.embedding_scale * self.changes.input_change(inputs[0])).to(output.dtype)
 
-    def hidden_states(self, ids: Tensor) -> Tensor:
-        # Through the model's own embedding module, which may scale its rows.
-        embedding = self.model.get_input_embeddings()
-        embedded = torch.func.functional_call(embedding, {"weight": self.table}, (ids,))
-        return self.model.base_model(inputs_embeds=embedded.to(self.model.dtype), use_cache=False).last_hidden_state
+    def forward(self, examples: Examples, taught: bool = True) -> tuple[Tensor, Tensor]:
+        """The loss to minimize and the plain cross-entropy, both summed over the labels."""
+        teaching = self.teacher.read(examples.inputs) if self.teacher and taught else None
+        source = self.source if taught else None
+        with source.watching(self.model) if source else nullcontext([]) as watched:
+            hidden = hidden_states(self.model, examples, self.runtime)
+        weights = self.changes.head_weights()
 
-    def fold(self) -> PreTrainedModel:
-        """The stock model with everything learned merged into its weights."""
-        for name, module in list(self.model.named_modules()):
-            if hasattr(module, "base_layer"):
-                module.merge()
-                self.model.set_submodule(name, module.base_layer)
-        vars(self.model).pop("peft_config", None)
-        table = self.table.detach()
-        head = table if self.head is self.table else self.head.detach()
-        install_rows(self.model, Rows(table, head, None if self.bias is None else self.bias.detach()))
-        return self.model
+        def logits_of(states: Tensor) -> Tensor:
+            return self.rule.finish(self.changes.logits(states, weights))
+
+        nats, divergence = next_token_loss(hidden, examples.labels, logits_of, len(weights), teaching)
+        loss = torch.lerp(nats, divergence, self.settings.teacher_weight) if teaching else nats
+        if source:
+            loss = loss + self.settings.self_distillation * source.distance(examples.inputs, watched[0])
+        return loss, nats.detach()
 
 
-def _prepare_body(model: PreTrainedModel, settings: TrainSettings) -> list[nn.Parameter]:
-    """The body's parameters that the second phase trains."""
-    model.get_input_embeddings().padding_idx = None
-    if settings.body == "frozen":
-        return []
-    vocabulary = {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}
-    if settings.body == "lora":
-        from peft import LoraConfig, inject_adapter_in_model
-
-        lora = LoraConfig(r=settings.lora_rank, lora_alpha=settings.lora_rank, target_modules="all-linear")
-        inject_adapter_in_model(lora, model)
-        trained = [part for name, part in model.named_parameters() if "lora_" in name]
-    else:
-        trained = [part for part in model.parameters() if part not in vocabulary]
-    for part in trained:
-        part.data = part.data.float()
-    return trained
+@torch.no_grad()
+def _scale_of(embedding: nn.Embedding) -> float:
+    """What the module multiplies its rows by, as Gemma's does."""
+    ids = torch.arange(min(256, len(embedding.weight)), device=embedding.weight.device)
+    return float(embedding(ids).float().norm() / embedding.weight[ids].float().norm())

@@ -4,6 +4,7 @@ from functools import partial
 
 from tokengraft.pipeline.catalog import METHODS, signals_of
 from tokengraft.pipeline.json_files import Json, read_json, write_json
+from tokengraft.pipeline.train.course import LOSSES
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages import train
 from tokengraft.tasks.stages.align import needs_of_entry, pairing_of, settings_of_entry
@@ -34,7 +35,7 @@ def _method_step(name: str, method: str, inputs: Inputs, text: Text, target: Ste
     has_donor = entry.reads("donor") and inputs.has_donor
     read = inputs.fingerprint("model", "tokenizer.from" if has_donor else "tokenizer.from.tokenizer")
     parents = needs_tokenizer(target) | needs_of_entry(entry, text)
-    parents |= {f"signal:{signal}": Need(signals[signal]) for signal in signals_of(method)}
+    parents |= {f"signal:{signal}": Need(signals[signal]) for signal in signals_of(method, inputs.workflow.init.signals)}
     build = partial(_initialize, method, has_donor)
     return Step(name, "init", build, entry.version, settings | settings_of_entry(entry, inputs), read, parents)
 
@@ -64,7 +65,7 @@ def _initialize(method: str, has_donor: bool, job: Job) -> Json:
             stored_rows=read_layout(folder).rows(),
             links={name: links for signal in signals for name, links in load_links(signal).items()},
             load_model=lambda: load_model(folder, pairing.runtime),
-            donor=donor and donor.fitted_to(len(pairing.target)),
+            donor=None if donor is None else donor.map(lambda part: part.float()).fitted_to(len(pairing.target)),
         ),
     )
     write_grafted(folder, pairing.source, pairing.target, result.rows.padded(size), job.out)
@@ -77,7 +78,7 @@ def _choose(job: Job) -> Json:
     ranking = []
     for alias, folder in job.parents.items():
         if alias.startswith("probe:"):
-            curve = [point["bits_per_byte"] for point in read_json(folder / train.LOSSES)["validation"]]
+            curve = [point["bits_per_byte"] for point in read_json(folder / LOSSES)["validation"]]
             ranking.append({"method": alias.removeprefix("probe:"), "initial": curve[0], "probed": min(curve)})
     ranking.sort(key=lambda candidate: candidate["probed"])
     report = copy_artifact(job.parents[f"init:{ranking[0]['method']}"], job.out)

@@ -10,7 +10,6 @@ from tokengraft.tasks.stages.corpus import Text, weights_of
 from tokengraft.tasks.stages.tokenizer import TOKENIZER, needs_tokenizer
 from tokengraft.tasks.step import Job, Need, Step
 
-LOSSES = "losses.json"
 MODEL = ("model*.safetensors*", "config.json", "generation_config.json", *TOKENIZER)
 _VERSION = 1
 _FEWEST_TOKENS = 1 << 24

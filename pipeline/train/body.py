@@ -1,0 +1,66 @@
+"""The model between its embedding and its head: frozen, or trained through LoRA or in full."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from tokengraft.pipeline.config.train import TrainSettings
+from tokengraft.pipeline.train.ranks import whole
+
+RATES = {"lora": 1e-3, "full": 5e-5}
+
+
+def blocks_of(model: PreTrainedModel) -> nn.ModuleList:
+    depth = model.config.get_text_config().num_hidden_layers
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == depth]
+    return max(lists, key=lambda blocks: sum(part.numel() for part in blocks.parameters()))
+
+
+def prepare_body(model: PreTrainedModel, settings: TrainSettings, kind: str) -> None:
+    """Marks the weights to train as requiring gradients, and keeps those in fp32."""
+    if settings.gradient_checkpointing:
+        # Not transformers' own switch, which works only in training mode and so would bring dropout with it.
+        for block in blocks_of(model):
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    if kind == "lora":
+        _add_lora(model, settings.lora_rank)
+    elif kind == "full":
+        ends = (model.get_input_embeddings(), model.get_output_embeddings())
+        for part in set(model.parameters()) - {part for end in ends for part in end.parameters()}:
+            part.requires_grad_()
+    for part in trained_parameters(model):
+        part.data = part.data.float()
+
+
+def _add_lora(model: PreTrainedModel, rank: int) -> None:
+    from peft import LoraConfig, inject_adapter_in_model
+    from transformers.pytorch_utils import Conv1D
+
+    inside = set(blocks_of(model).modules())
+    layers = {name: module for name, module in model.named_modules() if module in inside and type(module) in (nn.Linear, Conv1D)}
+    transposed = any(isinstance(module, Conv1D) for module in layers.values())
+    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=list(layers), fan_in_fan_out=transposed), model)
+    model.eval()
+
+
+def trained_parameters(model: PreTrainedModel) -> list[nn.Parameter]:
+    return [part for part in model.parameters() if part.requires_grad]
+
+
+@torch.no_grad()
+def changed_weights(model: PreTrainedModel, kind: str, keep: bool) -> dict[str, Tensor]:
+    """By their names in the stock model, with LoRA merged in. Every rank calls this, and one `keep`s the result."""
+    changed = {}
+    if kind == "full":
+        for name, part in model.named_parameters():
+            gathered = whole(part.detach())
+            changed |= {name: gathered.cpu()} if keep else {}
+    for name, layer in model.named_modules():
+        if hasattr(layer, "lora_A"):
+            down, up, weight = (whole(part.weight) for part in (layer.lora_A["default"], layer.lora_B["default"], layer.base_layer))
+            change = (up @ down).T if layer.fan_in_fan_out else up @ down
+            changed |= {f"{name}.weight": (weight + change * layer.scaling["default"]).to("cpu", weight.dtype)} if keep else {}
+    return changed

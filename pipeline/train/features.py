@@ -1,0 +1,40 @@
+"""What the shared maps know of each token: its pieces' rows in the source, and its contexts in the corpus."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokengraft.pipeline.align.links import Links
+from tokengraft.pipeline.align.signal import Pairing, compute_signal
+from tokengraft.pipeline.checkpoint.rows import Rows
+from tokengraft.pipeline.init.graft import weighted_rows
+from tokengraft.pipeline.statistics.pairs import context_vectors
+from tokengraft.pipeline.train.token_files import TokenFiles
+
+_COUNTED_TOKENS = 1 << 24
+_CONTEXT_WEIGHT = 2.0
+
+
+def token_features(pairing: Pairing, source: Rows, start: Rows, files: TokenFiles) -> tuple[Tensor, Tensor]:
+    """For the input and for the head, a row for each of `start`'s. Shared tokens' input rows are outside the map."""
+    pieces = compute_signal("pieces", pairing).links["pieces"]
+    pieces = pieces.keep(pieces.sources < len(source))
+    size, places = len(pairing.target), pieces.positions
+    streams = [np.asarray(stream[: _COUNTED_TOKENS // len(files.corpus)], np.int64) for stream in files.corpus]
+    follows, precedes = context_vectors(streams, size)
+
+    def mixed(weights: np.ndarray, rows: Tensor) -> Tensor:
+        links: Links = pieces.with_values(weights).normalized()
+        return _standardized(weighted_rows(links, rows))
+
+    is_last = places == pieces.counts[pieces.targets] - 1
+    reading = [mixed(is_last, source.input), mixed(0.5**places, source.input), _CONTEXT_WEIGHT * _standardized(follows)]
+    # With the input row among them, the head's map can learn to meet whatever the model copies from its context.
+    writing = [mixed(places == 0, source.head), _standardized(start.input[:size]), _CONTEXT_WEIGHT * _standardized(precedes)]
+    is_new = torch.from_numpy(pairing.shared < 0)[:, None]
+    padding = (0, 0, 0, len(start) - size)
+    return torch.nn.functional.pad(torch.cat(reading, 1) * is_new, padding), torch.nn.functional.pad(torch.cat(writing, 1), padding)
+
+
+def _standardized(rows: Tensor) -> Tensor:
+    return torch.nn.functional.normalize(rows - rows.mean(0), dim=1)
