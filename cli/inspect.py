@@ -84,9 +84,14 @@ def _quoted(text: str) -> str:
 
 def _print_tokens(explained: Json) -> None:
     if len(explained["tokens"]) != 1:
-        say(f"{_quoted(explained['text'])} is {len(explained['tokens'])} tokens. A word's token may begin with a space.")
+        say(
+            f"{_quoted(explained['text'])} is {len(explained['tokens'])} tokens. A word's token may begin with a space."
+        )
     for token in explained["tokens"]:
-        say(f"{_quoted(token['token'])}  id {token['id']}, {'shared with the source' if token['shared'] else 'new'}", "bold")
+        say(
+            f"{_quoted(token['token'])}  id {token['id']}, {'shared with the source' if token['shared'] else 'new'}",
+            "bold",
+        )
         links = {name: part for name, part in token.items() if name != "pieces" and isinstance(part, list)}
         links |= {f"{side} weights": part for side, part in token["weights"].items()}
         rows = [("  pieces", " ".join(map(_quoted, token["pieces"])))]

@@ -33,7 +33,10 @@ class Display(Observer):
     def estimate(self, run: str, estimate: Json) -> None:
         titles = {"host_gb": "memory", "gpu_gb": "GPU memory", "disk_gb": "disk", "download_gb": "download"}
         if run == self.name:
-            warn("Estimate: " + ", ".join(f"{estimate[key]} GB {title}" for key, title in titles.items() if estimate[key]))
+            warn(
+                "Estimate: "
+                + ", ".join(f"{estimate[key]} GB {title}" for key, title in titles.items() if estimate[key])
+            )
 
     def refusal(self, run: str, problem: str) -> None:
         warn(f"{run} cannot run: {problem}")
@@ -66,7 +69,9 @@ def _lines(label: str) -> Iterator[Listener]:
         if not done or activity not in began:
             began[activity] = now
         if now - printed > _SECONDS_BETWEEN_LINES and done < total:
-            left = f", {done}/{total}, {format_seconds((now - began[activity]) * (total / done - 1))} left" if done else ""
+            left = (
+                f", {done}/{total}, {format_seconds((now - began[activity]) * (total / done - 1))} left" if done else ""
+            )
             warn(f"{label}: {activity}{left}")
             printed = now
 

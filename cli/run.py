@@ -22,7 +22,9 @@ from tokengraft.tasks.request import read_request
 from tokengraft.tasks.states import failures_in
 from tokengraft.tasks.store import Store
 
-Until = Annotated[str | None, typer.Option(metavar="STAGE", help="Stop after this stage.", autocompletion=complete_stage)]
+Until = Annotated[
+    str | None, typer.Option(metavar="STAGE", help="Stop after this stage.", autocompletion=complete_stage)
+]
 Force = Annotated[
     list[str] | None,
     typer.Option(metavar="STAGE", help="Build this stage again even if it is cached.", autocompletion=complete_stage),
@@ -36,7 +38,9 @@ def run(
     workflow: Annotated[str | None, typer.Argument(help="A workflow file, or the name of a shipped recipe.")] = None,
     model: Annotated[str | None, typer.Option(metavar="M", help="A Hub id or a folder.")] = None,
     language: Annotated[str | None, typer.Option(metavar="L", help="A language code, or a label for a domain.")] = None,
-    corpus: Annotated[list[str] | None, typer.Option(metavar="PATH", help="A file, folder or glob; repeatable.")] = None,
+    corpus: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="A file, folder or glob; repeatable.")
+    ] = None,
     settings: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any dotted workflow key; repeatable.")
     ] = None,

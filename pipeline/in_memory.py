@@ -19,8 +19,8 @@ from tokengraft.pipeline.corpus.texts import Texts
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.hub import fetch, pin_model
 from tokengraft.pipeline.init.apply import initialize
-from tokengraft.pipeline.init.padding import embedding_rows
 from tokengraft.pipeline.init.graft import Graft
+from tokengraft.pipeline.init.padding import embedding_rows
 from tokengraft.pipeline.json_files import Json
 from tokengraft.pipeline.runtime import Runtime
 from tokengraft.pipeline.vocab.files import as_vocabulary
@@ -81,7 +81,9 @@ def transplant(
     encoder = _fetch_encoder(workflow.align.encoder) if "encoder" in needs_of(method, workflow.init.signals) else None
     pairing = Pairing(source, target, workflow, corpus, encoder)
     links = {
-        name: part for signal in signals_of(method, workflow.init.signals) for name, part in compute_signal(signal, pairing).links.items()
+        name: part
+        for signal in signals_of(method, workflow.init.signals)
+        for name, part in compute_signal(signal, pairing).links.items()
     }
     graft = Graft(
         source,

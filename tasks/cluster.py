@@ -1,6 +1,6 @@
 """A run's `train` stage under a cluster's own launcher. No rank runs Luigi, and rank 0 publishes.
 
-    torchrun --nnodes 2 --nproc-per-node 8 ... -m tokengraft.tasks.cluster NAME --outputs DIR
+torchrun --nnodes 2 --nproc-per-node 8 ... -m tokengraft.tasks.cluster NAME --outputs DIR
 """
 
 import argparse

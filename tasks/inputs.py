@@ -124,7 +124,9 @@ def _models(workflow: Workflow) -> dict[str, str]:
     named = {
         "model": workflow.model,
         "tokenizer.from": workflow.tokenizer.origin,
-        "align.encoder": workflow.align.encoder if any("encoder" in needs_of(name, workflow.init.signals) for name in methods) else None,
+        "align.encoder": workflow.align.encoder
+        if any("encoder" in needs_of(name, workflow.init.signals) for name in methods)
+        else None,
         "train.teacher": workflow.train.teacher,
         "train.from": workflow.train.origin,
     }
@@ -172,4 +174,6 @@ class _Reader:
         try:
             return self.hashes.of(path)
         except OSError as error:
-            raise InputError(f"{path} cannot be read ({error.strerror}); check the file and its permissions.") from error
+            raise InputError(
+                f"{path} cannot be read ({error.strerror}); check the file and its permissions."
+            ) from error

@@ -53,7 +53,9 @@ class Plan:
 
     def goals(self, until: str | None) -> list[Step]:
         stages = STAGES[: STAGES.index(until or STAGES[-1]) + 1]
-        return sorted((step for step in self.steps.values() if step.stage in stages), key=lambda s: STAGES.index(s.stage))
+        return sorted(
+            (step for step in self.steps.values() if step.stage in stages), key=lambda s: STAGES.index(s.stage)
+        )
 
     def _recipe(self, step: Step) -> str:
         return digest([step.ingredients, {alias: self.identity(need.step) for alias, need in step.parents.items()}])

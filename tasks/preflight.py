@@ -30,7 +30,7 @@ def preflight(plan: Plan, until: str | None) -> Json:
 
     from tokengraft.pipeline.checkpoint.layout import check_model
     from tokengraft.pipeline.evaluate.harness import check_harness
-    from tokengraft.pipeline.export.hf import check_exportable
+    from tokengraft.pipeline.export.formats import check_exportable
     from tokengraft.pipeline.resources import check_resources
     from tokengraft.pipeline.runtime import Runtime
     from tokengraft.pipeline.vocab.files import load_vocabulary
@@ -68,9 +68,9 @@ def _check_training(inputs: Inputs) -> None:
                 "train.teacher needs the student to have the teacher's vocabulary; "
                 f"set tokenizer.mode to adopt and tokenizer.from to {settings.teacher}."
             )
-        student, teacher = (load_vocabulary(inputs.folder(key, "tokenizer")) for key in ("tokenizer.from", "train.teacher"))
+        student, teacher = (
+            load_vocabulary(inputs.folder(key, "tokenizer")) for key in ("tokenizer.from", "train.teacher")
+        )
         check_same_vocabulary(student, teacher, "train.teacher")
     if settings.tracker and not (find_spec(settings.tracker) and settings.tracker in _TRACKERS):
         raise InputError(f"train.tracker is {settings.tracker}; install it, and use one of {', '.join(_TRACKERS)}.")
-
-

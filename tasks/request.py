@@ -59,7 +59,9 @@ def _find_file(given: str | Path) -> Path:
     recipes = {name: file for name, file in recipes.items() if file.name.endswith(".yaml")}
     if str(given) in recipes:
         return Path(str(recipes[str(given)]))
-    raise InputError(f"There is no workflow file {given}; check the path, or name a recipe: {', '.join(sorted(recipes))}.")
+    raise InputError(
+        f"There is no workflow file {given}; check the path, or name a recipe: {', '.join(sorted(recipes))}."
+    )
 
 
 def _read_matrix(given: Any, overrides: Json) -> dict[str, list[Any]]:

@@ -27,7 +27,10 @@ _LONGEST_NAME_BYTES = 200
 
 
 def run_folder(store: Store, name: str) -> Path:
-    if not re.fullmatch(r"[^\x00-\x1f\x7f/\\.][^\x00-\x1f\x7f/\\]*", name) or len(os.fsencode(name)) > _LONGEST_NAME_BYTES:
+    if (
+        not re.fullmatch(r"[^\x00-\x1f\x7f/\\.][^\x00-\x1f\x7f/\\]*", name)
+        or len(os.fsencode(name)) > _LONGEST_NAME_BYTES
+    ):
         raise InputError(f"{name!r} cannot name a run; use a short name with no slash and no dot in front.")
     return store.runs / name
 

@@ -47,7 +47,9 @@ def failures_in(description: Json, until: str | None) -> list[tuple[str, str, Js
         stages = {stage: run["stages"][stage] for stage in STAGES[: STAGES.index(until or STAGES[-1]) + 1]}
         unfinished = [stage for stage, state in stages.items() if state["state"] != "done"]
         if stopped := [stage for stage in unfinished if stages[stage]["state"] == "failed"] or unfinished:
-            failures.append((run["name"], stopped[0], {"error": "It did not run.", "bad_input": False} | stages[stopped[0]]))
+            failures.append(
+                (run["name"], stopped[0], {"error": "It did not run.", "bad_input": False} | stages[stopped[0]])
+            )
     return failures
 
 
@@ -112,7 +114,13 @@ def _describe_step(run: Run, step: Step) -> Json:
             return {"state": "done"}
         if failure := step_failure(run, step) or (workshop.out.exists() and {"error": _KILLED}):
             error, bad_input = failure["error"], failure.get("bad_input", False)
-            return {"state": "failed", "reason": error, "error": error, "bad_input": bad_input, "log": str(workshop.log)}
+            return {
+                "state": "failed",
+                "reason": error,
+                "error": error,
+                "bad_input": bad_input,
+                "log": str(workshop.log),
+            }
         if damage := run.store.damage(key):
             return {"state": "stale", "reason": damage}
     if step.stage in run.forced:

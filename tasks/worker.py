@@ -13,7 +13,6 @@ from contextlib import contextmanager
 from itertools import cycle
 from pathlib import Path
 
-
 from tokengraft.pipeline.hardware import usable_cores, visible_gpus
 from tokengraft.pipeline.lifeline import PARENT_VARIABLE, die_with_parent
 from tokengraft.pipeline.quiet import quiet_libraries
@@ -29,9 +28,19 @@ _GPU_POLL_SECONDS = 0.1
 
 def build_in_own_process(run: Run, step: Step, commission: Commission) -> None:
     threads = str(max(1, usable_cores() // commission.workers))
-    settings = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"), threads)
+    settings = dict.fromkeys(
+        ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"), threads
+    )
     settings[PARENT_VARIABLE] = str(os.getppid())
-    command = [sys.executable, "-m", "tokengraft.tasks.worker", str(run.store.outputs), run.name, step.name, commission.invocation]
+    command = [
+        sys.executable,
+        "-m",
+        "tokengraft.tasks.worker",
+        str(run.store.outputs),
+        run.name,
+        step.name,
+        commission.invocation,
+    ]
     with _one_gpu(run) as gpu:
         status = subprocess.run(command, env=os.environ | settings | gpu, stdout=sys.__stderr__).returncode
     if not run.plan.artifact(step):

@@ -14,14 +14,19 @@ def explain_tokens(
     text: str, source: Vocabulary, target: Vocabulary, signals: dict[str, Links], weights: dict[str, Links]
 ) -> list[Json]:
     """For the token that `text` spells or names, or else for each token that it splits into."""
-    whole = target.index.get(text.encode(errors="surrogateescape"), target.tokenizer.token_to_id(text.encode(errors="replace").decode()))
+    whole = target.index.get(
+        text.encode(errors="surrogateescape"), target.tokenizer.token_to_id(text.encode(errors="replace").decode())
+    )
     ids = [whole] if whole is not None else target.split(text.encode(errors="surrogateescape"))
     shared = match_shared(source, target)
 
     def strongest(links: Links, i: int) -> list[Json]:
         sources, values = links.row(i)
         order = np.argsort(-np.abs(values), kind="stable")[:_MOST_LINKS]
-        return [{"token": source.label(sources[j]), "id": int(sources[j]), "value": round(float(values[j]), 4)} for j in order]
+        return [
+            {"token": source.label(sources[j]), "id": int(sources[j]), "value": round(float(values[j]), 4)}
+            for j in order
+        ]
 
     return [
         {

@@ -22,7 +22,9 @@ _PLACEHOLDER = "PLACEHOLDER"
 
 
 @torch.inference_mode()
-def generate_documents(model: PreTrainedModel, vocabulary: Vocabulary, tokens: int, seed: int) -> list[str | Conversation]:
+def generate_documents(
+    model: PreTrainedModel, vocabulary: Vocabulary, tokens: int, seed: int
+) -> list[str | Conversation]:
     """Text is sampled at temperature 1 with no cut-off, so that its words are as varied as the model's."""
     length = min(_LENGTH, context_limit(model) - 1, tokens // _FEWEST_DOCUMENTS)
     sampler, chat = _Sampler(model, vocabulary, seed), ChatEncoder(vocabulary)
@@ -46,14 +48,18 @@ def _converse(sampler: "_Sampler", chat: ChatEncoder, count: int, length: int) -
     asked = [[{"role": "user", "content": question}] for question in questions if question][:count]
     prompts = [chat.encode(messages, prompt=True) for messages in asked]
     answers = sampler.continuations(prompts, length, _CHAT_TEMPERATURE, until_marker=True)
-    return [[*turn, {"role": "assistant", "content": answer}] for turn, answer in zip(asked, answers, strict=True) if answer]
+    return [
+        [*turn, {"role": "assistant", "content": answer}] for turn, answer in zip(asked, answers, strict=True) if answer
+    ]
 
 
 class _Sampler:
     def __init__(self, model: PreTrainedModel, vocabulary: Vocabulary, seed: int) -> None:
         self.model, self.vocabulary, self.generator = model, vocabulary, torch.Generator().manual_seed(seed)
 
-    def continuations(self, prompts: list[np.ndarray], length: int, temperature: float, until_marker: bool) -> list[str]:
+    def continuations(
+        self, prompts: list[np.ndarray], length: int, temperature: float, until_marker: bool
+    ) -> list[str]:
         """Empty for a continuation that should have ended at a special token and did not."""
         texts = []
         for first in range(0, len(prompts), _BATCH):

@@ -16,13 +16,18 @@ _FORGETTING = 1.25
 
 
 def compare_scores(
-    scores: dict[str, Json], target: Vocabulary, texts: Texts, test: Sequence[str], retain: Sequence[str], count: int | str
+    scores: dict[str, Json],
+    target: Vocabulary,
+    texts: Texts,
+    test: Sequence[str],
+    retain: Sequence[str],
+    count: int | str,
 ) -> Json:
     """`scores` holds `source`, `init` and `trained`, and perhaps `control`; `count` is eval.passages."""
     metrics = {name: _against(own, scores["source"]) for name, own in scores.items()}
     metrics["bigram"] = bigram_costs(target, texts.train, choose_passages(test, count)).summary("bits_per_byte")
     if retain:
-        floor = bigram_costs(target, texts.retain(retain, count))
+        floor = bigram_costs(target, texts.retain, choose_passages(retain, count))
         metrics["bigram"]["retain"] = floor.summary("bits_per_byte")
     _warn_of_losses(metrics)
     return metrics
@@ -35,7 +40,9 @@ def _against(own: Json, source: Json) -> Json:
     if own.get("retain"):
         compared["retain"] = _against(own["retain"], source["retain"])
     if "languages" in own:
-        compared["languages"] = {name: _against(part, source["languages"][name]) for name, part in own["languages"].items()}
+        compared["languages"] = {
+            name: _against(part, source["languages"][name]) for name, part in own["languages"].items()
+        }
     return compared
 
 

@@ -31,7 +31,9 @@ def score_passages(reader: Reader, passages: Sequence[str]) -> Json:
     ids, places, counts = np.unique(np.concatenate(encoded), return_inverse=True, return_counts=True)
     tokens = max(1, len(places))
     if lossy := count_lossy(reader.vocabulary, passages):
-        log.warning("A tokenizer changes or drops text in %d of %d passages, which flatters its score.", lossy, len(passages))
+        log.warning(
+            "A tokenizer changes or drops text in %d of %d passages, which flatters its score.", lossy, len(passages)
+        )
     return costs.summary("bits_per_byte") | {
         "perplexity": round(math.exp(min(sum(costs.nats) / tokens, 700)), 2),
         "bytes_per_token": round(sum(costs.bytes) / tokens, 3),

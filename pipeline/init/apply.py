@@ -4,7 +4,6 @@ import logging
 from dataclasses import replace
 from importlib import import_module
 
-from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.init.graft import Graft, Initialized
 from tokengraft.pipeline.init.overrides import apply_overrides, override_links
 
@@ -37,9 +36,3 @@ def initialize(method: str, graft: Graft) -> Initialized:
         },
     }
     return replace(result, report=report | result.report)
-
-
-def embedding_rows(tokens: int, requested: int | None) -> int:
-    if requested is not None and requested < tokens:
-        raise InputError(f"init.embedding_rows is {requested}, but the tokenizer has {tokens} tokens; raise it.")
-    return requested or tokens

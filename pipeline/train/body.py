@@ -40,9 +40,15 @@ def _add_lora(model: PreTrainedModel, rank: int) -> None:
     from transformers.pytorch_utils import Conv1D
 
     inside = set(blocks_of(model).modules())
-    layers = {name: module for name, module in model.named_modules() if module in inside and type(module) in (nn.Linear, Conv1D)}
+    layers = {
+        name: module
+        for name, module in model.named_modules()
+        if module in inside and type(module) in (nn.Linear, Conv1D)
+    }
     transposed = any(isinstance(module, Conv1D) for module in layers.values())
-    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=list(layers), fan_in_fan_out=transposed), model)
+    inject_adapter_in_model(
+        LoraConfig(r=rank, lora_alpha=rank, target_modules=list(layers), fan_in_fan_out=transposed), model
+    )
     model.eval()
 
 
@@ -60,7 +66,11 @@ def changed_weights(model: PreTrainedModel, kind: str, keep: bool) -> dict[str, 
             changed |= {name: gathered.cpu()} if keep else {}
     for name, layer in model.named_modules():
         if hasattr(layer, "lora_A"):
-            down, up, weight = (whole(part.weight) for part in (layer.lora_A["default"], layer.lora_B["default"], layer.base_layer))
+            down, up, weight = (
+                whole(part.weight) for part in (layer.lora_A["default"], layer.lora_B["default"], layer.base_layer)
+            )
             change = (up @ down).T if layer.fan_in_fan_out else up @ down
-            changed |= {f"{name}.weight": (weight + change * layer.scaling["default"]).to("cpu", weight.dtype)} if keep else {}
+            changed |= (
+                {f"{name}.weight": (weight + change * layer.scaling["default"]).to("cpu", weight.dtype)} if keep else {}
+            )
     return changed

@@ -40,7 +40,9 @@ class Checkpoints:
 
     def mark_best(self) -> None:
         # A sharded weight keeps only its own slice, where it is.
-        self.best = [part.detach().clone() if self.ranks.shards else part.detach().to("cpu", copy=True) for part in self.trained]
+        self.best = [
+            part.detach().clone() if self.ranks.shards else part.detach().to("cpu", copy=True) for part in self.trained
+        ]
 
     @torch.no_grad()
     def restore_best(self) -> None:
@@ -90,7 +92,9 @@ class Checkpoints:
             best = tensors[f"{i}.best"].clone()
             self.best.append(placed_like(best, part) if self.ranks.shards else best)
             if f"{i}.step" in tensors:
-                moments = {name: placed_like(tensors[f"{i}.{name}"].clone(), part) for name in ("exp_avg", "exp_avg_sq")}
+                moments = {
+                    name: placed_like(tensors[f"{i}.{name}"].clone(), part) for name in ("exp_avg", "exp_avg_sq")
+                }
                 # A fused optimizer counts its steps on the device.
                 counter = tensors[f"{i}.step"].to(part.device if self.optimizer.defaults["fused"] else "cpu", copy=True)
                 self.optimizer.state[part] = moments | {"step": counter}

@@ -30,10 +30,16 @@ def token_features(pairing: Pairing, source: Rows, start: Rows, files: TokenFile
     is_last = places == pieces.counts[pieces.targets] - 1
     reading = [mixed(is_last, source.input), mixed(0.5**places, source.input), _CONTEXT_WEIGHT * _standardized(follows)]
     # With the input row among them, the head's map can learn to meet whatever the model copies from its context.
-    writing = [mixed(places == 0, source.head), _standardized(start.input[:size]), _CONTEXT_WEIGHT * _standardized(precedes)]
+    writing = [
+        mixed(places == 0, source.head),
+        _standardized(start.input[:size]),
+        _CONTEXT_WEIGHT * _standardized(precedes),
+    ]
     is_new = torch.from_numpy(pairing.shared < 0)[:, None]
     padding = (0, 0, 0, len(start) - size)
-    return torch.nn.functional.pad(torch.cat(reading, 1) * is_new, padding), torch.nn.functional.pad(torch.cat(writing, 1), padding)
+    return torch.nn.functional.pad(torch.cat(reading, 1) * is_new, padding), torch.nn.functional.pad(
+        torch.cat(writing, 1), padding
+    )
 
 
 def _standardized(rows: Tensor) -> Tensor:

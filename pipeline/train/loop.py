@@ -66,7 +66,9 @@ def _run(trainer: Trainer, checkpoints: Checkpoints, history: History) -> None:
             history.step = step + 1
             history.losses.append(loss.nats / loss.tokens)
             history.bits_per_byte.append(loss.bits_per_byte)
-            ranks.accelerator.log({"train/loss": history.losses[-1], "train/bits_per_byte": loss.bits_per_byte}, history.step)
+            ranks.accelerator.log(
+                {"train/loss": history.losses[-1], "train/bits_per_byte": loss.bits_per_byte}, history.step
+            )
             if history.step % validation_steps == 0 or history.step == steps:
                 _note_validation(trainer.validate(), trainer, checkpoints, history)
             stopping, overdue = ranks.sum(stop.is_set(), time.monotonic() - saved_at > _CHECKPOINT_SECONDS)

@@ -21,15 +21,23 @@ def main(path: Path) -> None:
     is_first, warnings = os.environ.get("RANK") == "0", BufferingHandler(sys.maxsize)
     logging.getLogger("tokengraft").addHandler(warnings)
     if is_first:
-        listener.set(lambda *state: write_json(path.with_name(PROGRESS), dict(zip(("activity", "done", "total"), state, strict=True))))
+        listener.set(
+            lambda *state: write_json(
+                path.with_name(PROGRESS), dict(zip(("activity", "done", "total"), state, strict=True))
+            )
+        )
     try:
         report = train(Course.model_validate_json(path.read_bytes()))
     except Exception as error:
         if not path.with_name(OUTCOME).exists():  # the first error is the cause of the others
-            write_json(path.with_name(OUTCOME), {"error": f"{first_line(error)}.", "bad_input": isinstance(error, InputError)})
+            write_json(
+                path.with_name(OUTCOME), {"error": f"{first_line(error)}.", "bad_input": isinstance(error, InputError)}
+            )
         raise
     if is_first:
-        write_json(path.with_name(OUTCOME), {"report": report, "notes": [note.getMessage() for note in warnings.buffer]})
+        write_json(
+            path.with_name(OUTCOME), {"report": report, "notes": [note.getMessage() for note in warnings.buffer]}
+        )
 
 
 if __name__ == "__main__":

@@ -30,7 +30,9 @@ class Ranks:
     def __init__(self, workflow: Workflow, tracker_folder: str) -> None:
         runtime = Runtime.choose(workflow.device, workflow.precision)
         if runtime.device.type == "cuda" and int(os.environ.get("LOCAL_RANK", "0")) >= torch.cuda.device_count():
-            raise InputError(f"There are more processes than the {torch.cuda.device_count()} GPUs; lower train.processes.")
+            raise InputError(
+                f"There are more processes than the {torch.cuda.device_count()} GPUs; lower train.processes."
+            )
         AcceleratorState._reset_state(reset_partial_state=True)  # a singleton, which remembers the last device
         # Without cpu=True, CPU ranks would each train alone.
         self.accelerator = Accelerator(
@@ -64,7 +66,9 @@ class Ranks:
             return student
         devices = [self.runtime.device] if self.runtime.device.type == "cuda" else None
         # A mixture of experts leaves some weights unused in a step.
-        return nn.parallel.DistributedDataParallel(student, devices, broadcast_buffers=False, find_unused_parameters=True)
+        return nn.parallel.DistributedDataParallel(
+            student, devices, broadcast_buffers=False, find_unused_parameters=True
+        )
 
     def average_unsharded_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
         """DDP and FSDP average the others themselves."""
@@ -75,4 +79,6 @@ class Ranks:
     def sum(self, *values: float) -> list[float]:
         if self.count == 1:
             return list(values)
-        return self.accelerator.reduce(torch.tensor(values, dtype=torch.float64, device=self.runtime.device), "sum").tolist()
+        return self.accelerator.reduce(
+            torch.tensor(values, dtype=torch.float64, device=self.runtime.device), "sum"
+        ).tolist()

@@ -98,4 +98,8 @@ class RowChanges(nn.Module):
         head = table if self.tied else start.head + torch.cat([self._head_change(ids).cpu() for ids in blocks])
         if start.bias is None:
             return Rows(table, head)
-        return Rows(table, head, start.bias + torch.cat([self._bias_change(ids, self._centred_change(ids)).cpu() for ids in blocks]))
+        return Rows(
+            table,
+            head,
+            start.bias + torch.cat([self._bias_change(ids, self._centred_change(ids)).cpu() for ids in blocks]),
+        )

@@ -22,7 +22,9 @@ _DEPTH = 1 / 3
 @contextmanager
 def _output_of(block: torch.nn.Module) -> Iterator[list[Tensor]]:
     captured: list[Tensor] = []
-    with block.register_forward_hook(lambda _, __, output: captured.append(output[0] if isinstance(output, tuple) else output)):
+    with block.register_forward_hook(
+        lambda _, __, output: captured.append(output[0] if isinstance(output, tuple) else output)
+    ):
         yield captured
 
 
@@ -45,7 +47,9 @@ class SourceTeacher:
             source_ids, ours, theirs = self._retokenized(ids)
             if len(ours) > 1:
                 with torch.no_grad(), _output_of(self.block) as captured:
-                    self.model.base_model(input_ids=torch.from_numpy(source_ids)[None].to(self.model.device), use_cache=False)
+                    self.model.base_model(
+                        input_ids=torch.from_numpy(source_ids)[None].to(self.model.device), use_cache=False
+                    )
                 wanted = captured[0][0, theirs].to(own.device, torch.float32)
                 # Place by place, since a few places hold huge activations.
                 spread = (wanted - wanted.median(0).values).square().sum(1)
@@ -59,7 +63,9 @@ class SourceTeacher:
         for mark, end in zip(marks, [*marks[1:], len(ids)], strict=True):
             parts.append(np.array([self.source.end if mark else self.source.start]))
             # A window may begin or end inside a character.
-            while end > mark + 1 and not _ends_whole(raw := b"".join(self.target.tokens[i] for i in ids[mark + 1 : end])):
+            while end > mark + 1 and not _ends_whole(
+                raw := b"".join(self.target.tokens[i] for i in ids[mark + 1 : end])
+            ):
                 end -= 1
             if end > mark + 1:
                 source_ids = self.source.encode([raw.decode(errors="ignore")])[0]

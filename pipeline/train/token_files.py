@@ -33,7 +33,9 @@ class TokenFiles:
             return np.memmap(path, _DTYPE, "r") if path.stat().st_size else np.zeros(0, _DTYPE)
 
         weights = read_json(folder / _INDEX)["weights"]
-        return cls([stream(f"corpus-{i}") for i in range(len(weights))], weights, stream("retain"), stream("validation"))
+        return cls(
+            [stream(f"corpus-{i}") for i in range(len(weights))], weights, stream("retain"), stream("validation")
+        )
 
 
 def write_token_files(
@@ -53,7 +55,9 @@ def write_token_files(
         with (out / f"{name}.tokens").open("ab") as file:
             written[name] += file.write(ids.astype(_DTYPE).tobytes()) // _DTYPE.itemsize
 
-    def fill(batches: Iterable[tuple[str | None, Sequence[str | Conversation]]], streams: dict[str | None, str]) -> None:
+    def fill(
+        batches: Iterable[tuple[str | None, Sequence[str | Conversation]]], streams: dict[str | None, str]
+    ) -> None:
         for language, documents in batches:
             if written[streams[language]] < most:
                 append(streams[language], documents)

@@ -67,9 +67,15 @@ class Trainer:
         limit = context_limit(self.model) - 2 * self.masked
         self.schedule = Schedule(self.settings, min(self.settings.sequence_length, limit))
         # Going on from an earlier run, it reads other windows than that run did.
-        self.windows = Windows(files, self.vocabulary, self.schedule.length, workflow, workflow.seed + course.earlier_steps())
+        self.windows = Windows(
+            files, self.vocabulary, self.schedule.length, workflow, workflow.seed + course.earlier_steps()
+        )
         self.start = read_layout(self.folder).rows().map(Tensor.float)
-        wanted = max(_FEWEST_VALIDATION_TOKENS, 4 * self.start.head.shape[1], min(self.settings.tokens // 64, _MOST_VALIDATION_TOKENS))
+        wanted = max(
+            _FEWEST_VALIDATION_TOKENS,
+            4 * self.start.head.shape[1],
+            min(self.settings.tokens // 64, _MOST_VALIDATION_TOKENS),
+        )
         self.validation = self.windows.validation(wanted * (3 if self.masked else 1))
         self._build_student(course, files)
 
@@ -96,11 +102,16 @@ class Trainer:
         self.start_loss = self._loss_at_start(hidden, torch.cat([examples.labels for examples in batches]))
 
         groups: list[Json] = [
-            {"params": [part], "peak": rate * settings.learning_rate, "body": False} for part, rate in changes.rates().items()
+            {"params": [part], "peak": rate * settings.learning_rate, "body": False}
+            for part, rate in changes.rates().items()
         ]
         peak = settings.body_learning_rate or body.RATES.get(self.body_kind)
-        for kind in dict.fromkeys(map(type, self.body_parameters)):  # sharded weights cannot share a group with whole ones
-            groups.append({"params": [part for part in self.body_parameters if type(part) is kind], "peak": peak, "body": True})
+        for kind in dict.fromkeys(
+            map(type, self.body_parameters)
+        ):  # sharded weights cannot share a group with whole ones
+            groups.append(
+                {"params": [part for part in self.body_parameters if type(part) is kind], "peak": peak, "body": True}
+            )
         self.optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95), fused=not self.ranks.shards)
 
     @torch.no_grad()
@@ -108,7 +119,9 @@ class Trainer:
         """From the states that were read for the whitener, which saves a pass."""
         changes, rule = self.student.changes, self.student.rule
         weights = changes.head_weights()
-        nats = next_token_loss(hidden, labels, lambda states: rule.finish(changes.logits(states, weights)), len(weights))[0]
+        nats = next_token_loss(
+            hidden, labels, lambda states: rule.finish(changes.logits(states, weights)), len(weights)
+        )[0]
         return Loss(float(nats), len(labels), self._bytes_in(labels))
 
     def _batched(self, windows: np.ndarray) -> list[np.ndarray]:
@@ -153,7 +166,9 @@ class Trainer:
         scale = self.ranks.count / loss.tokens
         norm = scale * float(torch.stack([whole(gradient.norm()) for gradient in gradients]).norm())
         if not math.isfinite(loss.nats + norm):
-            raise FloatingPointError(f"The loss is not finite at step {step}; lower train.learning_rate, or set precision to fp32.")
+            raise FloatingPointError(
+                f"The loss is not finite at step {step}; lower train.learning_rate, or set precision to fp32."
+            )
         if self.settings.clip and norm > self.settings.clip:
             scale *= self.settings.clip / norm
         for gradient in gradients:

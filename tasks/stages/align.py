@@ -18,7 +18,9 @@ _VECTORS = "vectors.safetensors"
 
 
 def signal_steps(inputs: Inputs, text: Text, target: Step) -> dict[str, Step]:
-    names = dict.fromkeys(signal for method in inputs.methods for signal in signals_of(method, inputs.workflow.init.signals))
+    names = dict.fromkeys(
+        signal for method in inputs.methods for signal in signals_of(method, inputs.workflow.init.signals)
+    )
     return {name: _signal_step(name, inputs, text, target) for name in names}
 
 

@@ -69,7 +69,9 @@ def steps(inputs: Inputs) -> Text:
         )
     if inputs.has_corpus:
         read = inputs.fingerprint(*(key for key in sources_of(corpus) if key != "corpus.retain"))
-        return Text(Step("corpus", "corpus", _corpus, settings=settings(CORPUS_SETTINGS), inputs=read), retain, parallel)
+        return Text(
+            Step("corpus", "corpus", _corpus, settings=settings(CORPUS_SETTINGS), inputs=read), retain, parallel
+        )
     assert retain, "checked with the workflow"
     stand_in = Step(
         "corpus",

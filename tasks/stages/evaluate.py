@@ -15,7 +15,10 @@ _TEST = ("test*",)
 
 
 def step(inputs: Inputs, text: Text, target: Step, initialized: Step, trained: Step) -> Step:
-    scores = {"source": _score_step("source", inputs, text, None), "init": _score_step("init", inputs, text, initialized)}
+    scores = {
+        "source": _score_step("source", inputs, text, None),
+        "init": _score_step("init", inputs, text, initialized),
+    }
     scores["trained"] = scores["init"] if trained is initialized else _score_step("trained", inputs, text, trained)
     if inputs.workflow.eval.control and inputs.workflow.train.tokens:
         scores["control"] = _score_step("control", inputs, text, train.control_step(inputs, text))

@@ -35,17 +35,19 @@ def _method_step(name: str, method: str, inputs: Inputs, text: Text, target: Ste
     has_donor = entry.reads("donor") and inputs.has_donor
     read = inputs.fingerprint("model", "tokenizer.from" if has_donor else "tokenizer.from.tokenizer")
     parents = needs_tokenizer(target) | needs_of_entry(entry, text)
-    parents |= {f"signal:{signal}": Need(signals[signal]) for signal in signals_of(method, inputs.workflow.init.signals)}
+    parents |= {
+        f"signal:{signal}": Need(signals[signal]) for signal in signals_of(method, inputs.workflow.init.signals)
+    }
     build = partial(_initialize, method, has_donor)
     return Step(name, "init", build, entry.version, settings | settings_of_entry(entry, inputs), read, parents)
 
 
 def _initialize(method: str, has_donor: bool, job: Job) -> Json:
     from tokengraft.pipeline.align.links import load_links, save_links
+    from tokengraft.pipeline.checkpoint.auto_tokenizer import check_loads_faithfully
     from tokengraft.pipeline.checkpoint.layout import read_layout
     from tokengraft.pipeline.checkpoint.models import load_model
     from tokengraft.pipeline.checkpoint.surgery import write_grafted
-    from tokengraft.pipeline.checkpoint.auto_tokenizer import check_loads_faithfully
     from tokengraft.pipeline.init.apply import initialize
     from tokengraft.pipeline.init.graft import Graft
     from tokengraft.pipeline.init.padding import embedding_rows

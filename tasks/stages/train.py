@@ -14,7 +14,13 @@ MODEL = ("model*.safetensors*", "config.json", "generation_config.json", *TOKENI
 _VERSION = 1
 _FEWEST_TOKENS = 1 << 24
 # These change how training is carried out or watched, and not what it learns.
-_OPERATIONAL = ("train.checkpoint_steps", "train.gradient_checkpointing", "train.tracker", "train.processes", "train.strategy")
+_OPERATIONAL = (
+    "train.checkpoint_steps",
+    "train.gradient_checkpointing",
+    "train.tracker",
+    "train.processes",
+    "train.strategy",
+)
 # Their content is among the inputs.
 _NAMES = ("train.teacher", "train.from")
 
@@ -64,7 +70,8 @@ def _training_step(name: str, stage: str, inputs: Inputs, workflow: Workflow, st
         stage,
         partial(_train, workflow, not name.startswith("probe")),
         _VERSION,
-        {key: value for key, value in settings.items() if key not in _OPERATIONAL + _NAMES} | inputs.select("precision"),
+        {key: value for key, value in settings.items() if key not in _OPERATIONAL + _NAMES}
+        | inputs.select("precision"),
         inputs.fingerprint("model", *named),
         {"tokens": Need(tokens)} | ({"init": Need(start, MODEL)} if start else {}),
     )

@@ -31,7 +31,9 @@ class Choices:
 
 def draw_choices(states: States, head: Tensor, level: Tensor, generator: torch.Generator) -> Choices:
     size, tokens, offsets = max(1, LOGITS_PER_BLOCK // len(head)), [], []
-    for centred, along, labels in zip(*(part.split(size) for part in (states.centred, states.along, states.labels)), strict=True):
+    for centred, along, labels in zip(
+        *(part.split(size) for part in (states.centred, states.along, states.labels)), strict=True
+    ):
         logits = (centred @ head.T).addr_(along, level).mul_(_FLATTENING)
         cumulative = logits.softmax(-1).cumsum_(-1)
         draws = torch.rand(len(labels), _RIVALS, generator=generator).to(head.device) * cumulative[:, -1:]

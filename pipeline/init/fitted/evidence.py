@@ -51,7 +51,10 @@ def gather_evidence(graft: Graft, windows: int, length: int) -> Evidence:
     mixed = rates[0] + rates[1] + 0.5 / (counts[0].sum() + size)
 
     rng = np.random.default_rng(graft.workflow.seed)
-    cut = [_cut(target.stream(part), n, length) for part, n in ((held, windows - retained_windows), (retain_held, retained_windows))]
+    cut = [
+        _cut(target.stream(part), n, length)
+        for part, n in ((held, windows - retained_windows), (retain_held, retained_windows))
+    ]
     probe = rng.permutation(np.concatenate(cut))
     probe[::_REPEAT_EVERY] = [with_repeated_span(window, rng) for window in probe[::_REPEAT_EVERY]]
     return Evidence(

@@ -42,13 +42,17 @@ class HeadFitter:
         graft, evidence = side.graft, side.evidence
         self.side, self.free = side, torch.from_numpy(free).to(side.device)
         first = side.pieces_weighted(first=1)
-        self.signals = {
-            "first piece": side.mixture(first),
-            "all pieces": side.mixture(side.pieces),
-            # A token that the source spelled as the start of a longer one must now stand for that one too.
-            "same start": side.mixture(Links.from_matrix(evidence.starts + first.matrix()), copy_shared=False),
-            "contexts": side.contexts(),
-        } | side.donor() | side.linked()
+        self.signals = (
+            {
+                "first piece": side.mixture(first),
+                "all pieces": side.mixture(side.pieces),
+                # A token that the source spelled as the start of a longer one must now stand for that one too.
+                "same start": side.mixture(Links.from_matrix(evidence.starts + first.matrix()), copy_shared=False),
+                "contexts": side.contexts(),
+            }
+            | side.donor()
+            | side.linked()
+        )
         bias = graft.mix(first).rows.bias
         self.own_bias = None if bias is None else bias.to(side.device)
         self.rates = self._tensor(evidence.rates)

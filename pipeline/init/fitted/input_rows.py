@@ -14,7 +14,11 @@ from tokengraft.pipeline.json_files import Json
 
 Blend = dict[str, float]
 
-_BLENDS: list[Blend] = [{"pieces": 0.9, "contexts": 0.6}, {"pieces": 0.8, "contexts": 1.1}, {"pieces": 0.4, "contexts": 0.9}]
+_BLENDS: list[Blend] = [
+    {"pieces": 0.9, "contexts": 0.6},
+    {"pieces": 0.8, "contexts": 1.1},
+    {"pieces": 0.4, "contexts": 0.9},
+]
 # Each heat reads this share of the held-out windows, and keeps this many blends.
 _HEATS = ((1 / 12, 2), (1 / 4, 1))
 
@@ -30,7 +34,10 @@ class Table:
 
 def fit_table(side: Side, probe: Probe, fitter: HeadFitter) -> Table:
     """Shared tokens keep their rows."""
-    signals = {"pieces": side.mixture(side.pieces_weighted(first=0.25, last=0.4, each=0.35)), "contexts": side.contexts()}
+    signals = {
+        "pieces": side.mixture(side.pieces_weighted(first=0.25, last=0.4, each=0.35)),
+        "contexts": side.contexts(),
+    }
     others = side.donor() | side.linked()
     signals |= others
     copied, windows = torch.from_numpy(side.graft.copied).to(side.device), side.evidence.windows
@@ -61,6 +68,9 @@ def fit_table(side: Side, probe: Probe, fitter: HeadFitter) -> Table:
     best = racing[0]
     read_on(best, len(windows), "reading held-out text")
     shares = np.where(side.graft.copied, 0.0, 1.0)
-    mixed = [(blends[best].get(name, 0.0) * shares + (name == "pieces") * (1 - shares), signal.links) for name, signal in signals.items()]
+    mixed = [
+        (blends[best].get(name, 0.0) * shares + (name == "pieces") * (1 - shares), signal.links)
+        for name, signal in signals.items()
+    ]
     matrix = sum(links.with_values(links.values * scale[links.targets]).matrix() for scale, links in mixed if links)
     return Table(rows(blends[best]), states[best], Links.from_matrix(matrix), blends[best])
