@@ -65,9 +65,10 @@ class Pin:
 def pin_model(reference: str, key: str) -> Pin:
     """`reference` is a folder, a Hub id, or `id@revision`; `key` is the workflow key to blame."""
     no_weights = "has no safetensors weights; convert them with save_pretrained, or choose another model"
+    listed: list[str] = []
     if Path(reference).is_dir():
         folder = Path(reference).absolute()
-        reference, revision, sizes, listed = str(folder), None, _sizes(folder), []
+        reference, revision, sizes = str(folder), None, _sizes(folder)
     else:
         repository, _, wanted = reference.partition("@")
         if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", repository) or Path(reference).exists() or "hf_" in wanted:
@@ -83,7 +84,7 @@ def pin_model(reference: str, key: str) -> Pin:
                     f"{key} is {without_secrets(repository)}, which is no folder, and {hub_fault(error)}."
                 ) from None  # the client's own message may quote a URL with a password in it
             log.info("Using the cached %s, because %s.", repository, hub_fault(error))
-            folder, revision, sizes, listed = cached, cached.name, _sizes(cached), []
+            folder, revision, sizes = cached, cached.name, _sizes(cached)
             no_weights = f"has no weights in the cache, and {hub_fault(error)}"
         else:
             listed = _ours(sizes)

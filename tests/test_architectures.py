@@ -42,6 +42,16 @@ def test_a_permuted_vocabulary_permutes_the_logits(folder, tmp_path, untie):
     assert check_loads_faithfully(tmp_path)["tokens"] == len(load_vocabulary(folder))
 
 
+def test_two_spellings_of_the_same_bytes_keep_their_own_rows(tmp_path, english):
+    """Llama 2's fallback bytes and Pythia's runs of spaces each have a twin among the ordinary tokens."""
+    with_added = tiny.byte_level(english)
+    with_added.add_tokens([" the"])
+    for name, tokenizer in {"fallback": tiny.sentencepiece(), "added": with_added}.items():
+        folder = tiny.save(tmp_path / name, tokenizer, architectures.build("mistral", tokenizer))
+        result = transplant(folder, load_vocabulary(folder), tmp_path / "out")
+        assert_close(result.rows.tensors(), read_layout(folder).rows().tensors())
+
+
 def test_final_hidden_is_what_the_head_multiplies(folder):
     """Pitfall 22: code that goes around the model's own modules loses their scales, caps and projections."""
     model = load(folder)

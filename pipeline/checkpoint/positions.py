@@ -11,17 +11,20 @@ from tokengraft.pipeline.errors import InputError
 def position_shift(model: PreTrainedModel, pad: int | None) -> int:
     """By how many rows the position table must move for the model to read the same with this pad id."""
     name = pad_relative_positions(model)
-    if name is None or pad == (table := model.get_submodule(name)).padding_idx:
+    if name is None:
+        return 0
+    table = model.get_submodule(name)
+    old_pad: int = table.padding_idx
+    if pad == old_pad:
         return 0
     if pad is None:
         raise InputError(f"This model's {name} counts from the pad id; choose a tokenizer that has a pad token.")
-    probe = rebuilt(model, pad_token_id=table.padding_idx + 1).get_submodule(name)
-    if not isinstance(table, torch.nn.Embedding) or probe.padding_idx == table.padding_idx:
+    probe = rebuilt(model, pad_token_id=old_pad + 1).get_submodule(name)
+    if not isinstance(table, torch.nn.Embedding) or probe.padding_idx == old_pad:
         raise InputError(
-            f"This model's {name} needs the pad token at id {table.padding_idx}, not {pad}; "
-            "choose a tokenizer that has it there."
+            f"This model's {name} needs the pad token at id {old_pad}, not {pad}; choose a tokenizer that has it there."
         )
-    return pad - table.padding_idx
+    return pad - old_pad
 
 
 def shifted(table: Tensor, shift: int) -> Tensor:

@@ -42,8 +42,8 @@ def _for_both_versions(config: Json) -> Json:
     """transformers 4 does not read version 5's `rope_parameters`, and would quietly use its own defaults."""
     if config.get("text_config"):
         return config | {"text_config": _for_both_versions(config["text_config"])}
-    by_layer = config.get("rope_parameters") or {}
-    rope = by_layer.get("full_attention", by_layer)
+    by_layer: Json = config.get("rope_parameters") or {}
+    rope: Json = by_layer.get("full_attention") or by_layer
     neox = config.get("model_type") == "gpt_neox"
     scaling = {key: value for key, value in rope.items() if key not in ("rope_theta", "partial_rotary_factor")}
     older = {
