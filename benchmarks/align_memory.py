@@ -43,6 +43,8 @@ def write_inputs(folder: Path, scale: float) -> None:
     count = source_size + target_size * 2 // 3
     places = np.unravel_index(random.choice(len(SYLLABLES) ** 3, count, replace=False), (len(SYLLABLES),) * 3)
     words = np.array([" " + SYLLABLES[a] + SYLLABLES[b] + SYLLABLES[c] for a, b, c in zip(*places, strict=True)])
+    stems = sorted({word[:-2] for word in words[: target_size // 20]})  # new tokens that source tokens contain
+    words[-len(stems) :] = stems
     write_tokenizer(folder / "source", words[:source_size].tolist())
     write_tokenizer(folder / "target", words[-target_size:].tolist())
     sizes = {"hidden_size": 384, "num_hidden_layers": 1, "num_attention_heads": 12, "intermediate_size": 16}

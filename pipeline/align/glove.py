@@ -81,8 +81,8 @@ def _weighted_errors(counts: sp.csr_array, vectors: Tensor, biases: Tensor) -> s
     rest = biases[0].numpy().repeat(np.diff(counts.indptr)) + biases[1].numpy()[counts.indices] - np.log(counts.data)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse ")  # torch calls its CSR tensors a beta
-        arrays = map(torch.from_numpy, (counts.indptr, counts.indices, rest))
-        pattern = torch.sparse_csr_tensor(*arrays, size=counts.shape, check_invariants=False)
+        offsets, columns, values = map(torch.from_numpy, (counts.indptr, counts.indices, rest))
+        pattern = torch.sparse_csr_tensor(offsets, columns, values, size=counts.shape, check_invariants=False)
         errors = torch.sparse.sampled_addmm(pattern, vectors[0], vectors[1].T).values().numpy()
     weights = np.maximum(_weight(counts.data), _LEAST_WEIGHT)
     return sp.csr_array((errors * weights, counts.indices, counts.indptr), counts.shape)

@@ -19,7 +19,8 @@ def compute(pairing: Pairing) -> Signal:
         "pieces_per_new_token": round(float(pieces.counts[new].mean()), 2) if new.any() else None,
         "tokens_without_pieces": int((pieces.counts == 0).sum()),
         "special_tokens": {
-            target.label(i): source.label(shared[i]) if shared[i] >= 0 else None for i in target.special.nonzero()[0]
+            target.label(i): source.label(shared[i]) if shared[i] >= 0 else None
+            for i in target.special.nonzero()[0].tolist()
         },
     }
     return Signal({"pieces": pieces}, report)
