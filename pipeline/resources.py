@@ -69,7 +69,6 @@ def check_resources(
     machine = machine or Machine.here(workflow.device, outputs)
     sizes = _Sizes(model_folder, workflow, target_rows)
     needs = {"init": sizes.init(), "train": sizes.train(), "eval": sizes.score()}
-    elsewhere = getattr(workflow.train, "launcher", None)  # which may train on other machines
     report: Json = {}
     for stage, need in needs.items():
         if stage not in stages or (stage == "train" and not workflow.train.tokens):
@@ -79,7 +78,7 @@ def check_resources(
         report[stage] = {"host_gb": _gb(host), "gpu_gb": _gb(gpu), "disk_gb": _gb(need.disk)}
         room = min(machine.gpus[: need.processes], default=0) if need.processes else sum(machine.gpus)
         for kind, wanted, present in (("GPU memory", gpu, room), ("memory", host, machine.memory)):
-            if wanted > _DOUBT * present and not (stage == "train" and elsewhere):
+            if wanted > _DOUBT * present:
                 raise InputError(
                     f"The {stage} stage needs about {_gb(wanted)} GB of {kind} but has {_gb(present)} GB; {need.mend}."
                 )
@@ -134,9 +133,9 @@ class _Sizes:
 
     def train(self) -> Need:
         settings, config = self.workflow.train, self.model.config.get_text_config()
-        processes = getattr(settings, "processes", 1)
-        shares = processes if getattr(settings, "strategy", "ddp") == "fsdp" else 1
-        recomputes = getattr(settings, "gradient_checkpointing", False)
+        processes = settings.processes
+        shares = processes if settings.strategy == "fsdp" else 1
+        recomputes = settings.gradient_checkpointing
         linears = [module for module in self.model.base_model.modules() if isinstance(module, torch.nn.Linear)]
         adapters = settings.lora_rank * sum(module.in_features + module.out_features for module in linears)
         trained = {"auto": adapters, "frozen": 0, "lora": adapters, "full": self.body}[settings.body]

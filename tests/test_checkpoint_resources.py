@@ -51,3 +51,11 @@ def test_what_cannot_fit_is_refused_with_the_setting_that_helps(estimate, machin
 def test_a_tiny_model_fits_this_machine(source_folder, tmp_path):
     report = check_resources(source_folder, build_workflow({"model": "tiny"}, {}), 400, tmp_path / "not/yet")
     assert (list(report["stages"]), report["download_gb"]) == (["init", "train", "eval"], 0)
+
+
+def test_fsdp_shares_out_what_ddp_repeats(estimate):
+    four_gpus = Machine(256 * GB, (80 * GB,) * 4, 900 * GB)
+    settings = {"train.body": "full", "train.processes": 4}
+    assert estimate(four_gpus, settings | {"train.strategy": "fsdp"})["gpu_gb"] < 40
+    with pytest.raises(InputError, match="GPU memory"):
+        estimate(four_gpus, settings)

@@ -77,11 +77,3 @@ def final_hidden(
     with model.get_output_embeddings().register_forward_pre_hook(intercept):
         model(input_ids=input_ids, inputs_embeds=inputs_embeds, attention_mask=attention_mask, **options)
     return captured.pop()
-
-
-def save_model(model: PreTrainedModel, like: Path, out: Path) -> None:
-    """All of the model's weights, with the dtypes, configs and tokenizer of the folder it was loaded from."""
-    from tokengraft.pipeline.checkpoint.rows import Rows
-    from tokengraft.pipeline.checkpoint.surgery import write_trained
-
-    write_trained(like, Rows.of(model), out, dict(model.named_parameters()))
