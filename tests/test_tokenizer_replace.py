@@ -186,6 +186,11 @@ def test_more_text_earns_a_larger_vocabulary(stage):
     assert len(stage("byte_level", Texts(CYRILLIC * 8, CYRILLIC))) > len(stage("byte_level")) + 100
 
 
+def test_a_corpus_too_small_for_any_token_is_reported(stage, caplog):
+    assert len(stage("byte_level", Texts(["кіт"]), mode="extend")) == len(stage.source("byte_level"))
+    assert "too few examples" in caplog.text
+
+
 def test_costly_rows_and_scarce_examples_each_lower_the_size():
     sizes, tokens = [1000, 2000, 4000], [100, 80, 70]
     assert choose_size(sizes, tokens, [None, 99, 99], 400, ModelCost(1e6, 1))["chosen"] == 4000

@@ -13,7 +13,7 @@ from tokengraft.pipeline.tokenizer.pretokenizers import choose_pretokenizer, is_
 from tokengraft.pipeline.tokenizer.statistics import bytes_per_token
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-_TRIAL_BYTES = 1_000_000
+_TRIAL_BYTES = 500_000
 _FEWEST_BYTES = 2000
 _PIECE_CHARACTERS = 4000
 _NEW_TOKENS = {"replace": 8192, "extend": 4096}

@@ -65,6 +65,8 @@ def _report(order: Order, made: Made, given_bytes: int) -> Json:
     report |= {"requested_size": settings.vocab_size, "training_bytes": used, "sampled": used < given_bytes}
     if report["sampled"]:
         log.warning("The tokenizer learned from a sample of %.3g MB; tokenizer.sample_mb sets how much.", used / 1e6)
+    if made.curve and settings.mode != "prune" and made.curve["chosen"] == made.curve["points"][0]["vocab_size"]:
+        log.warning("The corpus has too few examples for any new token; give more text, or set tokenizer.vocab_size.")
     delivered = len(target) + made.details.get("pruned", 0)
     if settings.size is not None and delivered != settings.size:
         log.warning("The corpus allows %d tokens, not the %d asked for.", delivered, settings.size)

@@ -20,6 +20,13 @@ def with_tokens(base: Vocabulary, names: Sequence[str], pairs: Sequence[tuple[in
     return base.redefined(base.definition | {"model": model})
 
 
+def with_bytes(base: Vocabulary, wanted: Sequence[int]) -> Vocabulary:
+    """With a token for each of these bytes. An added token may already have a byte's name, such as é."""
+    return with_tokens(
+        base, [name for name in map(base.spelling.byte_name, wanted) if base.tokenizer.token_to_id(name) is None]
+    )
+
+
 def with_pretokenizer(base: Vocabulary, pretokenizer: Json | None) -> Vocabulary:
     same = pretokenizer == base.definition["pre_tokenizer"]
     return base if same else base.redefined(base.definition | {"pre_tokenizer": pretokenizer})
@@ -27,7 +34,7 @@ def with_pretokenizer(base: Vocabulary, pretokenizer: Json | None) -> Vocabulary
 
 def rearranged(base: Vocabulary, order: Sequence[int]) -> Vocabulary:
     """Only the tokens `order`, numbered in that order. Merges of the others go with them."""
-    ids = {base.names[old]: new for new, old in enumerate(order)}
+    ids = {base.names[old]: new for new, old in enumerate(order) if base.names[old]}
     model = dict(base.definition["model"])
     if model["type"] == "Unigram":
         pieces = model["vocab"]

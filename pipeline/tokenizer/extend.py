@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.tokenizer.editing import rearranged, with_pretokenizer, with_tokens
+from tokengraft.pipeline.tokenizer.editing import rearranged, with_bytes, with_pretokenizer, with_tokens
 from tokengraft.pipeline.tokenizer.grow import grow, word_cutter
 from tokengraft.pipeline.tokenizer.merges import LONGEST_TOKEN_BYTES
 from tokengraft.pipeline.tokenizer.mixture import Mixture
@@ -52,7 +52,7 @@ def extend_tokenizer(order: Order) -> Made:
 def extension_base(source: Vocabulary, preset: str) -> Vocabulary:
     """The source with the bytes that it lacks. Its pre-tokenizer changes only on request."""
     has_bytes = source.spelling.byte_level or source.definition["model"].get("byte_fallback")
-    base = with_tokens(source, [source.spelling.byte_name(byte) for byte in source.missing_bytes if has_bytes])
+    base = with_bytes(source, source.missing_bytes) if has_bytes else source
     return base if preset in ("auto", "source") else with_pretokenizer(base, choose_pretokenizer(source, preset))
 
 

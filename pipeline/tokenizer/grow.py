@@ -43,7 +43,7 @@ def _learn(base: Vocabulary, mixture: Mixture, limit: int, fewest: int, longest_
 def _rule(base: Vocabulary, longest_number: int | None) -> Rule:
     # A fallback byte's name is not its text, so a merge of it would spell nothing.
     barred = {i for i, name in enumerate(base.names) if base.special[i] or base.spelling.is_fallback(name)}
-    taken = set(base.tokens)
+    taken = {*base.tokens, *(base.spelling.to_bytes(base.names[i]) for i in base.added)}
 
     def allows(left: int, right: int, token: bytes) -> bool:
         if longest_number and sum(map(str.isdigit, token.decode(errors="ignore"))) > longest_number:

@@ -71,12 +71,19 @@ def keeps_marks(pretokenizer: Json) -> bool:
 
 def digit_groups(vocabulary: Vocabulary) -> list[int] | None:
     """The lengths that a seven-digit number is cut into, or None if merges decide."""
-    groups = [sum(map(str.isdigit, part)) for part in _cut(vocabulary.definition["pre_tokenizer"], "1234567")]
-    groups = [length for length in groups if length]
-    if len(groups) > 1:
-        return groups
+    if cuts_digits(vocabulary):
+        return _digits_cut(vocabulary)
     numbers = (token.strip() for token in vocabulary.index if token.strip().isdigit())
     return [1] * 7 if max(map(len, numbers), default=1) == 1 else None
+
+
+def cuts_digits(vocabulary: Vocabulary) -> bool:
+    return len(_digits_cut(vocabulary)) > 1
+
+
+def _digits_cut(vocabulary: Vocabulary) -> list[int]:
+    groups = [sum(map(str.isdigit, part)) for part in _cut(vocabulary.definition["pre_tokenizer"], "1234567")]
+    return [length for length in groups if length]
 
 
 def _digit_pattern(source: Vocabulary) -> str:

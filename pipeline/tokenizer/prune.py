@@ -8,7 +8,7 @@ import numpy as np
 
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.progress import track
-from tokengraft.pipeline.tokenizer.editing import rearranged, with_tokens
+from tokengraft.pipeline.tokenizer.editing import rearranged, with_bytes
 from tokengraft.pipeline.tokenizer.mixture import size_in_bytes, within_budget
 from tokengraft.pipeline.tokenizer.order import Made, Order
 from tokengraft.pipeline.tokenizer.sizing import candidate_sizes, choose_size
@@ -43,7 +43,7 @@ def pruning_base(source: Vocabulary) -> Vocabulary:
     """The source, with any byte that it would drop from valid text."""
     if source.family != "byte-level BPE":
         return source
-    return with_tokens(source, [source.spelling.byte_name(b) for b in source.missing_bytes if b not in NEVER_IN_UTF8])
+    return with_bytes(source, [byte for byte in source.missing_bytes if byte not in NEVER_IN_UTF8])
 
 
 def check_prunable(base: Vocabulary, size: int | None) -> None:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from tokengraft.pipeline.json_files import Json
-from tokengraft.pipeline.tokenizer.pretokenizers import digit_groups
+from tokengraft.pipeline.tokenizer.pretokenizers import cuts_digits, digit_groups
 from tokengraft.pipeline.vocab.shared import match_shared
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -44,7 +44,9 @@ def compare_tokenizers(source: Vocabulary, target: Vocabulary, texts: Sequence[s
         }
         for name, vocabulary in (("source", source), ("target", target))
     }
-    if report["source"]["digit_groups"] != report["target"]["digit_groups"]:
+    # A small new vocabulary may just have learned no numbers, under the very rule that the source has.
+    same_rule = report["source"]["digit_groups"] is None and target.spelling.byte_level and not cuts_digits(target)
+    if report["source"]["digit_groups"] != report["target"]["digit_groups"] and not same_rule:
         log.warning("The two tokenizers group digits differently, which is known to damage arithmetic.")
     if lossy := report["target"]["lossy_documents"]:
         dropped = report["target"]["dropped_characters"] = dropped_characters(target, texts)

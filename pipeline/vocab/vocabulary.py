@@ -23,6 +23,8 @@ class Vocabulary:
         self.tokenizer = Tokenizer.from_str(serialized)
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
+        if getattr(self.tokenizer.model, "dropout", None):  # it would make every encoding random
+            self.tokenizer.model.dropout = None
         self.options = options or {}
         self.definition: Json = json.loads(self.tokenizer.to_str())
         self.spelling = Spelling.of(self.definition)
