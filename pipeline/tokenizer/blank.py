@@ -12,7 +12,7 @@ from tokengraft.pipeline.tokenizer.words import count_words
 from tokengraft.pipeline.vocab.spelling import BYTE_LEVEL
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-_SPECIAL = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+_SPECIAL: Json = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
 _ALPHABET = sorted(map(BYTE_LEVEL.byte_name, range(256)))
 _PRINTABLE_ASCII = [chr(code) for code in range(0x21, 0x7F)]
 

@@ -48,6 +48,8 @@ def across_words(source: Vocabulary, pretokenizer: Json) -> Json:
         phrase += r"(?: (?=\p{N}))?"
     if len(_cut(pretokenizer, ".\n")) == 1:  # Llama 3 and Qwen join line ends to punctuation
         phrase += rf"(?:(?<![{_LETTER}])[\r\n]+)?|\s*[\r\n]+"
+    else:  # only where no indentation follows, and not after a letter, as in a chat template's "assistant\n"
+        phrase += rf"(?:(?<![{_LETTER}])\n+(?=\S))?"
     return _sequence([_split(rf"{_digit_pattern(source)}|{phrase}|\s+(?!\S)|\s+"), _BYTES])
 
 
