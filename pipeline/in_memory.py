@@ -11,6 +11,7 @@ from tokengraft.pipeline.align.signal import Pairing, compute_signal
 from tokengraft.pipeline.catalog import METHODS, needs_of, signals_of
 from tokengraft.pipeline.checkpoint.layout import check_supported
 from tokengraft.pipeline.checkpoint.models import is_masked
+from tokengraft.pipeline.checkpoint.positions import move_pad
 from tokengraft.pipeline.checkpoint.rows import Rows, install_rows
 from tokengraft.pipeline.checkpoint.token_ids import TokenIds
 from tokengraft.pipeline.corpus.generated import generate_documents
@@ -112,9 +113,9 @@ def _grafted_copy(model: PreTrainedModel, rows: Rows, ids: TokenIds) -> PreTrain
     result = copy.deepcopy(model)
     install_rows(result, rows)
     _update_config(result.config, ids.config(model.config.to_dict(), len(rows), rows.tied))
-    result.generation_config = GenerationConfig(
-        **ids.generation_config(model.generation_config.to_diff_dict(), len(rows))
-    )
+    if generation := getattr(model, "generation_config", None):
+        result.generation_config = GenerationConfig(**ids.generation_config(generation.to_diff_dict(), len(rows)))
+    move_pad(result, ids.target.roles.get("pad"))
     return result
 
 

@@ -101,11 +101,7 @@ def read_inputs(workflow: Workflow, hashes: FileHashes, earlier: Json, resuming:
 def _check_models(inputs: Inputs) -> None:
     """What planning itself relies on."""
     for key in {"model", "train.teacher", "train.from"} & set(_models(inputs.workflow)):
-        if not inputs.pin(key).has_weights:
-            raise InputError(
-                f"{key} is {inputs.pin(key).reference}, which lacks config.json or safetensors weights; "
-                "name a whole model, saved with save_pretrained."
-            )
+        inputs.pin(key).require_model(key)
     if not (inputs.has_corpus or inputs.pin("model").is_causal or inputs.workflow.corpus.retain):
         raise InputError("This model cannot write text to stand in for a corpus; give --corpus.")
 

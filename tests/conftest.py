@@ -1,9 +1,12 @@
-import json
+import shutil
 
 import pytest
+import running
 import tiny
 import torch
 from hypothesis import settings
+
+from tokengraft import tasks
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -43,6 +46,24 @@ def source_folder(tmp_path_factory, source_tokenizer, source_model):
 
 @pytest.fixture
 def corpus_file(tmp_path, ukrainian):
-    path = tmp_path / "uk.jsonl"
-    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in ukrainian))
-    return path
+    return running.write_jsonl(tmp_path / "uk.jsonl", ukrainian)
+
+
+@pytest.fixture
+def workflow(source_folder, corpus_file):
+    """Small enough to run in a second or two."""
+    return running.tiny_workflow(source_folder, corpus_file)
+
+
+@pytest.fixture(scope="session")
+def finished_outputs(tmp_path_factory, source_folder, ukrainian):
+    folder = tmp_path_factory.mktemp("finished")
+    content = running.tiny_workflow(source_folder, running.write_jsonl(folder / "uk.jsonl", ukrainian))
+    tasks.run(content, name="first", outputs=folder / "outputs")
+    return folder / "outputs"
+
+
+@pytest.fixture
+def outputs(tmp_path, finished_outputs):
+    """A copy of an outputs folder in which `workflow` has been run under the name `first`."""
+    return shutil.copytree(finished_outputs, tmp_path / "outputs", symlinks=True)

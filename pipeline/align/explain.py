@@ -8,6 +8,7 @@ from tokengraft.pipeline.vocab.shared import match_shared
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 _MOST_LINKS = 8
+_INTERNAL = ("pieces", "piece_similarity", "spare_neighbours", "spare_cooccurrence")
 
 
 def explain_tokens(
@@ -34,7 +35,7 @@ def explain_tokens(
             "id": i,
             "shared": bool(shared[i] >= 0),
             "pieces": [source.label(piece) for piece in signals["pieces"].row(i)[0]],
-            **{name: strongest(links, i) for name, links in signals.items() if name != "pieces"},
+            **{name: strongest(links, i) for name, links in signals.items() if name not in _INTERNAL},
             "weights": {side: strongest(links, i) for side, links in weights.items()},
         }
         for i in ids

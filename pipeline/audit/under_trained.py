@@ -8,7 +8,7 @@ from tokengraft.pipeline.checkpoint.rows import Rows
 from tokengraft.pipeline.vocab.spelling import NEVER_IN_UTF8
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-_BLOCK = 8192
+_BLOCK = 128
 _VANISHED_NORM = 0.05
 """As a share of the median norm. Weight decay takes an input row that gets no gradient towards zero."""
 _SAME_DIRECTION = 0.9

@@ -14,7 +14,6 @@ from tokengraft.pipeline.align.signal import Pairing
 from tokengraft.pipeline.audit.under_trained import under_trained
 from tokengraft.pipeline.checkpoint.rows import BLOCK_ROWS, Rows, weighted_rows
 from tokengraft.pipeline.json_files import Json
-from tokengraft.pipeline.vocab.shared import match_shared
 
 # A row this much shorter than a typical one tells its token from no other.
 _VANISHED_NORM = 1e-3
@@ -40,20 +39,6 @@ class Graft(Pairing):
     """A frozen copy of the source model on the runtime's device, for the caller to change as it likes."""
     donor: Rows | None = None
     """The rows of a model that was trained with the target tokenizer, one per target token."""
-
-    @cached_property
-    def shared(self) -> np.ndarray:
-        """As the pairing's, except that a second spelling of the same bytes keeps the row of its namesake.
-
-        Llama 2 has both `a` and `<0x61>`. Given the first one's head row, the second would take half its probability.
-        """
-        source, target = self.source, self.target
-        shared = match_shared(source, target)
-        for i in np.setdiff1d(np.flatnonzero(target.lengths), list(target.index.values())):
-            namesake = source.tokenizer.token_to_id(target.names[i])
-            if namesake is not None and source.tokens[namesake] == target.tokens[i]:
-                shared[i] = namesake
-        return shared
 
     @cached_property
     def under_trained(self) -> np.ndarray:

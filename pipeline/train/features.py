@@ -11,7 +11,6 @@ from tokengraft.pipeline.init.graft import weighted_rows
 from tokengraft.pipeline.statistics.pairs import context_vectors
 from tokengraft.pipeline.train.token_files import TokenFiles
 
-_COUNTED_TOKENS = 1 << 24
 _CONTEXT_WEIGHT = 2.0
 
 
@@ -20,8 +19,7 @@ def token_features(pairing: Pairing, source: Rows, start: Rows, files: TokenFile
     pieces = compute_signal("pieces", pairing).links["pieces"]
     pieces = pieces.keep(pieces.sources < len(source))
     size, places = len(pairing.target), pieces.positions
-    streams = [np.asarray(stream[: _COUNTED_TOKENS // len(files.corpus)], np.int64) for stream in files.corpus]
-    follows, precedes = context_vectors(streams, size)
+    follows, precedes = context_vectors(files.openings(), size)
 
     def mixed(weights: np.ndarray, rows: Tensor) -> Tensor:
         links: Links = pieces.with_values(weights).normalized()

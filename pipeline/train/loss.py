@@ -8,8 +8,8 @@ from torch.utils.checkpoint import checkpoint
 
 LOGITS_PER_CHUNK = 1 << 24
 
-Teaching = Callable[[slice], Tensor]
-"""A teacher's probabilities at some of the positions, made only when asked for."""
+Lesson = Callable[[slice, Tensor, Tensor], Tensor]
+"""A teacher's summed loss for some positions, from the student's log-probabilities and cross-entropies there."""
 
 
 def next_token_loss(
@@ -17,18 +17,14 @@ def next_token_loss(
     labels: Tensor,
     logits_of: Callable[[Tensor], Tensor],
     vocabulary_size: int,
-    teaching: Teaching | None = None,
+    lesson: Lesson | None = None,
 ) -> Tensor:
-    """The summed cross-entropy, and the summed KL(teacher ‖ student), which is zero with no teacher."""
+    """The summed cross-entropy, and the loss to minimize, which is the same unless there is a lesson."""
 
     def summed(positions: slice, states: Tensor) -> Tensor:
         log_probabilities = logits_of(states).log_softmax(-1)
-        nats = torch.nn.functional.nll_loss(log_probabilities, labels[positions], reduction="sum")
-        if teaching is None:
-            return torch.stack([nats, torch.zeros_like(nats)])
-        wanted = teaching(positions)
-        divergence = torch.nn.functional.kl_div(log_probabilities[:, : wanted.shape[1]], wanted, reduction="sum")
-        return torch.stack([nats, divergence])
+        nats = torch.nn.functional.nll_loss(log_probabilities, labels[positions], reduction="none")
+        return torch.stack([nats.sum(), lesson(positions, log_probabilities, nats) if lesson else nats.sum()])
 
     size = max(1, LOGITS_PER_CHUNK // vocabulary_size)
     if size >= len(hidden):

@@ -10,6 +10,7 @@ from tokengraft.pipeline.checkpoint.logits import LogitRule
 from tokengraft.pipeline.checkpoint.models import final_hidden
 from tokengraft.pipeline.config.train import TrainSettings
 from tokengraft.pipeline.runtime import Runtime
+from tokengraft.pipeline.train.bigram_teacher import BigramTeacher
 from tokengraft.pipeline.train.examples import Examples
 from tokengraft.pipeline.train.loss import next_token_loss
 from tokengraft.pipeline.train.row_changes import RowChanges
@@ -30,7 +31,7 @@ class Student(nn.Module):
         changes: RowChanges,
         settings: TrainSettings,
         runtime: Runtime,
-        teacher: Teacher | None,
+        teacher: Teacher | BigramTeacher | None,
         source: SourceTeacher | None,
     ) -> None:
         super().__init__()
@@ -45,7 +46,7 @@ class Student(nn.Module):
 
     def forward(self, examples: Examples, taught: bool = True) -> tuple[Tensor, Tensor]:
         """The loss to minimize and the plain cross-entropy, both summed over the labels."""
-        teaching = self.teacher.read(examples.inputs) if self.teacher and taught else None
+        lesson = self.teacher.lesson(examples) if self.teacher and taught else None
         source = self.source if taught else None
         with source.watching(self.model) if source else nullcontext([]) as watched:
             hidden = hidden_states(self.model, examples, self.runtime)
@@ -54,8 +55,7 @@ class Student(nn.Module):
         def logits_of(states: Tensor) -> Tensor:
             return self.rule.finish(self.changes.logits(states, weights))
 
-        nats, divergence = next_token_loss(hidden, examples.labels, logits_of, len(weights), teaching)
-        loss = torch.lerp(nats, divergence, self.settings.teacher_weight) if teaching else nats
+        nats, loss = next_token_loss(hidden, examples.labels, logits_of, len(weights), lesson)
         if source:
             loss = loss + self.settings.self_distillation * source.distance(examples.inputs, watched[0])
         return loss, nats.detach()

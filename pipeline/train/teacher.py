@@ -6,20 +6,24 @@ from transformers import PreTrainedModel
 
 from tokengraft.pipeline.checkpoint.logits import LogitRule
 from tokengraft.pipeline.checkpoint.models import final_hidden
-from tokengraft.pipeline.train.loss import Teaching
+from tokengraft.pipeline.train.examples import Examples
+from tokengraft.pipeline.train.loss import Lesson
 
 
 class Teacher:
-    def __init__(self, model: PreTrainedModel, tokens: int) -> None:
-        self.model, self.tokens, self.rule = model, tokens, LogitRule.of(model)
+    def __init__(self, model: PreTrainedModel, tokens: int, weight: float) -> None:
+        self.model, self.tokens, self.weight, self.rule = model, tokens, weight, LogitRule.of(model)
 
-    @torch.no_grad()
-    def read(self, ids: Tensor) -> Teaching:
-        """Over real tokens only: the two models may pad their matrices differently."""
+    def lesson(self, examples: Examples) -> Lesson:
+        """KL(teacher ‖ student), over real tokens only: the two models may pad their matrices differently."""
         head = self.model.get_output_embeddings()
-        hidden = final_hidden(self.model, input_ids=ids).flatten(0, 1).to(head.weight.device)
+        hidden = final_hidden(self.model, input_ids=examples.inputs).flatten(0, 1)
 
-        def probabilities(positions: slice) -> Tensor:
-            return self.rule(hidden[positions], head.weight, head.bias)[:, : self.tokens].softmax(-1).to(ids.device)
+        def loss(positions: slice, log_probabilities: Tensor, nats: Tensor) -> Tensor:
+            wanted = self.rule(hidden[positions], head.weight, head.bias)[:, : self.tokens].log_softmax(-1)
+            divergence = torch.nn.functional.kl_div(
+                log_probabilities[:, : self.tokens], wanted, reduction="sum", log_target=True
+            )
+            return torch.lerp(nats.sum(), divergence, self.weight)
 
-        return probabilities
+        return loss

@@ -16,6 +16,7 @@ from tokengraft.pipeline.vocab.files import load_vocabulary
 _INDEX = "streams.json"
 _DTYPE = np.dtype("<u4")
 _VALIDATION_MB = 2
+_COUNTED_TOKENS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class TokenFiles:
     weights: list[float]
     retain: np.ndarray
     validation: np.ndarray
+
+    def openings(self) -> list[np.ndarray]:
+        """As much of the corpus as is worth counting."""
+        return [np.asarray(stream[: _COUNTED_TOKENS // len(self.corpus)], np.int64) for stream in self.corpus]
 
     @classmethod
     def open(cls, folder: Path) -> "TokenFiles":

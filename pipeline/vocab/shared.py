@@ -11,6 +11,11 @@ _STAND_INS = {"bos": "eos", "pad": "eos", "sep": "eos", "cls": "bos", "eos": "se
 def match_shared(source: Vocabulary, target: Vocabulary) -> np.ndarray:
     """The source id of each target token, or -1: ordinary tokens by bytes, special ones by role, then by name."""
     shared = np.array([source.index.get(token, -1) for token in target.tokens], np.int64)
+    # Llama 2 has both `a` and `<0x61>`. Given the first one's head row, the second would take half its probability.
+    for i in np.setdiff1d(np.flatnonzero(target.lengths), list(target.index.values())):
+        namesake = source.tokenizer.token_to_id(target.names[i])
+        if namesake is not None and source.tokens[namesake] == target.tokens[i]:
+            shared[i] = namesake
     for i in np.flatnonzero(target.special):
         name = target.names[i]
         roles = [role for role, holder in target.roles.items() if holder == i]

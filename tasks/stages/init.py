@@ -64,10 +64,10 @@ def _initialize(method: str, has_donor: bool, job: Job) -> Json:
             pairing.target,
             job.workflow,
             pairing.texts,
-            stored_rows=read_layout(folder).rows(),
+            stored_rows=read_layout(folder).stored_rows(),
             links={name: links for signal in signals for name, links in load_links(signal).items()},
             load_model=lambda: load_model(folder, pairing.runtime),
-            donor=None if donor is None else donor.map(lambda part: part.float()).fitted_to(len(pairing.target)),
+            donor=None if donor is None else donor.fitted_to(len(pairing.target)),
         ),
     )
     write_grafted(folder, pairing.source, pairing.target, result.rows.padded(size), job.out)
