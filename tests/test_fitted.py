@@ -43,7 +43,7 @@ def test_the_head_predicts_tokens_about_as_often_as_they_occur(graft, target_tok
         (graft(method)(ids[None]).logits[0].softmax(-1).mean(0) - observed).abs().sum()
         for method in ("fitted", "retok")
     )
-    assert fitted < 0.3 < retok
+    assert fitted < retok / 3
 
 
 def test_a_tied_model_may_stay_tied(graft, target_tokenizer):

@@ -1,5 +1,6 @@
 """A sample of what a model knows, in its own words. A chat model also asks itself questions and answers them."""
 
+import inspect
 import math
 
 import numpy as np
@@ -76,12 +77,13 @@ class _Sampler:
         for row, prompt in zip(ids, prompts, strict=True):
             row[: len(prompt)] = torch.from_numpy(prompt)
         banned = torch.from_numpy(self.vocabulary.special & (not markers)).to(device)
+        keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         cache, read = None, 0
         for place in track(range(min(sizes), ids.shape[1]), "generating text"):
             # A model that keeps no such cache reads the whole prefix again.
-            memory = {"past_key_values": cache} if cache else {}
+            memory = {keyword: cache} if cache else {}
             output = model(input_ids=ids[:, read if cache else 0 : place], use_cache=True, logits_to_keep=1, **memory)
-            cache, read = getattr(output, "past_key_values", None), place
+            cache, read = getattr(output, keyword, None), place
             logits = output.logits[:, -1, : len(banned)].float().to(device) / temperature
             cumulative = logits.masked_fill_(banned[: logits.shape[1]], -math.inf).softmax(-1).cumsum_(-1)
             draws = torch.rand(len(ids), 1, generator=self.generator).to(device) * cumulative[:, -1:]

@@ -27,7 +27,7 @@ _SUFFIXES = {
 _KINDS = {f".{suffix}": kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 RECORD_KINDS = ("json", "jsonl", "table", "parquet", "arrow")
 _CLUTTER = re.compile(r"\..*|~\$.*|.*~|__pycache__|__MACOSX|node_modules|Thumbs\.db|desktop\.ini")
-_MARKS_OF_MADE_FOLDERS = ("CACHEDIR.TAG", "pyvenv.cfg")
+_MARKS_OF_MADE_FOLDERS = ("CACHEDIR.TAG", "pyvenv.cfg", ".guard")  # the last marks an outputs folder
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|copying|citation|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 
 

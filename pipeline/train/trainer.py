@@ -150,7 +150,7 @@ class Trainer:
         totals = np.zeros(3)
         for numbers in self.schedule.batches(step):
             totals += self._backward(numbers)
-        loss = Loss(*self.ranks.sum(*totals))
+        loss = Loss(*self.ranks.sum(*totals.tolist()))
         trained = [part for group in self.optimizer.param_groups for part in group["params"]]
         self.ranks.average_unsharded_gradients(trained)
         for part in () if has_joined else self.body_parameters:
@@ -192,4 +192,4 @@ class Trainer:
             nats = float(self.student(examples, taught=False)[1])
             if first + ranks.index < len(batches):
                 totals += (nats, len(examples.labels), self._bytes_in(examples.labels))
-        return Loss(*ranks.sum(*totals))
+        return Loss(*ranks.sum(*totals.tolist()))

@@ -3,6 +3,8 @@
 docs/fitted.md explains the method.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 
@@ -11,12 +13,13 @@ from tokengraft.pipeline.init.fitted.evidence import gather_evidence
 from tokengraft.pipeline.init.fitted.head_rows import Head, HeadFitter
 from tokengraft.pipeline.init.fitted.input_rows import Table, fit_table
 from tokengraft.pipeline.init.fitted.probe import Probe
+from tokengraft.pipeline.init.fitted.respelling import respelled
 from tokengraft.pipeline.init.fitted.signals import Side
 from tokengraft.pipeline.init.graft import Graft, Initialized
 from tokengraft.pipeline.progress import track
 
 _ROUNDS = 2
-_TIED_PULLS = (0.0, 0.4)
+_TIED_STRENGTHS = (0.0, 0.4, 0.8)
 
 
 @torch.no_grad()
@@ -24,6 +27,7 @@ def initialize(graft: Graft) -> Initialized:
     free = _free_tokens(graft)
     if not free.any():
         return graft.mix(graft.links["pieces"])
+    graft = respelled(graft, shared_too=free.all())
     probe = Probe(graft)
     evidence = gather_evidence(graft, probe.windows, probe.length)
     fitter = HeadFitter(Side(graft, evidence, "head"), free)
@@ -32,7 +36,7 @@ def initialize(graft: Graft) -> Initialized:
     report = {"held_out_tokens": evidence.windows.size, "input_weights": table.report, "head_weights": head.report}
     rows = Rows(table.rows, head.rows, head.bias)
     if graft.stored_rows.tied and not graft.workflow.init.untie:
-        rows, losses["tied"] = _tied(table, head, probe, fitter)
+        rows, losses["tied"] = _tied(table, probe, fitter)
     weights = {"input": table.links, "head": table.links if rows.tied else head.links}
     report["held_out_nats_per_token"] = {name: round(loss, 3) for name, loss in losses.items()}
     return Initialized(rows.map(torch.Tensor.cpu), weights, report)
@@ -60,16 +64,22 @@ def _best_head(fitter: HeadFitter, table: Table) -> tuple[Head, dict[str, float]
     return heads["blend" if losses["blend"] < losses["pieces"] else "pieces"], losses
 
 
-def _tied(table: Table, head: Head, probe: Probe, fitter: HeadFitter) -> tuple[Rows, float]:
-    """One matrix for both sides: new tokens' input rows, pulled toward their head rows if that helps, and levelled."""
-    new = torch.from_numpy(~fitter.side.graft.copied).to(table.rows.device)[:, None]
-    windows = fitter.side.evidence.windows
-    windows = windows[: max(1, len(windows) // 3)]
-    candidates = []
-    for pull in _TIED_PULLS:
-        rows = table.rows + pull * new * (head.rows - table.rows)
-        states = probe.states(rows, windows, "tying rows") if pull else table.states
-        levelled = fitter.fit_signals(states, {}, _ROUNDS, fixed=rows)
-        loss = probe.states(levelled.rows, windows, "tying rows").loss(levelled.rows, levelled.bias)
-        candidates.append((Rows(levelled.rows, levelled.rows, levelled.bias), loss))
-    return min(candidates, key=lambda candidate: candidate[1])
+def _tied(table: Table, probe: Probe, fitter: HeadFitter) -> tuple[Rows, float]:
+    """One matrix for both sides. Levels folded into it disturb the input too, so they go in only as far as they help."""
+    graft, states, windows = fitter.side.graft, table.states, fitter.side.evidence.windows
+    plain = graft.mix(graft.links["pieces"]).rows.map(lambda part: part.to(fitter.side.device))
+    levelled = fitter.fit_signals(states, {}, _ROUNDS, fixed=table.rows)
+    change = levelled.rows - table.rows
+    if fitter.free.all():
+        change -= fitter.rates @ change  # a level that all tokens share changes no probability
+
+    def candidates() -> Iterator[Rows]:
+        yield plain
+        for strength in _TIED_STRENGTHS if levelled.bias is None else (0.0,):
+            rows = table.rows + strength * change
+            yield Rows(rows, rows, levelled.bias)
+
+    def judged(rows: Rows) -> tuple[Rows, float]:
+        return rows, probe.states(rows.input, windows[: max(1, len(windows) // 4)], "tying rows").loss(rows.head, rows.bias)
+
+    return min(map(judged, candidates()), key=lambda candidate: candidate[1])

@@ -13,6 +13,8 @@ from tokengraft.pipeline.init.fitted.probe import LOGITS_PER_BLOCK, States
 
 _RIVALS = 23
 _FLATTENING = 0.8
+# So that every kind of token is a rival at times, and no weight can raise unlikely ones unnoticed.
+_UNIFORM_SHARE = 0.1
 _STATES_PER_GATHER = 32
 _NEWTON_STEPS = 8
 _PRIOR_STRENGTH = 3.0
@@ -35,10 +37,11 @@ def draw_choices(states: States, head: Tensor, level: Tensor, generator: torch.G
         *(part.split(size) for part in (states.centred, states.along, states.labels)), strict=True
     ):
         logits = (centred @ head.T).addr_(along, level).mul_(_FLATTENING)
-        cumulative = logits.softmax(-1).cumsum_(-1)
+        chances = logits.softmax(-1).add_(_UNIFORM_SHARE / len(head))
+        cumulative = chances.cumsum(-1)
         draws = torch.rand(len(labels), _RIVALS, generator=generator).to(head.device) * cumulative[:, -1:]
         tokens.append(torch.cat([labels[:, None], torch.searchsorted(cumulative, draws).clamp_(max=len(head) - 1)], 1))
-        offsets.append(-logits.gather(1, tokens[-1]))
+        offsets.append(-chances.gather(1, tokens[-1]).log())
     return Choices(torch.cat(tokens), torch.cat(offsets))
 
 

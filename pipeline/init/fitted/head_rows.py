@@ -18,14 +18,17 @@ from tokengraft.pipeline.json_files import Json
 _GROUPS = ("shared", "new", "shared, per log frequency", "new, per log frequency", "retained")
 # Where the fit starts, and stays if there is too little text: the weight for shared tokens, and for new ones.
 _PRIOR = {
-    "first piece": (0.4, 0.3),
-    "all pieces": (0.0, 0.2),
+    "first piece": (0.4, 0.5),
+    "other pieces": (0.0, 0.2),
     "same start": (0.4, 0.1),
     "contexts": (0.2, 0.6),
     "donor": (0.0, 0.3),
     "calibrated": (1.0, 1.0),
 }
 _STATES_PER_DIMENSION_FOR_BIGRAMS = 2
+# No token may be predicted this many times more often than it occurs.
+_LARGEST_EXCESS = 50
+_WIDEST_HINT = 15.0
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class HeadFitter:
         self.signals = (
             {
                 "first piece": side.mixture(first),
-                "all pieces": side.mixture(side.pieces),
+                "other pieces": side.mixture(side.pieces).minus(side.mixture(first)),
                 # A token that the source spelled as the start of a longer one must now stand for that one too.
                 "same start": side.mixture(Links.from_matrix(evidence.starts + first.matrix()), copy_shared=False),
                 "contexts": side.contexts(),
@@ -79,6 +82,7 @@ class HeadFitter:
     def fit_signals(self, states: States, signals: dict[str, Signal], rounds: int, fixed: Tensor | None = None) -> Head:
         """With `fixed` rows and no signals, only the levels are fitted."""
         own, generator = self.side.own, torch.Generator().manual_seed(self.side.graft.workflow.seed)
+        signals = {name: signal.without_outliers(states.sketch) for name, signal in signals.items()}
         own_level = own @ states.mean + (0 if self.own_bias is None else self.own_bias * states.rule.scale)
         # Only differences between logits count, so free tokens are measured from those that are not.
         typical = float(own_level.logsumexp(0)) if not self.free.all() else 0.0
@@ -95,7 +99,7 @@ class HeadFitter:
             choices = draw_choices(states, head, level if number else calibrated, generator)
             offsets = head - self.side.centre
             hints = [self.rates.log(), own_level, self.inherited, ((offsets @ covariance) * offsets).sum(1) / 2]
-            hints = [hint - hint @ self.rates for hint in hints]
+            hints = [self._tamed(hint) for hint in hints]
             levels = torch.stack([calibrated - typical, *hints, torch.ones_like(level)], 1)
             terms = [choices.logits(states.centred, signal())[..., None] for signal in signals.values()]
             terms.append(levels[choices.tokens] * states.along[:, None, None])
@@ -104,7 +108,15 @@ class HeadFitter:
             weights = fit_weights(grouped, choices.offsets + known, weights.flatten()).view_as(weights)
             by_token = self.groups @ weights
             head, level = _blend(base, signals, by_token), base_level + (by_token[:, len(signals) :] * levels).sum(1)
+        if rounds > 1:
+            ceiling = calibrated_levels(states, head, level, _LARGEST_EXCESS * self.rates, self.free, steps=1)
+            level = torch.minimum(level, ceiling)
         return self._finish(states, head, level, signals, weights, names)
+
+    def _tamed(self, hint: Tensor) -> Tensor:
+        """Centred, and without the outliers that a weight fitted on ordinary tokens would make huge."""
+        hint = (hint - hint.median()).clamp(-_WIDEST_HINT, _WIDEST_HINT)
+        return hint - hint @ self.rates
 
     def _finish(
         self, states: States, head: Tensor, level: Tensor, signals: dict[str, Signal], weights: Tensor, names: list[str]

@@ -19,6 +19,7 @@ _LENGTH = 128
 _WINDOWS_PER_BATCH = 4
 _FEWEST_TOKENS = 6144
 _TOKENS_PER_DIMENSION = 8
+_SKETCH_SIZE = 16
 LOGITS_PER_BLOCK = 1 << 22
 
 
@@ -51,6 +52,12 @@ class States:
     @cached_property
     def centred(self) -> Tensor:
         return self.hidden - self.along[:, None] * self.mean
+
+    @cached_property
+    def sketch(self) -> Tensor:
+        """A few random sums of the states. A row's products with them show how widely its logit varies."""
+        signs = torch.randn(len(self.hidden), _SKETCH_SIZE, generator=torch.Generator().manual_seed(0))
+        return self.centred.T @ signs.to(self.hidden.device)
 
     def as_stored(self, head: Tensor, level: Tensor) -> tuple[Tensor, Tensor | None]:
         """The model's head and bias, from rows that read centred states and each token's logit at the mean state."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -16,6 +15,7 @@ from tokengraft.pipeline.init.graft import Graft
 _FEWEST_OCCURRENCES = 6
 _ENOUGH_OCCURRENCES = 200
 _MOST_ANCHORS = 50_000
+_OUTLIER = 3.0
 _KEPT_NUMBERS = 1 << 25
 _LINKED = ("neighbours", "cooccurrence", "usage", "translations", "containers")
 
@@ -34,6 +34,21 @@ class Signal:
         self._kept = rows if rows.numel() <= _KEPT_NUMBERS else None
         return rows
 
+    def minus(self, other: "Signal") -> "Signal":
+        assert self.links and other.links
+        return Signal(lambda: self.make() - other.make(), Links.from_matrix(self.links.matrix() - other.links.matrix()))
+
+    def without_outliers(self, sketch: Tensor) -> "Signal":
+        """A row that pretraining only ever pushed down can swing its logit by hundreds. It is scaled back."""
+
+        def make() -> Tensor:
+            rows = self()
+            swings = (rows @ sketch).norm(dim=1)
+            limit = _OUTLIER * swings[swings > 0].quantile(0.9) if swings.any() else 1.0
+            return rows * (limit / swings.clamp(min=limit + 1e-12))[:, None]
+
+        return Signal(make, self.links)
+
 
 class Side:
     """The signals for the input rows, or for the head's."""
@@ -41,7 +56,8 @@ class Side:
     def __init__(self, graft: Graft, evidence: Evidence, name: Literal["input", "head"]) -> None:
         self.graft, self.evidence, self.name, self.device = graft, evidence, name, graft.runtime.device
         self.pieces = graft.links["pieces"]
-        self.common = graft.anchors & (evidence.counts >= _FEWEST_OCCURRENCES)
+        self.anchors = graft.anchors & ~graft.under_trained[graft.shared]
+        self.common = self.anchors & (evidence.counts >= _FEWEST_OCCURRENCES)
         self.own = self._mixed(self.pieces_weighted(first=1))[0]
         """A shared token's own row, and a new token's first piece's."""
         typical = self.common if self.common.sum() > 1 else np.ones(len(graft.target), bool)
@@ -71,7 +87,7 @@ class Side:
             return {}
         rows = getattr(self.graft.donor, self.name)
         scale = float(rows[:_MOST_ANCHORS].float().std(0).norm()) or 1.0
-        return {"donor": self.regression(lambda: rows.to(self.device, torch.float32) / scale, self._anchors, 1.0)}
+        return {"donor": self.regression(lambda: rows.to(self.device, torch.float32) / scale, self.anchors, 1.0)}
 
     def linked(self) -> dict[str, Signal]:
         """The signals that init.signals asks for. A token with no link falls back on its pieces."""
@@ -85,11 +101,7 @@ class Side:
     def carried_over(self, table: Tensor) -> Signal:
         """Input rows as head rows. A model copies a token by carrying its input row forward to meet its head row."""
         scale = float(table.std(0).norm()) or 1.0
-        return self.regression(lambda: table / scale, self._anchors, ridge=0.1)
-
-    @cached_property
-    def _anchors(self) -> np.ndarray:
-        return self.graft.anchors.astype(np.float32)
+        return self.regression(lambda: table / scale, self.anchors, ridge=0.1)
 
     def regression(self, inputs: Callable[[], Tensor], trust: np.ndarray, ridge: float) -> Signal:
         """A ridge regression of rows on `inputs`, over the tokens that have any `trust`. With none, it gives zeros."""
