@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
-from tokengraft.cli import audit, export, gc, inspect, run, status
+from tokengraft.cli import audit, compare, export, gc, inspect, new, run, schema, status
 from tokengraft.cli.errors import with_exit_statuses
+from tokengraft.cli.report.command import report
 from tokengraft.pipeline.quiet import quiet_libraries
 
 app = typer.Typer(
@@ -19,7 +20,19 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-for command in (run.run, status.status, run.rerun, inspect.inspect, audit.audit, export.export, gc.gc):
+for command in (
+    run.run,
+    status.status,
+    run.rerun,
+    inspect.inspect,
+    report,
+    compare.compare,
+    audit.audit,
+    export.export,
+    new.new,
+    schema.schema,
+    gc.gc,
+):
     app.command()(with_exit_statuses(command))
 
 

@@ -11,8 +11,9 @@ import typer
 from tokengraft.cli.errors import BAD_INPUT, FAILED
 from tokengraft.cli.options import OUTPUTS, AsJson, Outputs, RunName, complete_stage
 from tokengraft.cli.progress import Display
-from tokengraft.cli.summary import print_summary
-from tokengraft.cli.terminal import print_json, warn
+from tokengraft.cli.report.command import attach_reports
+from tokengraft.cli.summary import print_summary, short
+from tokengraft.cli.terminal import print_json, say, warn
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.json_files import Json
 from tokengraft.pipeline.workflow_file import parse_yaml
@@ -86,10 +87,14 @@ def _parse_setting(setting: str) -> tuple[str, object]:
 def _conduct(work: Callable[[], Json], store: Store, until: str | None, dry_run: bool, as_json: bool) -> None:
     with redirect_stdout(sys.stderr):  # whatever a library prints must not end up in the JSON
         result = work()
+        if not dry_run:
+            attach_reports(store, result)
     if as_json:
         print_json(result)
     else:
         print_summary(result)
+        if "runs" in result and "report" in result:
+            say(f"Report: {short(result['report'])}")
     if dry_run or not (failures := failures_in(result, until)):
         return
     for run_name, stage, failure in failures:

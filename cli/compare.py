@@ -1,0 +1,75 @@
+"""`compare`."""
+
+import csv
+import io
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tokengraft.cli.options import OUTPUTS, AsJson, Outputs
+from tokengraft.cli.report.command import Names, write_comparison
+from tokengraft.cli.report.subjects import find_subjects
+from tokengraft.cli.summary import short
+from tokengraft.cli.terminal import print_json, print_table, say, visible, warn
+from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.json_files import Json
+from tokengraft.tasks.store import Store
+
+_FORMULA_STARTS = tuple("=+-@＝＋－＠")
+
+
+def compare(
+    names: Names,
+    csv_file: Annotated[
+        str | None, typer.Option("--csv", metavar="FILE", help="Write the table as CSV; - is standard output.")
+    ] = None,
+    as_page: Annotated[bool, typer.Option("--report", help="Write the comparison as an HTML file.")] = False,
+    outputs: Outputs = OUTPUTS,
+    as_json: AsJson = False,
+) -> None:
+    """Put runs side by side, with only the settings that differ. Only scores taken on the same text are ranked."""
+    from tokengraft.cli.report.comparison import compare_subjects, table_of
+
+    if csv_file == "-" and as_json:
+        raise InputError("--csv - and --json both want standard output; give --csv a file.")
+    store = Store(outputs)
+    subjects = find_subjects(store, names)
+    comparison = compare_subjects(subjects)
+    written = {"report": str(write_comparison(store, names, subjects))} if as_page else {}
+    if csv_file not in (None, "-"):
+        path = Path(str(csv_file)).expanduser().absolute()
+        # Without the mark, Excel reads UTF-8 as the local code page.
+        path.write_text(_as_csv(comparison), "utf-8-sig", newline="")
+        written["csv"] = str(path)
+    if as_json:
+        print_json(comparison | written)
+        return
+    if csv_file == "-":
+        sys.stdout.write(_as_csv(comparison))
+    else:
+        print_table(*table_of(comparison))
+    for line in [*(f"Note: {note}" for note in comparison["notes"]), *(f"Wrote {short(p)}." for p in written.values())]:
+        warn(line) if csv_file == "-" else say(line)
+
+
+def _as_csv(comparison: Json) -> str:
+    from tokengraft.cli.report.comparison import shown
+
+    def cell(value: Any) -> Any:
+        if value is None or (isinstance(value, int | float) and not isinstance(value, bool)):
+            return value
+        # Some spreadsheets cut at semicolons, whatever the quotes say.
+        parts = visible(shown(value)).split(";")
+        return ";".join("'" + part if part.lstrip().lstrip('"').startswith(_FORMULA_STARTS) else part for part in parts)
+
+    rows = []
+    for run in comparison["runs"]:
+        scores = dict(run["scores"])
+        low, high = scores.pop("behind_best_interval", None) or (None, None)
+        row = {key: run[key] for key in ("name", "state", "group", "rank")} | run["settings"] | scores
+        rows.append(row | {"behind_best_low": low, "behind_best_high": high, "text_sha256": run["text_sha256"]})
+    header, text = list(max(rows, key=len)), io.StringIO()
+    csv.writer(text).writerows([map(cell, header), *([cell(row.get(key)) for key in header] for row in rows)])
+    return text.getvalue()

@@ -1,0 +1,123 @@
+"""Runs side by side: the settings that differ, the scores, and ranks among runs that were scored alike."""
+
+import json
+from typing import Any
+
+from tokengraft.cli.report.subjects import Subject
+from tokengraft.cli.report.verdict import speed_up, tokens_saved
+from tokengraft.pipeline.config.workflow import Workflow
+from tokengraft.pipeline.evaluate.costs import Costs
+from tokengraft.pipeline.json_files import Json
+
+COLUMNS = {
+    "bits_per_byte": ("bits per byte", "{:.3f}"),
+    "behind_best": ("behind best", "{:+.3f}"),
+    "init_bits_per_byte": ("at init", "{:.3f}"),
+    "source_bits_per_byte": ("source", "{:.3f}"),
+    "tokens_saved": ("tokens saved", "{:.0%}"),
+    "echo": ("echo", "{:.2f}"),
+    "retain_change": ("retained", "{:+.3f}"),
+    "speed_up": ("speed", "{:.1f}×"),
+}
+"""The scores that tables show, with their titles and forms."""
+
+
+def compare_subjects(subjects: list[Subject]) -> Json:
+    """Best first within each group. A group is the runs with the same scored passages and the same kind of score."""
+    settings = [subject.workflow.select(*Workflow.types_by_key()) if subject.workflow else {} for subject in subjects]
+    keys = dict.fromkeys(key for own in settings for key in own)
+    differing = [key for key in keys if len({json.dumps(own.get(key)) for own in settings if own}) > 1]
+    rows = {
+        subject.name: _row(subject) | {"settings": {key: own.get(key) for key in differing}}
+        for subject, own in zip(subjects, settings, strict=True)
+    }
+    groups: dict[tuple[str, bool], list[Subject]] = {}
+    for subject in subjects:
+        if result := subject.metrics.get("trained"):
+            groups.setdefault((result["text_sha256"], bool(result.get("masked"))), []).append(subject)
+    for number, members in enumerate(groups.values(), 1):
+        scores = [member.metrics["trained"]["bits_per_byte"] for member in members]
+        best = members[scores.index(min(scores))]
+        for member, score in zip(members, scores, strict=True):
+            row = rows[member.name]
+            row["group"] = number
+            if len(members) > 1:
+                row["rank"] = 1 + sum(other < score for other in scores)
+                row["scores"] |= _costs(member).minus(_costs(best)).summary("behind_best") if member is not best else {}
+    ordered = sorted(rows.values(), key=lambda row: (row["group"] is None, row["group"] or 0, row["rank"] or 0))
+    return {"runs": ordered, "settings": differing, "same_text": len(groups) <= 1, "notes": _notes(subjects, ordered)}
+
+
+def _costs(subject: Subject) -> Costs:
+    scores = subject.read("score:trained", "scores.json") or subject.read("score:init", "scores.json")
+    return Costs(**scores["costs"])
+
+
+def _row(subject: Subject) -> Json:
+    row: Json = {"name": subject.name, "state": subject.description["state"], "group": None, "rank": None}
+    if not (metrics := subject.metrics):
+        return row | {"text_sha256": None, "scores": {}}
+    result, faster = metrics["trained"], speed_up(metrics)
+    scores = {
+        "bits_per_byte": result["bits_per_byte"],
+        "behind_best": None,
+        "behind_best_interval": None,
+        **{
+            f"{name}_bits_per_byte": metrics.get(name, {}).get("bits_per_byte")
+            for name in ("init", "source", "control", "bigram")
+        },
+        "bytes_per_token": result["bytes_per_token"],
+        "source_bytes_per_token": metrics["source"]["bytes_per_token"],
+        "tokens_saved": round(tokens_saved(metrics), 4),
+        "echo": result.get("echo"),
+        "retain_change": (result.get("retain") or {}).get("change"),
+        "speed_up": faster and round(faster, 2),
+        "parameters": result["parameters"],
+        "seconds": round(sum(stage["seconds"] for stage in subject.description["stages"].values()), 2),
+    }
+    return row | {"text_sha256": result["text_sha256"], "scores": scores}
+
+
+def _notes(subjects: list[Subject], rows: list[Json]) -> list[str]:
+    notes, results = [], {subject.name: subject.metrics["trained"] for subject in subjects if subject.metrics}
+    if len({result["text_sha256"] for result in results.values()}) > 1:
+        notes.append(
+            "Runs in different groups were scored on different text, so they are not ranked against each other; "
+            "give them the same corpus.test and eval.passages."
+        )
+    if len({bool(result.get("masked")) for result in results.values()}) > 1:
+        notes.append("Masked and causal models have different kinds of score, so they are not ranked together.")
+    if len({result["retain"]["text_sha256"] for result in results.values() if result.get("retain")}) > 1:
+        notes.append("The retained text differs between runs; give them the same corpus.retain to compare that column.")
+    if close := [row["name"] for row in rows if (row["scores"].get("behind_best_interval") or [1])[0] <= 0]:
+        notes.append(f"Too close to the best to tell apart on these passages: {', '.join(close)}.")
+    if lossy := [name for name, result in results.items() if result["lossy_passages"]]:
+        notes.append(f"The tokenizer drops or changes text, which flatters the score, in {', '.join(lossy)}.")
+    for subject in subjects:
+        if not subject.metrics:
+            name, stage = next(item for item in subject.description["stages"].items() if item[1]["state"] != "done")
+            why = f" ({stage['reason'].rstrip('.')})" if stage.get("reason") else ""
+            notes.append(f"{subject.name} has no scores: its {name} stage is in the state {stage['state']}{why}.")
+    return notes
+
+
+def shown(value: Any) -> str:
+    """A setting as it would be typed."""
+    if isinstance(value, list) and value:
+        return ", ".join(map(shown, value))
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def table_of(comparison: Json) -> tuple[list[str], list[list[str]], range]:
+    """The header, the cells, and the columns that hold numbers. Columns that no run fills are left out."""
+    runs = comparison["runs"]
+    words = {"run": [run["name"] for run in runs]}
+    if any(run["state"] != "done" for run in runs):
+        words["state"] = [run["state"] for run in runs]
+    words |= {key: [shown(run["settings"][key]) for run in runs] for key in comparison["settings"]}
+    places = ("rank",) if comparison["same_text"] else ("group", "rank")
+    numbers = {key: [str(run[key] or "") for run in runs] for key in places}
+    for key, (title, form) in COLUMNS.items():
+        numbers[title] = ["" if (score := run["scores"].get(key)) is None else form.format(score) for run in runs]
+    columns = words | {title: cells for title, cells in numbers.items() if any(cells)}
+    return list(columns), [list(row) for row in zip(*columns.values(), strict=True)], range(len(words), len(columns))

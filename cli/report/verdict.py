@@ -1,0 +1,188 @@
+"""A run's scores in plain words, and what to try next. docs/reports.md gives the thresholds."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tokengraft.pipeline.config.workflow import Workflow
+from tokengraft.pipeline.json_files import Json
+
+Tone = Literal["good", "mixed", "bad", "plain"]
+
+_WORTH_SAVING = 0.1
+_SLIGHTLY_WORSE, _MUCH_WORSE = 1.05, 1.25
+_COPIES = 0.75
+"""A model copies if a repeated line costs it less than this share of what fresh text does."""
+_ECHO_SLACK = 0.1
+_TIMING_NOISE = 1.1
+_FIRST_TOKENS = 16384
+
+
+@dataclass(frozen=True)
+class Finding:
+    title: str
+    figure: str
+    tone: Tone
+    detail: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    headline: str
+    tone: Tone
+    findings: dict[str, Finding]
+    advice: list[tuple[str, Json]]
+    """Each a reason, and the settings to try."""
+
+
+def tokens_saved(metrics: Json) -> float:
+    return 1 - metrics["source"]["bytes_per_token"] / metrics["trained"]["bytes_per_token"]
+
+
+def judge(metrics: Json, workflow: Workflow) -> Verdict:
+    measures = (_tokens, _quality, _floor, _copying, _retention, _speed)
+    findings = {measure.__name__.lstrip("_"): measure(metrics) for measure in measures}
+    quality, saved = findings["quality"], tokens_saved(metrics)
+    amount = f"{abs(saved):.0%} {'fewer' if saved > 0 else 'more'} tokens" if abs(saved) >= 0.005 else "as many tokens"
+    standing = {"good": "better than", "plain": "about as well as"}.get(quality.tone, "worse than")
+    headline = f"The new model needs {amount}, and predicts this text {standing} the source."
+    faults = {
+        "floor": "does not beat a bigram table",
+        "copying": "no longer copies from its context",
+        "retention": "has lost much on retained text",
+    }
+    costs = [fault for name, fault in faults.items() if findings[name].tone == "bad"]
+    costs += ["copies from its context less well"] if findings["copying"].tone == "mixed" else []
+    if costs:
+        listed = " and ".join(filter(None, [", ".join(costs[:-1]), costs[-1]]))
+        headline += f" {'It also' if standing == 'worse than' else 'But it'} {listed}."
+    tones = {finding.tone for name, finding in findings.items() if name != "speed"}
+    tone: Tone = "good" if tones <= {"good", "plain"} else "mixed"
+    tone = "bad" if "bad" in (quality.tone, findings["floor"].tone) else tone
+    return Verdict(headline, tone, findings, _advise(findings, metrics, workflow))
+
+
+def _relative(own: float, other: float) -> str:
+    if own >= 2 * other > 0:
+        return f"{own / other:.1f}×"
+    return f"{own / other - 1:+.1%}".replace("-", "−") if other else "n/a"
+
+
+def _tokens(metrics: Json) -> Finding:
+    source, result, saved = metrics["source"], metrics["trained"], tokens_saved(metrics)
+    detail = f"{result['bytes_per_token']:.2f} bytes per token, from {source['bytes_per_token']:.2f}."
+    if result["parameters"] != source["parameters"]:
+        detail += f" Parameters: {_relative(result['parameters'], source['parameters'])}."
+    is_smaller = result["parameters"] < source["parameters"]
+    tone: Tone = "good" if saved >= _WORTH_SAVING else "plain" if is_smaller and saved > -_WORTH_SAVING else "mixed"
+    return Finding("Tokens saved", f"{saved:.0%}".replace("-", "−"), tone, detail)
+
+
+def _quality(metrics: Json) -> Finding:
+    source, result = metrics["source"], metrics["trained"]
+    own, other = result["bits_per_byte"], source["bits_per_byte"]
+    low, high = result["change_interval"] or [result["change"]] * 2
+    tone: Tone = "good" if high < 0 else "plain" if low <= 0 else "mixed" if own < _MUCH_WORSE * other else "bad"
+    detail = f"{own:.3f} {'pseudo-' if result.get('masked') else ''}bits per byte, from {other:.3f}."
+    if result["change_interval"]:
+        detail += f" The change is {low:+.3f} to {high:+.3f} (95%).".replace("-", "−")
+    if "control" in metrics:
+        detail += f" The source, trained alike, gets {metrics['control']['bits_per_byte']:.3f}."
+    if result.get("masked"):
+        detail += " A masked model's score favours shorter tokens."
+    if result["lossy_passages"] or source["lossy_passages"]:
+        detail += " A tokenizer drops or changes some of the text, which flatters its score."
+    return Finding("Loss against the source", _relative(own, other), tone, detail)
+
+
+def _floor(metrics: Json) -> Finding:
+    title, own, floor = "Loss against bigrams", metrics["trained"]["bits_per_byte"], metrics["bigram"]["bits_per_byte"]
+    if metrics["trained"].get("masked"):
+        return Finding(title, "n/a", "plain", "A masked model sees both sides of a token, and a bigram table one.")
+    detail = f"A table of token pairs from the training text gets {floor:.3f}. A model should beat it."
+    return Finding(title, _relative(own, floor), "good" if own < floor else "bad", detail)
+
+
+def _copying(metrics: Json) -> Finding:
+    title, source, result = "Copying", metrics["source"], metrics["trained"]
+    if result.get("echo") is None:
+        return Finding(title, "n/a", "plain", "It is measured only for models that write text.")
+    detail = f"A line's second copy costs {result['echo']:.2f} bits per byte, from {source['echo']:.2f}."
+    if source["echo"] >= _COPIES * source["bits_per_byte"]:
+        return Finding(title, "n/a", "plain", f"{detail} The source hardly copies to begin with.")
+    if result["echo"] <= _MUCH_WORSE * source["echo"] + _ECHO_SLACK:
+        return Finding(title, "kept", "good", detail)
+    if result["echo"] < _COPIES * result["bits_per_byte"]:
+        return Finding(title, "weaker", "mixed", detail)
+    return Finding(title, "lost", "bad", detail)
+
+
+def _retention(metrics: Json) -> Finding:
+    title, source, result = "Loss on retained text", metrics["source"].get("retain"), metrics["trained"].get("retain")
+    if not (source and result):
+        return Finding(title, "n/a", "plain", "Set corpus.retain to measure what the model forgets.")
+    own, other = result["bits_per_byte"], source["bits_per_byte"]
+    tone: Tone = "good" if own <= _SLIGHTLY_WORSE * other else "mixed" if own <= _MUCH_WORSE * other else "bad"
+    longer = source["bytes_per_token"] / result["bytes_per_token"]
+    detail = f"{own:.3f} bits per byte, from {other:.3f}. That text takes {longer:.2f}× the tokens."
+    return Finding(title, _relative(own, other), tone, detail)
+
+
+def speed_up(metrics: Json, kind: str = "generation") -> float | None:
+    """None unless both models were timed on one kind of device."""
+    source, result = metrics["source"].get("speed"), metrics["trained"].get("speed")
+    key = f"{kind}_bytes_per_second"
+    return (
+        result[key] / source[key]
+        if source and result and source["device"] == result["device"] and source[key]
+        else None
+    )
+
+
+def _speed(metrics: Json) -> Finding:
+    title, writing, reading = "Writing speed", speed_up(metrics), speed_up(metrics, "prefill")
+    if writing is None or reading is None:
+        why = "The models were timed on different devices." if "speed" in metrics["trained"] else "It writes no text."
+        return Finding(title, "n/a", "plain", why)
+    tone: Tone = "good" if writing > _TIMING_NOISE else "plain" if writing * _TIMING_NOISE > 1 else "mixed"
+    device = metrics["trained"]["speed"]["device"]
+    return Finding(
+        title, f"{writing:.1f}×", tone, f"Reading: {reading:.1f}×. Short timings in bytes a second, on {device}."
+    )
+
+
+def _advise(findings: dict[str, Finding], metrics: Json, workflow: Workflow) -> list[tuple[str, Json]]:
+    weak = {name for name, finding in findings.items() if finding.tone in ("mixed", "bad")}
+    train, mode, advice = workflow.train, workflow.tokenizer.mode, []
+
+    def suggest(reason: str, settings: Json) -> None:
+        advice.append((reason, settings))
+
+    if weak & {"quality", "floor", "copying"}:
+        if train.tokens and metrics["trained"]["bits_per_byte"] >= metrics["init"]["bits_per_byte"]:
+            suggest("Training did not help, so lower its rate.", {"train.learning_rate": train.learning_rate / 4})
+        else:
+            reason = "Train for longer." if train.tokens else "Train the new rows."
+            suggest(reason, {"train.tokens": max(_FIRST_TOKENS, 8 * train.tokens)})
+        if workflow.init.method not in ("fitted", "auto") and mode != "prune":
+            suggest("Start from rows that are fitted to the model.", {"init.method": "fitted"})
+    if "copying" in weak and not train.repeated_spans:
+        suggest("Rehearse copying in training.", {"train.repeated_spans": 0.5})
+    if "retention" in weak:
+        if (share := workflow.corpus.retain_share) < 0.3:
+            suggest("Give retained text a larger share.", {"corpus.retain_share": round(share + 0.2, 2)})
+        if mode == "replace":
+            settings: Json = {"tokenizer.mode": "extend"} | (
+                {"tokenizer.vocab_size": "auto"} if workflow.tokenizer.size else {}
+            )
+            settings |= {"tokenizer.algorithm": "bpe"} if workflow.tokenizer.algorithm != "bpe" else {}
+            suggest("Keep the old tokens and their rows, and add to them.", settings)
+    if "tokens" in weak and mode != "adopt":
+        if workflow.tokenizer.size:
+            suggest("Let the compression curve choose the size.", {"tokenizer.vocab_size": "auto"})
+        elif mode != "prune" and workflow.tokenizer.algorithm == "bpe" and not workflow.tokenizer.supertokens:
+            suggest("Let tokens span words.", {"tokenizer.supertokens": "true"})
+    if findings["quality"].tone == "good" and train.tokens and "control" not in metrics:
+        suggest("See how much of the gain the same training gives the source.", {"eval.control": "true"})
+    if findings["quality"].tone == "plain" and isinstance(passages := workflow.eval.passages, int):
+        suggest("Score more text, to tell the two models apart.", {"eval.passages": 4 * passages})
+    return advice

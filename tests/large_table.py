@@ -1,0 +1,37 @@
+"""A report whose token table is as large as a real one gets."""
+
+import json
+
+import numpy as np
+import tiny
+
+from tokengraft.cli.report.evidence import Evidence
+from tokengraft.pipeline.align.links import Links
+from tokengraft.pipeline.vocab.files import as_vocabulary
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+LINKS = {"pieces": 5, "neighbours": 3, "cooccurrence": 1, "input weights": 8, "head weights": 8}
+
+
+def random_vocabulary(size, letters, draw):
+    words = draw.choice(list(letters), (size + size // 10, 11)).view("<U11").ravel().tolist()
+    words = list(dict.fromkeys("▁" * (i % 2) + word[: 5 + i % 7] for i, word in enumerate(words)))[: size - 1]
+    definition = as_vocabulary(tiny.listed("a")).definition
+    definition["model"] = {"type": "WordLevel", "unk_token": tiny.END}
+    definition["model"]["vocab"] = {word: i for i, word in enumerate([tiny.END, *words])}
+    return Vocabulary(json.dumps(definition), {"eos": tiny.END})
+
+
+def large_evidence(subject, size=131072):
+    """Every token is new, and its spelling and links are random, so they compress worse than real ones."""
+    draw = np.random.default_rng(0)
+    evidence = Evidence(subject, random_vocabulary(size, "абвгдежзиклмнопрстуфхцчшщюя", draw))
+    evidence.source = random_vocabulary(size, "abcdefghijklmnopqrstuvwxyz", draw)
+    evidence.frequencies = draw.zipf(2, size)
+    evidence.links = {
+        name: Links.from_table(
+            np.arange(size), draw.integers(size, size=(size, n)), draw.normal(0, 0.5, (size, n)), (size, size)
+        )
+        for name, n in LINKS.items()
+    }
+    return evidence
