@@ -28,11 +28,13 @@ def tab(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def awkward(tmp_path_factory, source_folder):
+def awkward(tmp_path_factory, source_folder, english):
     """The outputs of a run whose name, language, text and tokens are markup, controls and many scripts."""
     folder = tmp_path_factory.mktemp("awkward")
-    corpus = running.write_jsonl(folder / "text.jsonl", tiny.documents(GRAMMAR, sentences=4))
-    tokenizer = {"mode": "extend", "vocab_size": 400, "words": MARKUP}
+    texts = tiny.documents(GRAMMAR, sentences=4)
+    corpus, adopted = running.write_jsonl(folder / "text.jsonl", texts), tiny.byte_level([*texts, *english], 420)
+    adopted.add_tokens(MARKUP)
+    tokenizer = {"mode": "adopt", "from": str(tiny.save(folder / "adopted", adopted))}
     settings = {"language": "</title>\u202e", "tokenizer": tokenizer, "init": {"method": "retok"}}
     file = running.write_yaml(folder / "w.yaml", running.tiny_workflow(source_folder, corpus) | settings)
     for name in (NAME, "twin"):
@@ -67,7 +69,7 @@ def test_the_table_agrees_with_inspect(tab, awkward):
     (token,) = invoke_json("inspect", NAME, "--token", "<!--", "--outputs", awkward)["tokens"]
     label, number, _, _, pieces, inputs, _ = tab.search(f"#{token['id']}")[0]
     assert (label, number, pieces) == ("<!--", str(token["id"]), "".join(token["pieces"]))
-    assert inputs == "".join(f"{link['token']}{link['value']:.2f}" for link in token["weights"]["input"])
+    assert inputs == "".join(f"{link['token']}{link['value']:.2f}" for link in token["weights"]["input"][:4])
     assert tab.search("CAT")[0][::4] == ["␣cat", "shared with the source"]
     assert tab.search("no such token") == []
 

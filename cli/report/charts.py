@@ -45,6 +45,7 @@ _STYLE = {
     "ytick.labelcolor": _MUTED,
 }
 _MOST_POINTS = 200
+_LABEL_SHARE = 0.055
 _drawn = count()
 
 
@@ -96,6 +97,18 @@ def _count_along(axes: Axes, label: str) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.set_xlabel(label)
+
+
+def _number(axes: Axes, points: dict[int, tuple[float, float]]) -> None:
+    """Points too close for a label each share one."""
+    near = _LABEL_SHARE * np.ptp([axes.get_xlim(), axes.get_ylim()], axis=1)
+    labels: dict[tuple[float, float], list[str]] = {}
+    for number, point in points.items():
+        place = next((other for other in labels if (np.abs(np.subtract(other, point)) < near).all()), point)
+        labels.setdefault(place, []).append(str(number))
+    for place, numbers in labels.items():
+        label = ", ".join(numbers) if len(numbers) <= 3 else f"{numbers[0]}, {numbers[1]}, …"
+        axes.annotate(label, place, (7, -3.5), textcoords="offset points")
 
 
 def _validation(losses: Json) -> tuple[list[float], list[float]]:
@@ -151,9 +164,8 @@ def trade_off_chart(axes: Axes, rows: list[Json]) -> None:
     for name, colour, prefix in (("source", _SOURCE, "source_"), ("run, by its number", _RESULT, "")):
         points = [(row["scores"][f"{prefix}bytes_per_token"], row["scores"][f"{prefix}bits_per_byte"]) for row in rows]
         axes.plot(*zip(*points, strict=True), "o", color=colour, ms=7, label=name)
-    for row, point in zip(rows, points, strict=True):
-        axes.annotate(str(row["number"]), point, (7, -3.5), textcoords="offset points")
-    axes.margins(0.12)
+    axes.margins(0.18, 0.08)
+    _number(axes, {row["number"]: point for row, point in zip(rows, points, strict=True)})
     axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.set(xlabel="bytes per token", ylabel="bits per byte")
 
@@ -161,10 +173,12 @@ def trade_off_chart(axes: Axes, rows: list[Json]) -> None:
 @_chart
 def curves_chart(axes: Axes, curves: dict[int, Json]) -> None:
     """Each run's validation curve, by its number."""
+    ends = {}
     for i, (number, losses) in enumerate(curves.items()):
         tokens, scores = _validation(losses)
         axes.plot(tokens, scores, "o-", color=_OTHER if i else _RESULT, lw=1.5, ms=3)
-        axes.annotate(str(number), (tokens[-1], scores[-1]), (6, -3.5), textcoords="offset points")
-    axes.margins(x=0.08)
+        ends[number] = tokens[-1], scores[-1]
+    axes.set_xlim(right=1.2 * axes.get_xlim()[1])
+    _number(axes, ends)
     _count_along(axes, "tokens trained on")
     axes.set_ylabel("bits per byte")

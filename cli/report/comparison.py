@@ -96,8 +96,8 @@ def _notes(subjects: list[Subject], rows: list[Json]) -> list[str]:
     for subject in subjects:
         if not subject.metrics:
             name, stage = next(item for item in subject.description["stages"].items() if item[1]["state"] != "done")
-            why = f" ({stage['reason'].rstrip('.')})" if stage.get("reason") else ""
-            notes.append(f"{subject.name} has no scores: its {name} stage is in the state {stage['state']}{why}.")
+            why = f": {stage['reason'].rstrip('.')}" if stage.get("reason") else ""
+            notes.append(f"{subject.name} has no scores ({name} {stage['state']}){why}.")
     return notes
 
 

@@ -35,7 +35,7 @@ _MOST_CURVES = 12
 
 
 def write_run_page(subject: Subject) -> Path:
-    run, metrics = subject.run, subject.metrics
+    run, metrics, stages = subject.run, subject.metrics, subject.description["stages"]
     assert run, "a refused cell has no folder"
     is_trained = bool(run.workflow.train.tokens)
     losses = subject.read("train", LOSSES) if is_trained else {}
@@ -49,11 +49,13 @@ def write_run_page(subject: Subject) -> Path:
         "description": subject.description,
         "metrics": metrics,
         "verdict": judge(metrics, run.workflow) if metrics else None,
+        # Those of `eval` repeat the verdict.
+        "warnings": [(stage, note) for stage in stages if stage != "eval" for note in stages[stage]["notes"]],
         "is_trained": is_trained,
         "tokenizers": subject.read("tokenizer"),
         "init": subject.read("init"),
         "training": charts.training_chart(losses, control, metrics, kept_step) if losses else None,
-        "origins": {stage: _origin(subject, stage) for stage in subject.description["stages"]},
+        "origins": {stage: _origin(subject, stage) for stage in stages},
         "tokens": _about_tokens(subject, is_trained),
     }
     return _write("run.html", content, run.folder / PAGE)

@@ -54,7 +54,10 @@
     made.append(...children);
     return made;
   }
-  const token = label => element("bdi", "token", label);
+  // Left to itself, a right-to-left token that begins with ⟨A7⟩ would take its direction from the A.
+  const directed = chip => Object.assign(chip, {dir: /[\u0590-\u08ff\ufb1d-\ufdff]/.test(chip.textContent) ? "rtl" : "ltr"});
+  const token = label => directed(element("bdi", "token", label));
+  document.querySelectorAll(".token").forEach(directed);
 
   function linkCell({ends, sources, values}, i) {
     const cell = element("td", "links");
