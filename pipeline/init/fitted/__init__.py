@@ -80,6 +80,8 @@ def _tied(table: Table, probe: Probe, fitter: HeadFitter) -> tuple[Rows, float]:
             yield Rows(rows, rows, levelled.bias)
 
     def judged(rows: Rows) -> tuple[Rows, float]:
-        return rows, probe.states(rows.input, windows[: max(1, len(windows) // 4)], "tying rows").loss(rows.head, rows.bias)
+        return rows, probe.states(rows.input, windows[: max(1, len(windows) // 4)], "tying rows").loss(
+            rows.head, rows.bias
+        )
 
     return min(map(judged, candidates()), key=lambda candidate: candidate[1])

@@ -9,7 +9,9 @@ _MOST_LOGITS = 1 << 25
 _FEWEST_STATES = 1024
 
 
-def calibrated_levels(states: States, head: Tensor, level: Tensor, rates: Tensor, free: Tensor, steps: int = 4) -> Tensor:
+def calibrated_levels(
+    states: States, head: Tensor, level: Tensor, rates: Tensor, free: Tensor, steps: int = 4
+) -> Tensor:
     """By iterative scaling, from `level`. Only the `free` tokens move."""
     count = max(_FEWEST_STATES, _MOST_LOGITS // len(head))
     chances = (states.centred[:count] @ head.T).addr_(states.along[:count], level)

@@ -1,0 +1,145 @@
+"""What each kind of job costs and keeps: retention, supertokens, teachers and drafts, chat models, masked models."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from runner import INSTRUCT, PYTHIA, SMOL, Bench, Json, main, print_table
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tokengraft.pipeline.evaluate.passages import choose_passages
+
+SMOL_TOKENS = 49152
+_DRAFTED_TOKENS = 32
+_ANSWER_TOKENS = 64
+# Each instruction, and a pattern that an answer which follows it holds.
+_INSTRUCTIONS = [
+    *((f'Repeat the word "{word}" and nothing else.', rf"(?i)\b{word}\b") for word in ("river", "yellow", "pencil", "window")),
+    *((f"What is the capital of {land}? Answer briefly.", city) for land, city in
+      (("France", "Paris"), ("Japan", "Tokyo"), ("Italy", "Rome"), ("Egypt", "Cairo"))),
+    *((f"What is {a} + {b}? Answer briefly.", rf"\b{a + b}\b") for a, b in ((2, 3), (4, 4), (10, 7), (6, 5))),
+    *((f'Write one short sentence that contains the word "{word}".', rf"(?i){word}") for word in ("garden", "train", "music", "bread")),
+    *((f"Answer yes or no: is {claim}?", rf"(?i)^\W*{answer}") for claim, answer in
+      (("the sun hot", "yes"), ("ice cold", "yes"), ("a cat a plant", "no"), ("grass red", "no"))),
+]  # fmt: skip
+
+
+def _score(bench: Bench, model: Path | str, language: str) -> float:
+    return bench.referee(model, bench.text(language))["bits_per_byte"]
+
+
+def _documents(path: Path) -> list[str]:
+    return [json.loads(line)["text"] for line in path.read_text("utf-8").splitlines()]
+
+
+def retention(bench: Bench) -> None:
+    extend = {"tokenizer.mode": "extend", "tokenizer.vocab_size": SMOL_TOKENS + 4096}
+    cases = {
+        "extend, init": extend | {"train.tokens": 0},
+        "extend, trained": extend,
+        "replace, trained": {"tokenizer.vocab_size": 8192},
+    }
+
+    def row(title: str, settings: Json) -> list[Any]:
+        result = bench.run(bench.learning(SMOL, "uk") | settings)
+        return [title, _score(bench, result.model, "uk"), _score(bench, result.model, "en"), round(result.seconds)]
+
+    print_table(["adapted to Ukrainian", "Ukrainian", "English", "seconds"], (row(*case) for case in cases.items()))
+    print(f"\nThe source's English: {_score(bench, SMOL, 'en')}")
+
+
+def supertokens(bench: Bench) -> None:
+    def row(method: str | bool) -> list[Any]:
+        settings = {"tokenizer.vocab_size": 16384, "tokenizer.supertokens": method}
+        score = bench.referee(bench.run(bench.learning(PYTHIA, "python") | settings).model, bench.text("python"))
+        return [method, score["bytes_per_token"], score["bits_per_byte"]]
+
+    print_table(["supertokens", "bytes per token", "bits per byte"], map(row, (False, "superbpe", "chunks")))
+
+
+def teacher(bench: Bench) -> None:
+    adopting = bench.learning(PYTHIA, "en") | {"tokenizer.mode": "adopt", "tokenizer.from": SMOL}
+    # Any run on the teacher leaves a sample of its text in the store.
+    name = bench.run(bench.adopting(SMOL, "de") | {"train.tokens": 0}).name
+    generated = Path(bench.command("inspect", name, "tokenizer")["steps"]["generated"])
+    start = bench.run(adopting | {"train.tokens": 0})
+    cases = {
+        "no training": {"train.tokens": 0},
+        "ordinary": {},
+        "the teacher's text": {
+            "corpus.train": str(generated / "*.parquet"),
+            "train.from": str(start.model),
+            "init.method": "mean",
+        },
+        "the teacher's distribution": {"train.teacher": SMOL, "train.teacher_weight": 1.0},
+    }
+    prompts = choose_passages(_documents(bench.text("en")), 8, 200)
+    large, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32),
+        AutoTokenizer.from_pretrained(SMOL),
+    )
+    options = {"do_sample": False, "min_new_tokens": _DRAFTED_TOKENS, "max_new_tokens": _DRAFTED_TOKENS}
+    batch = tokenizer(prompts, truncation=True, max_length=24, return_tensors="pt")
+    written = large.generate(**batch, **options)
+
+    def row(title: str, settings: Json) -> list[Any]:
+        result = bench.run(adopting | settings)
+        draft = AutoModelForCausalLM.from_pretrained(result.model, dtype=torch.float32)
+        # Greedy speculation accepts a drafted token exactly when the large model would have written it.
+        guesses = draft(written[:, :-1]).logits[:, -_DRAFTED_TOKENS:].argmax(-1)
+        assisted = large.generate(batch["input_ids"][:1], assistant_model=draft, **options)
+        accepted = (guesses == written[:, -_DRAFTED_TOKENS:]).float().mean()
+        return [
+            title,
+            _score(bench, result.model, "en"),
+            f"{accepted:.0%}",
+            assisted[0].equal(written[0]),
+            round(result.stages["train"]["seconds"]),
+        ]
+
+    with torch.no_grad():
+        print_table(
+            ["training", "bits per byte", "accepted", "same text", "seconds"], (row(*case) for case in cases.items())
+        )
+
+
+def _instruction_following(model: Path | str) -> list[str]:
+    tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
+    chats = [[{"role": "user", "content": instruction}] for instruction, _ in _INSTRUCTIONS]
+    batch = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    answers = network.generate(**batch, do_sample=False, max_new_tokens=_ANSWER_TOKENS)[
+        :, batch["input_ids"].shape[1] :
+    ]
+    texts = tokenizer.batch_decode(answers, skip_special_tokens=True)
+    followed = sum(bool(re.search(pattern, text)) for (_, pattern), text in zip(_INSTRUCTIONS, texts, strict=True))
+    ended = int((answers == tokenizer.eos_token_id).any(1).sum())
+    return [f"{count} of {len(chats)}" for count in (ended, followed)]
+
+
+def chat(bench: Bench) -> None:
+    extend = {"tokenizer.mode": "extend", "tokenizer.vocab_size": SMOL_TOKENS + 4096}
+    base, sibling = bench.run(bench.learning(SMOL, "uk") | extend), bench.outputs / "sibling"
+    if not sibling.exists():
+        bench.command("export", base.name, sibling, "--sibling", INSTRUCT)
+    models = {"its own tokenizer": INSTRUCT, "as a sibling": sibling}
+    models["extended directly"] = bench.run(bench.learning(INSTRUCT, "uk") | extend).model
+    rows = ([title, _score(bench, model, "uk"), *_instruction_following(model)] for title, model in models.items())
+    print_table(["SmolLM2-135M-Instruct", "Ukrainian", "answers ended", "instructions followed"], rows)
+
+
+def masked(bench: Bench) -> None:
+    settings = {"tokenizer.vocab_size": 8192, "eval.passages": 6}
+    result = bench.run(bench.learning("FacebookAI/xlm-roberta-base", "uk") | settings, "eval")
+    metrics = json.loads((bench.outputs / "runs" / result.name / "eval/metrics.json").read_text())
+    measures = ["bits_per_byte", "perplexity", "bytes_per_token", "parameters"]
+    print_table(
+        ["xlm-roberta-base", *measures],
+        ([name, *map(metrics[name].get, measures)] for name in ("source", "init", "trained")),
+    )
+
+
+if __name__ == "__main__":
+    main(__doc__, {part.__name__: part for part in (retention, supertokens, teacher, chat, masked)})
