@@ -64,13 +64,11 @@ def _chart(draw: Callable[Concatenate[Axes, Arguments], None]) -> Callable[Argum
             axes = figure.add_axes((0.135, 0.16, 0.83, 0.81))
             draw(axes, *arguments, **options)
             figure.savefig(file, format="svg", transparent=True)
-        return Chart(_inline(file.getvalue()), [_legend_entry(artist) for artist in _labelled(axes)])
+        return Chart(
+            _inline(file.getvalue()), [_legend_entry(artist) for artist in axes.get_legend_handles_labels()[0]]
+        )
 
     return drawn
-
-
-def _labelled(axes: Axes) -> list[Any]:
-    return [artist for artist in (*axes.lines, *axes.containers) if not str(artist.get_label()).startswith("_")]
 
 
 def _legend_entry(artist: Any) -> tuple[str, str, str]:

@@ -41,7 +41,8 @@ def merge_savings(vocabulary: Vocabulary, counts: np.ndarray) -> np.ndarray:
     Of several merges that make one token, the first gets the credit.
     """
     model = vocabulary.definition["model"]
-    prefix, parts = model.get("continuing_subword_prefix") or "", {}
+    prefix = model.get("continuing_subword_prefix") or ""
+    parts: dict[str, tuple[str, str]] = {}
     for left, right in model.get("merges", []):
         parts.setdefault(left + right.removeprefix(prefix), (left, right))
     made = dict.fromkeys(parts, 0)
