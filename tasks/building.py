@@ -20,6 +20,7 @@ from tokengraft.tasks.store import LOG, REPORT, Workshop
 
 log = logging.getLogger(__name__)
 
+_HOLD_MODELS = ("generated", "init", "probe", "train", "score")
 _LIBRARIES = ("tokengraft", "torch", "transformers", "tokenizers", "datasets", "accelerate", "numpy")
 
 
@@ -40,7 +41,8 @@ def build_step(plan: Plan, step: Step, builder: Json) -> None:
                 write_json(workshop.failure, describe_failure(error))
             raise
         finally:
-            gc.collect()  # models hold reference cycles, and the next step needs the memory
+            if step.kind in _HOLD_MODELS:
+                gc.collect()  # models are full of reference cycles, and the next step needs the memory
 
 
 def describe_failure(error: BaseException) -> Json:

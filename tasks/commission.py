@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from tokengraft.pipeline.json_files import Json
+from tokengraft.tasks.runs import Run
 from tokengraft.tasks.step import Step
 
 
@@ -31,4 +32,6 @@ class Commission:
     scheduler: str | None = None
     observer: Observer = field(default_factory=Observer)
     invocation: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
+    runs: list[Run] = field(default_factory=list)
+    """Those that have work to do."""
     began: float = field(default_factory=time.time)

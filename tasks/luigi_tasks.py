@@ -52,27 +52,25 @@ class BuildStep(luigi.Task):
 
     def run(self) -> None:
         run, step, commission = self.owner_run, self.step, self.commission
-        if has_just_failed(run, step, commission):
-            raise ChildProcessError(step_failure(run, step)["error"])
+        wanting = [other for other in commission.runs if self.identity in other.plan.identities]
+        if wanting and all(has_just_failed(other, commission) for other in wanting):
+            raise ChildProcessError("Every run that needs this step has failed.")
         try:
             with commission.observer.step(run.name, step):
                 if commission.workers > 1:
                     build_in_own_process(run, step, commission)
                 else:
                     build_step(run.plan, step, {"run": run.name, "invocation": commission.invocation})
-        except Exception as error:
-            run.failures[step.name] = describe_failure(error)
-            raise
-        except SystemExit as error:  # from a library; Luigi would take it for a failure and keep no word of it
+        except (Exception, SystemExit) as error:
             run.failures[step.name] = describe_failure(error)
             raise ChildProcessError(str(error)) from error
         if commission.workers == 1:
             run.save()
 
 
-def has_just_failed(run: Run, step: Step, commission: Commission) -> bool:
-    """Here or in another process, since the command began. Such a step is not tried again."""
-    return step_failure(run, step).get("time", 0) > commission.began
+def has_just_failed(run: Run, commission: Commission) -> bool:
+    """Here or in another process, since the command began. Such a run goes no further."""
+    return any(step_failure(run, step).get("time", 0) > commission.began for step in run.plan.steps.values())
 
 
 class Transplant(luigi.Task):

@@ -1,6 +1,6 @@
 """From a run's steps to their keys and artifacts."""
 
-from functools import cache
+from functools import cache, cached_property
 
 from tokengraft.pipeline.json_files import Json
 from tokengraft.tasks.hashing import digest
@@ -63,6 +63,10 @@ class Plan:
     def identity(self, step: Step) -> str:
         """Known before anything is built, and the same in every run that would share the step's artifact."""
         return self.recipe(step) + self.generations.get(self.recipe(step), "")
+
+    @cached_property
+    def identities(self) -> set[str]:
+        return set(map(self.identity, self.steps.values()))
 
     def ingredients(self, step: Step) -> Json | None:
         parents = {}

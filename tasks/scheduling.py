@@ -28,8 +28,9 @@ _STOP_SECONDS = 60
 
 
 def carry_out(runs: list[Run], commission: Commission) -> None:
-    """Until each step is built, has failed, or depends on one that has. Luigi's own verdict is never trusted."""
+    """Until each run is done or has failed. Luigi's own verdict is never trusted."""
     logging.getLogger("luigi-interface").addHandler(logging.NullHandler())
+    commission.runs = runs
     with _stoppable():
         while tasks := [BuildStep.of(run, step, commission) for run in runs for step in _feasible(run, commission)]:
             _submit(tasks, commission)
@@ -40,10 +41,9 @@ def carry_out(runs: list[Run], commission: Commission) -> None:
 
 
 def _feasible(run: Run, commission: Commission) -> list[Step]:
-    def is_blocked(step: Step) -> bool:
-        return has_just_failed(run, step, commission) or any(is_blocked(need.step) for need in step.parents.values())
-
-    return [step for step in run.plan.goals(commission.until) if not run.plan.artifact(step) and not is_blocked(step)]
+    if has_just_failed(run, commission):
+        return []
+    return [step for step in run.plan.goals(commission.until) if not run.plan.artifact(step)]
 
 
 def _submit(tasks: list[BuildStep], commission: Commission) -> None:

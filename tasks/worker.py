@@ -14,9 +14,10 @@ from itertools import cycle
 from pathlib import Path
 
 from tokengraft.pipeline.hardware import usable_cores, visible_gpus
+from tokengraft.pipeline.json_files import write_json
 from tokengraft.pipeline.lifeline import PARENT_VARIABLE, die_with_parent
 from tokengraft.pipeline.quiet import quiet_libraries
-from tokengraft.tasks.building import build_step
+from tokengraft.tasks.building import build_step, describe_failure
 from tokengraft.tasks.commission import Commission
 from tokengraft.tasks.runs import Run
 from tokengraft.tasks.states import step_failure
@@ -43,8 +44,15 @@ def build_in_own_process(run: Run, step: Step, commission: Commission) -> None:
     ]
     with _one_gpu(run) as gpu:
         status = subprocess.run(command, env=os.environ | settings | gpu, stdout=sys.__stderr__).returncode
-    if not run.plan.artifact(step):
-        raise ChildProcessError(step_failure(run, step).get("error", f"Its process ended with status {status}."))
+    if run.plan.artifact(step):
+        return
+    error = ChildProcessError(f"Its process was killed (status {status}), perhaps for lack of memory.")
+    if step_failure(run, step).get("time", 0) < commission.began:
+        # This is a fork, so the command can learn of it only from the disk.
+        workshop = run.store.workshop(str(run.plan.key(step)))
+        workshop.folder.mkdir(parents=True, exist_ok=True)
+        write_json(workshop.failure, describe_failure(error))
+    raise error
 
 
 @contextmanager

@@ -73,7 +73,7 @@ def test_it_works_with_no_shared_token(source_model, source_tokenizer, ukrainian
         transplant(source_model, source_tokenizer, target, m, [" " + t for t in ukrainian], retain=[" кіт"])
         for m in ("fitted", "retok")
     )
-    ids = torch.from_numpy(as_vocabulary(target).stream([" " + UNSEEN["uk"][0]]))[None]
+    ids = torch.from_numpy(as_vocabulary(target).stream(["", " " + UNSEEN["uk"][0]]))[None]
     assert fitted(ids, labels=ids).loss < retok(ids, labels=ids).loss
 
 

@@ -9,10 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from tokengraft.pipeline.checkpoint.rows import Rows
+from tokengraft.pipeline.json_files import Json
 from tokengraft.pipeline.statistics.states import constant_direction, covariance_power
 
 # Multiples of train.learning_rate. The input's are also scaled by the spread of its rows.
 RATES = {"input.map": 10.0, "input.residual": 30.0, "head.map": 1.0, "head.residual": 1.0, "level": 10.0}
+# Adam's epsilon, in units of one label's gradient. Undamped, Adam would push the row of a token that never came up
+# as hard as any other, and the model would forget its rare words.
+DAMPING = {"head.residual": 0.5, "level": 0.5}
 
 
 class Change(nn.Module):
@@ -60,8 +64,16 @@ class RowChanges(nn.Module):
         for name, values in buffers.items():
             self.register_buffer(name, values, persistent=False)
 
-    def rates(self) -> dict[nn.Parameter, float]:
-        return {part: RATES[name] * (self.spread if "input" in name else 1) for name, part in self.named_parameters()}
+    def parameter_groups(self, rate: float) -> list[Json]:
+        return [
+            {
+                "params": [part],
+                "peak": rate * RATES[name] * (self.spread if "input" in name else 1),
+                "damping": DAMPING.get(name),
+                "body": False,
+            }
+            for name, part in self.named_parameters()
+        ]
 
     def input_change(self, ids: Tensor) -> Tensor:
         return self._head_change(ids) if self.tied else self.input.rows(ids)

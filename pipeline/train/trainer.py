@@ -108,10 +108,7 @@ class Trainer:
         self.replicated = self.ranks.replicate(self.student)
         self.start_loss = self._loss_at_start(hidden, torch.cat([examples.labels for examples in batches]))
 
-        groups: list[Json] = [
-            {"params": [part], "peak": rate * settings.learning_rate, "body": False}
-            for part, rate in changes.rates().items()
-        ]
+        groups = changes.parameter_groups(settings.learning_rate)
         if isinstance(teacher, BigramTeacher):
             groups.append({"params": [teacher.exponents], "peak": bigram_teacher.RATE, "body": False})
         peak = settings.body_learning_rate or body.RATES.get(self.body_kind)
@@ -183,6 +180,9 @@ class Trainer:
             scale *= self.settings.clip / norm
         for gradient in gradients:
             gradient.mul_(scale)
+        for group in self.optimizer.param_groups:
+            if group.get("damping"):
+                group["eps"] = group["damping"] * scale / self.ranks.count
 
     @torch.no_grad()
     def validate(self) -> Loss:
