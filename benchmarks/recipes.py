@@ -16,14 +16,24 @@ _DRAFTED_TOKENS = 32
 _ANSWER_TOKENS = 64
 # Each instruction, and a pattern that an answer which follows it holds.
 _INSTRUCTIONS = [
-    *((f'Repeat the word "{word}" and nothing else.', rf"(?i)\b{word}\b") for word in ("river", "yellow", "pencil", "window")),
-    *((f"What is the capital of {land}? Answer briefly.", city) for land, city in
-      (("France", "Paris"), ("Japan", "Tokyo"), ("Italy", "Rome"), ("Egypt", "Cairo"))),
+    *(
+        (f'Repeat the word "{word}" and nothing else.', rf"(?i)\b{word}\b")
+        for word in ("river", "yellow", "pencil", "window")
+    ),
+    *(
+        (f"What is the capital of {land}? Answer briefly.", city)
+        for land, city in (("France", "Paris"), ("Japan", "Tokyo"), ("Italy", "Rome"), ("Egypt", "Cairo"))
+    ),
     *((f"What is {a} + {b}? Answer briefly.", rf"\b{a + b}\b") for a, b in ((2, 3), (4, 4), (10, 7), (6, 5))),
-    *((f'Write one short sentence that contains the word "{word}".', rf"(?i){word}") for word in ("garden", "train", "music", "bread")),
-    *((f"Answer yes or no: is {claim}?", rf"(?i)^\W*{answer}") for claim, answer in
-      (("the sun hot", "yes"), ("ice cold", "yes"), ("a cat a plant", "no"), ("grass red", "no"))),
-]  # fmt: skip
+    *(
+        (f'Write one short sentence that contains the word "{word}".', rf"(?i){word}")
+        for word in ("garden", "train", "music", "bread")
+    ),
+    *(
+        (f"Answer yes or no: is {claim}?", rf"(?i)^\W*{answer}")
+        for claim, answer in (("the sun hot", "yes"), ("ice cold", "yes"), ("a cat a plant", "no"), ("grass red", "no"))
+    ),
+]
 
 
 def _score(bench: Bench, model: Path | str, language: str) -> float:

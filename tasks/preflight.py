@@ -36,7 +36,7 @@ def preflight(plan: Plan, until: str | None) -> Json:
     from tokengraft.pipeline.vocab.files import load_vocabulary
 
     check_model(source)
-    check_exportable(source, workflow.export)
+    check_exportable(source, [*workflow.export])
     Runtime.choose(workflow.device, inputs.precision)
     if workflow.eval.tasks:
         check_harness(workflow.eval.tasks)

@@ -82,7 +82,11 @@ def test_all_passages_cover_the_whole_text():
 
 
 def test_the_control_is_the_source_given_the_same_training(workflow, outputs):
-    metrics = tasks.run(workflow, settings={"eval.control": True, "eval.long_context": 256, "train.sequence_length": 512, "train.tokens": 8192}, outputs=outputs)["metrics"]
+    metrics = tasks.run(
+        workflow,
+        settings={"eval.control": True, "eval.long_context": 256, "train.sequence_length": 512, "train.tokens": 8192},
+        outputs=outputs,
+    )["metrics"]
     assert metrics["control"]["bytes_per_token"] == metrics["source"]["bytes_per_token"]
     assert metrics["control"]["bits_per_byte"] < metrics["source"]["bits_per_byte"]
     assert metrics["trained"]["long_context"]["tokens"] == 256

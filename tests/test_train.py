@@ -22,7 +22,8 @@ from tokengraft.pipeline.vocab.chat import ChatEncoder
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
 from tokengraft.pipeline.workflow_file import build_workflow
 
-CHAT = "{% for m in messages %}<|user|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}{% if add_generation_prompt %}<|user|>assistant\n{% endif %}"
+CHAT = "{% for m in messages %}<|user|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
+CHAT += "{% if add_generation_prompt %}<|user|>assistant\n{% endif %}"
 
 
 def trained(workflow, outputs, name="t", **settings):

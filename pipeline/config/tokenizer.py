@@ -21,7 +21,7 @@ def _size(given: Any) -> Any:
 class TokenizerSettings(Section):
     mode: Literal["replace", "extend", "prune", "adopt"] = "replace"
     vocab_size: Annotated[int | Literal["auto"], BeforeValidator(_size)] = "auto"
-    origin: Name | None = Field(None, alias="from")
+    origin: Name | None = Field(default=None, alias="from")
     algorithm: Literal["bpe", "unigram", "wordpiece"] = "bpe"
     supertokens: Literal[False, True, "superbpe", "chunks"] = False
     pretokenizer: Literal["auto", "source", "marks", "qwen35"] = "auto"

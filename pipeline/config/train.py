@@ -9,7 +9,7 @@ from tokengraft.pipeline.config.section import Count, Name, Positive, Section, S
 
 class TrainSettings(Section):
     tokens: Annotated[int, Field(ge=0)] = 16384
-    origin: Name | None = Field(None, alias="from")
+    origin: Name | None = Field(default=None, alias="from")
     sequence_length: Annotated[int, Field(ge=8)] = 128
     batch_size: Count = 2
     accumulation: Count = 1

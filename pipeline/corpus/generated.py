@@ -81,7 +81,7 @@ class _Sampler:
         cache, read = None, 0
         for place in track(range(min(sizes), ids.shape[1]), "generating text"):
             # A model that keeps no such cache reads the whole prefix again.
-            memory = {keyword: cache} if cache else {}
+            memory: dict[str, object] = {keyword: cache} if cache else {}
             output = model(input_ids=ids[:, read if cache else 0 : place], use_cache=True, logits_to_keep=1, **memory)
             cache, read = getattr(output, keyword, None), place
             logits = output.logits[:, -1, : len(banned)].float().to(device) / temperature

@@ -56,7 +56,7 @@ def _warn_of_losses(metrics: Json) -> None:
         )
     if result["retain"] and result["retain"]["bits_per_byte"] > _FORGETTING * source["retain"]["bits_per_byte"]:
         log.warning(
-            "Retained text went from %.3f to %.3f bits per byte; a larger corpus.retain_share or mode extend keeps more.",
+            "Retained text went from %.3f to %.3f bits per byte; a larger corpus.retain_share or `extend` keeps more.",
             source["retain"]["bits_per_byte"],
             result["retain"]["bits_per_byte"],
         )

@@ -10,7 +10,7 @@ from tokengraft.pipeline.checkpoint.models import context_limit, final_hidden, i
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 MASK_STRIDE = 7
-"""A masked model reads each text this many times, with every seventh token hidden: about the share it was trained on."""
+"""A masked model reads each text this many times, with every seventh token hidden, much as in its training."""
 
 
 class Reader:

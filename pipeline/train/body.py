@@ -59,7 +59,7 @@ def trained_parameters(model: PreTrainedModel) -> list[nn.Parameter]:
 @torch.no_grad()
 def changed_weights(model: PreTrainedModel, kind: str, keep: bool) -> dict[str, Tensor]:
     """By their names in the stock model, with LoRA merged in. Every rank calls this, and one `keep`s the result."""
-    changed = {}
+    changed: dict[str, Tensor] = {}
     if kind == "full":
         for name, part in model.named_parameters():
             gathered = whole(part.detach())

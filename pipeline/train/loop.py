@@ -37,7 +37,7 @@ def train(course: Course) -> Json:
     if best["step"] != history.step:
         checkpoints.restore_best()
         log.warning(
-            "Training made validation worse (%.3f bits per byte at the end), so the weights of step %d (%.3f) are kept.",
+            "Training made validation worse (%.3f bits per byte), so the weights of step %d (%.3f) are kept.",
             *(history.validation[-1]["bits_per_byte"], best["step"], best["bits_per_byte"]),
         )
     _write(course, trainer, history)
@@ -82,7 +82,7 @@ def _run(trainer: Trainer, checkpoints: Checkpoints, history: History) -> None:
 def _note_validation(loss: Loss, trainer: Trainer, checkpoints: Checkpoints, history: History) -> None:
     if not math.isfinite(loss.nats):
         raise FloatingPointError(
-            f"The validation loss is not finite at step {history.step}; lower train.learning_rate, or set precision to fp32."
+            f"The loss is not finite at step {history.step}; lower train.learning_rate, or set precision to fp32."
         )
     if all(loss.bits_per_byte < point["bits_per_byte"] for point in history.validation):
         checkpoints.mark_best()

@@ -1,6 +1,6 @@
 """The model being trained, and its loss."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +48,8 @@ class Student(nn.Module):
         """The loss to minimize and the plain cross-entropy, both summed over the labels."""
         lesson = self.teacher.lesson(examples) if self.teacher and taught else None
         source = self.source if taught else None
-        with source.watching(self.model) if source else nullcontext([]) as watched:
+        watching: AbstractContextManager[list[Tensor]] = source.watching(self.model) if source else nullcontext([])
+        with watching as watched:
             hidden = hidden_states(self.model, examples, self.runtime)
         weights = self.changes.head_weights()
 

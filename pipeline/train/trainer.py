@@ -12,7 +12,6 @@ from torch import Tensor
 from tokengraft.pipeline.align.signal import Pairing
 from tokengraft.pipeline.checkpoint.layout import read_layout
 from tokengraft.pipeline.checkpoint.models import context_limit, is_masked, load_model
-from tokengraft.pipeline.json_files import Json
 from tokengraft.pipeline.runtime import Runtime
 from tokengraft.pipeline.train import bigram_teacher, body
 from tokengraft.pipeline.train.bigram_teacher import BigramTeacher

@@ -27,8 +27,8 @@ class Text:
 def texts_of(job: Job, max_mb: float | None) -> Texts:
     from tokengraft.pipeline.corpus.folder import read_texts
 
-    folders = (job.parents.get(name) for name in ("corpus", "retain", "parallel"))
-    return read_texts(*folders, job.workflow.corpus, max_mb)
+    corpus, retain, parallel = (job.parents.get(name) for name in ("corpus", "retain", "parallel"))
+    return read_texts(corpus, retain, parallel, job.workflow.corpus, max_mb)
 
 
 def weights_of(inputs: Inputs) -> Json:

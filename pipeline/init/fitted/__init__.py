@@ -27,7 +27,7 @@ def initialize(graft: Graft) -> Initialized:
     free = _free_tokens(graft)
     if not free.any():
         return graft.mix(graft.links["pieces"])
-    graft = respelled(graft, shared_too=free.all())
+    graft = respelled(graft, shared_too=bool(free.all()))
     probe = Probe(graft)
     evidence = gather_evidence(graft, probe.windows, probe.length)
     fitter = HeadFitter(Side(graft, evidence, "head"), free)
@@ -65,7 +65,7 @@ def _best_head(fitter: HeadFitter, table: Table) -> tuple[Head, dict[str, float]
 
 
 def _tied(table: Table, probe: Probe, fitter: HeadFitter) -> tuple[Rows, float]:
-    """One matrix for both sides. Levels folded into it disturb the input too, so they go in only as far as they help."""
+    """One matrix for both sides. Levels folded into it disturb the input too, so they go in only as far as helps."""
     graft, states, windows = fitter.side.graft, table.states, fitter.side.evidence.windows
     plain = graft.mix(graft.links["pieces"]).rows.map(lambda part: part.to(fitter.side.device))
     levelled = fitter.fit_signals(states, {}, _ROUNDS, fixed=table.rows)

@@ -34,7 +34,8 @@ class States:
 
     def __add__(self, other: "States") -> "States":
         pairs = ((self.hidden, other.hidden), (self.labels, other.labels), (self.previous, other.previous))
-        return States(*(torch.cat(pair) for pair in pairs), self.rule, self.has_bias)  # type: ignore[call-arg]
+        hidden, labels, previous = map(torch.cat, pairs)
+        return States(hidden, labels, previous, self.rule, self.has_bias)
 
     @cached_property
     def mean(self) -> Tensor:

@@ -1,6 +1,6 @@
 """Tokens whose source rows were never trained, spelled anew with rows that were.
 
-Pythia has tokens for indentation that its own tokenizer never produces. A tokenizer for code produces them all the time.
+Pythia has tokens for indentation that its own tokenizer never produces. One made for code uses them all the time.
 """
 
 from dataclasses import replace
