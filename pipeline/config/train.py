@@ -24,7 +24,7 @@ class TrainSettings(Section):
     lora_rank: Count = 16
     self_distillation: Annotated[float, Field(ge=0)] = 0.0
     bigram_targets: Share = 0.5
-    repeated_spans: Share = 0.5
+    repeated_spans: Share = 0.25
     random_splits: Share = 0.0
     teacher: Name | None = None
     teacher_weight: Share = 0.5

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from tokengraft.pipeline.config.train import TrainSettings
 from tokengraft.pipeline.train.ranks import whole
 
-RATES = {"lora": 1e-3, "full": 5e-5}
+RATES = {"lora": 3e-4, "full": 5e-5}
 
 
 def blocks_of(model: PreTrainedModel) -> nn.ModuleList:

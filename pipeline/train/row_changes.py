@@ -13,7 +13,7 @@ from tokengraft.pipeline.json_files import Json
 from tokengraft.pipeline.statistics.states import constant_direction, covariance_power
 
 # Multiples of train.learning_rate. The input's are also scaled by the spread of its rows.
-RATES = {"input.map": 10.0, "input.residual": 30.0, "head.map": 1.0, "head.residual": 1.0, "level": 10.0}
+RATES = {"input.map": 10.0, "input.residual": 20.0, "head.map": 0.35, "head.residual": 1.0, "level": 10.0}
 # Adam's epsilon, in units of one label's gradient. Undamped, Adam would push the row of a token that never came up
 # as hard as any other, and the model would forget its rare words.
 DAMPING = {"head.residual": 0.5, "level": 0.5}
