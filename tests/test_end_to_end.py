@@ -39,7 +39,7 @@ def test_an_architecture(workflow, tmp_path, english, ukrainian, architecture):
     "tokenizer",
     [
         {"mode": "extend", "vocab_size": 380},
-        {"mode": "extend", "keep_size": True},
+        {"mode": "extend", "vocab_size": 360, "keep_size": True},
         {"mode": "extend", "vocab_size": 380, "supertokens": True},
         {"mode": "prune", "vocab_size": 280},
         {"vocab_size": 380, "supertokens": "chunks"},

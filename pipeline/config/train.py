@@ -23,7 +23,6 @@ class TrainSettings(Section):
     body_learning_rate: Positive | None = None
     lora_rank: Count = 16
     self_distillation: Annotated[float, Field(ge=0)] = 0.0
-    bigram_targets: Share = 0.5
     repeated_spans: Share = 0.25
     random_splits: Share = 0.0
     teacher: Name | None = None

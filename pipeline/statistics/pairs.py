@@ -66,8 +66,12 @@ def _reduce(matrix: sp.sparray) -> Tensor:
     rank = min(_RANK + _SPARE_RANK, matrix.shape[1])
     basis = torch.randn(matrix.shape[1], rank, generator=torch.Generator().manual_seed(0))
     for _ in range(_POWER_STEPS + 1):
-        basis = torch.linalg.qr(times(backward, times(forward, basis))).Q
-    reduced = times(forward, basis)
-    squares, directions = torch.linalg.eigh(reduced.T @ reduced)
-    scaled = reduced @ directions * squares.clamp(min=1e-6 * float(squares.max()) + 1e-12) ** -0.25
-    return torch.nn.functional.normalize(scaled[:, -_RANK:], dim=1)
+        basis = _principal_axes(times(backward, times(forward, basis)), -0.5)
+    return torch.nn.functional.normalize(_principal_axes(times(forward, basis), -0.25)[:, -_RANK:], dim=1)
+
+
+def _principal_axes(columns: Tensor, power: float) -> Tensor:
+    """Weakest first, each scaled by its squared length to a power. Not QR, which gives NaN for a tiny corpus."""
+    precise = columns.double()
+    squares, directions = torch.linalg.eigh(precise.T @ precise)
+    return (precise @ (directions * squares.clamp(min=1e-12 * float(squares.max()) + 1e-30) ** power)).float()

@@ -1,6 +1,5 @@
 """From windows of text to what a model reads and must predict, for causal and masked models alike."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,27 +21,22 @@ class Examples:
     """One for each scored place, in order."""
     previous: Tensor
     """The token before each label."""
-    is_replay: Tensor
-    """Which windows are retained text."""
 
     def to(self, device: torch.device) -> "Examples":
         return Examples(*(part.to(device) for part in vars(self).values()))
 
 
-def make_examples(
-    windows: np.ndarray, vocabulary: Vocabulary, masked: bool, is_replay: Sequence[bool] = ()
-) -> Examples:
+def make_examples(windows: np.ndarray, vocabulary: Vocabulary, masked: bool) -> Examples:
     """Each window is read after one start token. No padding exists, so every document's end is a label."""
     ids = torch.from_numpy(windows.astype(np.int64))
     start, end = (torch.full((len(ids), 1), token) for token in (vocabulary.start, vocabulary.end))
     previous = torch.cat([start, ids[:, :-1]], 1)
-    replay = torch.tensor(is_replay or [False] * len(ids))
     if not masked:
-        return Examples(previous, torch.ones_like(ids, dtype=torch.bool), ids.flatten(), previous.flatten(), replay)
+        return Examples(previous, torch.ones_like(ids, dtype=torch.bool), ids.flatten(), previous.flatten())
     # The pattern's phase comes from the window's own tokens, so it needs no random state.
     hidden = (torch.arange(ids.shape[1]) + ids.sum(1, keepdim=True)) % min(_MASK_STRIDE, ids.shape[1]) == 0
     inputs = torch.cat([start, ids.masked_fill(hidden, vocabulary.roles["mask"]), end], 1)
-    return Examples(inputs, torch.nn.functional.pad(hidden, (1, 1)), ids[hidden], previous[hidden], replay)
+    return Examples(inputs, torch.nn.functional.pad(hidden, (1, 1)), ids[hidden], previous[hidden])
 
 
 def with_repeated_span(window: np.ndarray, rng: np.random.Generator) -> np.ndarray:

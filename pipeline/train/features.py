@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.align.signal import Pairing, compute_signal
@@ -12,6 +13,7 @@ from tokengraft.pipeline.statistics.pairs import context_vectors
 from tokengraft.pipeline.train.token_files import TokenFiles
 
 _CONTEXT_WEIGHT = 2.0
+_HIDDEN_UNITS = 512
 
 
 def token_features(pairing: Pairing, source: Rows, start: Rows, files: TokenFiles) -> tuple[Tensor, Tensor]:
@@ -33,12 +35,13 @@ def token_features(pairing: Pairing, source: Rows, start: Rows, files: TokenFile
         _standardized(start.input[:size]),
         _CONTEXT_WEIGHT * _standardized(precedes),
     ]
-    is_new = torch.from_numpy(pairing.shared < 0)[:, None]
+    known = torch.cat(reading, 1) * torch.from_numpy(pairing.shared < 0)[:, None]
+    # A fixed random layer, through which the input's map need not be linear.
+    mixing = torch.randn(known.shape[1], _HIDDEN_UNITS, generator=torch.Generator().manual_seed(0))
+    bent = functional.gelu(known @ mixing / 2) * 4 / _HIDDEN_UNITS**0.5
     padding = (0, 0, 0, len(start) - size)
-    return torch.nn.functional.pad(torch.cat(reading, 1) * is_new, padding), torch.nn.functional.pad(
-        torch.cat(writing, 1), padding
-    )
+    return functional.pad(torch.cat([known, bent], 1), padding), functional.pad(torch.cat(writing, 1), padding)
 
 
 def _standardized(rows: Tensor) -> Tensor:
-    return torch.nn.functional.normalize(rows - rows.mean(0), dim=1)
+    return functional.normalize(rows - rows.mean(0), dim=1)

@@ -10,7 +10,6 @@ from tokengraft.pipeline.checkpoint.logits import LogitRule
 from tokengraft.pipeline.checkpoint.models import final_hidden
 from tokengraft.pipeline.config.train import TrainSettings
 from tokengraft.pipeline.runtime import Runtime
-from tokengraft.pipeline.train.bigram_teacher import BigramTeacher
 from tokengraft.pipeline.train.examples import Examples
 from tokengraft.pipeline.train.loss import next_token_loss
 from tokengraft.pipeline.train.row_changes import RowChanges
@@ -31,7 +30,7 @@ class Student(nn.Module):
         changes: RowChanges,
         settings: TrainSettings,
         runtime: Runtime,
-        teacher: Teacher | BigramTeacher | None,
+        teacher: Teacher | None,
         source: SourceTeacher | None,
     ) -> None:
         super().__init__()

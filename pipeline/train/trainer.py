@@ -1,7 +1,6 @@
 """Setting a course up, and taking its steps."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,8 +12,7 @@ from tokengraft.pipeline.align.signal import Pairing
 from tokengraft.pipeline.checkpoint.layout import read_layout
 from tokengraft.pipeline.checkpoint.models import context_limit, is_masked, load_model
 from tokengraft.pipeline.runtime import Runtime
-from tokengraft.pipeline.train import bigram_teacher, body
-from tokengraft.pipeline.train.bigram_teacher import BigramTeacher
+from tokengraft.pipeline.train import body
 from tokengraft.pipeline.train.course import Course
 from tokengraft.pipeline.train.examples import Examples, make_examples
 from tokengraft.pipeline.train.features import token_features
@@ -93,14 +91,12 @@ class Trainer:
             raise FloatingPointError("The model's states are not finite; check its weights, or set precision to fp32.")
         features = token_features(pairing, read_layout(course.source).stored_rows(), self.start, files)
         changes = RowChanges(self.start, features, torch.from_numpy(mask), hidden.cpu()).to(runtime.device)
-        teacher: Teacher | BigramTeacher | None = None
+        teacher: Teacher | None = None
         source = None
         if course.teacher:
             teacher = Teacher(
                 load_model(course.teacher, runtime, spread=False), len(self.vocabulary), settings.teacher_weight
             )
-        elif settings.bigram_targets and not self.masked:
-            teacher = BigramTeacher(files.openings(), len(self.start), settings.bigram_targets).to(runtime.device)
         if settings.self_distillation:
             source = SourceTeacher(load_model(course.source, runtime, spread=False), pairing.source, self.vocabulary)
         self.student = Student(self.model, changes, settings, runtime, teacher, source)
@@ -108,8 +104,6 @@ class Trainer:
         self.start_loss = self._loss_at_start(hidden, torch.cat([examples.labels for examples in batches]))
 
         groups = changes.parameter_groups(settings.learning_rate)
-        if isinstance(teacher, BigramTeacher):
-            groups.append({"params": [teacher.exponents], "peak": bigram_teacher.RATE, "body": False})
         peak = settings.body_learning_rate or body.RATES.get(self.body_kind)
         for kind in dict.fromkeys(
             map(type, self.body_parameters)
@@ -133,8 +127,8 @@ class Trainer:
         size = max(self.settings.batch_size // self.ranks.count, 512 // self.schedule.length, 1)
         return [windows[first : first + size] for first in range(0, len(windows), size)]
 
-    def _examples(self, windows: np.ndarray, is_replay: Sequence[bool] = ()) -> Examples:
-        return make_examples(windows, self.vocabulary, self.masked, is_replay).to(self.ranks.runtime.device)
+    def _examples(self, windows: np.ndarray) -> Examples:
+        return make_examples(windows, self.vocabulary, self.masked).to(self.ranks.runtime.device)
 
     def _bytes_in(self, labels: Tensor) -> int:
         return int(self.vocabulary.lengths[labels.cpu().numpy()].sum())
@@ -161,8 +155,7 @@ class Trainer:
     def _backward(self, numbers: range) -> tuple[float, int, int]:
         """A rank with no window of its own reads one anyway, at no weight, to stay in step with the others."""
         own = numbers[self.ranks.index :: self.ranks.count]
-        read = own or numbers[:1]
-        examples = self._examples(self.windows.training(read), [*map(self.windows.is_replay, read)])
+        examples = self._examples(self.windows.training(own or numbers[:1]))
         loss, nats = self.replicated(examples)
         self.ranks.accelerator.backward(loss * bool(own))
         return (float(nats), len(examples.labels), self._bytes_in(examples.labels)) if own else (0.0, 0, 0)

@@ -23,9 +23,6 @@ class Windows:
         """How many of the first `count` windows are retained text."""
         return int(count * self.replay_share)
 
-    def is_replay(self, number: int) -> bool:
-        return self.replayed(number + 1) > self.replayed(number)
-
     def training(self, numbers: range) -> np.ndarray:
         return np.stack([self._training_window(number) for number in numbers])
 
@@ -36,7 +33,7 @@ class Windows:
 
     def _training_window(self, number: int) -> np.ndarray:
         rng, replays = np.random.default_rng([self.seed, number]), self.replayed(number)
-        if self.is_replay(number):
+        if self.replayed(number + 1) > replays:
             return self._window_at(self.files.retain, replays)
         place = number - replays
         window = self._window_at(*self._language_of(place))

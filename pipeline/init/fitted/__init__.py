@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.checkpoint.rows import Rows
 from tokengraft.pipeline.init.fitted.evidence import gather_evidence
 from tokengraft.pipeline.init.fitted.head_rows import Head, HeadFitter
@@ -16,9 +17,7 @@ from tokengraft.pipeline.init.fitted.probe import Probe
 from tokengraft.pipeline.init.fitted.respelling import respelled
 from tokengraft.pipeline.init.fitted.signals import Side
 from tokengraft.pipeline.init.graft import Graft, Initialized
-from tokengraft.pipeline.progress import track
 
-_ROUNDS = 2
 _TIED_STRENGTHS = (0.0, 0.4, 0.8)
 
 
@@ -30,8 +29,9 @@ def initialize(graft: Graft) -> Initialized:
     graft = respelled(graft, shared_too=bool(free.all()))
     probe = Probe(graft)
     evidence = gather_evidence(graft, probe.windows, probe.length)
-    fitter = HeadFitter(Side(graft, evidence, "head"), free)
-    table = fit_table(Side(graft, evidence, "input"), probe, fitter)
+    nearby: dict[int, Links] = {}
+    fitter = HeadFitter(Side(graft, evidence, "head", nearby), free)
+    table = fit_table(Side(graft, evidence, "input", nearby), probe, fitter)
     head, losses = _best_head(fitter, table)
     report = {"held_out_tokens": evidence.windows.size, "input_weights": table.report, "head_weights": head.report}
     rows = Rows(table.rows, head.rows, head.bias)
@@ -58,8 +58,7 @@ def _best_head(fitter: HeadFitter, table: Table) -> tuple[Head, dict[str, float]
     plain = graft.mix(graft.links["pieces"])
     rows = plain.rows.map(lambda part: part.to(fitter.side.device))
     heads = {"pieces": Head(rows.head, rows.bias, plain.weights["head"], {})}
-    for name in track(["blend"], "fitting the head"):
-        heads[name] = fitter.fit(states, table.rows, _ROUNDS)
+    heads["blend"] = fitter.fit(states, table.rows)
     losses = {name: states.loss(head.rows, head.bias) for name, head in heads.items()}
     return heads["blend" if losses["blend"] < losses["pieces"] else "pieces"], losses
 
@@ -68,7 +67,7 @@ def _tied(table: Table, probe: Probe, fitter: HeadFitter) -> tuple[Rows, float]:
     """One matrix for both sides. Levels folded into it disturb the input too, so they go in only as far as helps."""
     graft, states, windows = fitter.side.graft, table.states, fitter.side.evidence.windows
     plain = graft.mix(graft.links["pieces"]).rows.map(lambda part: part.to(fitter.side.device))
-    levelled = fitter.fit_signals(states, {}, _ROUNDS, fixed=table.rows)
+    levelled = fitter.fit_signals(states, {}, fixed=table.rows)
     change = levelled.rows - table.rows
     if fitter.free.all():
         change -= fitter.rates @ change  # a level that all tokens share changes no probability

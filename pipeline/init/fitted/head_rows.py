@@ -1,5 +1,6 @@
 """The head: a blend of signals and a level for each token, with weights fitted to the held-out states."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ from tokengraft.pipeline.init.fitted.choice import draw_choices, fit_weights
 from tokengraft.pipeline.init.fitted.probe import States
 from tokengraft.pipeline.init.fitted.signals import Side, Signal
 from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.progress import track
 
 _GROUPS = ("shared", "new", "shared, per log frequency", "new, per log frequency", "retained")
 # Where the fit starts, and stays if there is too little text: the weight for shared tokens, and for new ones.
@@ -29,6 +31,7 @@ _STATES_PER_DIMENSION_FOR_BIGRAMS = 2
 # No token may be predicted this many times more often than it occurs.
 _LARGEST_EXCESS = 50
 _WIDEST_HINT = 15.0
+_ROUNDS = 2
 
 
 @dataclass(frozen=True)
@@ -70,16 +73,32 @@ class HeadFitter:
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=self.side.device)
 
-    def fit(self, states: States, table: Tensor | None, rounds: int) -> Head:
-        """Given the input rows `table`, with the signals that depend on them and on the states."""
-        signals = dict(self.signals)
-        if table is not None:
-            signals["input row"] = self.side.carried_over(table)
-            if len(states.labels) > _STATES_PER_DIMENSION_FOR_BIGRAMS * states.hidden.shape[1]:
-                signals |= bigram_signals(self.side.evidence, states)
-        return self.fit_signals(states, signals, rounds)
+    def judge(self, states: States) -> Callable[[States], float]:
+        """The loss under one rough head, calibrated to whatever states it is given. Nothing in it is random."""
+        signals = {name: signal.without_outliers(states.sketch) for name, signal in self.signals.items()}
+        free, own = self.free[:, None], self.side.own
+        head = _blend(torch.where(free, self.side.centre, own), signals, self.groups @ self._prior(list(signals)))
 
-    def fit_signals(self, states: States, signals: dict[str, Signal], rounds: int, fixed: Tensor | None = None) -> Head:
+        def loss(given: States) -> float:
+            level = calibrated_levels(given, head, self.rates.log(), self.rates, torch.ones_like(self.free))
+            # Halfway, since a few states overstate how far rare tokens are off.
+            return given.loss(*given.as_stored(head - self.side.centre, (level + self.rates.log()) / 2))
+
+        return loss
+
+    def _prior(self, names: list[str]) -> Tensor:
+        weights = self.rates.new_zeros(len(_GROUPS), len(names))
+        weights[:2] = self.rates.new_tensor([_PRIOR.get(name, (0.0, 0.0)) for name in names]).T
+        return weights
+
+    def fit(self, states: States, table: Tensor) -> Head:
+        """`table` is the input rows that gave the states."""
+        signals = self.signals | {"input row": self.side.carried_over(table)}
+        if len(states.labels) > _STATES_PER_DIMENSION_FOR_BIGRAMS * states.hidden.shape[1]:
+            signals |= bigram_signals(self.side.evidence, states)
+        return self.fit_signals(states, signals)
+
+    def fit_signals(self, states: States, signals: dict[str, Signal], fixed: Tensor | None = None) -> Head:
         """With `fixed` rows and no signals, only the levels are fitted."""
         own, generator = self.side.own, torch.Generator().manual_seed(self.side.graft.workflow.seed)
         signals = {name: signal.without_outliers(states.sketch) for name, signal in signals.items()}
@@ -89,12 +108,11 @@ class HeadFitter:
         base = torch.where(self.free[:, None], self.side.centre, own) if fixed is None else fixed
         base_level = torch.where(self.free, typical, own_level)
         names = [*signals, "calibrated", "frequency", "first piece's level", "inherited share", "variance", "constant"]
-        weights = own.new_zeros(len(_GROUPS), len(names))
-        weights[:2] = own.new_tensor([_PRIOR.get(name, (0.0, 0.0)) for name in names]).T
+        weights = self._prior(names)
         head = _blend(base, signals, self.groups @ weights)
         level = torch.where(self.free, typical + self.rates.log(), own_level)
         covariance = torch.cov(states.centred.T, correction=0)
-        for number in range(rounds):
+        for number in track(range(_ROUNDS), "fitting the head"):
             calibrated = calibrated_levels(states, head, level, self.rates, self.free)
             choices = draw_choices(states, head, level if number else calibrated, generator)
             offsets = head - self.side.centre
@@ -108,9 +126,8 @@ class HeadFitter:
             weights = fit_weights(grouped, choices.offsets + known, weights.flatten()).view_as(weights)
             by_token = self.groups @ weights
             head, level = _blend(base, signals, by_token), base_level + (by_token[:, len(signals) :] * levels).sum(1)
-        if rounds > 1:
-            ceiling = calibrated_levels(states, head, level, _LARGEST_EXCESS * self.rates, self.free, steps=1)
-            level = torch.minimum(level, ceiling)
+        ceiling = calibrated_levels(states, head, level, _LARGEST_EXCESS * self.rates, self.free, steps=1)
+        level = torch.minimum(level, ceiling)
         return self._finish(states, head, level, signals, weights, names)
 
     def _tamed(self, hint: Tensor) -> Tensor:

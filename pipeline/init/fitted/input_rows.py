@@ -21,6 +21,7 @@ _BLENDS: list[Blend] = [
 ]
 # Each heat reads this share of the held-out windows, and keeps this many blends.
 _HEATS = ((1 / 12, 2), (1 / 4, 1))
+_ENOUGH_NEW_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,10 @@ def fit_table(side: Side, probe: Probe, fitter: HeadFitter) -> Table:
     others = side.donor() | side.linked()
     signals |= others
     copied, windows = torch.from_numpy(side.graft.copied).to(side.device), side.evidence.windows
+    # The race is run on the first windows, so those should be the ones that tell blends apart.
+    windows = windows[np.argsort(-_distinct_new_tokens(windows, side.graft.copied), kind="stable")]
     blends = [{name: 1.0} for name in signals] + _BLENDS
-    blends += [{"pieces": 0.5, "contexts": weight, name: 0.7} for name in others for weight in (0.0, 0.6)]
+    blends += [{"pieces": pieces, "contexts": 0.3, name: 1.1 - pieces} for name in others for pieces in (0.3, 0.6)]
 
     def rows(blend: Blend) -> Tensor:
         blended = side.centre + sum(weight * signals[name]() for name, weight in blend.items())
@@ -50,7 +53,7 @@ def fit_table(side: Side, probe: Probe, fitter: HeadFitter) -> Table:
 
     racing = list(range(1 if copied.all() else len(blends)))
     states: dict[int, States] = {}
-    read, losses = 0, {}
+    read, losses, judge = 0, {}, None
 
     def read_on(i: int, end: int, activity: str) -> None:
         if end > read:
@@ -62,8 +65,8 @@ def fit_table(side: Side, probe: Probe, fitter: HeadFitter) -> Table:
             end = max(1, round(share * len(windows)))
             for i in racing:
                 read_on(i, end, "trying input rows")
-                head = fitter.fit(states[i], None, rounds=1)
-                losses[i] = states[i].loss(head.rows, head.bias)
+                judge = judge or fitter.judge(states[i])
+                losses[i] = judge(states[i])
             racing, read = sorted(racing, key=losses.__getitem__)[:kept], end
     best = racing[0]
     read_on(best, len(windows), "reading held-out text")
@@ -74,3 +77,9 @@ def fit_table(side: Side, probe: Probe, fitter: HeadFitter) -> Table:
     ]
     matrix = sum(links.with_values(links.values * scale[links.targets]).matrix() for scale, links in mixed if links)
     return Table(rows(blends[best]), states[best], Links.from_matrix(matrix), blends[best])
+
+
+def _distinct_new_tokens(windows: np.ndarray, copied: np.ndarray) -> np.ndarray:
+    """In each window, up to as many as are enough; beyond that the windows keep their random order."""
+    ordered = np.sort(windows, 1)
+    return ((np.diff(ordered, prepend=-1) != 0) & ~copied[ordered]).sum(1).clip(max=_ENOUGH_NEW_TOKENS)

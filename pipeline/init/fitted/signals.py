@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from tokengraft.pipeline.align.links import Links
+from tokengraft.pipeline.init.fitted.donor import local_weights
 from tokengraft.pipeline.init.fitted.evidence import Evidence
-from tokengraft.pipeline.init.graft import Graft
+from tokengraft.pipeline.init.graft import Graft, weighted_rows
 
 _FEWEST_OCCURRENCES = 6
 _ENOUGH_OCCURRENCES = 200
@@ -53,7 +54,11 @@ class Signal:
 class Side:
     """The signals for the input rows, or for the head's."""
 
-    def __init__(self, graft: Graft, evidence: Evidence, name: Literal["input", "head"]) -> None:
+    def __init__(
+        self, graft: Graft, evidence: Evidence, name: Literal["input", "head"], nearby: dict[int, Links]
+    ) -> None:
+        """`nearby` lets the two sides share one search, where the donor is tied."""
+        self.nearby = nearby
         self.graft, self.evidence, self.name, self.device = graft, evidence, name, graft.runtime.device
         self.pieces = graft.links["pieces"]
         self.anchors = graft.anchors & ~graft.under_trained[graft.shared]
@@ -82,12 +87,24 @@ class Side:
         return self.regression(lambda: vectors.to(self.device), trust, ridge=1.0)
 
     def donor(self) -> dict[str, Signal]:
-        """The donor's rows, carried into the source's space by the map that best does so for shared tokens."""
-        if self.graft.donor is None:
+        """The donor's rows through the linear map that best suits shared tokens, and that map's errors nearby."""
+        if self.graft.donor is None or self.anchors.sum() < 2 or self.graft.copied.all():
             return {}
-        rows = getattr(self.graft.donor, self.name)
-        scale = float(rows[:_MOST_ANCHORS].float().std(0).norm()) or 1.0
-        return {"donor": self.regression(lambda: rows.to(self.device, torch.float32) / scale, self.anchors, 1.0)}
+        stored = getattr(self.graft.donor, self.name)
+        scale = float(stored[:_MOST_ANCHORS].float().std(0).norm()) or 1.0
+
+        def rows() -> Tensor:
+            return stored.to(self.device, torch.float32) / scale
+
+        mapped = self.regression(rows, self.anchors, ridge=1.0)
+        if id(stored) not in self.nearby:
+            self.nearby[id(stored)] = local_weights(rows(), ~self.graft.copied, self.anchors)
+        weights = self.nearby[id(stored)]
+
+        def errors_nearby() -> Tensor:
+            return weighted_rows(weights, (self.own - self.centre - mapped()).cpu()).to(self.device)
+
+        return {"donor": Signal(lambda: mapped() + errors_nearby())}
 
     def linked(self) -> dict[str, Signal]:
         """The signals that init.signals asks for. A token with no link falls back on its pieces."""
