@@ -17,10 +17,11 @@ RATES = {"input.map": 10.0, "input.residual": 20.0, "head.map": 0.35, "head.resi
 # Adam's epsilon, in units of one label's gradient. Undamped, Adam would push the row of a token that never came up
 # as hard as any other, and the model would forget its rare words.
 DAMPING = {"head.residual": 0.5, "level": 0.5}
+SHARED_INPUT_SHARE = 0.15
 
 
 class Change(nn.Module):
-    """features @ map + residual, in the rows that `mask` allows. It is never built whole during training."""
+    """features @ map + residual, each row scaled by its `mask`. It is never built whole during training."""
 
     features: Tensor
     mask: Tensor
@@ -50,7 +51,8 @@ class RowChanges(nn.Module):
         """`hidden` is a sample of the model's states, and `features` are the input's and the head's."""
         super().__init__()
         self.tied, self.has_bias, self.spread = start.tied, start.bias is not None, float(start.input.std(0).mean())
-        self.input = Change(features[0], mask, start.input.shape[1])
+        # A shared token's input row is right already, and noise in it costs a model what it knows.
+        self.input = Change(features[0], mask * torch.where(features[0].any(1), 1.0, SHARED_INPUT_SHARE), start.input.shape[1])
         self.head = Change(features[1], mask, start.head.shape[1])
         self.level = nn.Parameter(torch.zeros(len(start)))
         mean = hidden.mean(0)
