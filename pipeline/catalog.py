@@ -39,7 +39,15 @@ SIGNALS = {
 METHODS = {
     "fitted": Entry(
         uses=("corpus", "retain", "donor"),
-        settings=("init.untie", "init.signals", "corpus.retain_share", "align.sample_mb", "precision", "seed"),
+        settings=(
+            "init.untie",
+            "init.signals",
+            "tokenizer.keep_size",
+            "corpus.retain_share",
+            "align.sample_mb",
+            "precision",
+            "seed",
+        ),
     ),
     "random": Entry(settings=("seed",)),
     "mean": Entry(),

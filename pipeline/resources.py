@@ -138,7 +138,7 @@ class _Sizes:
         recomputes = settings.gradient_checkpointing
         linears = [module for module in self.model.base_model.modules() if isinstance(module, torch.nn.Linear)]
         adapters = settings.lora_rank * sum(module.in_features + module.out_features for module in linears)
-        trained = {"auto": adapters, "frozen": 0, "lora": adapters, "full": self.body}[settings.body]
+        trained = {"frozen": 0, "lora": adapters, "full": self.body}[settings.body]
         body = trained * _BYTES_PER_TRAINED_WEIGHT + (0 if settings.body == "full" else self.body * self.width)
         rows = self.target * _BYTES_PER_TRAINED_ROW_VALUE
         layers = getattr(config, "num_hidden_layers", 1)

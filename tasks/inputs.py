@@ -9,7 +9,7 @@ from typing import Literal
 from tokengraft.pipeline.catalog import METHODS, needs_of
 from tokengraft.pipeline.config.corpus import HubDataset
 from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.pipeline.corpus.paths import expand, sources_of
+from tokengraft.pipeline.corpus.paths import expand, kind_of, sources_of
 from tokengraft.pipeline.corpus.ready_made import UA_GEC, ua_gec_version
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.hardware import choose_precision, has_bf16_gpu
@@ -153,7 +153,7 @@ class _Reader:
 
     def _paths(self, pattern: str, key: str) -> list[str]:
         # The endings say how a file is read; the rest of its name changes nothing.
-        return ["".join(path.suffixes[-2:]).lower() + self._hash(path) for path in expand(pattern, key)]
+        return [kind_of(path) + path.suffix.lower() + self._hash(path) for path in expand(pattern, key)]
 
     def _dataset(self, dataset: HubDataset, key: str) -> list[str]:
         name = dataset.dataset

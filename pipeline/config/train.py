@@ -18,7 +18,7 @@ class TrainSettings(Section):
     decay: Literal["linear", "cosine", "constant"] = "linear"
     clip: Positive | None = 1.0
     rows: Literal["auto", "all", "new"] = "auto"
-    body: Literal["auto", "frozen", "lora", "full"] = "auto"
+    body: Literal["frozen", "lora", "full"] = "frozen"
     body_start: Annotated[float, Field(ge=0, lt=1)] = 0.5
     body_learning_rate: Positive | None = None
     lora_rank: Count = 16
@@ -37,6 +37,3 @@ class TrainSettings(Section):
     def rows_for(self, mode: str) -> str:
         """`extend` promises the old rows as they were."""
         return self.rows if self.rows != "auto" else "new" if mode == "extend" else "all"
-
-    def body_for(self, mode: str) -> str:
-        return self.body if self.body != "auto" else "frozen"

@@ -27,6 +27,11 @@ class Workflow(Section):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
+    @property
+    def unties(self) -> bool:
+        """Whether `fitted` gives a tied model a head of its own, which `keep_size` rules out."""
+        return self.init.untie and not self.tokenizer.keep_size
+
     def select(self, *keys: str) -> dict[str, Any]:
         """The values at these dotted keys; a section's key stands for every key inside it."""
         return {

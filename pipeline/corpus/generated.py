@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 
 import numpy as np
 import torch
@@ -31,7 +32,16 @@ def generate_documents(
     sampler, chat = _Sampler(model, vocabulary, seed), ChatEncoder(vocabulary)
     conversations = _converse(sampler, chat, math.ceil(tokens / 2 / length), length) if chat.has_template else []
     starts = [np.array([vocabulary.start])] * (math.ceil(tokens / length) - len(conversations))
-    return [*conversations, *filter(None, sampler.continuations(starts, length, 1.0, until_marker=False))]
+    return [
+        *conversations,
+        *filter(None, map(_whole_sentences, sampler.continuations(starts, length, 1.0, until_marker=False))),
+    ]
+
+
+def _whole_sentences(text: str) -> str:
+    """A sample is cut off at its length. Replayed like that, it would teach the model to stop in mid-sentence."""
+    whole = re.match(r".*[.!?。\n]", text, re.DOTALL)
+    return whole[0].strip() if whole else text
 
 
 def _converse(sampler: "_Sampler", chat: ChatEncoder, count: int, length: int) -> list[Conversation]:

@@ -14,7 +14,7 @@ from tokengraft.pipeline.progress import track
 _ECHO_BYTES = 300
 _RECALL_BYTES = 400
 _NAME_LETTERS = 9
-_LONG_TEXTS = 4
+_LONG_TEXTS = 2
 
 
 def _line(passage: str) -> str:

@@ -56,5 +56,12 @@ def speed(reader: Reader, passages: Sequence[str], bytes_per_token: float) -> Js
     return {
         "prefill_bytes_per_second": round(prefill * bytes_per_token),
         "generation_bytes_per_second": round(writing * bytes_per_token, 1),
-        "device": str(reader.model.device),
+        "device": _hardware(reader.model.device),
     }
+
+
+def _hardware(device: torch.device) -> str:
+    """Scores are cached, so two speeds compare only if this is the same for both."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"cpu, {torch.get_num_threads()} threads" if device.type == "cpu" else device.type

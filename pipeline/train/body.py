@@ -19,15 +19,15 @@ def blocks_of(model: PreTrainedModel) -> nn.ModuleList:
     return max(lists, key=lambda blocks: sum(part.numel() for part in blocks.parameters()))
 
 
-def prepare_body(model: PreTrainedModel, settings: TrainSettings, kind: str) -> None:
+def prepare_body(model: PreTrainedModel, settings: TrainSettings) -> None:
     """Marks the weights to train as requiring gradients, and keeps those in fp32."""
     if settings.gradient_checkpointing:
         # Not transformers' own switch, which works only in training mode and so would bring dropout with it.
         for block in blocks_of(model):
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-    if kind == "lora":
+    if settings.body == "lora":
         _add_lora(model, settings.lora_rank)
-    elif kind == "full":
+    elif settings.body == "full":
         ends = (model.get_input_embeddings(), model.get_output_embeddings())
         for part in set(model.parameters()) - {part for end in ends for part in end.parameters()}:
             part.requires_grad_()

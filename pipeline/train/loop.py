@@ -47,7 +47,7 @@ def train(course: Course) -> Json:
         "steps": history.step,
         "tokens": schedule.windows * schedule.length,
         "replayed_tokens": trainer.windows.replayed(schedule.windows) * schedule.length,
-        "body": trainer.body_kind,
+        "body": trainer.settings.body,
         "processes": ranks.count,
         "kept_step": best["step"],
         "validation": history.validation,
@@ -95,7 +95,7 @@ def _note_validation(loss: Loss, trainer: Trainer, checkpoints: Checkpoints, his
 def _write(course: Course, trainer: Trainer, history: History) -> None:
     is_first = trainer.ranks.is_first
     if course.keep_model:
-        changed = changed_weights(trainer.model, trainer.body_kind, keep=is_first)
+        changed = changed_weights(trainer.model, trainer.settings.body, keep=is_first)
         if is_first:
             write_trained(trainer.folder, trainer.student.changes.folded(trainer.start), course.out, changed)
     if is_first:

@@ -13,7 +13,7 @@ from tokengraft.pipeline.json_files import Json
 from tokengraft.pipeline.statistics.states import constant_direction, covariance_power
 
 # Multiples of train.learning_rate. The input's are also scaled by the spread of its rows.
-RATES = {"input.map": 10.0, "input.residual": 20.0, "head.map": 0.35, "head.residual": 1.0, "level": 10.0}
+RATES = {"input.map": 4.0, "input.residual": 20.0, "head.map": 0.35, "head.residual": 1.0, "level": 10.0}
 # Adam's epsilon, in units of one label's gradient. Undamped, Adam would push the row of a token that never came up
 # as hard as any other, and the model would forget its rare words.
 DAMPING = {"head.residual": 0.5, "level": 0.5}
@@ -52,7 +52,9 @@ class RowChanges(nn.Module):
         super().__init__()
         self.tied, self.has_bias, self.spread = start.tied, start.bias is not None, float(start.input.std(0).mean())
         # A shared token's input row is right already, and noise in it costs a model what it knows.
-        self.input = Change(features[0], mask * torch.where(features[0].any(1), 1.0, SHARED_INPUT_SHARE), start.input.shape[1])
+        self.input = Change(
+            features[0], mask * torch.where(features[0].any(1), 1.0, SHARED_INPUT_SHARE), start.input.shape[1]
+        )
         self.head = Change(features[1], mask, start.head.shape[1])
         self.level = nn.Parameter(torch.zeros(len(start)))
         mean = hidden.mean(0)

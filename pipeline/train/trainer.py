@@ -51,12 +51,11 @@ class Trainer:
         if course.earlier:
             check_same_vocabulary(self.vocabulary, load_vocabulary(course.earlier), "train.from")
         set_seed(workflow.seed)
-        self.body_kind = self.settings.body_for(workflow.tokenizer.mode)
         # A model that is to be sharded waits on the CPU, since it may not fit one device.
         waiting = Runtime(torch.device("cpu"), runtime.dtype) if ranks.shards else runtime
         self.model = load_model(self.folder, waiting, spread=False)
         self.masked = is_masked(self.model)
-        body.prepare_body(self.model, self.settings, self.body_kind)
+        body.prepare_body(self.model, self.settings)
         if ranks.shards:
             ranks.shard(self.model)
         self.model.to(runtime.device)
@@ -104,7 +103,7 @@ class Trainer:
         self.start_loss = self._loss_at_start(hidden, torch.cat([examples.labels for examples in batches]))
 
         groups = changes.parameter_groups(settings.learning_rate)
-        peak = settings.body_learning_rate or body.RATES.get(self.body_kind)
+        peak = settings.body_learning_rate or body.RATES.get(settings.body)
         for kind in dict.fromkeys(
             map(type, self.body_parameters)
         ):  # sharded weights cannot share a group with whole ones

@@ -23,10 +23,13 @@ _TIED_STRENGTHS = (0.0, 0.4, 0.8)
 
 @torch.no_grad()
 def initialize(graft: Graft) -> Initialized:
-    free = _free_tokens(graft)
+    keeps_rows = _keeps_shared_rows(graft)
+    # A chat model's markers are too rare in any sample to be fitted, and its answers end only while they work.
+    is_marker = graft.target.special & bool(graft.target.options.get("chat_template"))
+    free = ~(graft.copied & (keeps_rows | is_marker))
     if not free.any():
         return graft.mix(graft.links["pieces"])
-    graft = respelled(graft, shared_too=bool(free.all()))
+    graft = respelled(graft, shared_too=not keeps_rows)
     probe = Probe(graft)
     evidence = gather_evidence(graft, probe.windows, probe.length)
     nearby: dict[int, Links] = {}
@@ -35,21 +38,20 @@ def initialize(graft: Graft) -> Initialized:
     head, losses = _best_head(fitter, table)
     report = {"held_out_tokens": evidence.windows.size, "input_weights": table.report, "head_weights": head.report}
     rows = Rows(table.rows, head.rows, head.bias)
-    if graft.stored_rows.tied and not graft.workflow.init.untie:
+    if graft.stored_rows.tied and not graft.workflow.unties:
         rows, losses["tied"] = _tied(table, probe, fitter)
     weights = {"input": table.links, "head": table.links if rows.tied else head.links}
     report["held_out_nats_per_token"] = {name: round(loss, 3) for name, loss in losses.items()}
     return Initialized(rows.map(torch.Tensor.cpu), weights, report)
 
 
-def _free_tokens(graft: Graft) -> np.ndarray:
-    """Whose head rows may change. A shared token's must, where it stands in for tokens that are gone.
+def _keeps_shared_rows(graft: Graft) -> bool:
+    """A shared token's head row must change where it stands in for tokens that are gone.
 
     `extend` and `prune` promise the old rows as they were, and so does a vocabulary that drops nothing.
     """
     drops_nothing = np.isin(np.flatnonzero(graft.source.lengths), graft.shared).all()
-    keeps_rows = drops_nothing or graft.workflow.tokenizer.mode in ("extend", "prune")
-    return ~graft.copied if keeps_rows else np.ones(len(graft.target), bool)
+    return bool(drops_nothing) or graft.workflow.tokenizer.mode in ("extend", "prune")
 
 
 def _best_head(fitter: HeadFitter, table: Table) -> tuple[Head, dict[str, float]]:

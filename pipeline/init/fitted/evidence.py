@@ -11,6 +11,7 @@ from tokengraft.pipeline.init.graft import Graft
 from tokengraft.pipeline.statistics.boundaries import shared_ends
 from tokengraft.pipeline.statistics.pairs import context_vectors, count_following, count_pairs
 from tokengraft.pipeline.train.examples import with_repeated_span
+from tokengraft.pipeline.vocab.chat import ChatEncoder
 
 _ALIGNED_TOKENS = 600_000
 _MOST_HELD_OUT = 0.2
@@ -52,7 +53,7 @@ def gather_evidence(graft: Graft, windows: int, length: int) -> Evidence:
 
     rng = np.random.default_rng(graft.workflow.seed)
     cut = [
-        _cut(target.stream(part), n, length)
+        _cut(_as_read(graft, part), n, length)
         for part, n in ((held, windows - retained_windows), (retain_held, retained_windows))
     ]
     probe = rng.permutation(np.concatenate(cut))
@@ -74,6 +75,14 @@ def _hold_out(train: Sequence[str], validation: Sequence[str], tokens: int) -> t
     ends = np.cumsum([len(text) for text in train])
     moved = int(np.searchsorted(ends, min(lacking, _MOST_HELD_OUT * ends[-1]))) if len(train) else 0
     return train[moved:], [*validation, *train[:moved]]
+
+
+def _as_read(graft: Graft, texts: Sequence[str]) -> np.ndarray:
+    """With conversations in their chat template, so that the fit sees its markers in use."""
+    chat, conversations = ChatEncoder(graft.target), graft.texts.conversations
+    pairs = zip(texts, graft.target.encode(texts), strict=True)
+    documents = [chat.encode(conversations[text]) if text in conversations else ids for text, ids in pairs]
+    return _joined(documents, graft.target.end)[1:]
 
 
 def _joined(documents: list[np.ndarray], end: int) -> np.ndarray:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tokengraft.pipeline.checkpoint.logits import LogitRule
 from tokengraft.pipeline.checkpoint.models import context_limit, final_hidden, is_masked
-from tokengraft.pipeline.checkpoint.rows import Rows, install_rows
+from tokengraft.pipeline.checkpoint.positions import move_pad
 from tokengraft.pipeline.init.graft import Graft
 from tokengraft.pipeline.progress import track
 from tokengraft.pipeline.statistics.states import constant_direction
@@ -76,6 +76,7 @@ class States:
 class Probe:
     def __init__(self, graft: Graft) -> None:
         self.model, self.target, self.device = graft.load_model(), graft.target, graft.runtime.device
+        move_pad(self.model, graft.target.roles.get("pad"))
         self.masked, self.rule = is_masked(self.model), LogitRule.of(self.model)
         self.has_bias = graft.stored_rows.bias is not None
         self.length = min(_LENGTH, context_limit(self.model) - 2)
@@ -84,7 +85,9 @@ class Probe:
         self.windows = tokens * (3 if self.masked else 1) // self.length
 
     def states(self, table: Tensor, windows: np.ndarray, activity: str) -> States:
-        install_rows(self.model, Rows(table, table, torch.zeros(len(table)) if self.has_bias else None))
+        embedding = self.model.get_input_embeddings()
+        embedding.weight = torch.nn.Parameter(table.to(embedding.weight), requires_grad=False)
+        embedding.padding_idx = None
         hidden, labels, previous = [], [], []
         for first in track(range(0, len(windows), _WINDOWS_PER_BATCH), activity):
             examples = make_examples(windows[first : first + _WINDOWS_PER_BATCH], self.target, self.masked)

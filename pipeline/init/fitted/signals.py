@@ -61,7 +61,7 @@ class Side:
         self.nearby = nearby
         self.graft, self.evidence, self.name, self.device = graft, evidence, name, graft.runtime.device
         self.pieces = graft.links["pieces"]
-        self.anchors = graft.anchors & ~graft.under_trained[graft.shared]
+        self.anchors = graft.anchors
         self.common = self.anchors & (evidence.counts >= _FEWEST_OCCURRENCES)
         self.own = self._mixed(self.pieces_weighted(first=1))[0]
         """A shared token's own row, and a new token's first piece's."""
