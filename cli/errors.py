@@ -26,7 +26,7 @@ def with_exit_statuses(command: Callable[..., None]) -> Callable[..., None]:
                 raise
             message, status = explain(error), _status_of(error)
             if status == INTERRUPTED:
-                message = "Interrupted. Finished stages are kept, and `tokengraft rerun` goes on from them."
+                message = "Interrupted. Finished stages are kept, and the same command goes on from them."
             warn(message if status == INTERRUPTED else f"Error: {message}")
             if arguments.get("as_json"):
                 print_json({"error": message})

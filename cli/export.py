@@ -9,7 +9,7 @@ import typer
 
 from tokengraft.cli.options import OUTPUTS, AsJson, Outputs, RunName
 from tokengraft.cli.summary import short
-from tokengraft.cli.terminal import print_json, say
+from tokengraft.cli.terminal import print_json, say, warn
 from tokengraft.tasks.exporting import export_run
 from tokengraft.tasks.runs import Run
 from tokengraft.tasks.store import Store
@@ -28,4 +28,6 @@ def export(
     """Write a run's model to a self-contained folder, with a model card."""
     with redirect_stdout(sys.stderr):
         result = export_run(Run(Store(outputs), name), folder, format_name, sibling)
+    if result["training_is_unfinished"]:
+        warn(f"Note: {name} has not been trained yet, so this is its initialized model.")
     print_json(result) if as_json else say(f"Wrote {short(result['folder'])}.")

@@ -1,6 +1,7 @@
 """The `tokengraft` command."""
 
 import os
+import signal
 import sys
 from importlib import metadata
 from typing import Annotated
@@ -52,6 +53,7 @@ def _options(
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="tokengraft")
     except BrokenPipeError:  # as in `| head`

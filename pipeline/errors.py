@@ -5,6 +5,10 @@ class InputError(ValueError):
     """Bad input. The message is one sentence that names the cause and the mend."""
 
 
+class Unavailable(InputError):
+    """The Hub failed. The same input may work later."""
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside a sentence."""
     lines = str(error).strip().splitlines()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from tokengraft.pipeline.checkpoint.kinds import config_problem, model_kind
-from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.errors import InputError, Unavailable
 from tokengraft.pipeline.hub_faults import hub_fault, without_secrets
 from tokengraft.pipeline.json_files import read_json
 
@@ -113,12 +113,19 @@ def pin_dataset(name: str) -> Pin:
     from huggingface_hub import HfApi
 
     repository, _, revision = name.partition("@")
+    # Kept where the client keeps revisions, so that a corpus built earlier is found again offline.
+    known = _repository_cache(repository, "datasets") / "refs" / (revision or "main").replace("/", "--")
     try:
         info = HfApi().dataset_info(repository, revision=revision or None, timeout=_TIMEOUT_SECONDS)
     except Exception as error:
+        if known.is_file():
+            return Pin(repository, known.read_text())
         raise InputError(
             f"The dataset {without_secrets(name)} cannot be read: {hub_fault(error)}, or give local text with --corpus."
         ) from None
+    with suppress(OSError):
+        known.parent.mkdir(parents=True, exist_ok=True)
+        known.write_text(str(info.sha))
     return Pin(repository, info.sha)
 
 
@@ -156,7 +163,7 @@ def _list_again(repository: str, revision: str, needs_weights: bool) -> list[str
     try:
         return _ours(_ask_hub(repository, revision)[1])
     except Exception as error:
-        raise InputError(f"{repository} is not in the cache, and {hub_fault(error)}.") from None
+        raise Unavailable(f"{repository} is not in the cache, and {hub_fault(error)}.") from None
 
 
 def _download(repository: str, revision: str, names: list[str]) -> Path:
@@ -166,7 +173,7 @@ def _download(repository: str, revision: str, names: list[str]) -> Path:
         try:
             hf_hub_download(repository, name, revision=revision)
         except Exception as error:
-            raise InputError(f"{name} of {repository} could not be downloaded: {hub_fault(error)}.") from None
+            raise Unavailable(f"{name} of {repository} could not be downloaded: {hub_fault(error)}.") from None
 
     folder = _repository_cache(repository) / "snapshots" / revision
     pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
@@ -177,10 +184,10 @@ def _download(repository: str, revision: str, names: list[str]) -> Path:
     return folder
 
 
-def _repository_cache(repository: str) -> Path:
+def _repository_cache(repository: str, kind: str = "models") -> Path:
     from huggingface_hub import constants
 
-    return Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
+    return Path(constants.HF_HUB_CACHE) / f"{kind}--{repository.replace('/', '--')}"
 
 
 def _cached_snapshot(repository: str, revision: str | None) -> Path | None:

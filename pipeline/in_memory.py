@@ -51,7 +51,11 @@ def transplant(
         donor: a model that was trained with the target tokenizer.
         settings: dotted workflow keys, such as `{"init.untie": False}`.
     """
-    given = {"model": "in-memory", "device": str(model.device), "init.method": method}
+    given = {
+        "model": "in-memory",
+        "device": str(model.device) if model.device.type == "cuda" else model.device.type,
+        "init.method": method,
+    }
     workflow = build_workflow({}, given | (settings or {}))
     if method not in METHODS:
         raise InputError("Method auto trains and caches its candidates; use tokengraft.tasks.run for it.")

@@ -19,10 +19,14 @@ from tokengraft.pipeline.json_files import Json
 
 _GB = 1e9
 _LIBRARIES = 0.6 * _GB
-# Weights, gradients, Adam's two moments and the optimizer's temporaries, in fp32.
-_BYTES_PER_TRAINED_ROW_VALUE = 24
+# For each token and dimension, in fp32: two residuals with their gradients and Adam's moments, the maps' features,
+# and the head with its gradient.
+_BYTES_PER_TRAINED_ROW_VALUE = 66
+# The starting rows, the features as they are made, the best weights and a checkpoint.
+_HOST_BYTES_PER_TRAINED_ROW_VALUE = 64
+_FITTED_MATRICES = 10
 _BYTES_PER_TRAINED_WEIGHT = 16
-_BYTES_PER_CHECKPOINTED_WEIGHT = 12
+_BYTES_PER_CHECKPOINTED_WEIGHT = 16
 # What a layer keeps for its backward pass, in hidden states per token.
 _STATES_PER_LAYER = 17
 # The estimate is rough, so only what exceeds the memory by this factor is refused.
@@ -109,8 +113,9 @@ class _Sizes:
         self.source = table.numel() * (1 if head is table else 2)
         self.body = self.parameters - self.source
         self.runs_model = workflow.init.method in _RUNS_THE_MODEL
-        stays_tied = head is table and not (self.runs_model and workflow.init.untie)
-        self.target = target_rows * table.shape[1] * (1 if stays_tied else 2)
+        stays_tied = head is table and not (self.runs_model and workflow.unties)
+        self.matrix = target_rows * table.shape[1]
+        self.target = self.matrix * (1 if stays_tied else 2)
         self.stored_width = table.dtype.itemsize
         precision = choose_precision(workflow.device) if workflow.precision == "auto" else workflow.precision
         self.width = 2 if precision == "bf16" else 4
@@ -122,7 +127,7 @@ class _Sizes:
             host += (self.source + self.target) * 4
         if not self.runs_model:
             return Need(host, 0, self.folder_bytes, "lower tokenizer.vocab_size, or set init.method to retok")
-        model = self.parameters * self.width + self.target * 4
+        model = self.parameters * self.width + _FITTED_MATRICES * self.matrix * 4
         return Need(host, model, self.folder_bytes, self._mend(self.width, "set init.method to retok"))
 
     def score(self) -> Need:
@@ -140,7 +145,7 @@ class _Sizes:
         adapters = settings.lora_rank * sum(module.in_features + module.out_features for module in linears)
         trained = {"frozen": 0, "lora": adapters, "full": self.body}[settings.body]
         body = trained * _BYTES_PER_TRAINED_WEIGHT + (0 if settings.body == "full" else self.body * self.width)
-        rows = self.target * _BYTES_PER_TRAINED_ROW_VALUE
+        rows = self.matrix * _BYTES_PER_TRAINED_ROW_VALUE
         layers = getattr(config, "num_hidden_layers", 1)
         states = layers + _STATES_PER_LAYER if recomputes else layers * _STATES_PER_LAYER
         activations = settings.batch_size * settings.sequence_length * config.hidden_size * states * self.width
@@ -154,7 +159,9 @@ class _Sizes:
             mend = "set train.body to lora"
         else:
             mend = self._mend(self.width, "set train.strategy to fsdp with more train.processes, or train.tokens to 0")
-        return Need(self.target * 4, (body + rows) / shares + activations, disk, mend, processes)
+        return Need(
+            self.matrix * _HOST_BYTES_PER_TRAINED_ROW_VALUE, body / shares + rows + activations, disk, mend, processes
+        )
 
     @staticmethod
     def _mend(width: int, otherwise: str) -> str:

@@ -1,7 +1,7 @@
 """Running, rerunning and asking after runs and sweeps."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +39,7 @@ def run(
     workers: int = 1,
     scheduler: str | None = None,
 ) -> Json:
-    """Run what is not cached, and return what `tokengraft run --json` prints.
+    """Run what is not cached, and describe the run as `tokengraft run --json` does. No report page is written.
 
     Args:
         workflow: a workflow file, a recipe's name, or a mapping with a file's content.
@@ -73,7 +73,11 @@ def status(store: Store, name: str) -> Json:
     cells, described = stored_cells(store, name), {}
     for cell, workflow in cells.items():
         try:
-            described[cell] = describe_run(Run(store, cell, workflow))
+            described[cell] = describe_run(stored := Run(store, cell, workflow))
+            # Another run may have built what this one lacked. Then only its links are missing.
+            if workflow is None and described[cell]["stages"]["train"]["state"] == "done" and not stored.is_saved():
+                with suppress(OSError):
+                    stored.save()
         except InputError as error:
             if name in cells:
                 raise
@@ -81,7 +85,7 @@ def status(store: Store, name: str) -> Json:
     return described[name] if name in cells else describe_sweep(name, described)
 
 
-def check(run: Run, commission: Commission) -> None:
+def _check(run: Run, commission: Commission) -> None:
     if not run.plan.is_complete(commission.until) and (estimate := preflight(run.plan, commission.until)):
         commission.observer.estimate(run.name, estimate)
 
@@ -103,7 +107,7 @@ def _proceed(
         try:
             runs.append(Run(store, cell, workflow))
             runs[-1].force(force, commission.invocation)
-            check(runs[-1], commission)
+            _check(runs[-1], commission)
         except InputError as error:
             runs = [run for run in runs if run.name != cell]
             refused[cell] = describe_refusal(cell, explain(error))
@@ -135,7 +139,7 @@ def _carry_out(runs: list[Run], commission: Commission) -> None:
         for run in runs:
             if run in unfinished or not run.is_saved() or run.has_leftovers():
                 active.enter_context(run.activate())
-        if unfinished:
+        if unfinished := [run for run in runs if not run.plan.is_complete(commission.until)]:
             from tokengraft.tasks.scheduling import carry_out
 
             carry_out(unfinished, commission)

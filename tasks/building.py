@@ -9,10 +9,11 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
 
-from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.errors import InputError, Unavailable
 from tokengraft.pipeline.json_files import Json, write_json
 from tokengraft.pipeline.progress import listener
 from tokengraft.tasks.faults import explain, is_system_fault
+from tokengraft.tasks.inputs import check_unchanged
 from tokengraft.tasks.plan import Plan
 from tokengraft.tasks.recording import record
 from tokengraft.tasks.step import Job, Step
@@ -48,7 +49,8 @@ def build_step(plan: Plan, step: Step, builder: Json) -> None:
 def describe_failure(error: BaseException) -> Json:
     return {
         "error": explain(error),
-        "bad_input": isinstance(error, InputError) and not is_system_fault(error),
+        "bad_input": isinstance(error, InputError) and not (isinstance(error, Unavailable) or is_system_fault(error)),
+        "interrupted": isinstance(error, KeyboardInterrupt),
         "time": time.time(),
     }
 
@@ -69,6 +71,7 @@ def _make(plan: Plan, step: Step, workshop: Workshop, run: str) -> Json:
             log.exception("%s stopped", step.name)
             raise
         log.info("%s is done", step.name)
+    check_unchanged(plan.inputs, plan.store.hashes, step.inputs)
     write_json(workshop.out / REPORT, report)
     shutil.copyfile(workshop.log, workshop.out / LOG)
     return {

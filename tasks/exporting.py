@@ -23,10 +23,12 @@ def export_run(run: Run, destination: Path, format_name: str, sibling: str | Non
     from tokengraft.pipeline.export.hf import export_hf
 
     facts = _facts(run)
+    if is_untrained := not run.plan.artifact(run.plan.finals["train"]):
+        facts["workflow"]["train"]["tokens"] = 0
     draft = destination.with_name(f".{destination.name}.{uuid.uuid4().hex[:8]}")
     (draft / "export").mkdir(parents=True)
     try:
-        report: Json = {}
+        report: Json = {"training_is_unfinished": is_untrained}
         if sibling:
             report["sibling"], facts = _adapt_sibling(run, model, sibling, draft / "sibling", facts)
             model = draft / "sibling"

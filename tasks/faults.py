@@ -41,6 +41,8 @@ def _explain(error: BaseException) -> str:
         return str(error)
     if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
         return f"{error.filename} is read-only or not yours ({error.strerror}); allow writing, or set --outputs."
+    if isinstance(error, FileNotFoundError) and error.filename:
+        return f"{error.filename} or its folder does not exist; check the path."
     return f"{type(error).__name__}: {first_line(error)}."
 
 

@@ -1,5 +1,6 @@
 """What `gc` may remove: artifacts and work folders that no run needs."""
 
+import re
 import shutil
 import uuid
 from dataclasses import dataclass
@@ -8,6 +9,9 @@ from pathlib import Path
 from tokengraft.pipeline.errors import InputError
 from tokengraft.tasks.runs import Run, is_active, read_record, run_names
 from tokengraft.tasks.store import Store
+
+# --outputs may name a folder that has a `work` or `store` of its own.
+_OURS = re.compile(r"[a-z]+-[0-9a-f]{16}(\.[0-9a-f]{8})?|removed-[0-9a-f]{32}")
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,12 @@ def remove(store: Store, folders: list[Path]) -> list[Path]:
 
 
 def _folders(store: Store) -> list[Path]:
-    return sorted(path for parent in (store.artifacts, store.work) for path in parent.glob("*") if path.is_dir())
+    return sorted(
+        path
+        for parent in (store.artifacts, store.work)
+        for path in parent.glob("*")
+        if path.is_dir() and _OURS.fullmatch(path.name)
+    )
 
 
 def _unneeded(store: Store) -> list[Path]:
@@ -54,17 +63,17 @@ def _unneeded(store: Store) -> list[Path]:
         keys |= {key for step in plan.steps.values() if (key := plan.key(step))}
         # A model that a run starts from may itself be in the store.
         keys |= {Path(pin.reference).resolve().name for pin in plan.inputs.pins.values() if not pin.revision}
-        if is_active(store, run.folder):
-            # Its later keys are not known yet, and any artifact of their kinds may turn out to be one.
-            kinds |= {step.kind for step in plan.steps.values() if not plan.key(step)}
+        # Some keys are not known yet. Checkpoints of those kinds may be this run's, and a running one may find
+        # any artifact of those kinds to be the one it needs.
+        places = (store.work, store.artifacts) if is_active(store, run.folder) else (store.work,)
+        kinds |= {(place, step.kind) for place in places for step in plan.steps.values() if not plan.key(step)}
     for folder in folders:
         store.manifest(folder.name)  # refuses a newer format
     return [
         folder
         for folder in folders
         if folder.name not in keys
-        and folder.name.partition("-")[0] not in kinds
-        and not folder.name.startswith("gpus-")
+        and (folder.parent, folder.name.partition("-")[0]) not in kinds
         and not store.locks.is_held(store.workshop(folder.name).lock)
     ]
 

@@ -70,32 +70,44 @@ class Inputs:
         }
 
 
-def read_inputs(workflow: Workflow, hashes: FileHashes, earlier: Json, resuming: bool) -> Inputs:
+def read_inputs(workflow: Workflow, hashes: FileHashes, earlier: Json, recorded: Workflow | None) -> Inputs:
     """`earlier` is the record of the run of this name, whose Hub revisions are kept.
 
-    A run that is `resuming` also keeps its precision, and the fingerprints of inputs that are gone.
+    A run that goes on from its `recorded` workflow also keeps its precision, and the fingerprints of what is gone.
     """
-    automatic = workflow.precision == "auto"
-    if automatic and resuming and earlier:
+    if recorded and (recorded.precision, recorded.device) == (workflow.precision, workflow.device):
         inputs = Inputs(workflow, earlier["precision"], earlier["scoring_precision"])
     else:
-        precision = choose_precision(workflow.device) if automatic else workflow.precision
+        precision = choose_precision(workflow.device) if workflow.precision == "auto" else workflow.precision
         # Scores are exact unless a GPU makes bf16 worth it.
         inputs = Inputs(workflow, precision, precision if has_bf16_gpu(workflow.device) else "fp32")
     pinned = {name: Pin(**pin) for name, pin in earlier.get("pins", {}).items()}
-    reader = _Reader(inputs, hashes, {name: pin for name, pin in pinned.items() if pin.revision})
-    for key, given in (_files(workflow) | _models(workflow)).items():
+    # A pin made offline knows only what the cache held, so a new start asks again.
+    lasting = {name: pin for name, pin in pinned.items() if pin.revision and (recorded or pin.files or not pin.problem)}
+    reader, named_before = _Reader(inputs, hashes, lasting), _named(recorded) if recorded else {}
+    for key, given in _named(workflow).items():
         try:
             inputs.fingerprints |= reader.model(key, given) if isinstance(given, str) else reader.files(key, given)
         except InputError as error:
-            kept = earlier.get("fingerprints", {})
-            if not resuming or key not in kept or (isinstance(given, str) and given not in pinned):
+            if named_before.get(key) != given:
                 raise
+            kept = earlier["fingerprints"]
             inputs.missing[key] = str(error)
             inputs.fingerprints |= {name: kept[name] for name in (key, f"{key}.tokenizer") if name in kept}
             inputs.pins |= {given: pinned[given]} if isinstance(given, str) else {}
     _check_models(inputs)
     return inputs
+
+
+def check_unchanged(inputs: Inputs, hashes: FileHashes, fingerprints: dict[str, str]) -> None:
+    """A file edited since the run began would be cached under the key of its old content."""
+    now = read_inputs(inputs.workflow, hashes, inputs.record(), inputs.workflow).fingerprints if fingerprints else {}
+    if changed := [key for key in fingerprints if now[key] != fingerprints[key]]:
+        raise InputError(f"{changed[0]} changed while the run was going; run again.")
+
+
+def _named(workflow: Workflow) -> dict[str, str | list[str | HubDataset]]:
+    return {**_files(workflow), **_models(workflow)}
 
 
 def _check_models(inputs: Inputs) -> None:

@@ -1,6 +1,5 @@
 """The Luigi tasks: one for each step, and one for a whole run."""
 
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -64,13 +63,14 @@ class BuildStep(luigi.Task):
         except (Exception, SystemExit) as error:
             run.failures[step.name] = describe_failure(error)
             raise ChildProcessError(str(error)) from error
-        if commission.workers == 1:
-            run.save()
+        for other in wanting:
+            other.save()
 
 
 def has_just_failed(run: Run, commission: Commission) -> bool:
     """Here or in another process, since the command began. Such a run goes no further."""
-    return any(step_failure(run, step).get("time", 0) > commission.began for step in run.plan.steps.values())
+    failures = [step_failure(run, step) for step in run.plan.goals(commission.until)]
+    return any(one.get("time", 0) > commission.began and not one.get("interrupted") for one in failures)
 
 
 class Transplant(luigi.Task):
@@ -97,14 +97,9 @@ class Transplant(luigi.Task):
         run = self._current()
         return run.plan.is_complete(self.until) and run.is_saved()
 
-    def run(self) -> Iterator[list[BuildStep]]:
-        """Luigi calls this again from the top once the steps that it yields are done."""
-        run, commission = self._current(), Commission(until=self.until)
-        if not run.plan.is_complete(self.until):
-            api.check(run, commission)
-            run.save()
-            yield [BuildStep.of(run, step, commission) for step in run.plan.goals(self.until)]
-        run.save()
+    def run(self) -> None:
+        workflow = self._request.cells[self._request.name].model_dump(mode="json")
+        api.run(workflow, name=self._request.name, outputs=self.outputs, until=self.until)
 
     def output(self) -> luigi.LocalTarget:
         return luigi.LocalTarget(run_folder(Store(Path(self.outputs)), self._request.name) / (self.until or "model"))

@@ -86,5 +86,8 @@ class Plan:
             self._found[step.name] = found
         return self._found.get(step.name)
 
+    def forget(self) -> None:
+        self._found.clear()
+
     def is_complete(self, until: str | None = None) -> bool:
         return all(map(self.artifact, self.goals(until)))

@@ -62,6 +62,9 @@ def _check_training(inputs: Inputs) -> None:
     workflow, settings = inputs.workflow, inputs.workflow.train
     if not inputs.pin("model").is_causal and (settings.teacher or settings.self_distillation):
         raise InputError("Distillation needs a causal model; remove train.teacher and train.self_distillation.")
+    adopts_for_masked = inputs.pin("model").is_masked and workflow.tokenizer.origin
+    if adopts_for_masked and "mask" not in load_vocabulary(inputs.folder("tokenizer.from", "tokenizer")).roles:
+        raise InputError("A masked model needs a mask token, and tokenizer.from has none; adopt another tokenizer.")
     if settings.teacher:
         if workflow.tokenizer.mode != "adopt":
             raise InputError(

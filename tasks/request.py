@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.pipeline.corpus.paths import anchored, sources_of
+from tokengraft.pipeline.corpus.paths import anchored, kind_of, sources_of
 from tokengraft.pipeline.corpus.ready_made import WIKIPEDIA_MB, wikipedia
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.json_files import Json
@@ -34,11 +34,13 @@ def read_request(given: Given, overrides: Json, name: str | None) -> Request:
     path = _find_file(given) if isinstance(given, str | Path) else None
     content = read_workflow_file(path) if path else dict(given) if isinstance(given, Mapping) else {}
     overrides = dict(overrides)
+    flags = {key: value for key, value in overrides.items() if key.partition(".")[0] == "matrix"}
+    by_flag = set(_read_matrix(None, flags))
     matrix = _read_matrix(content.pop("matrix", None), overrides)
     folder = path.absolute().parent if path else Path.cwd()
 
     def resolve(cell: Json) -> Workflow:
-        return _resolved(build_workflow(content, cell | overrides), folder, set(overrides))
+        return resolved(build_workflow(content, cell | overrides), folder, set(overrides) | by_flag)
 
     cells = [dict(zip(matrix, values, strict=True)) for values in product(*matrix.values())]
     workflows = [resolve(cell) for cell in cells]
@@ -54,6 +56,10 @@ def read_request(given: Given, overrides: Json, name: str | None) -> Request:
 def _find_file(given: str | Path) -> Path:
     path = Path(given).expanduser()
     if path.is_file():
+        if path.suffix.lower() not in (".yaml", ".yml", ".json") and kind_of(path) != "unknown":
+            raise InputError(
+                f"{given} looks like a corpus, not a workflow; give --corpus for each file, or quote its glob."
+            )
         return path
     recipes = {file.name.removesuffix(".yaml"): file for file in resources.files("tokengraft.workflows").iterdir()}
     recipes = {name: file for name, file in recipes.items() if file.name.endswith(".yaml")}
@@ -88,15 +94,15 @@ def _dotted(section: dict[Any, Any], prefix: str = "") -> Json:
     return flat
 
 
-def _resolved(workflow: Workflow, file_folder: Path, overridden: set[str]) -> Workflow:
+def resolved(workflow: Workflow, file_folder: Path, overridden: set[str]) -> Workflow:
     if workflow.language:
         workflow = Workflow.model_validate(_filled(workflow.model_dump(mode="json"), workflow.language))
     by_file, by_flag = (_anchored(workflow, folder).model_dump(mode="json") for folder in (file_folder, Path.cwd()))
     for key in overridden:
-        *sections, last = key.split(".", 2)
+        *sections, last = key.split(".")
         kept, taken = by_file, by_flag
         for section in sections:
-            kept, taken = kept[section], taken[section]
+            kept, taken = (kept[section], taken[section]) if isinstance(taken.get(section), dict) else ({}, {})
         if last in taken:
             kept[last] = taken[last]
     if workflow.tokenizer.mode != "adopt" and not any(key.endswith(".train") for key in sources_of(workflow.corpus)):

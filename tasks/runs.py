@@ -17,6 +17,7 @@ from tokengraft.pipeline.json_files import Json, read_json, write_json
 from tokengraft.pipeline.workflow_file import build_workflow, read_workflow_file
 from tokengraft.tasks.inputs import read_inputs
 from tokengraft.tasks.plan import Plan
+from tokengraft.tasks.request import resolved
 from tokengraft.tasks.step import STAGES
 from tokengraft.tasks.store import FORMAT, LOG, Store, Workshop, check_format
 
@@ -59,7 +60,8 @@ class Run:
             mend = f"choose from {known}" if known else "start one with `tokengraft run`, or set --outputs"
             raise InputError(f"There is no run named {name!r} in {store.outputs}; {mend}.")
         self.workflow = workflow or self._stored_workflow()
-        inputs = read_inputs(self.workflow, store.hashes, self.record.get("inputs", {}), resuming=workflow is None)
+        recorded = build_workflow(self.record["workflow"], {}) if workflow is None else None
+        inputs = read_inputs(self.workflow, store.hashes, self.record.get("inputs", {}), recorded)
         self.plan = Plan(inputs, store, dict(self.record.get("generations", {})))
         self.forced: set[str] = set()
         self.failures: dict[str, Json] = {}
@@ -68,7 +70,14 @@ class Run:
         """By stage: why this command found it stale."""
 
     def _stored_workflow(self) -> Workflow:
-        return build_workflow(read_workflow_file(self.folder / WORKFLOW), {})
+        return resolved(build_workflow(read_workflow_file(self.folder / WORKFLOW), {}), self.folder, set())
+
+    def _has_stored_workflow(self) -> bool:
+        """Users may edit the file, so the record cannot say."""
+        try:
+            return self._stored_workflow() == self.workflow
+        except (InputError, OSError):
+            return False
 
     def force(self, stages: list[str], mark: str) -> None:
         """Give these stages' steps keys of their own, so that what other runs link to stays as it is."""
@@ -86,6 +95,8 @@ class Run:
         with self.store.locks.hold(self.folder / ".active" / uuid.uuid4().hex):
             with self.store.locks.guard:
                 self._refuse_if_busy_otherwise()
+                self.plan.forget()  # until now, gc was free to take what the plan had found
+                self._store_workflow()
                 self.save()
             try:
                 yield
@@ -94,15 +105,21 @@ class Run:
 
     def _refuse_if_busy_otherwise(self) -> None:
         held = sum(self.store.locks.is_held(lock) for lock in self.folder.glob(".active/*"))
-        if held > 1 and (self.folder / WORKFLOW).exists() and self._stored_workflow() != self.workflow:
+        if held > 1 and (self.folder / WORKFLOW).exists() and not self._has_stored_workflow():
             raise InputError(f"The run {self.name} is running with other settings; wait for it, or set --name.")
+
+    def _store_workflow(self) -> None:
+        if not self._has_stored_workflow():
+            draft = self.folder / f".{WORKFLOW}"
+            draft.write_text(_as_yaml(self.workflow.model_dump(mode="json")), "utf-8")
+            draft.replace(self.folder / WORKFLOW)
 
     def save(self) -> None:
         """Bring the folder up to date with the store. It writes nothing if nothing has changed."""
         with self.store.locks.guard:
             record = self._current_record()
             self._keep_earlier_model()
-            if record != self.record or not (self.folder / WORKFLOW).exists():
+            if record != self.record:
                 self._write(record)
             self._link_stages()
             self._copy_logs()
@@ -120,8 +137,10 @@ class Run:
         return bool(self._leftovers()) or (self.folder / ".active").exists()
 
     def is_saved(self) -> bool:
-        return self._current_record() == self.record and all(
-            _target(self.folder / name) == target for name, target in self._links().items()
+        return (
+            self._current_record() == self.record
+            and self._has_stored_workflow()
+            and all(_target(self.folder / name) == target for name, target in self._links().items())
         )
 
     def _current_record(self) -> Json:
@@ -139,11 +158,6 @@ class Run:
         }
 
     def _write(self, record: Json) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        if record["workflow"] != self.record.get("workflow") or not (self.folder / WORKFLOW).exists():
-            draft = self.folder / f".{WORKFLOW}"
-            draft.write_text(yaml.safe_dump(record["workflow"], sort_keys=False, allow_unicode=True), "utf-8")
-            draft.replace(self.folder / WORKFLOW)
         write_json(self.folder / RECORD, record)
         (self.folder / PAGE).unlink(missing_ok=True)
         self.record = record
@@ -159,15 +173,16 @@ class Run:
 
     def _keep_earlier_model(self) -> None:
         """A trained model that this name is about to leave moves to earlier/N, where `gc` leaves it alone."""
-        trained = _target(self.folder / "train")
-        kept = {_target(link) for link in self.folder.glob("earlier/*/model")}
-        if not trained or not trained.is_dir() or trained in kept or not trained.name.startswith("train-"):
-            return
-        if trained == self._links()["train"] or self.store.damage(trained.name):
+        recorded, current = self.record.get("artifacts", {}), self._links()["train"]
+        kept = {_target(link): link.parent for link in self.folder.glob("earlier/*/model")}
+        if current and current in kept:  # it was only waiting for a damaged parent, or the name has gone back to it
+            shutil.rmtree(kept[current])
+        trained = self.store.artifacts / recorded.get("train", "")
+        if "train" not in recorded or trained == current or trained in kept or not self.store.find(trained.name):
             return
         place = next(path for n in count(1) if not (path := self.folder / "earlier" / str(n)).exists())
         place.mkdir(parents=True)
-        (place / WORKFLOW).write_text(yaml.safe_dump(self.record.get("workflow"), sort_keys=False), "utf-8")
+        (place / WORKFLOW).write_text(_as_yaml(self.record["workflow"]), "utf-8")
         _link(place / "model", trained)
         _link(place / "eval", _target(self.folder / "eval"))
 
@@ -184,6 +199,10 @@ class Run:
         return self.folder / "logs" / f"{stage}.log"
 
 
+def _as_yaml(workflow: Json) -> str:
+    return yaml.safe_dump(workflow, sort_keys=False, allow_unicode=True)
+
+
 def _read_if_there(path: Path) -> bytes:
     try:
         return path.read_bytes()
@@ -196,10 +215,10 @@ def _target(link: Path) -> Path | None:
 
 
 def _link(link: Path, target: Path | None) -> None:
-    if _target(link) == target:
-        return
     if link.is_dir() and not link.is_symlink():  # a copy of outputs/ that followed its links
         shutil.rmtree(link)
+    if _target(link) == target:
+        return
     if target is None:
         link.unlink(missing_ok=True)
         return

@@ -133,19 +133,28 @@ class Store:
         workshop, destination = self.workshop(name), self.artifacts / name
         files = {}
         for path in sorted(path for path in workshop.out.rglob("*") if path.is_file()):
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
+            _flush(path)
             entry = {"bytes": path.stat().st_size, "sha256": self.hashes.of(path)}
             files[path.relative_to(workshop.out).as_posix()] = entry
         manifest = {"format": FORMAT} | manifest | {"files": files}
         write_json(workshop.out / MANIFEST, manifest | {"checksum": _checksum(manifest)})
+        _flush(workshop.out / MANIFEST)
         self.artifacts.mkdir(exist_ok=True)
         if destination.exists():
             shutil.rmtree(workshop.folder / "damaged", ignore_errors=True)
             destination.rename(workshop.folder / "damaged")
         workshop.out.rename(destination)
+        _flush(self.artifacts)  # before the checkpoints go
         workshop.clear()
         self.hashes.save()
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _checksum(manifest: Json) -> str:

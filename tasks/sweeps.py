@@ -7,7 +7,7 @@ from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.json_files import read_json, write_json
 from tokengraft.pipeline.workflow_file import build_workflow
 from tokengraft.tasks.request import Request
-from tokengraft.tasks.runs import RECORD, run_folder
+from tokengraft.tasks.runs import RECORD, read_record, run_folder
 from tokengraft.tasks.store import FORMAT, Store, check_format
 
 _FILE = "sweep.json"
@@ -43,13 +43,14 @@ def save_sweep(store: Store, request: Request) -> None:
 
 
 def stored_cells(store: Store, name: str) -> dict[str, Workflow | None]:
-    """The runs that `name` stands for. Only a cell that was refused before it began needs its workflow."""
+    """The runs that `name` stands for. A cell comes with its workflow unless it is stored with that one."""
     content = read_json(_path(store, name))
     check_format(content, _path(store, name))
     if not content:
         return {name: None}
 
-    def began(cell: str) -> bool:
-        return read_json(run_folder(store, cell) / RECORD).get("workflow") is not None
+    def unless_stored(cell: str, workflow: Workflow) -> Workflow | None:
+        recorded = read_record(run_folder(store, cell)).get("workflow")
+        return None if recorded and build_workflow(recorded, {}) == workflow else workflow
 
-    return {cell: None if began(cell) else build_workflow(given, {}) for cell, given in content["cells"].items()}
+    return {cell: unless_stored(cell, build_workflow(given, {})) for cell, given in content["cells"].items()}

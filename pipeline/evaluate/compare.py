@@ -29,6 +29,12 @@ def compare_scores(
     if retain:
         floor = bigram_costs(target, texts.retain, choose_passages(retain, count))
         metrics["bigram"]["retain"] = floor.summary("bits_per_byte")
+    for scored, learned, cause in (
+        (test, texts.retain, "corpus.retain holds test"),
+        (retain, texts.train, "The corpus holds retained test"),
+    ):
+        if leaked := len(set(scored) & set(learned)):
+            log.warning("%s documents (%d), which flatters their score; remove them from one side.", cause, leaked)
     _warn_of_losses(metrics)
     return metrics
 

@@ -31,7 +31,7 @@ def echo(reader: Reader, passages: Sequence[str]) -> Costs:
 def context_gain(reader: Reader, passages: Sequence[str]) -> Costs:
     """What a passage's own opening saves on its end, against another's. The tenth between is given both times."""
     parts = []
-    for text in passages:
+    for text in passages if len(passages) > 1 else ():
         a, b = (max(text.rfind(" ", 0, tenth * len(text) // 10), (tenth - 1) * len(text) // 10) for tenth in (5, 6))
         parts.append((text[:a], text[a:b], text[b:]))
     saved = []

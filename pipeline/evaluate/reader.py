@@ -7,10 +7,8 @@ from transformers import PreTrainedModel
 
 from tokengraft.pipeline.checkpoint.logits import LogitRule
 from tokengraft.pipeline.checkpoint.models import context_limit, final_hidden, is_masked
+from tokengraft.pipeline.train.examples import MASK_STRIDE
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
-
-MASK_STRIDE = 7
-"""A masked model reads each text this many times, with every seventh token hidden, much as in its training."""
 
 
 class Reader:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-_MASK_STRIDE = 7
+MASK_STRIDE = 7
+"""Every seventh token is hidden from a masked model, much as in its pretraining."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def make_examples(windows: np.ndarray, vocabulary: Vocabulary, masked: bool) -> 
     if not masked:
         return Examples(previous, torch.ones_like(ids, dtype=torch.bool), ids.flatten(), previous.flatten())
     # The pattern's phase comes from the window's own tokens, so it needs no random state.
-    hidden = (torch.arange(ids.shape[1]) + ids.sum(1, keepdim=True)) % min(_MASK_STRIDE, ids.shape[1]) == 0
+    hidden = (torch.arange(ids.shape[1]) + ids.sum(1, keepdim=True)) % min(MASK_STRIDE, ids.shape[1]) == 0
     inputs = torch.cat([start, ids.masked_fill(hidden, vocabulary.roles["mask"]), end], 1)
     return Examples(inputs, torch.nn.functional.pad(hidden, (1, 1)), ids[hidden], previous[hidden])
 

@@ -32,7 +32,7 @@ def token_features(pairing: Pairing, source: Rows, start: Rows, files: TokenFile
     # With the input row among them, the head's map can learn to meet whatever the model copies from its context.
     writing = [
         mixed(places == 0, source.head),
-        _standardized(start.input[:size]),
+        _standardized(start.fitted_to(size).input),
         _CONTEXT_WEIGHT * _standardized(precedes),
     ]
     known = torch.cat(reading, 1) * torch.from_numpy(pairing.shared < 0)[:, None]

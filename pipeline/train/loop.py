@@ -36,6 +36,7 @@ def train(course: Course) -> Json:
     best = min(history.validation, key=lambda point: point["bits_per_byte"])
     if best["step"] != history.step:
         checkpoints.restore_best()
+    if best["bits_per_byte"] < history.validation[-1]["bits_per_byte"]:
         log.warning(
             "Training made validation worse (%.3f bits per byte), so the weights of step %d (%.3f) are kept.",
             *(history.validation[-1]["bits_per_byte"], best["step"], best["bits_per_byte"]),

@@ -26,7 +26,8 @@ def next_token_loss(
         nats = torch.nn.functional.nll_loss(log_probabilities, labels[positions], reduction="none")
         return torch.stack([nats.sum(), lesson(positions, log_probabilities, nats) if lesson else nats.sum()])
 
-    size = max(1, LOGITS_PER_CHUNK // vocabulary_size)
+    # Each chunk makes a gradient as large as the head, so a GPU takes fewer and larger ones.
+    size = max(1, LOGITS_PER_CHUNK * (8 if hidden.is_cuda else 1) // vocabulary_size)
     if size >= len(hidden):
         return summed(slice(None), hidden)
     chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]

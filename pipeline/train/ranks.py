@@ -45,6 +45,8 @@ class Ranks:
         self.count, self.index = self.accelerator.num_processes, self.accelerator.process_index
         is_spread = self.count > 1 and runtime.device.type == "cuda"
         self.runtime = Runtime(self.accelerator.device, runtime.dtype) if is_spread else runtime
+        if runtime.device.type == "cuda" and runtime.dtype == torch.bfloat16:
+            torch.set_float32_matmul_precision("high")  # for the head, which stays in fp32
         self.shards = self.count > 1 and workflow.train.strategy == "fsdp"
 
     @property

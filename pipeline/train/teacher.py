@@ -22,7 +22,7 @@ class Teacher:
         def loss(positions: slice, log_probabilities: Tensor, nats: Tensor) -> Tensor:
             wanted = self.rule(hidden[positions], head.weight, head.bias)[:, : self.tokens].log_softmax(-1)
             divergence = torch.nn.functional.kl_div(
-                log_probabilities[:, : self.tokens], wanted, reduction="sum", log_target=True
+                log_probabilities[:, : wanted.shape[1]], wanted, reduction="sum", log_target=True
             )
             return torch.lerp(nats.sum(), divergence, self.weight)
 

@@ -58,6 +58,8 @@ class ChatEncoder:
         return self.encode_rendered(self.render(messages, prompt))
 
     def encode_rendered(self, text: str) -> np.ndarray:
+        if _ESCAPE not in text:  # in one piece, as it will be served: some tokenizers put a space before each piece
+            return np.array(self._renderer.backend_tokenizer.encode(text, add_special_tokens=False).ids, np.int64)
         parts = self.pattern.split(text)
         plain = self.vocabulary.encode([part.replace(_ESCAPE, "") for part in parts[::2]])
         pieces = [[self.markers[part]] if i % 2 else plain[i // 2] for i, part in enumerate(parts)]
