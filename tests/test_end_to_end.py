@@ -39,7 +39,6 @@ def test_an_architecture(workflow, tmp_path, english, ukrainian, architecture):
     "tokenizer",
     [
         {"mode": "extend", "vocab_size": 380},
-        {"mode": "extend", "vocab_size": 360, "keep_size": True},
         {"mode": "extend", "vocab_size": 380, "supertokens": True},
         {"mode": "prune", "vocab_size": 280},
         {"vocab_size": 380, "supertokens": "chunks"},
@@ -58,6 +57,13 @@ def test_adopting_a_family(workflow, outputs, tmp_path, english, family):
     folder = families.write(tmp_path / "adopted", *families.FAMILIES[family]())
     workflow["corpus"]["train"] = str(write_jsonl(tmp_path / "en.jsonl", english))
     assert_learns(tasks.run(workflow | {"tokenizer": {"mode": "adopt", "from": str(folder)}}, outputs=outputs))
+
+
+def test_keep_size_keeps_the_number_of_parameters(workflow, outputs):
+    tokenizer = {"mode": "extend", "vocab_size": 360, "keep_size": True}
+    metrics = tasks.run(workflow | {"tokenizer": tokenizer}, outputs=outputs)["metrics"]
+    assert metrics["trained"]["parameters"] == metrics["source"]["parameters"]
+    assert metrics["trained"]["bits_per_byte"] < metrics["source"]["bits_per_byte"]
 
 
 def test_auto_runs_every_method_that_applies(workflow, outputs, tmp_path, target_tokenizer, english, ukrainian):

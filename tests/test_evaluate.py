@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from running import write_jsonl
 
 from tokengraft import tasks
 from tokengraft.pipeline.evaluate import context
@@ -79,6 +80,13 @@ def test_all_passages_cover_the_whole_text():
     documents = ["слово " * 500 + "end", "x" * 2500]
     passages = choose_passages(documents, "all")
     assert "".join(passages) == "".join(documents) and max(len(text.encode()) for text in passages) <= 1000
+
+
+def test_test_documents_among_the_retained_ones_are_reported(workflow, outputs, tmp_path, ukrainian):
+    few = str(write_jsonl(tmp_path / "few.jsonl", ukrainian[:10]))
+    settings = {"corpus.test": few, "corpus.retain": few, "init.method": "mean", "train.tokens": 0}
+    notes = tasks.run(workflow, settings=settings, outputs=outputs)["stages"]["eval"]["notes"]
+    assert any("corpus.retain holds test documents" in note for note in notes)
 
 
 def test_the_control_is_the_source_given_the_same_training(workflow, outputs):

@@ -113,3 +113,22 @@ def test_the_choice_model_recovers_known_weights():
 def test_the_constant_direction_reads_one_off_unseen_states():
     states = torch.from_numpy(np.random.default_rng(0).normal(3, 1, (2000, 64))).float()
     assert (states[1000:] @ constant_direction(states[:1000]) - 1).abs().mean() < 0.05
+
+
+def test_a_chat_model_still_ends_its_turns(english, ukrainian):
+    """Pitfall 8: a marker that the corpus lacks would be calibrated to never occur."""
+    source, target = (
+        tiny.byte_level(texts, size, (tiny.END, "<|end|>"))
+        for texts, size in ((english, 330), ([*ukrainian, *english], 400))
+    )
+    source.chat_template = target.chat_template = "{% for m in messages %}{{ m.content }}!<|end|>{% endfor %}"
+    model = tiny.pretrained(source, english)
+    turns = torch.tensor([source(text[:60] + "!<|end|>")["input_ids"][-12:] for text in english])
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    for _ in range(40):
+        model(turns, labels=turns).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    result = transplant(model, source, target, texts=ukrainian, retain=english)
+    ids = target(tiny.END + "the cat sees the house!", return_tensors="pt")["input_ids"]
+    assert result(ids).logits[0, -1].argmax() == target.convert_tokens_to_ids("<|end|>")

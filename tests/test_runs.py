@@ -211,3 +211,46 @@ def test_adopting_needs_no_corpus(source_folder, target_tokenizer, tmp_path, wor
     assert AutoModelForCausalLM.from_pretrained(result["model"]).config.vocab_size == 384
     plain = tasks.run(content, settings={"init.method": "mean", "train.tokens": 0}, outputs=tmp_path / "outputs")
     assert result["metrics"]["init"]["bits_per_byte"] < plain["metrics"]["init"]["bits_per_byte"]
+
+
+def test_gc_leaves_alone_what_is_not_ours_and_checkpoints_that_may_be_needed(outputs):
+    for path in ("work/thesis", "store/photos", "work/train-0123456789abcdef/checkpoints"):
+        (outputs / path).mkdir(parents=True)
+    (outputs / "runs/first/corpus/test.parquet").unlink()
+    assert invoke_json("gc", "--outputs", outputs)["removed"] == []
+
+
+def test_a_file_edited_during_a_run_is_not_cached_as_its_old_content(workflow, tmp_path, corpus_file, monkeypatch):
+    def edit(*_):
+        corpus_file.write_text(corpus_file.read_text().replace("12", "13"))
+
+    monkeypatch.setattr("tokengraft.tasks.api.preflight", edit)
+    with pytest.raises(InputError, match="changed while the run was going"):
+        tasks.run(workflow, outputs=tmp_path / "o", until="corpus")
+    assert not list((tmp_path / "o").glob("store/*"))
+
+
+def test_status_links_what_another_run_has_built(workflow, outputs):
+    for name, until in (("x", "init"), ("y", "train")):
+        tasks.run(workflow, settings={"train.tokens": 128}, name=name, outputs=outputs, until=until)
+    assert states(invoke_json("status", "x", "--outputs", outputs))["train"] == "done"
+    assert (outputs / "runs/x/model").resolve() == (outputs / "runs/y/train").resolve()
+
+
+def test_a_copy_that_followed_links_keeps_its_earlier_model(workflow, finished_outputs, tmp_path):
+    outputs = shutil.copytree(finished_outputs, tmp_path / "copy")
+    result = tasks.run(workflow, settings={"train.tokens": 128}, name="first", outputs=outputs, until="init")
+    invoke_json("gc", "--outputs", outputs)
+    assert same_weights(outputs / result["earlier_models"][0], finished_outputs / "runs/first/model")
+    assert not (outputs / "runs/first/train").exists()
+
+
+def test_an_edited_stored_workflow_is_followed_until_run_replaces_it(workflow, outputs):
+    stored = outputs / "runs/first/workflow.yaml"
+    original = stored.read_text()
+    stored.write_text(original.replace("uk.jsonl", "typo.jsonl"))
+    assert "typo.jsonl" in invoke_json("rerun", "first", "--outputs", outputs, status=2)["error"]
+    stored.write_text(original.replace("  tokens: 1024", "  tokens: 512"))
+    assert states(invoke_json("status", "first", "--outputs", outputs))["train"] == "stale"
+    tasks.run(workflow, name="first", outputs=outputs)
+    assert invoke_json("status", "first", "--outputs", outputs)["state"] == "done"

@@ -116,3 +116,10 @@ def test_a_central_scheduler_finishes_a_sweep_when_one_machine_dies(sweep, tmp_p
     assert {state for run in runs.values() for state in states(run).values()} == {"done"}
     with urllib.request.urlopen(f"{luigid}/api/task_list?data=%7B%22status%22:%22DONE%22%7D") as page:
         assert sum(task["params"]["kind"] == "train" for task in json.load(page)["response"].values()) == 3
+
+
+def test_a_refused_cell_does_not_pass_for_its_earlier_run(workflow, outputs, tmp_path, corpus_file):
+    path = write_yaml(tmp_path / "s.yaml", workflow | {"matrix": {"language": ["uk", "de"]}})
+    invoke_json("run", path, "--outputs", outputs)
+    invoke_json("run", path, "--corpus", tmp_path / "{language}.jsonl", "--outputs", outputs, status=1)
+    assert invoke_json("status", "s", "--outputs", outputs)["runs"]["s-de"]["state"] == "failed"
