@@ -145,7 +145,8 @@ class _Sizes:
         adapters = settings.lora_rank * sum(module.in_features + module.out_features for module in linears)
         trained = {"frozen": 0, "lora": adapters, "full": self.body}[settings.body]
         body = trained * _BYTES_PER_TRAINED_WEIGHT + (0 if settings.body == "full" else self.body * self.width)
-        rows = self.matrix * _BYTES_PER_TRAINED_ROW_VALUE
+        changed = self.added if settings.rows_for(self.workflow.tokenizer.mode) == "new" else self.matrix
+        rows = changed * _BYTES_PER_TRAINED_ROW_VALUE + (self.matrix - changed) * 8
         layers = getattr(config, "num_hidden_layers", 1)
         states = layers + _STATES_PER_LAYER if recomputes else layers * _STATES_PER_LAYER
         activations = settings.batch_size * settings.sequence_length * config.hidden_size * states * self.width

@@ -16,31 +16,30 @@ _CONTEXT_WEIGHT = 2.0
 _HIDDEN_UNITS = 512
 
 
-def token_features(pairing: Pairing, source: Rows, start: Rows, files: TokenFiles) -> tuple[Tensor, Tensor]:
-    """For the input and for the head, a row for each of `start`'s. Shared tokens' input rows are outside the map."""
+def token_features(
+    pairing: Pairing, source: Rows, start: Rows, files: TokenFiles, trained: np.ndarray
+) -> tuple[Tensor, Tensor]:
+    """For the input and for the head, a row for each of the `trained` ids. Shared tokens' input features are zero."""
     pieces = compute_signal("pieces", pairing).links["pieces"]
     pieces = pieces.keep(pieces.sources < len(source))
-    size, places = len(pairing.target), pieces.positions
-    follows, precedes = context_vectors(files.openings(), size)
+    is_last = pieces.positions == pieces.counts[pieces.targets] - 1
+    follows, precedes = (
+        _CONTEXT_WEIGHT * _standardized(part[trained])
+        for part in context_vectors(files.openings(), len(pairing.target))
+    )
 
     def mixed(weights: np.ndarray, rows: Tensor) -> Tensor:
-        links: Links = pieces.with_values(weights).normalized()
+        links = Links.from_matrix(pieces.with_values(weights).normalized().matrix()[trained])
         return _standardized(weighted_rows(links, rows))
 
-    is_last = places == pieces.counts[pieces.targets] - 1
-    reading = [mixed(is_last, source.input), mixed(0.5**places, source.input), _CONTEXT_WEIGHT * _standardized(follows)]
-    # With the input row among them, the head's map can learn to meet whatever the model copies from its context.
-    writing = [
-        mixed(places == 0, source.head),
-        _standardized(start.fitted_to(size).input),
-        _CONTEXT_WEIGHT * _standardized(precedes),
-    ]
-    known = torch.cat(reading, 1) * torch.from_numpy(pairing.shared < 0)[:, None]
+    reading = torch.cat([mixed(is_last, source.input), mixed(0.5**pieces.positions, source.input), follows], 1)
+    reading *= torch.from_numpy(pairing.shared[trained] < 0)[:, None]
     # A fixed random layer, through which the input's map need not be linear.
-    mixing = torch.randn(known.shape[1], _HIDDEN_UNITS, generator=torch.Generator().manual_seed(0))
-    bent = functional.gelu(known @ mixing / 2) * 4 / _HIDDEN_UNITS**0.5
-    padding = (0, 0, 0, len(start) - size)
-    return functional.pad(torch.cat([known, bent], 1), padding), functional.pad(torch.cat(writing, 1), padding)
+    mixing = torch.randn(reading.shape[1], _HIDDEN_UNITS, generator=torch.Generator().manual_seed(0))
+    bent = functional.gelu(reading @ mixing / 2) * 4 / _HIDDEN_UNITS**0.5
+    # With the input row among them, the head's map can learn to meet whatever the model copies from its context.
+    writing = [mixed(pieces.positions == 0, source.head), _standardized(start.input[trained]), precedes]
+    return torch.cat([reading, bent], 1), torch.cat(writing, 1)
 
 
 def _standardized(rows: Tensor) -> Tensor:

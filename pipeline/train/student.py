@@ -55,7 +55,7 @@ class Student(nn.Module):
         def logits_of(states: Tensor) -> Tensor:
             return self.rule.finish(self.changes.logits(states, weights))
 
-        nats, loss = next_token_loss(hidden, examples.labels, logits_of, len(weights), lesson)
+        nats, loss = next_token_loss(hidden, examples.labels, logits_of, len(self.changes), lesson)
         if source:
             loss = loss + self.settings.self_distillation * source.distance(examples.inputs, watched[0])
         return loss, nats.detach()

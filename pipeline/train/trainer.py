@@ -11,6 +11,7 @@ from torch import Tensor
 from tokengraft.pipeline.align.signal import Pairing
 from tokengraft.pipeline.checkpoint.layout import read_layout
 from tokengraft.pipeline.checkpoint.models import context_limit, is_masked, load_model
+from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.runtime import Runtime
 from tokengraft.pipeline.train import body
 from tokengraft.pipeline.train.course import Course
@@ -83,12 +84,16 @@ class Trainer:
         mask = np.arange(len(self.start)) < len(self.vocabulary)
         if settings.rows_for(course.workflow.tokenizer.mode) == "new":
             mask[: len(self.vocabulary)] = pairing.shared < 0
+        if not mask.any():
+            raise InputError("There are no new tokens to train; set train.rows to all, or train.tokens to 0.")
         with torch.no_grad():
             batches = [self._examples(windows) for windows in self._batched(self.validation)]
             hidden = torch.cat([hidden_states(self.model, examples, runtime) for examples in batches])
         if not hidden.isfinite().all():
             raise FloatingPointError("The model's states are not finite; check its weights, or set precision to fp32.")
-        features = token_features(pairing, read_layout(course.source).stored_rows(), self.start, files)
+        features = token_features(
+            pairing, read_layout(course.source).stored_rows(), self.start, files, np.flatnonzero(mask)
+        )
         changes = RowChanges(self.start, features, torch.from_numpy(mask), hidden.cpu()).to(runtime.device)
         teacher: Teacher | None = None
         source = None
@@ -118,7 +123,7 @@ class Trainer:
         changes, rule = self.student.changes, self.student.rule
         weights = changes.head_weights()
         nats = next_token_loss(
-            hidden, labels, lambda states: rule.finish(changes.logits(states, weights)), len(weights)
+            hidden, labels, lambda states: rule.finish(changes.logits(states, weights)), len(changes)
         )[0]
         return Loss(float(nats), len(labels), self._bytes_in(labels))
 
