@@ -22,8 +22,8 @@ _LIBRARIES = 0.6 * _GB
 # For each token and dimension, in fp32: two residuals with their gradients and Adam's moments, the maps' features,
 # and the head with its gradient.
 _BYTES_PER_TRAINED_ROW_VALUE = 66
-# The starting rows, the features as they are made, the best weights and a checkpoint.
-_HOST_BYTES_PER_TRAINED_ROW_VALUE = 64
+# The features as they are made, the best weights and a checkpoint.
+_HOST_BYTES_PER_TRAINED_ROW_VALUE = 48
 _FITTED_MATRICES = 10
 _BYTES_PER_TRAINED_WEIGHT = 16
 _BYTES_PER_CHECKPOINTED_WEIGHT = 16
@@ -115,6 +115,7 @@ class _Sizes:
         self.runs_model = workflow.init.method in _RUNS_THE_MODEL
         stays_tied = head is table and not (self.runs_model and workflow.unties)
         self.matrix = target_rows * table.shape[1]
+        self.added = max(0, self.matrix - table.numel())
         self.target = self.matrix * (1 if stays_tied else 2)
         self.stored_width = table.dtype.itemsize
         precision = choose_precision(workflow.device) if workflow.precision == "auto" else workflow.precision
@@ -161,7 +162,11 @@ class _Sizes:
         else:
             mend = self._mend(self.width, "set train.strategy to fsdp with more train.processes, or train.tokens to 0")
         return Need(
-            self.matrix * _HOST_BYTES_PER_TRAINED_ROW_VALUE, body / shares + rows + activations, disk, mend, processes
+            self.target * 8 + changed * _HOST_BYTES_PER_TRAINED_ROW_VALUE,
+            body / shares + rows + activations,
+            disk,
+            mend,
+            processes,
         )
 
     @staticmethod
