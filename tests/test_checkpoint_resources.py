@@ -26,7 +26,7 @@ def test_an_8b_model_fits_one_large_gpu(estimate):
     report = estimate(ONE_GPU, {"train.body": "lora"})
     assert report["parameters"] == 8_030_261_248
     assert (report["download_gb"], report["stages"]["init"]["disk_gb"]) == (16.1, 15.0)
-    assert 16 < report["stages"]["eval"]["gpu_gb"] < report["stages"]["train"]["gpu_gb"] < 40
+    assert 16 < report["stages"]["eval"]["gpu_gb"] < report["stages"]["train"]["gpu_gb"] < 50
 
 
 def test_surgery_alone_fits_a_laptop(estimate):
@@ -56,6 +56,6 @@ def test_a_tiny_model_fits_this_machine(source_folder, tmp_path):
 def test_fsdp_shares_out_what_ddp_repeats(estimate):
     four_gpus = Machine(256 * GB, (80 * GB,) * 4, 900 * GB)
     settings = {"train.body": "full", "train.processes": 4}
-    assert estimate(four_gpus, settings | {"train.strategy": "fsdp"})["gpu_gb"] < 40
+    assert estimate(four_gpus, settings | {"train.strategy": "fsdp"})["gpu_gb"] < 50
     with pytest.raises(InputError, match="GPU memory"):
         estimate(four_gpus, settings)

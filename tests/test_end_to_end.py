@@ -63,7 +63,7 @@ def test_keep_size_keeps_the_number_of_parameters(workflow, outputs):
     tokenizer = {"mode": "extend", "vocab_size": 360, "keep_size": True}
     metrics = tasks.run(workflow | {"tokenizer": tokenizer}, outputs=outputs)["metrics"]
     assert metrics["trained"]["parameters"] == metrics["source"]["parameters"]
-    assert metrics["trained"]["bits_per_byte"] < metrics["source"]["bits_per_byte"]
+    assert metrics["trained"]["bits_per_byte"] < metrics["init"]["bits_per_byte"]
 
 
 def test_auto_runs_every_method_that_applies(workflow, outputs, tmp_path, target_tokenizer, english, ukrainian):

@@ -32,6 +32,7 @@ _STATES_PER_DIMENSION_FOR_BIGRAMS = 2
 _LARGEST_EXCESS = 50
 _WIDEST_HINT = 15.0
 _ROUNDS = 2
+_ANCHORING_STATES = 256
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,17 @@ class HeadFitter:
             head, level = _blend(base, signals, by_token), base_level + (by_token[:, len(signals) :] * levels).sum(1)
         ceiling = calibrated_levels(states, head, level, _LARGEST_EXCESS * self.rates, self.free, steps=1)
         level = torch.minimum(level, ceiling)
+        if not self.free.all() and self.side.graft.target.special[~self.free.cpu().numpy()].all():
+            level = level + self.free * self._shortfall(states, head, level)
         return self._finish(states, head, level, signals, weights, names)
+
+    def _shortfall(self, states: States, head: Tensor, level: Tensor) -> float:
+        """How far the fitted logits lie below the source's. Markers are too rare for the fit to get this right."""
+        hidden, source = states.hidden[:_ANCHORING_STATES], self.side.graft.stored_rows
+        theirs = hidden.cpu() @ source.head.float().T
+        theirs += 0 if source.bias is None else source.bias.float() * states.rule.scale
+        ours = (states.centred[:_ANCHORING_STATES] @ head.T).addr_(states.along[:_ANCHORING_STATES], level)
+        return float((theirs.logsumexp(1) - ours[:, self.free].logsumexp(1).cpu()).median())
 
     def _tamed(self, hint: Tensor) -> Tensor:
         """Centred, and without the outliers that a weight fitted on ordinary tokens would make huge."""
