@@ -66,8 +66,8 @@ def test_a_sweep_s_page_is_written_again_only_when_a_cell_changes(swept, tmp_pat
     page.write_text("kept")
     assert "Report: " in invoke("rerun", "s", "--outputs", outputs).stdout and page.read_text() == "kept"
     invoke_json("run", outputs / "runs/longer/workflow.yaml", "--name", "s-mean", "--outputs", outputs)
-    invoke("rerun", "s", "--outputs", outputs)
-    assert "no overall ranking" in page.read_text()
+    invoke("rerun", "s", "--outputs", outputs)  # which gives the cell back its own settings
+    assert "s-fitted</bdi> has the lowest loss" in page.read_text()
 
 
 def test_csv_cells_are_never_formulas_and_numbers_stay_numbers(outputs, workflow, tmp_path):
