@@ -1,5 +1,6 @@
 """The head: a blend of signals and a level for each token, with weights fitted to the held-out states."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,13 +8,14 @@ import numpy as np
 import scipy.sparse as sp
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.init.fitted.bigram_signals import bigram_signals
 from tokengraft.pipeline.init.fitted.calibration import calibrated_levels
 from tokengraft.pipeline.init.fitted.choice import draw_choices, fit_weights
-from tokengraft.pipeline.init.fitted.probe import States
-from tokengraft.pipeline.init.fitted.signals import Side, Signal
+from tokengraft.pipeline.init.fitted.probe import LOGITS_PER_BLOCK, States
+from tokengraft.pipeline.init.fitted.signals import Side, Signal, swing_limit
 from tokengraft.pipeline.json_files import Json
 from tokengraft.pipeline.progress import track
 
@@ -32,6 +34,10 @@ _STATES_PER_DIMENSION_FOR_BIGRAMS = 2
 _LARGEST_EXCESS = 50
 _WIDEST_HINT = 15.0
 _ROUNDS = 2
+_MOST_ROUNDS = 6
+_STEPS = (0.7, 0.4, 0.1)
+_WORTH_A_SHORTER_STEP = 1.01
+_CHECKED_STATES = 2048
 _ANCHORING_STATES = 256
 
 
@@ -76,7 +82,7 @@ class HeadFitter:
 
     def judge(self, states: States) -> Callable[[States], float]:
         """The loss under one rough head, calibrated to whatever states it is given. Nothing in it is random."""
-        signals = {name: signal.without_outliers(states.sketch) for name, signal in self.signals.items()}
+        signals = self._tempered(self.signals, states)
         free, own = self.free[:, None], self.side.own
         head = _blend(torch.where(free, self.side.centre, own), signals, self.groups @ self._prior(list(signals)))
 
@@ -86,6 +92,14 @@ class HeadFitter:
             return given.loss(*given.as_stored(head - self.side.centre, (level + self.rates.log()) / 2))
 
         return loss
+
+    def _tempered(self, signals: dict[str, Signal], states: States) -> dict[str, Signal]:
+        """A token's own row may be an outlier for good reason. One that it only borrows from is left out."""
+        ceiling = swing_limit((self.signals["first piece"]() @ states.sketch).norm(dim=1))
+        return {
+            name: signal.without_outliers(states.sketch, ceiling if name in ("other pieces", "input row") else math.inf)
+            for name, signal in signals.items()
+        }
 
     def _prior(self, names: list[str]) -> Tensor:
         weights = self.rates.new_zeros(len(_GROUPS), len(names))
@@ -102,7 +116,7 @@ class HeadFitter:
     def fit_signals(self, states: States, signals: dict[str, Signal], fixed: Tensor | None = None) -> Head:
         """With `fixed` rows and no signals, only the levels are fitted."""
         own, generator = self.side.own, torch.Generator().manual_seed(self.side.graft.workflow.seed)
-        signals = {name: signal.without_outliers(states.sketch) for name, signal in signals.items()}
+        signals = self._tempered(signals, states)
         own_level = own @ states.mean + (0 if self.own_bias is None else self.own_bias * states.rule.scale)
         # Only differences between logits count, so free tokens are measured from those that are not.
         typical = float(own_level.logsumexp(0)) if not self.free.all() else 0.0
@@ -112,10 +126,12 @@ class HeadFitter:
         weights = self._prior(names)
         head = _blend(base, signals, self.groups @ weights)
         level = torch.where(self.free, typical + self.rates.log(), own_level)
+        whole_steps = 0
         covariance = torch.cov(states.centred.T, correction=0)
-        for number in track(range(_ROUNDS), "fitting the head"):
+        for number in track(range(_MOST_ROUNDS), "fitting the head"):
             calibrated = calibrated_levels(states, head, level, self.rates, self.free)
-            choices = draw_choices(states, head, level if number else calibrated, generator)
+            level = level if number else calibrated
+            choices = draw_choices(states, head, level, generator)
             offsets = head - self.side.centre
             hints = [self.rates.log(), own_level, self.inherited, ((offsets @ covariance) * offsets).sum(1) / 2]
             hints = [self._tamed(hint) for hint in hints]
@@ -124,9 +140,18 @@ class HeadFitter:
             terms.append(levels[choices.tokens] * states.along[:, None, None])
             grouped = (self.groups[choices.tokens][..., None] * torch.cat(terms, 2)[:, :, None]).flatten(2)
             known = choices.logits(states.centred, base) + base_level[choices.tokens] * states.along[:, None]
-            weights = fit_weights(grouped, choices.offsets + known, weights.flatten()).view_as(weights)
-            by_token = self.groups @ weights
-            head, level = _blend(base, signals, by_token), base_level + (by_token[:, len(signals) :] * levels).sum(1)
+            fitted = fit_weights(grouped, choices.offsets + known, weights.flatten()).view_as(weights)
+            by_token = self.groups @ fitted
+            proposal = _blend(base, signals, by_token), base_level + (by_token[:, len(signals) :] * levels).sum(1)
+            step = _safe_step(states, (head, level), proposal)
+            head, level, weights = (
+                head.lerp(proposal[0], step),
+                level.lerp(proposal[1], step),
+                weights.lerp(fitted, step),
+            )
+            whole_steps += step == 1
+            if whole_steps == _ROUNDS or (number and not step):
+                break
         ceiling = calibrated_levels(states, head, level, _LARGEST_EXCESS * self.rates, self.free, steps=1)
         level = torch.minimum(level, ceiling)
         if not self.free.all() and self.side.graft.target.special[~self.free.cpu().numpy()].all():
@@ -166,6 +191,22 @@ class HeadFitter:
             if used
         }
         return Head(rows, bias, Links.from_matrix(mixed), report)
+
+
+def _safe_step(states: States, start: tuple[Tensor, Tensor], end: tuple[Tensor, Tensor]) -> float:
+    """How far toward a fit the full softmax improves. Sampled rivals can miss a token that the fit has blown up."""
+    some = slice(None, None, max(1, len(states.labels) // _CHECKED_STATES))
+    size = max(1, LOGITS_PER_BLOCK // len(start[0]))
+    blocks = list(zip(*(part[some].split(size) for part in (states.centred, states.along, states.labels)), strict=True))
+
+    def loss(step: float) -> float:
+        head, level = (a.lerp(b, step) for a, b in zip(start, end, strict=True))
+        return sum(float(cross_entropy((h @ head.T).addr_(along, level), y, reduction="sum")) for h, along, y in blocks)
+
+    before, whole = loss(0), loss(1)
+    if whole < before and whole < _WORTH_A_SHORTER_STEP * loss(_STEPS[0]):
+        return 1
+    return min((0, *_STEPS), key=loss)
 
 
 def _blend(base: Tensor, signals: dict[str, Signal], weights: Tensor) -> Tensor:

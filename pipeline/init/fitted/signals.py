@@ -21,6 +21,10 @@ _KEPT_NUMBERS = 1 << 25
 _LINKED = ("neighbours", "cooccurrence", "usage", "translations", "containers")
 
 
+def swing_limit(swings: Tensor) -> float:
+    return _OUTLIER * float(swings[swings > 0].quantile(0.9)) if swings.any() else 1.0
+
+
 @dataclass
 class Signal:
     """Made again at each use when it is large: a dozen matrices of an 8B model's size would not fit together."""
@@ -39,14 +43,17 @@ class Signal:
         assert self.links and other.links
         return Signal(lambda: self.make() - other.make(), Links.from_matrix(self.links.matrix() - other.links.matrix()))
 
-    def without_outliers(self, sketch: Tensor) -> "Signal":
-        """A row that pretraining only ever pushed down can swing its logit by hundreds. It is scaled back."""
+    def without_outliers(self, sketch: Tensor, ceiling: float) -> "Signal":
+        """Some rows swing their logits by hundreds. They are scaled back, or dropped if above the `ceiling`.
+
+        In Pythia those are the unused tokens, and the bytes that continue a character.
+        """
 
         def make() -> Tensor:
             rows = self()
             swings = (rows @ sketch).norm(dim=1)
-            limit = _OUTLIER * swings[swings > 0].quantile(0.9) if swings.any() else 1.0
-            return rows * (limit / swings.clamp(min=limit + 1e-12))[:, None]
+            limit = swing_limit(swings)
+            return rows * (limit / swings.clamp(min=limit + 1e-12) * (swings <= ceiling))[:, None]
 
         return Signal(make, self.links)
 
@@ -122,7 +129,8 @@ class Side:
 
     def regression(self, inputs: Callable[[], Tensor], trust: np.ndarray, ridge: float) -> Signal:
         """A ridge regression of rows on `inputs`, over the tokens that have any `trust`. With none, it gives zeros."""
-        anchors = np.flatnonzero(trust)[:_MOST_ANCHORS]
+        distances = (self.own - self.centre).norm(dim=1).cpu().numpy()
+        anchors = np.flatnonzero((trust > 0) & (distances <= _OUTLIER * np.median(distances)))[:_MOST_ANCHORS]
         if len(anchors) < 2:
             return Signal(lambda: torch.zeros_like(self.own))
         known, rows = inputs()[anchors], self.own[anchors]
