@@ -125,16 +125,16 @@ def _plot(points: dict[str, tuple[float, float]], source: float) -> None:
 
     figure = Figure((6.4, 4.2), layout="constrained")
     axes = figure.subplots()
-    for i, (name, point) in enumerate(sorted(points.items(), key=lambda item: item[1][1])):
+    for i, (name, point) in enumerate(sorted(points.items(), key=lambda item: item[1])):
         axes.scatter(*point, color="tab:red" if name.startswith("fitted") else "tab:blue", s=22)
         side = -1 if i % 2 else 1
         axes.annotate(
             name, point, (6 * side, -3), textcoords="offset points", ha="left" if side > 0 else "right", fontsize=8
         )
     axes.axhline(source, color="grey", linestyle="--", label="the source, with its own tokenizer")
-    axes.set(xscale="log", xlabel="seconds on two cores", ylabel="bits per byte", title="SmolLM2-135M on German")
+    axes.set(xscale="log", xlabel="seconds", ylabel="bits per byte", title="SmolLM2-135M on German")
     axes.margins(x=0.3)
-    axes.legend(frameon=False, loc="upper right")
+    axes.legend(frameon=False, loc="center left")
     figure.savefig(PLOT, dpi=110)
 
 
