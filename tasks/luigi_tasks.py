@@ -63,7 +63,7 @@ class BuildStep(luigi.Task):
         except (Exception, SystemExit) as error:
             run.failures[step.name] = describe_failure(error)
             raise ChildProcessError(str(error)) from error
-        for other in wanting:
+        for other in wanting if commission.workers == 1 else ():  # a fork may not use its parent's locks
             other.save()
 
 

@@ -58,10 +58,11 @@ def build_in_own_process(run: Run, step: Step, commission: Commission) -> None:
 @contextmanager
 def _one_gpu(run: Run) -> Iterator[dict[str, str]]:
     """Waits for a GPU that no other worker of this command has."""
+    store = Store(run.store.outputs)  # a fork may not use its parent's locks
     for gpu in cycle(visible_gpus(run.workflow.device)):
-        path = run.store.work / f"gpus-{os.getppid()}" / gpu.replace("/", "-")
-        if not run.store.locks.is_held(path):
-            with run.store.locks.hold(path):
+        path = store.work / f"gpus-{os.getppid()}" / gpu.replace("/", "-")
+        if not store.locks.is_held(path):
+            with store.locks.hold(path):
                 yield {"CUDA_VISIBLE_DEVICES": gpu}
             return
         time.sleep(_GPU_POLL_SECONDS)
@@ -73,8 +74,9 @@ def main(outputs: str, name: str, step: str, invocation: str) -> int:
     quiet_libraries()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        plan = Run(Store(Path(outputs)), name).plan
-        build_step(plan, plan.steps[step], {"run": name, "invocation": invocation})
+        run = Run(Store(Path(outputs)), name)
+        build_step(run.plan, run.plan.steps[step], {"run": name, "invocation": invocation})
+        run.save()
     except (Exception, KeyboardInterrupt):  # the step's folder holds the error and its log
         return 1
     return 0
