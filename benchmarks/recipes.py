@@ -62,7 +62,7 @@ def retention(bench: Bench) -> None:
 
 def supertokens(bench: Bench) -> None:
     def row(method: str | bool) -> list[Any]:
-        settings = {"tokenizer.vocab_size": 16384, "tokenizer.supertokens": method}
+        settings = {"tokenizer.vocab_size": 16384, "tokenizer.supertokens": method, "train.tokens": 0}
         score = bench.referee(bench.run(bench.learning(PYTHIA, "python") | settings).model, bench.text("python"))
         return [method, score["bytes_per_token"], score["bits_per_byte"]]
 
