@@ -14,7 +14,7 @@ from tokengraft.tasks.preflight import preflight
 from tokengraft.tasks.request import Given, Request, read_request
 from tokengraft.tasks.runs import Run, run_folder
 from tokengraft.tasks.states import describe_refusal, describe_run, describe_sweep, failures_in
-from tokengraft.tasks.step import STAGES
+from tokengraft.tasks.step import check_stage
 from tokengraft.tasks.store import Store
 from tokengraft.tasks.sweeps import check_name_is_free, save_sweep, stored_cells
 
@@ -124,8 +124,7 @@ def _proceed(
 
 def _check_options(commission: Commission, force: list[str]) -> None:
     for stage in (*force, *filter(None, [commission.until])):
-        if stage not in STAGES:
-            raise InputError(f"There is no stage {stage!r}; choose from {', '.join(STAGES)}.")
+        check_stage(stage)
     if commission.workers < 1:
         raise InputError(f"workers is {commission.workers}; set it to 1 or more.")
 

@@ -4,13 +4,12 @@ from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.json_files import Json, read_json
 from tokengraft.tasks.runs import Run
 from tokengraft.tasks.stages.init import WEIGHTS
-from tokengraft.tasks.step import STAGES
+from tokengraft.tasks.step import check_stage
 from tokengraft.tasks.store import Artifact
 
 
 def finished(run: Run, stage: str) -> Artifact:
-    if stage not in STAGES:
-        raise InputError(f"There is no stage {stage!r}; choose from {', '.join(STAGES)}.")
+    check_stage(stage)
     if not (artifact := run.plan.artifact(run.plan.finals[stage])):
         raise InputError(f"Stage {stage} of {run.name} is not done; run `tokengraft rerun {run.name}`.")
     return artifact

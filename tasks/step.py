@@ -5,10 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tokengraft.pipeline.config.workflow import Workflow
+from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.json_files import Json
 from tokengraft.tasks.inputs import Inputs
 
 STAGES = ("corpus", "tokenizer", "align", "init", "train", "eval")
+
+
+def check_stage(stage: str) -> None:
+    if stage not in STAGES:
+        raise InputError(f"There is no stage {stage!r}; choose from {', '.join(STAGES)}.")
 
 
 @dataclass(frozen=True)

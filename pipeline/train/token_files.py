@@ -56,7 +56,7 @@ def write_token_files(
     def append(name: str, documents: Sequence[str | Conversation]) -> None:
         texts = iter(vocabulary.encode([document for document in documents if isinstance(document, str)]))
         encoded = (next(texts) if isinstance(document, str) else chat.encode(document) for document in documents)
-        ids = np.concatenate([np.zeros(0), *(part for ids in encoded for part in (ids, [vocabulary.end]))])
+        ids = vocabulary.joined(encoded)
         with (out / f"{name}.tokens").open("ab") as file:
             written[name] += file.write(ids.astype(_DTYPE).tobytes()) // _DTYPE.itemsize
 

@@ -1,7 +1,7 @@
 """A tokenizer as bytes and roles."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -126,8 +126,12 @@ class Vocabulary:
 
     def stream(self, texts: Sequence[str]) -> np.ndarray:
         """The texts' ids in one array, each document followed by the end token."""
+        return self.joined(self.encode(texts))
+
+    def joined(self, documents: Iterable[np.ndarray]) -> np.ndarray:
+        """As `stream`, for documents that are already ids."""
         end = np.array([self.end])
-        return np.concatenate([end[:0], *(part for ids in self.encode(texts) for part in (ids, end))])
+        return np.concatenate([end[:0], *(part for ids in documents for part in (ids, end))])
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         return self.tokenizer.decode([int(i) for i in ids], skip_special_tokens=True)

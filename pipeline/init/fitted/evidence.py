@@ -46,7 +46,7 @@ def gather_evidence(graft: Graft, windows: int, length: int) -> Evidence:
     retain, retain_held = _hold_out(texts.retain if share else [], texts.retain_validation, retained_windows * length)
 
     documents = [target.encode(part) for part in (counted, retain)]
-    streams = [_joined(part, target.end) for part in documents]
+    streams = [np.append(target.end, target.joined(part)) for part in documents]
     counts = [np.bincount(stream, minlength=size) for stream in streams]
     rates = [weight * part / max(1, part.sum()) for weight, part in zip((1 - share, share), counts, strict=True)]
     mixed = rates[0] + rates[1] + 0.5 / (counts[0].sum() + size)
@@ -82,12 +82,7 @@ def _as_read(graft: Graft, texts: Sequence[str]) -> np.ndarray:
     chat, conversations = ChatEncoder(graft.target), graft.texts.conversations
     pairs = zip(texts, graft.target.encode(texts), strict=True)
     documents = [chat.encode(conversations[text]) if text in conversations else ids for text, ids in pairs]
-    return _joined(documents, graft.target.end)[1:]
-
-
-def _joined(documents: list[np.ndarray], end: int) -> np.ndarray:
-    separator = np.array([end])
-    return np.concatenate([separator, *(part for ids in documents for part in (ids, separator))])
+    return graft.target.joined(documents)
 
 
 def _cut(stream: np.ndarray, most: int, length: int) -> np.ndarray:
