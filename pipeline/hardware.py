@@ -1,11 +1,20 @@
-"""What this machine has. Precision is part of cache keys, so this must not import torch."""
+"""What this machine has.
+
+GPUs are asked of nvidia-smi: precision is part of cache keys, which cannot wait for torch to load, and a process that
+has touched CUDA cannot fork workers that use it.
+"""
 
 import os
+import runpy
 import shutil
 import subprocess
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Literal
 
 Precision = Literal["fp32", "bf16"]
+
+_FIRST_BF16_CAPABILITY = 8
 
 
 def choose_precision(device: str) -> Precision:
@@ -13,24 +22,45 @@ def choose_precision(device: str) -> Precision:
 
 
 def has_bf16_gpu(device: str) -> bool:
-    if device in ("cpu", "mps") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return False
-    if not shutil.which("nvidia-smi"):
-        return False
-    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-    major = subprocess.run(query, capture_output=True, text=True).stdout.partition(".")[0]
-    return major.isdigit() and int(major) >= 8
+    majors = [capability.partition(".")[0] for _, capability in _ask_gpus(device, "compute_cap")]
+    return bool(majors) and all(major.isdigit() and int(major) >= _FIRST_BF16_CAPABILITY for major in majors)
+
+
+def gpu_memories(device: str) -> tuple[float, ...]:
+    """In bytes."""
+    return tuple(int(size) * 2**20 for _, size in _ask_gpus(device, "memory.total") if size.isdigit())
+
+
+def visible_gpus(device: str) -> list[str]:
+    """As CUDA_VISIBLE_DEVICES would name them; none if `device` rules them out or picks one itself."""
+    return [name for name, _ in _ask_gpus(device, "name")] if device in ("auto", "cuda") else []
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def visible_gpus(device: str) -> list[str]:
-    """As CUDA_VISIBLE_DEVICES would name them; none if `device` rules them out or picks one itself."""
-    if device not in ("auto", "cuda") or not shutil.which("nvidia-smi"):
+def _ask_gpus(device: str, field: str) -> list[tuple[str, str]]:
+    """The name and this field of each GPU that `device` may use."""
+    if device in ("cpu", "mps") or not shutil.which("nvidia-smi") or not _torch_has_cuda():
         return []
-    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [name for name in chosen.split(",") if name not in ("", "-1")]
-    listed = subprocess.run(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True)
-    return listed.stdout.split() if listed.returncode == 0 else []
+    query = ["nvidia-smi", f"--query-gpu=index,uuid,{field}", "--format=csv,noheader,nounits"]
+    lines = [line.split(", ", 2) for line in subprocess.run(query, capture_output=True, text=True).stdout.splitlines()]
+    listed = [line for line in lines if len(line) == 3]
+    gpus = [(uuid, value) for _, uuid, value in listed]
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        names = [name.strip() for name in visible.split(",") if name.strip()]
+        # nvidia-smi does not list a MIG slice here, so the first GPU answers for it.
+        gpus = [
+            (name, value)
+            for name in names
+            for index, uuid, value in listed
+            if name == index or uuid.startswith(name) or (name.startswith("MIG-") and index == listed[0][0])
+        ]
+    chosen = device.partition(":")[2]
+    return gpus[int(chosen) : int(chosen) + 1] if chosen else gpus
+
+
+def _torch_has_cuda() -> bool:
+    spec = find_spec("torch")
+    return bool(spec and spec.origin and runpy.run_path(str(Path(spec.origin).with_name("version.py"))).get("cuda"))

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,7 @@ from tokengraft.pipeline.checkpoint.architecture import skeleton
 from tokengraft.pipeline.checkpoint.tensor_files import listed_files
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.hardware import choose_precision, has_bf16_gpu
+from tokengraft.pipeline.hardware import choose_precision, gpu_memories, has_bf16_gpu
 from tokengraft.pipeline.json_files import Json
 
 _GB = 1e9
@@ -45,7 +44,7 @@ class Machine:
     @classmethod
     def here(cls, device: str, outputs: Path) -> "Machine":
         existing = next(folder for folder in (outputs.absolute(), *outputs.absolute().parents) if folder.exists())
-        return cls(_memory_limit(), _gpu_memories(device), shutil.disk_usage(existing).free)
+        return cls(_memory_limit(), gpu_memories(device), shutil.disk_usage(existing).free)
 
 
 @dataclass(frozen=True)
@@ -68,10 +67,11 @@ def check_resources(
     outputs: Path,
     stages: Collection[str] = ("init", "train", "eval"),
     machine: Machine | None = None,
+    teacher_folder: Path | None = None,
 ) -> Json:
     """The estimate in GB for those of `stages` that hold weights. Refuses a run that clearly cannot fit."""
     machine = machine or Machine.here(workflow.device, outputs)
-    sizes = _Sizes(model_folder, workflow, target_rows)
+    sizes = _Sizes(model_folder, workflow, target_rows, teacher_folder)
     needs = {"init": sizes.init(), "train": sizes.train(), "eval": sizes.score()}
     report: Json = {}
     for stage, need in needs.items():
@@ -106,8 +106,9 @@ def check_resources(
 class _Sizes:
     """A model's parts, counted in values."""
 
-    def __init__(self, folder: Path, workflow: Workflow, target_rows: int) -> None:
+    def __init__(self, folder: Path, workflow: Workflow, target_rows: int, teacher_folder: Path | None) -> None:
         self.workflow, self.model = workflow, skeleton(folder)
+        self.teacher: int = skeleton(teacher_folder).num_parameters() if teacher_folder else 0
         table, head = self.model.get_input_embeddings().weight, self.model.get_output_embeddings().weight
         self.parameters: int = self.model.num_parameters()
         self.source = table.numel() * (1 if head is table else 2)
@@ -153,7 +154,11 @@ class _Sizes:
         activations = settings.batch_size * settings.sequence_length * config.hidden_size * states * self.width
         # The last checkpoint stays until the next one is whole.
         disk = self.folder_bytes + 2 * (self.target + trained) * _BYTES_PER_CHECKPOINTED_WEIGHT
-        if activations > max(body, rows) / shares:
+        # Every process holds them whole. Self-distillation keeps the source's lowest third.
+        teachers = (self.teacher + (self.source + self.body / 3 if settings.self_distillation else 0)) * self.width
+        if teachers > max(activations, rows, body / shares):
+            mend = "choose a smaller train.teacher" if self.teacher else "set train.self_distillation to 0"
+        elif activations > max(body, rows) / shares:
             mend = "lower train.batch_size" if recomputes else "set train.gradient_checkpointing to true"
         elif rows > body:
             mend = "lower tokenizer.vocab_size"
@@ -163,7 +168,7 @@ class _Sizes:
             mend = self._mend(self.width, "set train.strategy to fsdp with more train.processes, or train.tokens to 0")
         return Need(
             self.target * 8 + changed * _HOST_BYTES_PER_TRAINED_ROW_VALUE,
-            body / shares + rows + activations,
+            body / shares + rows + activations + teachers,
             disk,
             mend,
             processes,
@@ -185,17 +190,3 @@ def _memory_limit() -> float:
         if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdigit():
             limits.append(int(limit))
     return min(limits)
-
-
-def _gpu_memories(device: str) -> tuple[float, ...]:
-    """Asked of nvidia-smi, because a process that has touched CUDA cannot fork workers that use it."""
-    if device in ("cpu", "mps") or not torch.version.cuda or not shutil.which("nvidia-smi"):
-        return ()
-    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits"]
-    lines = [line.split(", ") for line in subprocess.run(query, capture_output=True, text=True).stdout.splitlines()]
-    gpus = [(line[0], line[1], int(line[2]) * 2**20) for line in lines if len(line) == 3 and line[2].isdigit()]
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        names = [name for name in visible.split(",") if name]
-        gpus = [gpu for name in names for gpu in gpus if name == gpu[0] or gpu[1].startswith(name)]
-    index = device.partition(":")[2]
-    return tuple(size for _, _, size in (gpus[int(index) : int(index) + 1] if index else gpus))

@@ -44,7 +44,9 @@ def preflight(plan: Plan, until: str | None) -> Json:
         return {}
     rows = len(load_vocabulary(adopted or source))
     rows = workflow.tokenizer.size or (min(rows, _LIKELY_SIZE) if workflow.tokenizer.mode == "replace" else rows)
-    return check_resources(source, workflow, workflow.init.embedding_rows or rows, plan.store.outputs, due)
+    rows = workflow.init.embedding_rows or rows
+    teacher = inputs.folder("train.teacher", "tokenizer") if workflow.train.teacher else None
+    return check_resources(source, workflow, rows, plan.store.outputs, due, teacher_folder=teacher)
 
 
 def _refuse_missing(plan: Plan, until: str | None) -> None:

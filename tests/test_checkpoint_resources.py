@@ -1,9 +1,11 @@
+from pathlib import Path
+
 import pytest
 from transformers import AutoConfig
 
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.resources import Machine, check_resources
-from tokengraft.pipeline.workflow_file import build_workflow
+from tokengraft.pipeline.workflow_file import build_workflow, read_workflow_file
 
 GB = 1e9
 LAPTOP, ONE_GPU = Machine(12 * GB, (), 500 * GB), Machine(128 * GB, (80 * GB,), 500 * GB)
@@ -15,9 +17,9 @@ def estimate(tmp_path):
     sizes = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8, "dtype": "bfloat16"}
     AutoConfig.for_model("llama", **sizes).save_pretrained(tmp_path)
 
-    def estimate(machine, settings, stages=("init", "train", "eval")):
-        workflow = build_workflow({"model": "llama", "precision": "bf16"}, settings)
-        return check_resources(tmp_path, workflow, 65536, tmp_path / "outputs", stages, machine)
+    def estimate(machine, settings, stages=("init", "train", "eval"), content=None, teacher_folder=None):
+        workflow = build_workflow(content or {"model": "llama", "precision": "bf16"}, settings)
+        return check_resources(tmp_path, workflow, 65536, tmp_path / "outputs", stages, machine, teacher_folder)
 
     return estimate
 
@@ -27,6 +29,21 @@ def test_an_8b_model_fits_one_large_gpu(estimate):
     assert report["parameters"] == 8_030_261_248
     assert (report["download_gb"], report["stages"]["init"]["disk_gb"]) == (16.1, 15.0)
     assert 16 < report["stages"]["eval"]["gpu_gb"] < report["stages"]["train"]["gpu_gb"] < 50
+
+
+def test_the_8b_recipe_fits_one_80_gb_gpu_with_room_to_spare(estimate):
+    recipe = read_workflow_file(Path(__file__).parent.parent / "workflows/8b.yaml")
+    assert recipe["tokenizer"]["vocab_size"] == 65536
+    assert estimate(ONE_GPU, {}, content=recipe)["gpu_gb"] < 60
+
+
+def test_a_teacher_is_counted(estimate, tmp_path):
+    small_gpu = Machine(128 * GB, (40 * GB,), 500 * GB)
+    alone, taught = (estimate(ONE_GPU, {}, ["train"], teacher_folder=folder)["gpu_gb"] for folder in (None, tmp_path))
+    assert taught - alone == pytest.approx(16.1, abs=0.11)
+    AutoConfig.for_model("llama", num_hidden_layers=80).save_pretrained(tmp_path / "teacher")
+    with pytest.raises(InputError, match=r"choose a smaller train\.teacher"):
+        estimate(small_gpu, {}, ["train"], teacher_folder=tmp_path / "teacher")
 
 
 def test_surgery_alone_fits_a_laptop(estimate):
