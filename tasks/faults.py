@@ -4,12 +4,11 @@ import errno
 import os
 import re
 
+from tokengraft.pipeline.config.credentials import without_credentials
 from tokengraft.pipeline.errors import InputError, first_line
 
 _SECRET_NAME = re.compile(r"TOKEN$|SECRET|PASSWORD|PASSWD|API_KEY|ACCESS_KEY", re.IGNORECASE)
-_SECRET_TEXT = re.compile(
-    r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/\s@]+(?=@)|(?<=Bearer )\S+|(?<=[?&]token=)[^&\s]+|(?<=[Ss]ignature=)[^&\s]+"
-)
+_BEARER = re.compile(r"(?<=Bearer )\S+")
 _SHORTEST_SECRET = 8
 # Libraries in Rust and C++ pass the system's errors on as text.
 _FULL = re.compile(r"No space left|Disk quota|File too large|file write failed|unexpected pos", re.IGNORECASE)
@@ -20,7 +19,7 @@ def redact(text: str) -> str:
     for name, value in os.environ.items():
         if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET:
             text = text.replace(value, "***")
-    return _SECRET_TEXT.sub("***", text)
+    return without_credentials(_BEARER.sub("***", text))
 
 
 def explain(error: BaseException) -> str:
