@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runner import PYTHIA, SMOL, Bench, Json, main, print_table
+from transformers import AutoTokenizer
 
 COLUMNS = [(SMOL, "de"), (SMOL, "python"), (SMOL, "uk"), (SMOL, "hi"), (PYTHIA, "de")]
 METHODS = [
@@ -25,6 +26,7 @@ METHODS = [
 ]
 BUDGET, STRETCH = 16384, 100_000
 PLOT = Path(__file__).parent.parent / "docs/methods.png"
+_LABEL_HEIGHT = 0.06
 NO_GRADIENT = {"train.tokens": 0}
 
 
@@ -48,25 +50,23 @@ def defaults(bench: Bench) -> None:
     )
 
 
-def sketch(bench: Bench) -> None:
+def _sketch_seconds(bench: Bench, model: str, language: str, tokens: int) -> int:
     """The reference script that the time limits are multiples of, on this machine."""
 
-    def measure(model: str, steps: int) -> Json:
+    def measure() -> Json:
         script = bench.folder.parent / "reference/fitted_sketch.py"
-        with tempfile.TemporaryDirectory() as out:
-            line = [
-                sys.executable,
-                script,
-                model,
-                bench.tokenizer("de"),
-                bench.text("de", "train"),
-                out,
-                f"--steps={steps}",
-            ]
+        with tempfile.TemporaryDirectory() as tokenizer, tempfile.TemporaryDirectory() as out:
+            AutoTokenizer.from_pretrained(bench.tokenizer(language)).save_pretrained(tokenizer)  # it wants a folder
+            arguments = [model, tokenizer, bench.text(language, "train"), out]
+            line = [sys.executable, script, *arguments, f"--steps={tokens // 256}"]
             return {"seconds": int(subprocess.run(line, capture_output=True, check=True).stdout.split()[-2])}
 
+    return bench.remembered(["sketch", model, language, tokens], measure)["seconds"]
+
+
+def sketch(bench: Bench) -> None:
     def row(model: str, tokens: int) -> list[Any]:
-        theirs = bench.remembered(["sketch", model, tokens], lambda: measure(model, tokens // 256))["seconds"]
+        theirs = _sketch_seconds(bench, model, "de", tokens)
         ours = bench.run(bench.adopting(model, "de") | {"train.tokens": tokens}).seconds
         return [model, tokens, theirs, round(ours), f"{ours / theirs:.2f}"]
 
@@ -115,6 +115,7 @@ def methods(bench: Bench) -> None:
             yield [method, points[method][1], f"{result.seconds:.1f}", f"{result.gigabytes:.1f}"]
 
     print_table(["method", "bits per byte", "seconds", "GB"], rows())
+    del points["random"]  # far off the scale
     trained = bench.run(bench.adopting(SMOL, "de") | {"train.tokens": BUDGET})
     points["fitted, trained"] = trained.seconds, bench.referee(trained.model, bench.text("de"))["bits_per_byte"]
     _plot(points, bench.referee(SMOL, bench.text("de"))["bits_per_byte"])
@@ -125,16 +126,18 @@ def _plot(points: dict[str, tuple[float, float]], source: float) -> None:
 
     figure = Figure((6.4, 4.2), layout="constrained")
     axes = figure.subplots()
-    for i, (name, point) in enumerate(sorted(points.items(), key=lambda item: item[1])):
-        axes.scatter(*point, color="tab:red" if name.startswith("fitted") else "tab:blue", s=22)
-        side = -1 if i % 2 else 1
-        axes.annotate(
-            name, point, (6 * side, -3), textcoords="offset points", ha="left" if side > 0 else "right", fontsize=8
-        )
-    axes.axhline(source, color="grey", linestyle="--", label="the source, with its own tokenizer")
+    labels: list[tuple[float, float]] = []
+    for name, (seconds, score) in sorted(points.items(), key=lambda item: -item[1][1]):
+        axes.scatter(seconds, score, color="tab:red" if name.startswith("fitted") else "tab:blue", s=22)
+        # A label goes below those of nearby points.
+        height = min([score, *(y - _LABEL_HEIGHT for x, y in labels if 1 / 2 < x / seconds < 2)])
+        labels.append((seconds, height))
+        line = {"arrowstyle": "-", "color": "lightgrey"}
+        axes.annotate(name, (seconds, score), (seconds * 1.2, height), va="center", fontsize=8, arrowprops=line)
+    axes.axhline(source, color="grey", linestyle="--")
+    axes.text(0.02, source + 0.02, "the source, with its own tokenizer", transform=axes.get_yaxis_transform(), size=8)
     axes.set(xscale="log", xlabel="seconds", ylabel="bits per byte", title="SmolLM2-135M on German")
-    axes.margins(x=0.3)
-    axes.legend(frameon=False, loc="center left")
+    axes.margins(x=0.28, y=0.08)
     figure.savefig(PLOT, dpi=110)
 
 
@@ -145,6 +148,7 @@ def adopt(bench: Bench) -> None:
 
     cases = {"fitted": {}, "omp": {"init.method": "omp"}, "retok": {"init.method": "retok"}}
     print_table(["adopting GPT-2's tokenizer", "bits per byte", "seconds"], (row(*case) for case in cases.items()))
+    print(f"\nThe sketch: {_sketch_seconds(bench, SMOL, 'en', 0)} seconds")
 
 
 def stretch(bench: Bench) -> None:
