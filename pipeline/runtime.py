@@ -21,6 +21,8 @@ class Runtime:
             device = next(kind for kind, found in present.items() if found)
         elif not present[torch.device(device).type]:
             raise InputError(f"PyTorch sees no {device} device on this machine; set device to auto.")
+        elif device.startswith("cuda:") and int(device.removeprefix("cuda:")) >= torch.cuda.device_count():
+            raise InputError(f"There is no {device} among the {torch.cuda.device_count()} GPUs; set device to auto.")
         if precision == "auto":
             precision = choose_precision(device)
         return cls(torch.device(device), torch.bfloat16 if precision == "bf16" else torch.float32)

@@ -39,6 +39,7 @@ def device_map(folder: Path, runtime: Runtime) -> str | dict[str, torch.device] 
         return None
     if runtime.device.index is None and torch.cuda.device_count() > 1:
         weights = skeleton(folder).num_parameters() * runtime.dtype.itemsize
+        torch.cuda.empty_cache()  # what an earlier step left in PyTorch's cache would count as taken
         if weights > _SHARE_OF_ONE_GPU * torch.cuda.mem_get_info()[0]:
             return "auto"
     return {"": runtime.device}

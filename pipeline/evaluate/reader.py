@@ -50,12 +50,12 @@ class MaskedReader(Reader):
 
     def _window_nats(self, ids: Tensor, skipped: int) -> Tensor:
         vocabulary, head = self.vocabulary, self.model.get_output_embeddings()
-        places = torch.arange(len(ids), device=ids.device)
+        places = torch.arange(len(ids))  # on the CPU, since a spread model's states may be on any GPU
         read = torch.cat([ids.new_tensor([vocabulary.start]), ids, ids.new_tensor([vocabulary.end])])
         read = read.repeat(min(MASK_STRIDE, len(ids)), 1)
         read[places % MASK_STRIDE, places + 1] = vocabulary.roles["mask"]
         hidden = final_hidden(self.model, input_ids=read)[places % MASK_STRIDE, places + 1]
-        logits = LogitRule.of(self.model)(hidden[skipped:], head.weight, head.bias)
+        logits = LogitRule.of(self.model)(hidden[skipped:].to(head.weight.device), head.weight, head.bias)
         return torch.nn.functional.cross_entropy(logits, ids[skipped:].to(logits.device), reduction="none")
 
 
