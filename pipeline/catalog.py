@@ -38,6 +38,7 @@ SIGNALS = {
 
 METHODS = {
     "fitted": Entry(
+        version=2,
         uses=("corpus", "retain", "donor"),
         settings=(
             "init.untie",
@@ -57,7 +58,7 @@ METHODS = {
     "tokenadapt": Entry(signals=("neighbours",), settings=("init.tokenadapt", "seed")),
     "tokalign": Entry(signals=("cooccurrence",), settings=("align.cooccurrence.assignment", "seed")),
     "focus": Entry(signals=("usage",), settings=("seed",)),
-    "transtokenizer": Entry(signals=("translations",)),
+    "transtokenizer": Entry(version=2, signals=("translations",)),
     "omp": Entry(needs=("donor",), settings=("init.omp",)),
 }
 

@@ -57,7 +57,7 @@ def transplant(
         "init.method": method,
     }
     workflow = build_workflow({}, given | (settings or {}))
-    if method not in METHODS:
+    if (method := workflow.init.method) not in METHODS:
         raise InputError("Method auto trains and caches its candidates; use tokengraft.tasks.run for it.")
     documents, pairs = _documents(texts), list(parallel or ())
     present = {"corpus": documents, "parallel": pairs, "donor": donor is not None, "encoder": True}
@@ -66,6 +66,8 @@ def transplant(
             raise InputError(f"Method {method} needs the argument `{_ARGUMENTS[need]}`; pass it or choose another.")
     check_supported(model)
     source, target = as_vocabulary(source_tokenizer), as_vocabulary(target_tokenizer)
+    if donor is not None and len(donor.get_input_embeddings().weight) < len(target) - len(target.added):
+        raise InputError("The donor has fewer rows than the target tokenizer has tokens; pass that tokenizer's model.")
     size = embedding_rows(len(target), workflow.init)
     runtime = Runtime.choose(workflow.device, workflow.precision)
 

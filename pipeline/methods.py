@@ -7,7 +7,7 @@ from tokengraft.pipeline.errors import InputError
 _MENDS = {
     "corpus": "text in the new language; give --corpus",
     "parallel": "parallel text; set corpus.parallel",
-    "donor": "a donor model; set tokenizer.mode to adopt and tokenizer.from to a causal model with weights",
+    "donor": "a donor; adopt the tokenizer of a causal model with weights (tokenizer.from), with init.use_donor on",
 }
 _BASELINES = ("random", "mean")
 

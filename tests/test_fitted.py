@@ -132,3 +132,18 @@ def test_a_chat_model_still_ends_its_turns(english, ukrainian):
     result = transplant(model, source, target, texts=ukrainian, retain=english)
     ids = target(tiny.END + "the cat sees the house!", return_tensors="pt")["input_ids"]
     assert result(ids).logits[0, -1].argmax() == target.convert_tokens_to_ids("<|end|>")
+
+
+def test_logits_stay_at_the_sources_level_so_that_its_rows_fit_in(graft, source_tokenizer, target_tokenizer, english):
+    model, target = tiny.pretrained(source_tokenizer, english, "phi", steps=60), as_vocabulary(target_tokenizer)
+    ids, chances = torch.from_numpy(target.stream(UNSEEN["uk"]))[None, :200], []
+    for _ in range(2):
+        result = graft(model=model, settings={"init.overrides": {" бачить": " sees"}})
+        chances.append(result(ids).logits.softmax(-1)[0, :, target.index[" бачить".encode()]].mean().item())
+        model.lm_head.bias.data += 15  # changes no probability
+    assert chances[1] == pytest.approx(chances[0], rel=0.05) and chances[0] < 0.3
+
+
+def test_a_donor_with_another_vocabulary_is_refused(graft, source_model):
+    with pytest.raises(InputError, match="donor has fewer rows"):
+        graft("omp", donor=source_model)

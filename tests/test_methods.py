@@ -123,6 +123,18 @@ def test_transtokenizer_does_not_copy_shared_tokens():
     assert weights_of(" die", "transtokenizer", graft) == {" the": 18.4 / 19.4, " die": 1 / 19.4}
 
 
+def test_transtokenizer_keeps_old_rows_when_extending():
+    graft = paper_graft([" the", " die"], [" die"], {"tokenizer.mode": "extend"}, parallel=[(" the", " die")] * 20)
+    graft.links |= compute_signal("translations", graft).links
+    assert weights_of(" die", "transtokenizer", graft) == {" die": 1}
+
+
+def test_an_overrides_text_gains_no_space_in_front():
+    source = tiny.sentencepiece()
+    graft = tiny.graft(source, tiny.listed("ЖЖ"), torch.eye(len(source)), {"init.overrides": {"ЖЖ": " the"}})
+    assert initialize("retok", graft).rows.input[1].nonzero().tolist() == [[source.convert_tokens_to_ids("▁the")]]
+
+
 def test_transtokenizer_falls_back_on_the_unknown_token():
     source = tiny.sentencepiece()
     graft = tiny.graft(source, tiny.listed("ЖЖ"), torch.eye(len(source)), parallel=[("the", "ЖЖ")])

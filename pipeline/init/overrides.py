@@ -15,19 +15,23 @@ def override_links(graft: Graft) -> Links:
     """For each overridden token, the source tokens of its text, in equal shares."""
     rows: list[list[int]] = [[] for _ in range(len(graft.target))]
     for token, text in graft.workflow.init.overrides.items():
-        i = graft.target.index.get(token.encode(), _marker(graft.target, token))
-        if i is None:
-            pieces = [graft.target.label(piece) for piece in graft.target.split(token.encode())]
-            raise InputError(
-                f"init.overrides names {token!r}, which the new tokenizer splits into {pieces}; "
-                "name one token, with its leading space if it has one."
-            )
-        marker = _marker(graft.source, text)
-        pieces_of_text = graft.source.encode([text])[0].tolist() if marker is None else [marker]
+        i, marker = overridden_id(graft.target, token), _marker(graft.source, text)
+        pieces_of_text = graft.source.split(text.encode()) if marker is None else [marker]
         rows[i] = [piece for piece in pieces_of_text if graft.trained[piece]]
         if not rows[i]:
             raise InputError(f"The source model has no trained token for {text!r} in init.overrides; use other text.")
     return Links.from_lists(rows, len(graft.source)).normalized()
+
+
+def overridden_id(target: Vocabulary, token: str) -> int:
+    i = target.index.get(token.encode(), _marker(target, token))
+    if i is None:
+        pieces = [target.label(piece) for piece in target.split(token.encode())]
+        raise InputError(
+            f"init.overrides names {token!r}, which the new tokenizer splits into {pieces}; "
+            "name one token, with its leading space if it has one."
+        )
+    return i
 
 
 def _marker(vocabulary: Vocabulary, name: str) -> int | None:

@@ -154,12 +154,17 @@ class HeadFitter:
                 break
         ceiling = calibrated_levels(states, head, level, _LARGEST_EXCESS * self.rates, self.free, steps=1)
         level = torch.minimum(level, ceiling)
-        if not self.free.all() and self.side.graft.target.special[~self.free.cpu().numpy()].all():
+        kept = ~self.free.cpu().numpy()
+        # Under a cap, a level that all tokens share changes their probabilities, so only markers are worth that.
+        if self.side.graft.target.special[kept].all() and (kept.any() or not states.rule.cap):
             level = level + self.free * self._shortfall(states, head, level)
         return self._finish(states, head, level, signals, weights, names)
 
     def _shortfall(self, states: States, head: Tensor, level: Tensor) -> float:
-        """How far the fitted logits lie below the source's. Markers are too rare for the fit to get this right."""
+        """How far the fitted logits lie below the source's.
+
+        Rows that come from the source unfitted work only at its level: markers, overrides, and a sibling's markers.
+        """
         hidden, source = states.hidden[:_ANCHORING_STATES], self.side.graft.stored_rows
         theirs = hidden.cpu() @ source.head.float().T
         theirs += 0 if source.bias is None else source.bias.float() * states.rule.scale
