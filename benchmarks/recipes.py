@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -115,7 +116,7 @@ def teacher(bench: Bench) -> None:
         )
 
 
-def _instruction_following(model: Path | str) -> list[str]:
+def _instruction_following(model: Path | str) -> Json:
     tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
     chats = [[{"role": "user", "content": instruction}] for instruction, _ in _INSTRUCTIONS]
     batch = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
@@ -126,29 +127,48 @@ def _instruction_following(model: Path | str) -> list[str]:
     texts = tokenizer.batch_decode(answers, skip_special_tokens=True)
     followed = sum(bool(re.search(pattern, text)) for (_, pattern), text in zip(_INSTRUCTIONS, texts, strict=True))
     ended = int((answers == tokenizer.eos_token_id).any(1).sum())
-    return [f"{count} of {len(chats)}" for count in (ended, followed)]
+    return {"ended": ended, "followed": followed, "answers": texts}
 
 
 def chat(bench: Bench) -> None:
-    extend = {"tokenizer.mode": "extend", "tokenizer.vocab_size": SMOL_TOKENS + 4096}
-    base, sibling = bench.run(bench.learning(SMOL, "uk") | extend), bench.outputs / "sibling"
-    if not sibling.exists():
-        bench.command("export", base.name, sibling, "--sibling", INSTRUCT)
-    models = {"its own tokenizer": INSTRUCT, "as a sibling": sibling}
-    models["extended directly"] = bench.run(bench.learning(INSTRUCT, "uk") | extend).model
-    rows = ([title, _score(bench, model, "uk"), *_instruction_following(model)] for title, model in models.items())
-    print_table(["SmolLM2-135M-Instruct", "Ukrainian", "answers ended", "instructions followed"], rows)
+    modes = {"extend": SMOL_TOKENS + 4096, "replace": 8192}
+
+    def models() -> Iterator[tuple[str, Path | str]]:
+        yield "its own tokenizer", INSTRUCT
+        for mode, size in modes.items():
+            settings = {"tokenizer.mode": mode, "tokenizer.vocab_size": size}
+            base, sibling = bench.run(bench.learning(SMOL, "uk") | settings), bench.outputs / f"sibling-{mode}"
+            if not sibling.exists():
+                bench.command("export", base.name, sibling, "--sibling", INSTRUCT)
+            yield f"{mode}, as a sibling", sibling
+            yield f"{mode}, directly", bench.run(bench.learning(INSTRUCT, "uk") | settings).model
+
+    def row(title: str, model: Path | str) -> list[Any]:
+        answers = bench.remembered([str(model), _INSTRUCTIONS], lambda: _instruction_following(model))
+        counts = (f"{answers[count]} of {len(_INSTRUCTIONS)}" for count in ("ended", "followed"))
+        return [title, _score(bench, model, "uk"), *counts]
+
+    header = ["SmolLM2-135M-Instruct", "Ukrainian", "answers ended", "instructions followed"]
+    print_table(header, (row(*case) for case in models()))
 
 
 def masked(bench: Bench) -> None:
-    settings = {"tokenizer.vocab_size": 8192, "eval.passages": 6}
-    result = bench.run(bench.learning("FacebookAI/xlm-roberta-base", "uk") | settings, "eval")
-    metrics = json.loads((bench.outputs / "runs" / result.name / "eval/metrics.json").read_text())
     measures = ["bits_per_byte", "perplexity", "bytes_per_token", "parameters"]
-    print_table(
-        ["xlm-roberta-base", *measures],
-        ([name, *map(metrics[name].get, measures)] for name in ("source", "init", "trained")),
-    )
+    cases = {
+        "replace": {},
+        "replace, retok": {"init.method": "retok", "train.tokens": 0},
+        "prune": {"tokenizer.mode": "prune", "train.tokens": 0},
+    }
+
+    def rows() -> Iterator[list[Any]]:
+        for title, settings in cases.items():
+            shared = bench.learning("FacebookAI/xlm-roberta-base", "uk") | {"tokenizer.vocab_size": 8192}
+            result = bench.run(shared | {"eval.passages": 6} | settings, "eval")
+            metrics = json.loads((bench.outputs / "runs" / result.name / "eval/metrics.json").read_text())
+            for name in ("source", "init", "trained") if title == "replace" else ("init",):
+                yield [title, name, *map(metrics[name].get, measures)]
+
+    print_table(["xlm-roberta-base", "", *measures], rows())
 
 
 if __name__ == "__main__":

@@ -17,7 +17,9 @@ from tokengraft.pipeline.json_files import read_json
 
 log = logging.getLogger(__name__)
 
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 TOKENIZER_FILES = (
+    *PROCESSOR_FILES,
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -25,6 +27,7 @@ TOKENIZER_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
     "tokenizer.model",
     "vocab.json",
     "vocab.txt",
@@ -32,7 +35,6 @@ TOKENIZER_FILES = (
 )
 LICENCE_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "USE_POLICY.md")
 _SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-WEIGHT_FILES = ("model*.safetensors", _INDEX)
 _CARD_FILES = ("README.md", *LICENCE_FILES)
 _VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"}
 _VOCABULARY_TENSOR = re.compile(r"embed|wte|lm_head|predictions|output\.weight$")
@@ -89,7 +91,7 @@ def pin_model(reference: str, key: str) -> Pin:
             no_weights = f"has no weights in the cache, and {hub_fault(error)}"
         else:
             listed = _ours(sizes)
-            folder = _download(repository, revision, [name for name in listed if name in TOKENIZER_FILES])
+            folder = _download(repository, revision, [name for name in listed if _is_tokenizer_file(name)])
             with suppress(InputError):  # only an export reads them, and it says so if it finds no licence
                 _download(repository, revision, [name for name in _CARD_FILES if name in sizes])
             _remember(folder, wanted or "main")
@@ -102,7 +104,7 @@ def pin_model(reference: str, key: str) -> Pin:
     problem = config_problem(config)
     kind = None if problem else model_kind(config)
     weight_bytes = sizes.get(_SINGLE_FILE) or sum(
-        size for name, size in sizes.items() if fnmatch(name, WEIGHT_FILES[0])
+        size for name, size in sizes.items() if fnmatch(name, "*model*.safetensors")
     )
     problem = problem or (None if has_weights else no_weights)
     return Pin(reference, revision, has_weights, kind == "causal", kind == "masked", problem, weight_bytes, listed)
@@ -142,12 +144,28 @@ def fetch(pin: Pin, part: Literal["tokenizer", "rows", "weights"]) -> Path:
         return Path(pin.reference)
     files = pin.files or _list_again(pin.reference, pin.revision, needs_weights=part != "tokenizer")
     weights = () if part == "tokenizer" else (_SINGLE_FILE,) if _SINGLE_FILE in files else (_INDEX,)
-    folder = _download(pin.reference, pin.revision, [name for name in files if name in (*TOKENIZER_FILES, *weights)])
+    folder = _download(
+        pin.reference, pin.revision, [name for name in files if _is_tokenizer_file(name) or name in weights]
+    )
     if _INDEX in weights:
         shards = read_json(folder / _INDEX).get("weight_map", {})
         wanted = {file for name, file in shards.items() if part == "weights" or _VOCABULARY_TENSOR.search(name)}
         _download(pin.reference, pin.revision, sorted(wanted))
     return folder
+
+
+def tokenizer_paths(folder: Path) -> list[Path]:
+    return sorted(path for pattern in TOKENIZER_FILES for path in folder.glob(pattern))
+
+
+def weight_paths(folder: Path) -> list[Path]:
+    """Those that are there. Shards may have any name, and a folder may hold a second copy that is never read."""
+    names = {_SINGLE_FILE, _INDEX, *read_json(folder / _INDEX).get("weight_map", {}).values()}
+    return sorted(folder / name for name in names if (folder / name).exists())
+
+
+def _is_tokenizer_file(name: str) -> bool:
+    return ".." not in name and any(fnmatch(name, pattern) for pattern in TOKENIZER_FILES)
 
 
 def _ask_hub(repository: str, revision: str | None, hurry: bool = False) -> tuple[str, dict[str, int]]:
@@ -211,8 +229,9 @@ def _remember(snapshot: Path, branch: str) -> None:
 
 
 def _sizes(folder: Path) -> dict[str, int]:
-    return {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
+    paths = [*folder.iterdir(), *tokenizer_paths(folder)]
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths if path.is_file()}
 
 
 def _ours(sizes: dict[str, int]) -> list[str]:
-    return [name for name in (*TOKENIZER_FILES, _SINGLE_FILE, _INDEX) if name in sizes]
+    return sorted(name for name in sizes if _is_tokenizer_file(name) or name in (_SINGLE_FILE, _INDEX))

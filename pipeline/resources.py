@@ -58,6 +58,8 @@ class Need:
     mend: str
     processes: int = 0
     """How many processes each need that much on a GPU of their own; none if one model is spread over all GPUs."""
+    gathered: float = 0
+    """On the host, once: the checkpoint of a fully trained body."""
 
 
 def check_resources(
@@ -68,24 +70,35 @@ def check_resources(
     stages: Collection[str] = ("init", "train", "eval"),
     machine: Machine | None = None,
     teacher_folder: Path | None = None,
+    candidates: int = 1,
 ) -> Json:
-    """The estimate in GB for those of `stages` that hold weights. Refuses a run that clearly cannot fit."""
+    """The estimate in GB for those of `stages` that hold weights. Refuses a run that clearly cannot fit.
+
+    `generated` is the writing of text to retain, and `candidates` is the number of initializers that run.
+    """
     machine = machine or Machine.here(workflow.device, outputs)
     sizes = _Sizes(model_folder, workflow, target_rows, teacher_folder)
-    needs = {"init": sizes.init(), "train": sizes.train(), "eval": sizes.score()}
+    needs = {
+        "generated": sizes.generate(),
+        "init": sizes.init(candidates),
+        "train": sizes.train(),
+        "eval": sizes.score(),
+    }
     report: Json = {}
     for stage, need in needs.items():
         if stage not in stages or (stage == "train" and not workflow.train.tokens):
             continue
-        host = (_LIBRARIES + need.host + (0 if machine.gpus else need.model)) * max(need.processes, 1)
+        if machine.gpus and need.processes > len(machine.gpus):
+            raise InputError(f"train.processes is {need.processes}, but there are {len(machine.gpus)} GPUs; lower it.")
+        host = (_LIBRARIES + need.host + (0 if machine.gpus else need.model)) * max(need.processes, 1) + need.gathered
         gpu = need.model if machine.gpus else 0
         report[stage] = {"host_gb": _gb(host), "gpu_gb": _gb(gpu), "disk_gb": _gb(need.disk)}
         room = min(machine.gpus[: need.processes], default=0) if need.processes else sum(machine.gpus)
         for kind, wanted, present in (("GPU memory", gpu, room), ("memory", host, machine.memory)):
             if wanted > _DOUBT * present:
-                raise InputError(
-                    f"The {stage} stage needs about {_gb(wanted)} GB of {kind} but has {_gb(present)} GB; {need.mend}."
-                )
+                title = "Generating text to retain" if stage == "generated" else f"The {stage} stage"
+                mend = "set train.body to lora" if kind == "memory" and need.gathered > host / 2 else need.mend
+                raise InputError(f"{title} needs about {_gb(wanted)} GB of {kind} but has {_gb(present)} GB; {mend}.")
     disk = sum(needs[stage].disk for stage in report)
     if disk > machine.disk:
         raise InputError(
@@ -123,20 +136,26 @@ class _Sizes:
         self.width = 2 if precision == "bf16" else 4
         self.folder_bytes = (self.body + self.target) * self.stored_width
 
-    def init(self) -> Need:
+    def generate(self) -> Need:
+        return Need(0, self.parameters * self.width, 0, self._mend(self.width, "give such text as corpus.retain"))
+
+    def init(self, candidates: int) -> Need:
+        # Under `auto`, the winner is copied.
+        disk = self.folder_bytes * (candidates + (self.workflow.init.method == "auto"))
         host = self.source * self.stored_width + self.target * 4
         if self.workflow.init.method not in ("retok", "mean"):  # the others work on an fp32 copy of the source's
             host += (self.source + self.target) * 4
         if not self.runs_model:
-            return Need(host, 0, self.folder_bytes, "lower tokenizer.vocab_size, or set init.method to retok")
+            return Need(host, 0, disk, "lower tokenizer.vocab_size, or set init.method to retok")
         model = self.parameters * self.width + _FITTED_MATRICES * self.matrix * 4
-        return Need(host, model, self.folder_bytes, self._mend(self.width, "set init.method to retok"))
+        return Need(host, model, disk, self._mend(self.width, "set init.method to retok"))
 
     def score(self) -> Need:
         exact = self.workflow.precision == "auto" and not has_bf16_gpu(self.workflow.device)
         width = 4 if exact else self.width
         model = (self.body + max(self.source, self.target)) * width
-        return Need(0, model, 0, self._mend(width, "stop before it with --until"))
+        control = self.parameters * self.stored_width if self.workflow.eval.control else 0
+        return Need(0, model, control, self._mend(width, "stop before it with --until"))
 
     def train(self) -> Need:
         settings, config = self.workflow.train, self.model.config.get_text_config()
@@ -172,6 +191,7 @@ class _Sizes:
             disk,
             mend,
             processes,
+            trained * _BYTES_PER_CHECKPOINTED_WEIGHT if settings.body == "full" else 0,
         )
 
     @staticmethod

@@ -7,6 +7,7 @@ from pathlib import Path
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.hub import fetch, pin_model
 from tokengraft.pipeline.json_files import Json, read_json
+from tokengraft.pipeline.train.course import LOSSES
 from tokengraft.tasks.inspection import finished
 from tokengraft.tasks.runs import Run
 
@@ -15,6 +16,8 @@ def export_run(run: Run, destination: Path, format_name: str, sibling: str | Non
     """With `sibling`, that fine-tune of the run's source gets the run's vocabulary, and is exported instead."""
     if format_name not in ("hf", "gguf"):
         raise InputError(f"There is no format {format_name!r}; choose hf or gguf.")
+    if sibling == "":
+        raise InputError("--sibling is empty; name a fine-tune of the run's source, or leave it out.")
     destination = destination.expanduser().absolute()
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise InputError(f"{destination} already holds something; name a new or empty folder.")
@@ -23,8 +26,10 @@ def export_run(run: Run, destination: Path, format_name: str, sibling: str | Non
     from tokengraft.pipeline.export.hf import export_hf
 
     facts = _facts(run)
-    if is_untrained := not run.plan.artifact(run.plan.finals["train"]):
-        facts["workflow"]["train"]["tokens"] = 0
+    is_untrained = not run.plan.artifact(run.plan.finals["train"])
+    # The card says what was done, which may not be what was asked for.
+    facts["workflow"]["train"]["tokens"] = read_json(model / LOSSES).get("tokens_in_all", 0)
+    facts["workflow"]["init"]["method"] = read_json(finished(run, "init").folder / "report.json")["method"]
     draft = destination.with_name(f".{destination.name}.{uuid.uuid4().hex[:8]}")
     (draft / "export").mkdir(parents=True)
     try:
@@ -65,7 +70,9 @@ def _adapt_sibling(run: Run, model: Path, sibling: str, out: Path, facts: Json) 
     pin = pin_model(sibling, "--sibling")
     folder = fetch(pin, "weights")
     out.mkdir()
-    report = write_sibling(run.plan.inputs.folder("model", "weights"), model, folder, out)
+    source = run.plan.inputs.folder("model", "weights")
+    report = write_sibling(source, model, folder, out, run.workflow.init.pad_to_multiple)
     name = pin.reference if pin.revision else Path(pin.reference).name
     # The run's scores are not this model's.
-    return report, facts | {"source": name, "source_folder": folder, "revision": pin.revision, "metrics": {}}
+    own = {"source": name, "source_folder": folder, "revision": pin.revision, "metrics": {}}
+    return report, facts | own | {"adapted_base": facts["source"]}

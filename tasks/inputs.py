@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import asdict, dataclass, field
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Literal
 
@@ -12,8 +11,9 @@ from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.corpus.paths import expand, kind_of, sources_of
 from tokengraft.pipeline.corpus.ready_made import UA_GEC, ua_gec_version
 from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.evaluate.harness import data_files, is_task_file
 from tokengraft.pipeline.hardware import choose_precision, has_bf16_gpu
-from tokengraft.pipeline.hub import TOKENIZER_FILES, WEIGHT_FILES, Pin, fetch, pin_dataset, pin_model
+from tokengraft.pipeline.hub import Pin, fetch, pin_dataset, pin_model, tokenizer_paths, weight_paths
 from tokengraft.pipeline.json_files import Json
 from tokengraft.pipeline.methods import methods_to_run
 from tokengraft.tasks.hashing import FileHashes, digest
@@ -90,6 +90,8 @@ def read_inputs(workflow: Workflow, hashes: FileHashes, earlier: Json, recorded:
             inputs.fingerprints |= reader.model(key, given) if isinstance(given, str) else reader.files(key, given)
         except InputError as error:
             if named_before.get(key) != given:
+                if key == "align.encoder" and workflow.init.method == "auto":
+                    raise InputError(f"{error} Or list init.candidates without tokenadapt.") from None
                 raise
             kept = earlier["fingerprints"]
             inputs.missing[key] = str(error)
@@ -114,6 +116,8 @@ def _check_models(inputs: Inputs) -> None:
     """What planning itself relies on."""
     for key in {"model", "train.teacher", "train.from"} & set(_models(inputs.workflow)):
         inputs.pin(key).require_model(key)
+    if "align.encoder" in _models(inputs.workflow) and not inputs.pin("align.encoder").has_weights:
+        raise InputError("align.encoder has no config.json with safetensors weights; name a sentence encoder.")
     if not (inputs.has_corpus or inputs.pin("model").is_causal or inputs.workflow.corpus.retain):
         raise InputError("This model cannot write text to stand in for a corpus; give --corpus.")
 
@@ -122,7 +126,7 @@ def _files(workflow: Workflow) -> dict[str, list[str | HubDataset]]:
     files = dict(sources_of(workflow.corpus))
     if workflow.corpus.parallel:
         files["corpus.parallel"] = [workflow.corpus.parallel.path]
-    if task_files := [task for task in workflow.eval.tasks if task.endswith((".yaml", ".yml"))]:
+    if task_files := [task for task in workflow.eval.tasks if is_task_file(task)]:
         files["eval.tasks"] = [*task_files]
     return files
 
@@ -153,13 +157,15 @@ class _Reader:
         if pin.revision:
             return dict.fromkeys((key, f"{key}.tokenizer"), f"{pin.reference}@{pin.revision}")
 
-        def content(patterns: tuple[str, ...]) -> str:
-            paths = [path for path in Path(pin.reference).iterdir() if any(fnmatch(path.name, p) for p in patterns)]
+        def content(paths: list[Path]) -> str:
             return digest({path.name: self._hash(path) for path in paths})
 
-        return {key: content(TOKENIZER_FILES + WEIGHT_FILES), f"{key}.tokenizer": content(TOKENIZER_FILES)}
+        tokenizer, weights = tokenizer_paths(Path(pin.reference)), weight_paths(Path(pin.reference))
+        return {key: content(tokenizer + weights), f"{key}.tokenizer": content(tokenizer)}
 
     def files(self, key: str, sources: list[str | HubDataset]) -> dict[str, str]:
+        if key == "eval.tasks":
+            sources = [*sources, *(path for task in sources for path in data_files(str(task)))]
         parts = [self._dataset(one, key) if isinstance(one, HubDataset) else self._paths(one, key) for one in sources]
         return {key: digest([item for part in parts for item in part])}
 

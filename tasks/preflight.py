@@ -1,6 +1,7 @@
 """Every refusal that can be made before any stage runs, the quickest first."""
 
 from importlib.util import find_spec
+from pathlib import Path
 
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.json_files import Json
@@ -17,18 +18,22 @@ def preflight(plan: Plan, until: str | None) -> Json:
     from tokengraft.pipeline.tokenizer.plan import check_tokenizer_plan
 
     inputs, workflow = plan.inputs, plan.inputs.workflow
-    due = {step.stage for step in plan.goals(until) if not plan.artifact(step)}
+    steps = [step for step in plan.goals(until) if not plan.artifact(step)]
+    due = {step.stage for step in steps}
     if inputs.missing and due:
         _refuse_missing(plan, until)
         return {}
     source = inputs.folder("model", "tokenizer")
     adopted = inputs.folder("tokenizer.from", "tokenizer") if workflow.tokenizer.origin else None
     check_tokenizer_plan(source, adopted, workflow)
-    _check_training(inputs)
+    _check_settings(inputs)
+    _check_target(plan, adopted)
     if due <= {"corpus"}:
         return {}
 
+    from tokengraft.pipeline.checkpoint.architecture import skeleton
     from tokengraft.pipeline.checkpoint.layout import check_model
+    from tokengraft.pipeline.checkpoint.positions import position_shift
     from tokengraft.pipeline.evaluate.harness import check_harness
     from tokengraft.pipeline.export.formats import check_exportable
     from tokengraft.pipeline.resources import check_resources
@@ -36,17 +41,21 @@ def preflight(plan: Plan, until: str | None) -> Json:
     from tokengraft.pipeline.vocab.files import load_vocabulary
 
     check_model(source)
+    if adopted:
+        position_shift(skeleton(source), load_vocabulary(adopted).roles.get("pad"))
     check_exportable(source, [*workflow.export])
     Runtime.choose(workflow.device, inputs.precision)
     if workflow.eval.tasks:
         check_harness(workflow.eval.tasks)
-    if not due & {"init", "train", "eval"}:
+    work = {step.name if step.name == "generated" else step.stage for step in steps}
+    if not work & {"generated", "init", "train", "eval"}:
         return {}
     rows = len(load_vocabulary(adopted or source))
     rows = workflow.tokenizer.size or (min(rows, _LIKELY_SIZE) if workflow.tokenizer.mode == "replace" else rows)
     rows = workflow.init.embedding_rows or rows
     teacher = inputs.folder("train.teacher", "tokenizer") if workflow.train.teacher else None
-    return check_resources(source, workflow, rows, plan.store.outputs, due, teacher_folder=teacher)
+    outputs, candidates = plan.store.outputs, len(inputs.methods)
+    return check_resources(source, workflow, rows, outputs, work, teacher_folder=teacher, candidates=candidates)
 
 
 def _refuse_missing(plan: Plan, until: str | None) -> None:
@@ -57,25 +66,53 @@ def _refuse_missing(plan: Plan, until: str | None) -> None:
                 raise InputError(problem)
 
 
-def _check_training(inputs: Inputs) -> None:
+def _check_settings(inputs: Inputs) -> None:
+    workflow, settings, is_causal = inputs.workflow, inputs.workflow.train, inputs.pin("model").is_causal
+    if workflow.corpus.parallel:
+        workflow.corpus.parallel.target_column(workflow.language)
+    if not is_causal and (settings.teacher or settings.self_distillation):
+        raise InputError("Distillation needs a causal model; remove train.teacher and train.self_distillation.")
+    if not is_causal and workflow.eval.tasks:
+        raise InputError("lm-eval's tasks need a causal language model, not a masked one; remove eval.tasks.")
+    if settings.teacher and not inputs.pin("train.teacher").is_causal:
+        raise InputError("train.teacher is a masked model, which sees the token that it predicts; name a causal one.")
+    if settings.teacher and workflow.tokenizer.mode != "adopt":
+        raise InputError(
+            "train.teacher needs the student to have the teacher's vocabulary; "
+            f"set tokenizer.mode to adopt and tokenizer.from to {settings.teacher}."
+        )
+    if settings.tokens and settings.rows == "new" and workflow.tokenizer.mode == "prune":
+        raise InputError("Pruning makes no new tokens to train; set train.rows to all, or train.tokens to 0.")
+    if settings.tracker and not (find_spec(settings.tracker) and settings.tracker in _TRACKERS):
+        raise InputError(f"train.tracker is {settings.tracker}; install it, and use one of {', '.join(_TRACKERS)}.")
+
+
+def _check_target(plan: Plan, adopted: Path | None) -> None:
+    """Against the new tokenizer if it is adopted or already built, and otherwise against the size asked for."""
+    from tokengraft.pipeline.init.padding import embedding_rows
     from tokengraft.pipeline.vocab.files import load_vocabulary
     from tokengraft.pipeline.vocab.same import check_same_vocabulary
 
-    workflow, settings = inputs.workflow, inputs.workflow.train
-    if not inputs.pin("model").is_causal and (settings.teacher or settings.self_distillation):
-        raise InputError("Distillation needs a causal model; remove train.teacher and train.self_distillation.")
-    adopts_for_masked = inputs.pin("model").is_masked and workflow.tokenizer.origin
-    if adopts_for_masked and "mask" not in load_vocabulary(inputs.folder("tokenizer.from", "tokenizer")).roles:
+    inputs, workflow = plan.inputs, plan.inputs.workflow
+    named = {"train.teacher": workflow.train.teacher, "train.from": workflow.train.origin}
+    others = {key: load_vocabulary(inputs.folder(key, "tokenizer")) for key, given in named.items() if given}
+    built = plan.artifact(plan.finals["tokenizer"])
+    if not (folder := adopted or (built.folder if built else None)):
+        if size := workflow.tokenizer.size:
+            embedding_rows(size, workflow.init)
+            # A small corpus may give fewer tokens than were asked for, but never more.
+            if (theirs := len(others.get("train.from", ()))) > size:
+                raise InputError(
+                    f"train.from has {theirs} tokens, but tokenizer.vocab_size is {size}; make them equal."
+                )
+        return
+    target = load_vocabulary(folder)
+    embedding_rows(len(target), workflow.init)
+    for token in workflow.init.overrides:
+        from tokengraft.pipeline.init.overrides import overridden_id  # it loads torch
+
+        overridden_id(target, token)
+    for key, other in others.items():
+        check_same_vocabulary(target, other, key)
+    if adopted and inputs.pin("model").is_masked and "mask" not in target.roles:
         raise InputError("A masked model needs a mask token, and tokenizer.from has none; adopt another tokenizer.")
-    if settings.teacher:
-        if workflow.tokenizer.mode != "adopt":
-            raise InputError(
-                "train.teacher needs the student to have the teacher's vocabulary; "
-                f"set tokenizer.mode to adopt and tokenizer.from to {settings.teacher}."
-            )
-        student, teacher = (
-            load_vocabulary(inputs.folder(key, "tokenizer")) for key in ("tokenizer.from", "train.teacher")
-        )
-        check_same_vocabulary(student, teacher, "train.teacher")
-    if settings.tracker and not (find_spec(settings.tracker) and settings.tracker in _TRACKERS):
-        raise InputError(f"train.tracker is {settings.tracker}; install it, and use one of {', '.join(_TRACKERS)}.")

@@ -13,6 +13,7 @@ from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.corpus.paths import anchored, kind_of, sources_of
 from tokengraft.pipeline.corpus.ready_made import WIKIPEDIA_MB, wikipedia
 from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.evaluate.harness import is_task_file
 from tokengraft.pipeline.json_files import Json
 from tokengraft.pipeline.workflow_file import build_workflow, read_workflow_file
 
@@ -105,6 +106,8 @@ def resolved(workflow: Workflow, file_folder: Path, overridden: set[str]) -> Wor
             kept, taken = (kept[section], taken[section]) if isinstance(taken.get(section), dict) else ({}, {})
         if last in taken:
             kept[last] = taken[last]
+    if workflow.train.teacher == "{tokenizer.from}" and workflow.tokenizer.origin:
+        by_file["train"]["teacher"] = by_file["tokenizer"]["from"]
     if workflow.tokenizer.mode != "adopt" and not any(key.endswith(".train") for key in sources_of(workflow.corpus)):
         by_file["corpus"]["train"] = [wikipedia(workflow.language).model_dump()]
         by_file["corpus"]["max_mb"] = workflow.corpus.max_mb or WIKIPEDIA_MB
@@ -131,7 +134,7 @@ def _anchored(workflow: Workflow, folder: Path) -> Workflow:
     for name, keys in _MODEL_KEYS.items():
         section = getattr(workflow, name)
         changes[name] = section.model_copy(update={key: place(getattr(section, key)) for key in keys})
-    tasks = [str(folder / task) if task.endswith((".yaml", ".yml")) else task for task in workflow.eval.tasks]
+    tasks = [str(folder / task) if is_task_file(task) else task for task in workflow.eval.tasks]
     return workflow.model_copy(update=changes | {"eval": workflow.eval.model_copy(update={"tasks": tasks})})
 
 

@@ -70,7 +70,14 @@ class Run:
         """By stage: why this command found it stale."""
 
     def _stored_workflow(self) -> Workflow:
-        return resolved(build_workflow(read_workflow_file(self.folder / WORKFLOW), {}), self.folder, set())
+        workflow = resolved(build_workflow(read_workflow_file(self.folder / WORKFLOW), {}), self.folder, set())
+        origin = Path(workflow.train.origin or "")
+        # train.from may name a model in this store, which has moved along with it.
+        if origin.parent.name == self.store.artifacts.name and not origin.exists():
+            moved = (self.store.artifacts / origin.name).resolve()
+            if moved.exists() or self.record.get("workflow", {}).get("train", {}).get("from") == str(moved):
+                return workflow.model_copy(update={"train": workflow.train.model_copy(update={"origin": str(moved)})})
+        return workflow
 
     def _has_stored_workflow(self) -> bool:
         """Users may edit the file, so the record cannot say."""

@@ -9,6 +9,7 @@ from tokengraft.pipeline.workflow_file import build_workflow, read_workflow_file
 
 GB = 1e9
 LAPTOP, ONE_GPU = Machine(12 * GB, (), 500 * GB), Machine(128 * GB, (80 * GB,), 500 * GB)
+SHARDED = {"train.body": "full", "train.processes": 4, "train.strategy": "fsdp"}
 
 
 @pytest.fixture
@@ -46,6 +47,11 @@ def test_a_teacher_is_counted(estimate, tmp_path):
         estimate(small_gpu, {}, ["train"], teacher_folder=tmp_path / "teacher")
 
 
+def test_generating_text_needs_the_whole_model(estimate):
+    with pytest.raises(InputError, match=r"Generating text .* 16\.7 GB .* corpus\.retain"):
+        estimate(LAPTOP, {"init.method": "retok"}, ["generated", "init"])
+
+
 def test_surgery_alone_fits_a_laptop(estimate):
     assert estimate(LAPTOP, {"init.method": "retok"}, ["init"])["host_gb"] < 6.3
 
@@ -57,6 +63,8 @@ def test_surgery_alone_fits_a_laptop(estimate):
         (Machine(30 * GB, (), 500 * GB), {"precision": "fp32"}, "set precision to bf16"),
         (ONE_GPU, {"train.body": "full"}, "GPU memory but has 80.0 GB; set train.body to lora"),
         (ONE_GPU, {"train.sequence_length": 8192, "train.batch_size": 8}, "train.gradient_checkpointing"),
+        (ONE_GPU, {"train.processes": 8}, "there are 1 GPUs"),
+        (Machine(128 * GB, (80 * GB,) * 4, 900 * GB), SHARDED, "GB of memory .* train.body to lora"),
         (Machine(128 * GB, (80 * GB,), 20 * GB), {}, "disk but 20.0 GB are free.*--outputs"),
     ],
 )

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import architectures
 import pytest
 import tiny
 from running import built, invoke, invoke_json, states, write_jsonl, write_yaml
@@ -33,6 +34,9 @@ def flow(workflow, tmp_path):
         (["--set", "init.method=transtokenizer"], "corpus.parallel"),
         (["--set", "tokenizer.vocab_size=10"], "vocab_size"),
         (["--set", "train.tracker=nothing"], "train.tracker"),
+        (["--set", "init.embedding_rows=300"], "init.embedding_rows is 300"),
+        (["--set", "tokenizer={mode: prune, vocab_size: 280}", "--set", "train.rows=new"], "no new tokens"),
+        (["--set", "train={from: somewhere, tokens: 0}"], "train.from does nothing"),
         (["--set", "device=cuda:7"], "set device to auto"),
     ],
 )
@@ -72,7 +76,7 @@ def test_unknown_runs_and_files_are_named(outputs):
 def test_a_failed_stage_exits_1_keeps_its_error_and_is_all_that_rerun_redoes(flow, outputs, monkeypatch):
     """Pitfall 34: Luigi reports success after a failure, and takes half-written output for done."""
 
-    def write_half(start, rows, out, changed):
+    def write_half(start, rows, out, changed, add):
         (out / "config.json").write_text("{")
         raise RuntimeError("the cable came out")
 
@@ -149,7 +153,7 @@ def test_secrets_reach_no_log_or_record(flow, outputs, monkeypatch):
     secret = "hunter2-hunter2"
     monkeypatch.setenv("HF_TOKEN", secret)
 
-    def leak(*_):
+    def leak(*_, **__):
         raise RuntimeError(f"401 for https://me:pa55word@example.org/x with {secret}")
 
     monkeypatch.setattr("tokengraft.pipeline.train.loop.write_trained", leak)
@@ -171,3 +175,21 @@ def test_secrets_reach_no_log_or_record(flow, outputs, monkeypatch):
 )
 def test_system_faults_are_named(error, cause):
     assert cause in explain(error)
+
+
+def test_what_an_adopted_tokenizer_rules_out_is_refused_before_any_stage(flow, tmp_path, target_tokenizer, english):
+    adopt = ["tokenizer={mode: adopt}", f"tokenizer.from={tiny.save(tmp_path / 't', target_tokenizer)}"]
+    roberta = architectures.save(tmp_path / "roberta", "roberta", english)
+    no_pad = tiny.byte_level(english, specials=("<s>", "<mask>"), eos_token="<s>", mask_token="<mask>")
+    cases = {
+        "splits into": ['init.overrides={"not one token": a}'],
+        "init.embedding_rows is 300": ["init.embedding_rows=300"],
+        "masked model, which sees": [f"train.teacher={roberta}"],
+        "has a pad token": [f"model={roberta}", f"tokenizer.from={tiny.save(tmp_path / 'no-pad', no_pad)}"],
+        "name a sentence encoder": ["init.method=tokenadapt", f"align.encoder={tmp_path / 't'}"],
+        "corpus.parallel.target": ["language=null", f"corpus.parallel={tmp_path / 'uk.jsonl'}"],
+    }
+    for message, settings in cases.items():
+        flags = [word for setting in (*adopt, *settings) for word in ("--set", setting)]
+        assert message in invoke_json("run", flow, *flags, "--outputs", tmp_path / "o", status=2)["error"]
+        assert not (tmp_path / "o").exists()

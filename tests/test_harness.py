@@ -1,10 +1,13 @@
 import json
+import re
 
 import architectures
 import pytest
 import torch
 from grafting import load, transplant
+from running import invoke_json
 
+from tokengraft import tasks
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.evaluate import harness
 from tokengraft.pipeline.evaluate.harness import check_harness, run_harness
@@ -65,7 +68,24 @@ def test_bad_tasks_are_refused_up_front(task, tmp_path, monkeypatch):
         check_harness([task])
 
 
-def test_a_masked_model_is_refused(task, tmp_path, english):
-    folder = architectures.save(tmp_path / "bert", "bert", english)
+def test_a_masked_model_and_missing_data_are_refused_before_any_stage(task, workflow, tmp_path, english):
+    workflow["eval"]["tasks"] = [task]
     with pytest.raises(InputError, match="causal"):
-        run_harness(load(folder), folder, [task], None)
+        tasks.run(workflow | {"model": str(architectures.save(tmp_path / "bert", "bert", english))}, dry_run=True)
+    (tmp_path / "order.jsonl").unlink()
+    with pytest.raises(InputError, match=r"order\.jsonl, which does not exist"):
+        tasks.run(workflow, dry_run=True)
+
+
+def test_a_runs_scores_follow_the_tasks_data_into_its_card(task, workflow, outputs, tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    workflow["eval"]["tasks"], data = [task], tmp_path / "order.jsonl"
+
+    def accuracy():
+        return tasks.run(workflow, name="h", outputs=outputs)["metrics"]["source"]["tasks"]["word_order"]["acc"]
+
+    assert accuracy() == 0.75
+    data.write_text(data.read_text().replace('"label": 1', '"label":  0'))
+    assert accuracy() == 1
+    invoke_json("export", "h", tmp_path / "out", "--outputs", outputs)
+    assert re.search(r"word_order acc \|\n.*\n\| Source .* 1\.000 \|", (tmp_path / "out/README.md").read_text())

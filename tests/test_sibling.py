@@ -90,3 +90,14 @@ def test_a_quantized_sibling_is_refused(tmp_path, source_folder):
     edit_json(sibling / "config.json", quantization_config={"quant_method": "gptq"})
     with pytest.raises(InputError, match="quantized"):
         write_sibling(source_folder, source_folder, sibling, tmp_path / "out")
+
+
+def test_a_marker_that_the_new_tokenizer_lacks_keeps_its_row(tmp_path, source_folder, ukrainian):
+    sibling = fine_tuned(source_folder, tmp_path / "sibling")
+    edit_json(sibling / "tokenizer_config.json", chat_template="{{ messages[0].content }}" + tiny.END)
+    target = as_vocabulary(tiny.byte_level(ukrainian, specials=("</s>",), eos_token="</s>"))
+    transplant(source_folder, target, tmp_path / "adapted")
+    write_sibling(source_folder, tmp_path / "adapted", sibling, tmp_path / "out", multiple=64)
+    rows = read_layout(tmp_path / "out").rows()
+    assert load_vocabulary(tmp_path / "out").end == len(target) and len(rows) == 384
+    assert rows.head[len(target)].equal(read_layout(sibling).rows().head[0])

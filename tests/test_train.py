@@ -5,17 +5,21 @@ import shutil
 import subprocess
 import sys
 
+import architectures
 import numpy as np
 import pytest
 import tiny
 import torch
 from running import ONE_THREAD, built, invoke_json, states, weights, write_jsonl, write_yaml
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tokengraft import tasks
+from tokengraft.pipeline import InputError
 from tokengraft.pipeline.train import loss
 from tokengraft.pipeline.train.examples import make_examples, with_repeated_span
 from tokengraft.pipeline.train.self_distillation import SourceTeacher
+from tokengraft.pipeline.train.teacher import Teacher
 from tokengraft.pipeline.train.token_files import TokenFiles
 from tokengraft.pipeline.train.windows import Windows
 from tokengraft.pipeline.vocab.chat import ChatEncoder
@@ -129,7 +133,49 @@ def test_a_finished_run_is_trained_further(workflow, outputs):
         first["validation"][-1]["bits_per_byte"], rel=1e-3
     )
     assert further["validation"][-1]["bits_per_byte"] < first["validation"][-1]["bits_per_byte"]
-    assert further["steps_in_all"] == 2 * first["steps_in_all"]
+    assert (further["steps_in_all"], further["tokens_in_all"]) == (2 * first["steps_in_all"], 2048)
+
+
+def test_further_training_goes_on_after_outputs_has_moved(workflow, outputs, tmp_path):
+    settings = {"train.from": str(outputs / "runs/first/model")}
+    tasks.run(workflow, settings=settings, name="t", outputs=outputs, until="init")
+    moved = outputs.rename(tmp_path / "moved")
+    invoke_json("rerun", "t", "--until", "train", "--outputs", moved)
+    assert losses(moved / "runs/t")["tokens_in_all"] == 2048
+
+
+@pytest.mark.parametrize("size", [330, 350])
+def test_further_training_with_another_vocabulary_is_refused_before_init(workflow, outputs, size):
+    workflow["tokenizer"]["vocab_size"] = size
+    if size > 340:  # a small corpus might have given fewer tokens, so only the tokenizer itself can tell
+        tasks.run(workflow, outputs=outputs, until="tokenizer")
+    with pytest.raises(InputError, match=r"train\.from has"):
+        tasks.run(workflow, settings={"train.from": str(outputs / "runs/first/model")}, outputs=outputs, dry_run=True)
+
+
+@pytest.mark.parametrize("body", ["lora", "full"])
+def test_training_in_bf16_does_not_round_an_fp32_body(workflow, outputs, body):
+    run = trained(workflow | {"precision": "bf16"}, outputs, tokens=256, body=body, body_learning_rate=1e-6)
+    before, after = (weights(run / stage)["model.layers.0.mlp.up_proj.weight"] for stage in ("init", "train"))
+    assert 0 < (after - before).abs().max() < 1e-5
+
+
+def test_shards_of_any_name_are_part_of_the_cache_keys(workflow, tmp_path, source_tokenizer, source_model):
+    folder = tiny.save(tmp_path / "sharded", source_tokenizer, source_model, max_shard_size="40KB")
+    for path in list(folder.glob("model-*")):
+        path.rename(folder / f"part-{path.name}")
+    index = folder / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace('"model-0', '"part-model-0'))
+    workflow["model"] = str(folder)
+
+    def first_loss(method):
+        return losses(trained(workflow, tmp_path / "o", tokens=64, init__method=method))["training"][0]
+
+    retok = first_loss("retok")
+    assert first_loss("mean") != retok
+    shard = sorted(folder.glob("part-*"))[-1]
+    save_file({name: 2 * part for name, part in load_file(shard).items()}, shard)
+    assert first_loss("retok") != retok
 
 
 def test_a_student_learns_its_teachers_distribution_and_drafts_for_it(workflow, tmp_path, target_tokenizer, ukrainian):
@@ -150,6 +196,25 @@ def test_a_student_learns_its_teachers_distribution_and_drafts_for_it(workflow, 
     assert teacher.generate(ids[:, :8], assistant_model=student, **options).equal(
         teacher.generate(ids[:, :8], **options)
     )
+
+
+def test_a_student_is_judged_by_its_teacher_and_within_its_context(workflow, tmp_path, target_tokenizer, english):
+    """This teacher knows no Ukrainian, so learning from it makes the student worse on the corpus."""
+    teacher = tiny.pretrained(target_tokenizer, english, "gpt2", steps=30, max_position_embeddings=48)
+    workflow["tokenizer"] = {"mode": "adopt", "from": str(tiny.save(tmp_path / "teacher", target_tokenizer, teacher))}
+    run = trained(workflow, tmp_path / "o", teacher="{tokenizer.from}", teacher_weight=1.0, sequence_length=64)
+    first, last = losses(run)["validation"]
+    assert last["taught"] < first["taught"] and last["bits_per_byte"] > first["bits_per_byte"]
+    assert json.loads((run / "train/report.json").read_text())["kept_step"] == last["step"]
+
+
+def test_a_lesson_mixes_the_divergence_with_the_ordinary_loss(source_model, source_tokenizer, english):
+    vocabulary = as_vocabulary(source_tokenizer)
+    examples = make_examples(vocabulary.stream(english)[None, :16], vocabulary, False)
+    theirs = source_model(examples.inputs).logits[0].softmax(-1)
+    ours, nats = torch.randn(theirs.shape).log_softmax(-1), torch.ones(len(theirs))
+    mixed = Teacher(source_model, len(vocabulary), 0.25).lesson(examples)(slice(None), ours, nats)
+    torch.testing.assert_close(mixed, 0.75 * nats.sum() + 0.25 * (theirs * (theirs.log() - ours)).sum())
 
 
 def test_self_distillation_pairs_places_that_end_on_one_byte(source_folder, target_tokenizer, workflow, outputs):
@@ -286,6 +351,23 @@ def test_two_processes_train_as_one_does_and_resume(workflow, outputs, tmp_path,
     assert validation_from_files(other / "runs/t", other) == pytest.approx(
         validation_from_files(alone, outputs), rel=5e-3
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["gpt2", "bert"])
+def test_what_fsdp_began_one_process_finishes(workflow, tmp_path, english, ukrainian, architecture):
+    from running import spawn, wait_for
+
+    outputs = tmp_path / "o"
+    workflow["model"] = str(architectures.save(tmp_path / "source", architecture, [*english, *ukrainian]))
+    workflow["train"] |= {"tokens": 32 * 2 * 200, "body": "full", "body_start": 0, "checkpoint_steps": 5}
+    sharded = ("--set", "train.processes=2", "--set", "train.strategy=fsdp")
+    process = spawn("run", write_yaml(tmp_path / "t.yaml", workflow), *sharded, "--outputs", outputs)
+    wait_for(lambda: list(outputs.glob("work/train-*/checkpoints/step-*")), process)
+    process.kill()
+    process.communicate()
+    report = json.loads((trained(workflow, outputs) / "train/report.json").read_text())
+    assert report["processes"] == 1 and report["resumed_from_step"] >= 5
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ corpus:
   generated_tokens: 262144
 tokenizer:
   vocab_size: 65536
+  pretokenizer: qwen35  # llama.cpp has it, so the result can also be exported as GGUF
 init:
   pad_to_multiple: 128
 train:
@@ -17,6 +18,7 @@ train:
   learning_rate: 0.0003
   body: lora
   gradient_checkpointing: true
+  checkpoint_steps: 200  # each takes about 10 GB
 eval:
   passages: 200
   long_context: 4096

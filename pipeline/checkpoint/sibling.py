@@ -1,6 +1,7 @@
 """One adaptation for many fine-tunes: result = adapted + (sibling - source), with rows carried through pieces."""
 
-import json
+import logging
+import math
 from pathlib import Path
 
 import numpy as np
@@ -11,28 +12,41 @@ from torch import Tensor
 from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.checkpoint.architecture import pad_relative_positions
 from tokengraft.pipeline.checkpoint.layout import Layout, check_model, read_layout
+from tokengraft.pipeline.checkpoint.logits import LogitRule
 from tokengraft.pipeline.checkpoint.positions import shifted
 from tokengraft.pipeline.checkpoint.rows import Rows, weighted_rows
 from tokengraft.pipeline.checkpoint.surgery import write_grafted
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.json_files import Json, read_json
+from tokengraft.pipeline.vocab.chat import template_markers
 from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.pipeline.vocab.shared import match_shared
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
 
 # Fine-tuning leaves the embedding's rows pointing as they did; separate pretraining runs share no directions.
 _LEAST_SIMILARITY = 0.5
 _COMPARED_ROWS = 4096
 
 
-def write_sibling(source_folder: Path, adapted_folder: Path, sibling_folder: Path, out: Path) -> Json:
-    """The sibling, a fine-tune of the source, with the vocabulary that the source was adapted to."""
+def write_sibling(
+    source_folder: Path, adapted_folder: Path, sibling_folder: Path, out: Path, multiple: int = 1
+) -> Json:
+    """The sibling, a fine-tune of the source, with the vocabulary that the source was adapted to.
+
+    Its number of rows is a multiple of `multiple`.
+    """
     check_model(sibling_folder)
     folders = (source_folder, adapted_folder, sibling_folder)
     source, adapted, sibling = map(read_layout, folders)
     old, new, own = map(load_vocabulary, folders)
     similarity = _check_related(source, sibling, old, own)
-    markers = _markers(old, own, sibling_folder)
+    markers = _markers(old, new, own, sibling_folder)
+    if markers and LogitRule.of(source.model).cap and not np.isin(np.arange(len(old)), match_shared(old, new)).all():
+        log.warning(
+            "This model caps its logits, so its chat markers may come too often; check that answers still work."
+        )
     target = _with_markers(new, own, markers)
     rows = _carry_rows(source, adapted, sibling, old, new).padded(len(target))
     own_rows = sibling.stored_rows()
@@ -54,7 +68,7 @@ def write_sibling(source_folder: Path, adapted_folder: Path, sibling_folder: Pat
         changed.add(name)
         return tensor.float() + (after.float() - before.float())
 
-    size = max(len(target), adapted.stored[adapted.input].shape[0])
+    size = math.ceil(max(len(target), adapted.stored[adapted.input].shape[0]) / multiple) * multiple
     write_grafted(sibling_folder, own, target, rows.padded(size), out, add_adaptation)
     return {
         "tokens": len(target),
@@ -89,24 +103,25 @@ def _check_related(source: Layout, sibling: Layout, old: Vocabulary, own: Vocabu
     return similarity
 
 
-def _markers(old: Vocabulary, own: Vocabulary, folder: Path) -> list[int]:
-    """The sibling's tokens that only its fine-tuning gave a meaning: new ones, new roles, and those of its chats."""
+def _markers(old: Vocabulary, new: Vocabulary, own: Vocabulary, folder: Path) -> list[int]:
+    """The sibling's tokens that the adaptation has no row for: new ones, new roles, and those of its chats."""
     stops = read_json(folder / "generation_config.json").get("eos_token_id")
     used = {*own.roles.values(), *(stops if isinstance(stops, list) else [stops])}
-    template = str(own.options.get("chat_template") or "")
+    written = template_markers(own)
     return [
         i
         for i, name in ((i, own.names[i]) for i in sorted(own.added))
         if old.tokenizer.token_to_id(name) != i
-        or (i not in old.roles.values() and (i in used or (name.strip() and name in template)))
+        or (i not in old.roles.values() and (i in used or name in written))
+        or (name in written and new.tokenizer.token_to_id(name) is None)
     ]
 
 
 def _with_markers(new: Vocabulary, own: Vocabulary, markers: list[int]) -> Vocabulary:
     """The adapted tokenizer, with every id as it is, and with the sibling's markers, roles and template."""
     tokenizer = Tokenizer.from_str(new.tokenizer.to_str())
-    template = json.dumps(own.options.get("chat_template"), ensure_ascii=False)
-    for i in sorted({*markers, *(i for i in own.added if own.names[i].strip() and own.names[i] in template)}):
+    written = template_markers(own)
+    for i in sorted({*markers, *(i for i in own.added if own.names[i] in written)}):
         tokenizer.add_tokens([AddedToken(**{key: value for key, value in own.added[i].items() if key != "id"})])
     roles = {role: new.names[i] for role, i in new.roles.items()}
     roles |= {role: own.names[i] for role, i in own.roles.items() if tokenizer.token_to_id(own.names[i]) is not None}

@@ -26,6 +26,7 @@ from tokengraft.pipeline.checkpoint.tensor_files import (
     write_tensors,
 )
 from tokengraft.pipeline.checkpoint.token_ids import TokenIds, with_default_ids
+from tokengraft.pipeline.hub import PROCESSOR_FILES
 from tokengraft.pipeline.json_files import read_json, write_json
 from tokengraft.pipeline.progress import track
 from tokengraft.pipeline.vocab.files import load_vocabulary, save_vocabulary
@@ -72,12 +73,16 @@ def write_grafted(
             key: value for key, value in declared.items() if key in ("bos_token_id", "eos_token_id", "pad_token_id")
         }
         write_json(out / "generation_config.json", ids.generation_config(generation, len(rows)))
-    save_vocabulary(target, out)
-    keep_pipeline(out)
+    write_tokenizer(target, source_folder, out)
 
 
-def write_trained(start: Path, rows: Rows, out: Path, changed: Mapping[str, Tensor] = MappingProxyType({})) -> None:
-    """The folder `start` with these rows, and with the body tensors in `changed`, which are named as in memory."""
+def write_trained(
+    start: Path, rows: Rows, out: Path, changed: Mapping[str, Tensor] = MappingProxyType({}), *, add: bool = False
+) -> None:
+    """The folder `start` with these rows, and with the body tensors in `changed`, which are named as in memory.
+
+    With `add`, they are added to the stored tensors instead of replacing them.
+    """
     layout = read_layout(start)
     model = layout.model
     modules = (model.get_input_embeddings(), model.get_output_embeddings())
@@ -88,8 +93,9 @@ def write_trained(start: Path, rows: Rows, out: Path, changed: Mapping[str, Tens
     ).items():
         if name not in layout.stored or layout.stored[name].shape != tuple(values.shape):
             raise ValueError(f"{start} stores no {name} of shape {tuple(values.shape)}.")
-        if layout.stored[name].dtype in FLOATS:
-            body[layout.missing_prefix + name] = NewTensor.of(values, layout.stored[name].dtype)
+        if (stored := layout.stored[name]).dtype in FLOATS:
+            summed = NewTensor(stored.dtype, stored.shape, partial(_sum, stored, values))
+            body[layout.missing_prefix + name] = summed if add else NewTensor.of(values, stored.dtype)
     target = load_vocabulary(start)
     size = layout.stored[layout.input].shape[0]
     if len(rows) < min(size, len(target)):
@@ -99,8 +105,20 @@ def write_trained(start: Path, rows: Rows, out: Path, changed: Mapping[str, Tens
     write_json(out / "config.json", TokenIds.resized(config, len(rows), rows.tied))
     if generation := read_json(start / "generation_config.json"):
         write_json(out / "generation_config.json", TokenIds.without_padding(generation, len(target), len(rows)))
-    save_vocabulary(target, out)
+    write_tokenizer(target, start, out)
+
+
+def write_tokenizer(vocabulary: Vocabulary, model_folder: Path, out: Path) -> None:
+    """Beside a config.json, and with the settings of the model's image processor, if it has one."""
+    save_vocabulary(vocabulary, out)
     keep_pipeline(out)
+    for name in PROCESSOR_FILES:
+        if (model_folder / name).exists():
+            copy_file(model_folder / name, out / name)
+
+
+def _sum(stored: StoredTensor, change: Tensor) -> Tensor:
+    return stored.load().float() + change
 
 
 def _write_weights(layout: Layout, rows: Rows, body: Mapping[str, AnyTensor], out: Path) -> None:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Discriminator, Field, Tag, field_validator, model_validator
 
 from tokengraft.pipeline.config.section import Name, Positive, Section
+from tokengraft.pipeline.errors import InputError
 
 
 def _no_address(path: str) -> str:
@@ -47,6 +48,13 @@ class ParallelText(Section):
     """The column in the language that the model knows."""
     target: str | None = None
     """The column in the new language; by default the workflow's `language`."""
+
+    def target_column(self, language: str | None) -> str:
+        if not (column := self.target or language):
+            raise InputError(
+                "corpus.parallel does not say which column is the new language; set corpus.parallel.target."
+            )
+        return column
 
 
 class CorpusSettings(Section):

@@ -41,8 +41,7 @@ def build_retain(settings: CorpusSettings, pins: Mapping[str, Pin], seed: int, o
 def build_parallel(settings: CorpusSettings, language: str | None, out: Path) -> Json:
     if settings.parallel is None:
         raise InputError("There is no parallel text; set corpus.parallel to a file of sentence pairs.")
-    if not (target := settings.parallel.target or language):
-        raise InputError("corpus.parallel does not say which column is the new language; set corpus.parallel.target.")
+    target = settings.parallel.target_column(language)
     tally, key = Tally(settings.skip_broken), "corpus.parallel.source and corpus.parallel.target"
     records = (
         record

@@ -1,6 +1,7 @@
 """A sample of what a model knows, in its own words. A chat model also asks itself questions and answers them."""
 
 import inspect
+import logging
 import math
 import re
 
@@ -15,9 +16,12 @@ from tokengraft.pipeline.progress import track
 from tokengraft.pipeline.vocab.chat import ChatEncoder
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
+log = logging.getLogger(__name__)
+
 _LENGTH = 128
 _BATCH = 64
 _FEWEST_DOCUMENTS = 8
+_FEWEST_ENDED = 0.1
 _QUESTION_TOKENS = 48
 _CHAT_TEMPERATURE = 0.7
 _PLACEHOLDER = "PLACEHOLDER"
@@ -30,7 +34,14 @@ def generate_documents(
     """Text is sampled at temperature 1 with no cut-off, so that its words are as varied as the model's."""
     length = min(_LENGTH, context_limit(model) - 1, tokens // _FEWEST_DOCUMENTS)
     sampler, chat = _Sampler(model, vocabulary, seed), ChatEncoder(vocabulary)
-    conversations = _converse(sampler, chat, math.ceil(tokens / 2 / length), length) if chat.has_template else []
+    wanted = math.ceil(tokens / 2 / length) if chat.has_template else 0
+    conversations = _converse(sampler, chat, wanted, length) if wanted else []
+    if len(conversations) < _FEWEST_ENDED * wanted:
+        log.warning(
+            "The model ended only %d of %d conversations in time, so little chat is replayed; "
+            "give some as corpus.retain.",
+            *(len(conversations), wanted),
+        )
     starts = [np.array([vocabulary.start])] * (math.ceil(tokens / length) - len(conversations))
     return [
         *conversations,

@@ -6,6 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import yaml
+
 from tokengraft.pipeline.errors import InputError, first_line
 from tokengraft.pipeline.json_files import Json
 
@@ -13,6 +15,24 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _BOOTSTRAP_DRAWS = 1000
+_LOCAL_FORMATS = ("json", "csv", "parquet", "text", "arrow")
+
+
+def is_task_file(task: str) -> bool:
+    return task.endswith((".yaml", ".yml"))
+
+
+def data_files(task_file: str) -> list[str]:
+    """The local files that a task reads, as paths or globs. A task file that is broken has none."""
+    try:
+        task = yaml.load(Path(task_file).read_bytes(), yaml.BaseLoader)  # it passes over lm-eval's own tags
+        files, is_local = task["dataset_kwargs"]["data_files"], task["dataset_path"] in _LOCAL_FORMATS
+        folder = task["dataset_kwargs"].get("data_dir", "")
+    except (OSError, yaml.YAMLError, KeyError, TypeError):
+        return []
+    splits = files.values() if isinstance(files, dict) else [files]
+    names = [name for split in splits for name in (split if isinstance(split, list) else [split])]
+    return [str(Path(folder, name)) for name in names if is_local and isinstance(name, str) and "://" not in name]
 
 
 def check_harness(tasks: list[str]) -> None:
@@ -22,7 +42,7 @@ def check_harness(tasks: list[str]) -> None:
     if (package := find_spec("lm_eval")) is None or package.origin is None:
         raise InputError("eval.tasks needs lm-eval; install it with `pip install 'tokengraft[harness]'`.")
     for task in tasks:
-        if _is_file(task):
+        if is_task_file(task):
             if not Path(task).is_file():
                 raise InputError(f"eval.tasks names {task}, which is no file; check the path.")
             if not re.search(r"""\b(task|group)["']?\s*:""", Path(task).read_text("utf-8", "replace")):
@@ -40,16 +60,13 @@ def run_harness(model: "PreTrainedModel", tokenizer_folder: Path, tasks: list[st
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerFast
 
-    from tokengraft.pipeline.checkpoint.models import is_masked
     from tokengraft.pipeline.vocab.files import load_vocabulary
 
-    if is_masked(model):
-        raise InputError("lm-eval's tasks need a causal language model, not a masked one; remove eval.tasks.")
     # Not AutoTokenizer, which would give some sources other ids than the rest of the run uses.
     vocabulary = load_vocabulary(tokenizer_folder)
     roles = {f"{role}_token": vocabulary.names[i] for role, i in ({"eos": vocabulary.end} | vocabulary.roles).items()}
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(vocabulary.tokenizer.to_str()), **roles)
-    manager = TaskManager(include_defaults=not all(map(_is_file, tasks)))
+    manager = TaskManager(include_defaults=not all(map(is_task_file, tasks)))
     try:
         loaded = manager.load(list(tasks))
     except Exception as error:  # from lm-eval, datasets, the Hub or the task's own code
@@ -76,10 +93,6 @@ def _metrics(scores: dict[str, Any]) -> Json:
         for name, value in scores.items()
         if "," in name and isinstance(value, int | float) and math.isfinite(value)
     }
-
-
-def _is_file(task: str) -> bool:
-    return task.endswith((".yaml", ".yml"))
 
 
 def _is_built_in(name: str, folder: Path) -> bool:

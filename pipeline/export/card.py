@@ -54,19 +54,21 @@ def write_card(model_folder: Path, out: Path, facts: Json, library: str, usage: 
     sections = [
         f"---\n{yaml.safe_dump(header, sort_keys=False, allow_unicode=True)}---",
         f"# {source.rpartition('/')[2]} with a new tokenizer" + (f" ({language})" if language else ""),
-        f"Made from {origin} with tokengraft. Its token ids differ from the source's, so use only its own tokenizer.",
+        f"Made from {origin} with tokengraft. Its vocabulary differs from the source's, so use only its own tokenizer.",
         f"## Use\n\n{usage}",
-        f"## Method\n\n{_method(facts.get('workflow') or {}, config)}",
+        f"## Method\n\n{_method(facts, config)}",
         *_scores(facts.get("metrics") or {}),
         f"## Licence\n\n{terms}",
     ]
     (out / "README.md").write_text("\n\n".join(sections) + "\n", "utf-8")
 
 
-def _method(workflow: Json, config: Json) -> str:
+def _method(facts: Json, config: Json) -> str:
     """Chosen settings only: the others hold paths."""
+    workflow = facts.get("workflow") or {}
     tokenizer, train = workflow.get("tokenizer") or {}, workflow.get("train") or {}
     settings = {
+        "Vocabulary carried over from an adaptation of": facts.get("adapted_base"),
         "Tokenizer mode": tokenizer.get("mode"),
         "Adopted tokenizer": Path(tokenizer["from"]).name if tokenizer.get("from") else None,
         "Embedding rows": (config.get("text_config") or config).get("vocab_size"),
@@ -79,13 +81,20 @@ def _method(workflow: Json, config: Json) -> str:
 
 
 def _scores(metrics: Json) -> list[str]:
-    rows = [
-        [label, *("" if scores.get(key) is None else f"{scores[key]:.3f}" for key in _COLUMNS)]
-        for name, label in _MODELS.items()
-        if (scores := metrics.get(name))
-    ]
+    tasks = {
+        f"{task} {measure}": (task, measure)
+        for task, measures in (metrics.get("source") or {}).get("tasks", {}).items()
+        for measure, value in measures.items()
+        if isinstance(value, float) and "_stderr" not in measure
+    }
+
+    def cells(scores: Json) -> list[str]:
+        downstream = (scores.get("tasks", {}).get(task, {}).get(measure) for task, measure in tasks.values())
+        return ["" if value is None else f"{value:.3f}" for value in (*map(scores.get, _COLUMNS), *downstream)]
+
+    rows = [[label, *cells(metrics[name])] for name, label in _MODELS.items() if metrics.get(name)]
     note = "On the same held-out text. Fewer bits per byte is better, and compares across tokenizers."
-    return [f"## Scores\n\n{note}\n\n{_table(['Model', *_COLUMNS.values()], rows)}"] if rows else []
+    return [f"## Scores\n\n{note}\n\n{_table(['Model', *_COLUMNS.values(), *tasks], rows)}"] if rows else []
 
 
 def _table(head: list[str], rows: list[list[str]]) -> str:

@@ -72,7 +72,8 @@ def export_gguf(model_folder: Path, out: Path, facts: Json) -> Json:
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "F32" else f"MOSTLY_{dtype}"])
         _add_shape(writer, config)
         stops = read_json(model_folder / "generation_config.json").get("eos_token_id")
-        add_vocabulary(writer, vocabulary, pretokenizer, config.vocab_size, stops if isinstance(stops, list) else [])
+        stops = [stops] if isinstance(stops, int) else stops or []
+        add_vocabulary(writer, vocabulary, pretokenizer, config.vocab_size, stops)
         _write(writer, tensors)
         write_card(model_folder, draft, facts, "gguf", _USAGE.format(pretokenizer=pretokenizer))
     return {

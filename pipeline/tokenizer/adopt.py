@@ -3,6 +3,7 @@
 import copy
 import logging
 
+from tokengraft.pipeline.vocab.chat import template_markers
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -18,11 +19,15 @@ def adopt_tokenizer(source: Vocabulary, adopted: Vocabulary) -> Vocabulary:
             if namesake is not None and adopted.special[namesake]:
                 target.roles = target.roles | {role: namesake}
     if template := source.options.get("chat_template"):
-        markers = [
-            source.names[i] for i in source.added if source.names[i].strip() and source.names[i] in str(template)
-        ]
+        markers = template_markers(source)
         if missing := [name for name in markers if adopted.tokenizer.token_to_id(name) is None]:
             log.warning("The adopted tokenizer lacks %s, so the source's chat template is dropped.", ", ".join(missing))
         else:
             target.options["chat_template"] = template
+            if source.named_tokens:
+                target.options["extra_special_tokens"] = adopted.named_tokens | source.named_tokens
+            # The token that ends the template's turns must be the one that stops generation.
+            held = {role: source.names[i] for role, i in source.roles.items() if source.names[i] in markers}
+            ids = {role: adopted.names.index(name) for role, name in held.items()}
+            target.roles = target.roles | {role: i for role, i in ids.items() if adopted.special[i]}
     return target

@@ -31,7 +31,7 @@ def prepare_body(model: PreTrainedModel, settings: TrainSettings) -> None:
         ends = (model.get_input_embeddings(), model.get_output_embeddings())
         for part in set(model.parameters()) - {part for end in ends for part in end.parameters()}:
             part.requires_grad_()
-    for part in trained_parameters(model):
+    for part in trained_parameters(model).values():
         part.data = part.data.float()
 
 
@@ -52,13 +52,16 @@ def _add_lora(model: PreTrainedModel, rank: int) -> None:
     model.eval()
 
 
-def trained_parameters(model: PreTrainedModel) -> list[nn.Parameter]:
-    return [part for part in model.parameters() if part.requires_grad]
+def trained_parameters(model: PreTrainedModel) -> dict[str, nn.Parameter]:
+    return {name: part for name, part in model.named_parameters() if part.requires_grad}
 
 
 @torch.no_grad()
 def changed_weights(model: PreTrainedModel, kind: str, keep: bool) -> dict[str, Tensor]:
-    """By their names in the stock model, with LoRA merged in. Every rank calls this, and one `keep`s the result."""
+    """By their names in the stock model. Every rank calls this, and one `keep`s the result.
+
+    For LoRA they are what to add to the stored weights, which may be more exact than those in memory.
+    """
     changed: dict[str, Tensor] = {}
     if kind == "full":
         for name, part in model.named_parameters():
@@ -66,11 +69,8 @@ def changed_weights(model: PreTrainedModel, kind: str, keep: bool) -> dict[str, 
             changed |= {name: gathered.cpu()} if keep else {}
     for name, layer in model.named_modules():
         if hasattr(layer, "lora_A"):
-            down, up, weight = (
-                whole(part.weight) for part in (layer.lora_A["default"], layer.lora_B["default"], layer.base_layer)
-            )
-            change = (up @ down).T if layer.fan_in_fan_out else up @ down
-            changed |= (
-                {f"{name}.weight": (weight + change * layer.scaling["default"]).to("cpu", weight.dtype)} if keep else {}
-            )
+            down, up = (whole(part["default"].weight) for part in (layer.lora_A, layer.lora_B))
+            if keep:
+                change = layer.scaling["default"] * ((up @ down).T if layer.fan_in_fan_out else up @ down)
+                changed[f"{name}.weight"] = change.to("cpu", layer.base_layer.weight.dtype)
     return changed

@@ -1,12 +1,13 @@
 """Checkpoints of what is trained and of its optimizer state, each published by a rename.
 
-They hold whole tensors in safetensors files, so a run may resume with another number of processes. A frozen body
-is not in them.
+They hold whole tensors in safetensors files, so a run may resume with another number of processes or
+another strategy. A frozen body is not in them.
 """
 
 import logging
 import os
 import shutil
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -33,29 +34,31 @@ class History:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, ranks: Ranks, optimizer: torch.optim.Optimizer) -> None:
-        self.folder, self.ranks, self.optimizer = folder, ranks, optimizer
-        self.trained: list[Tensor] = [part for group in optimizer.param_groups for part in group["params"]]
-        self.best: list[Tensor] = []
+    def __init__(
+        self, folder: Path, ranks: Ranks, trained: Mapping[str, Tensor], optimizer: torch.optim.Optimizer
+    ) -> None:
+        self.folder, self.ranks, self.trained, self.optimizer = folder, ranks, trained, optimizer
+        self.best: dict[str, Tensor] = {}
 
     def mark_best(self) -> None:
         # A sharded weight keeps only its own slice, where it is.
-        self.best = [
-            part.detach().clone() if self.ranks.shards else part.detach().to("cpu", copy=True) for part in self.trained
-        ]
+        self.best = {
+            key: part.detach().clone() if self.ranks.shards else part.detach().to("cpu", copy=True)
+            for key, part in self.trained.items()
+        }
 
     @torch.no_grad()
     def restore_best(self) -> None:
-        for part, values in zip(self.trained, self.best, strict=True):
-            part.copy_(values)
+        for key, part in self.trained.items():
+            part.copy_(self.best[key])
 
     def save(self, history: History) -> None:
         tensors = {}
-        for i, part in enumerate(self.trained):
-            for name, values in {"weight": part, "best": self.best[i], **self.optimizer.state.get(part, {})}.items():
+        for key, part in self.trained.items():
+            for name, values in {"weight": part, "best": self.best[key], **self.optimizer.state.get(part, {})}.items():
                 gathered = whole(values.detach())
                 if self.ranks.is_first:
-                    tensors[f"{i}.{name}"] = gathered.cpu().contiguous()
+                    tensors[f"{key}.{name}"] = gathered.cpu().contiguous()
         if self.ranks.is_first:
             self._publish(tensors, history)
         self.ranks.accelerator.wait_for_everyone()
@@ -87,15 +90,17 @@ class Checkpoints:
         if history.step != step:
             log.warning("The checkpoint of step %d is damaged, so training starts again.", step)
             return History()
-        for i, part in enumerate(self.trained):
-            part.copy_(placed_like(tensors[f"{i}.weight"], part))
-            best = tensors[f"{i}.best"].clone()
-            self.best.append(placed_like(best, part) if self.ranks.shards else best)
-            if f"{i}.step" in tensors:
+        for key, part in self.trained.items():
+            part.copy_(placed_like(tensors[f"{key}.weight"], part))
+            best = tensors[f"{key}.best"].clone()
+            self.best[key] = placed_like(best, part) if self.ranks.shards else best
+            if f"{key}.step" in tensors:
                 moments = {
-                    name: placed_like(tensors[f"{i}.{name}"].clone(), part) for name in ("exp_avg", "exp_avg_sq")
+                    name: placed_like(tensors[f"{key}.{name}"].clone(), part) for name in ("exp_avg", "exp_avg_sq")
                 }
                 # A fused optimizer counts its steps on the device.
-                counter = tensors[f"{i}.step"].to(part.device if self.optimizer.defaults["fused"] else "cpu", copy=True)
+                counter = tensors[f"{key}.step"].to(
+                    part.device if self.optimizer.defaults["fused"] else "cpu", copy=True
+                )
                 self.optimizer.state[part] = moments | {"step": counter}
         return history

@@ -29,3 +29,6 @@ class Course(BaseModel):
 
     def earlier_steps(self) -> int:
         return read_json(self.earlier / LOSSES).get("steps_in_all", 1) if self.earlier else 0
+
+    def earlier_tokens(self) -> int:
+        return read_json(self.earlier / LOSSES).get("tokens_in_all", 0) if self.earlier else 0

@@ -26,20 +26,20 @@ def train(course: Course) -> Json:
     """Write the trained model and its loss log, going on from a checkpoint if there is one."""
     ranks = Ranks(course.workflow, str(course.tracker_folder))
     trainer = Trainer(course, ranks)
-    checkpoints = Checkpoints(course.checkpoints, ranks, trainer.optimizer)
+    checkpoints = Checkpoints(course.checkpoints, ranks, trainer.trained, trainer.optimizer)
     history = checkpoints.resume()
     resumed_from = history.step
     ranks.accelerator.init_trackers(course.workflow.train.tracker or "")
     if not history.validation:
         _note_validation(trainer.start_loss, trainer, checkpoints, history)
     _run(trainer, checkpoints, history)
-    best = min(history.validation, key=lambda point: point["bits_per_byte"])
+    best = min(history.validation, key=_judged)
     if best["step"] != history.step:
         checkpoints.restore_best()
-    if best["bits_per_byte"] < history.validation[-1]["bits_per_byte"]:
+    if _judged(best) < _judged(history.validation[-1]):
         log.warning(
             "Training made validation worse (%.3f bits per byte), so the weights of step %d (%.3f) are kept.",
-            *(history.validation[-1]["bits_per_byte"], best["step"], best["bits_per_byte"]),
+            *(_judged(history.validation[-1]), best["step"], _judged(best)),
         )
     _write(course, trainer, history)
     ranks.accelerator.end_training()
@@ -54,6 +54,11 @@ def train(course: Course) -> Json:
         "validation": history.validation,
         "resumed_from_step": resumed_from,
     }
+
+
+def _judged(point: Json) -> float:
+    """A student may come nearer to its teacher while it predicts the text itself worse."""
+    return point["taught" if "taught" in point else "bits_per_byte"]
 
 
 def _run(trainer: Trainer, checkpoints: Checkpoints, history: History) -> None:
@@ -85,10 +90,10 @@ def _note_validation(loss: Loss, trainer: Trainer, checkpoints: Checkpoints, his
         raise FloatingPointError(
             f"The loss is not finite at step {history.step}; lower train.learning_rate, or set precision to fp32."
         )
-    if all(loss.bits_per_byte < point["bits_per_byte"] for point in history.validation):
+    if all(_judged(loss.scores()) < _judged(point) for point in history.validation):
         checkpoints.mark_best()
     tokens = min(history.step * trainer.schedule.windows_per_step, trainer.schedule.windows) * trainer.schedule.length
-    history.validation.append({"step": history.step, "tokens": tokens, "bits_per_byte": loss.bits_per_byte})
+    history.validation.append({"step": history.step, "tokens": tokens} | loss.scores())
     trainer.ranks.accelerator.log({"validation/bits_per_byte": loss.bits_per_byte}, history.step)
     log.info("step %d: %.4f bits per byte on validation", history.step, loss.bits_per_byte)
 
@@ -98,10 +103,12 @@ def _write(course: Course, trainer: Trainer, history: History) -> None:
     if course.keep_model:
         changed = changed_weights(trainer.model, trainer.settings.body, keep=is_first)
         if is_first:
-            write_trained(trainer.folder, trainer.student.changes.folded(trainer.start), course.out, changed)
+            rows = trainer.student.changes.folded(trainer.start)
+            write_trained(trainer.folder, rows, course.out, changed, add=trainer.settings.body == "lora")
     if is_first:
         losses = {
             "steps_in_all": course.earlier_steps() + history.step,
+            "tokens_in_all": course.earlier_tokens() + trainer.schedule.windows * trainer.schedule.length,
             "tokens_per_step": trainer.schedule.windows_per_step * trainer.schedule.length,
             "training": history.losses,
             "training_bits_per_byte": history.bits_per_byte,

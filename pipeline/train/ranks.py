@@ -8,7 +8,6 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
-from transformers import PreTrainedModel
 
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.errors import InputError
@@ -53,14 +52,14 @@ class Ranks:
     def is_first(self) -> bool:
         return self.index == 0
 
-    def shard(self, model: PreTrainedModel) -> None:
+    def shard(self, blocks: nn.ModuleList) -> None:
         """Under FSDP each rank keeps a slice of every block. Rows and norms stay whole."""
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         mesh = init_device_mesh(self.runtime.device.type, (self.count,))
         policy = MixedPrecisionPolicy(param_dtype=self.runtime.dtype, reduce_dtype=torch.float32)
-        for block in [module for module in model.modules() if type(module).__name__ in model._no_split_modules]:
+        for block in blocks:
             fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
 
     def replicate(self, student: nn.Module) -> nn.Module:

@@ -43,10 +43,10 @@ class Student(nn.Module):
         with torch.autocast(output.device.type, enabled=False):
             return (output + self.embedding_scale * self.changes.input_change(inputs[0])).to(output.dtype)
 
-    def forward(self, examples: Examples, taught: bool = True) -> tuple[Tensor, Tensor]:
+    def forward(self, examples: Examples, is_training: bool = True) -> tuple[Tensor, Tensor]:
         """The loss to minimize and the plain cross-entropy, both summed over the labels."""
-        lesson = self.teacher.lesson(examples) if self.teacher and taught else None
-        source = self.source if taught else None
+        lesson = self.teacher.lesson(examples) if self.teacher else None
+        source = self.source if is_training else None
         watching: AbstractContextManager[list[Tensor]] = source.watching(self.model) if source else nullcontext([])
         with watching as watched:
             hidden = hidden_states(self.model, examples, self.runtime)

@@ -9,6 +9,7 @@ from accelerate.utils import set_seed
 from torch import Tensor
 
 from tokengraft.pipeline.align.signal import Pairing
+from tokengraft.pipeline.checkpoint.architecture import skeleton
 from tokengraft.pipeline.checkpoint.layout import read_layout
 from tokengraft.pipeline.checkpoint.models import context_limit, is_masked, load_model
 from tokengraft.pipeline.errors import InputError
@@ -38,10 +39,16 @@ class Loss:
     nats: float
     tokens: float
     bytes: float
+    taught: float | None = None
+    """With a teacher: the loss that training minimizes, in nats."""
 
     @property
     def bits_per_byte(self) -> float:
         return self.nats / math.log(2) / max(1, self.bytes)
+
+    def scores(self) -> dict[str, float]:
+        taught = {} if self.taught is None else {"taught": self.taught / math.log(2) / max(1, self.bytes)}
+        return {"bits_per_byte": self.bits_per_byte} | taught
 
 
 class Trainer:
@@ -53,17 +60,21 @@ class Trainer:
             check_same_vocabulary(self.vocabulary, load_vocabulary(course.earlier), "train.from")
         set_seed(workflow.seed)
         # A model that is to be sharded waits on the CPU, since it may not fit one device.
-        waiting = Runtime(torch.device("cpu"), runtime.dtype) if ranks.shards else runtime
-        self.model = load_model(self.folder, waiting, spread=False)
+        waiting = torch.device("cpu") if ranks.shards else runtime.device
+        dtype = torch.float32 if self.settings.body == "full" else runtime.dtype
+        self.model = load_model(self.folder, Runtime(waiting, dtype), spread=False)
         self.masked = is_masked(self.model)
         body.prepare_body(self.model, self.settings)
         if ranks.shards:
-            ranks.shard(self.model)
+            ranks.shard(body.blocks_of(self.model))
         self.model.to(runtime.device)
-        self.body_parameters = body.trained_parameters(self.model)
+        self.trained = {f"body.{name}": part for name, part in body.trained_parameters(self.model).items()}
+        self.body_parameters = list(self.trained.values())
 
         files = TokenFiles.open(course.tokens)
         limit = context_limit(self.model) - 2 * self.masked
+        if course.teacher:
+            limit = min(limit, context_limit(skeleton(course.teacher)))
         self.schedule = Schedule(self.settings, min(self.settings.sequence_length, limit))
         # Going on from an earlier run, it reads other windows than that run did.
         self.windows = Windows(
@@ -105,13 +116,14 @@ class Trainer:
             source = SourceTeacher(load_model(course.source, runtime, spread=False), pairing.source, self.vocabulary)
         self.student = Student(self.model, changes, settings, runtime, teacher, source)
         self.replicated = self.ranks.replicate(self.student)
-        self.start_loss = self._loss_at_start(hidden, torch.cat([examples.labels for examples in batches]))
+        labels = torch.cat([examples.labels for examples in batches])
+        self.start_loss = self.validate() if teacher else self._loss_at_start(hidden, labels)
+        self.trained |= dict(changes.named_parameters("rows"))
 
         groups = changes.parameter_groups(settings.learning_rate)
         peak = settings.body_learning_rate or body.RATES.get(settings.body)
-        for kind in dict.fromkeys(
-            map(type, self.body_parameters)
-        ):  # sharded weights cannot share a group with whole ones
+        # Sharded weights cannot share a group with whole ones.
+        for kind in dict.fromkeys(map(type, self.body_parameters)):
             groups.append(
                 {"params": [part for part in self.body_parameters if type(part) is kind], "peak": peak, "body": True}
             )
@@ -182,10 +194,11 @@ class Trainer:
 
     @torch.no_grad()
     def validate(self) -> Loss:
-        batches, totals, ranks = self._batched(self.validation), np.zeros(3), self.ranks
+        batches, totals, ranks = self._batched(self.validation), np.zeros(4), self.ranks
         for first in range(0, len(batches), ranks.count):
             examples = self._examples(batches[min(first + ranks.index, len(batches) - 1)])
-            nats = float(self.student(examples, taught=False)[1])
+            taught, nats = map(float, self.student(examples, is_training=False))
             if first + ranks.index < len(batches):
-                totals += (nats, len(examples.labels), self._bytes_in(examples.labels))
-        return Loss(*ranks.sum(*totals.tolist()))
+                totals += (nats, len(examples.labels), self._bytes_in(examples.labels), taught)
+        nats, tokens, size, taught = ranks.sum(*totals.tolist())
+        return Loss(nats, tokens, size, taught if self.student.teacher else None)

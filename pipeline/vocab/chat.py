@@ -14,6 +14,14 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 _ESCAPE = "\ufdd0"
 
 
+def template_markers(vocabulary: Vocabulary) -> list[str]:
+    """The added tokens that the chat template writes, spelled out or by a name such as `eot_token`."""
+    template = str(vocabulary.options.get("chat_template") or "")
+    named = {name for key, name in vocabulary.named_tokens.items() if key in template}
+    names = (vocabulary.names[i] for i in sorted(vocabulary.added))
+    return [name for name in names if name in named or (name.strip() and name in template)]
+
+
 class ChatEncoder:
     """The template's markers become special tokens. A marker spelled inside a message stays text."""
 
@@ -35,7 +43,9 @@ class ChatEncoder:
         roles = {f"{role}_token": vocabulary.names[i] for role, i in vocabulary.roles.items()}
         template = vocabulary.options["chat_template"]
         backend = Tokenizer.from_str(vocabulary.tokenizer.to_str())
-        return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **roles)
+        return PreTrainedTokenizerFast(
+            tokenizer_object=backend, chat_template=template, extra_special_tokens=vocabulary.named_tokens, **roles
+        )
 
     def render(self, messages: Conversation, prompt: bool = False) -> str:
         if not self.has_template:

@@ -22,6 +22,10 @@ def load_vocabulary(folder: Path) -> Vocabulary:
     options = {key: config[key] for key in _CARRIED_OPTIONS if config.get(key) is not None}
     if (template := folder / "chat_template.jinja").exists():
         options["chat_template"] = template.read_text("utf-8")
+    if further := sorted(folder.glob("additional_chat_templates/*.jinja")):
+        default = {"default": options["chat_template"]} if "chat_template" in options else {}
+        options["chat_template"] = default | {path.stem: path.read_text("utf-8") for path in further}
+    options = _as_saved(options, config)
     named = {role: config.get(f"{role}_token") for role in ROLES}
     roles = {role: token["content"] if isinstance(token, dict) else token for role, token in named.items() if token}
     try:
@@ -40,6 +44,22 @@ def load_vocabulary(folder: Path) -> Vocabulary:
     vocabulary.roles = {role: vocabulary.roles[role] for role in ROLES if role in vocabulary.roles}
     vocabulary.special[list(vocabulary.roles.values())] = True
     return vocabulary
+
+
+def _as_saved(options: Json, config: Json) -> Json:
+    """With several templates and the named tokens in the one form that transformers 4 and 5 both read."""
+    if isinstance(templates := options.get("chat_template"), dict):
+        options = options | {"chat_template": [{"name": name, "template": text} for name, text in templates.items()]}
+    groups = (config, config.get("extra_special_tokens"), config.get("model_specific_special_tokens"))
+    named = {
+        key: name
+        for group in groups
+        if isinstance(group, dict)
+        for key, token in group.items()
+        if key.endswith("_token") and key.removesuffix("_token") not in ROLES
+        if isinstance(name := token.get("content") if isinstance(token, dict) else token, str)
+    }
+    return options | ({"extra_special_tokens": named} if named else {})
 
 
 def _conventional_roles(vocabulary: Vocabulary) -> dict[str, int]:
@@ -68,7 +88,7 @@ def as_vocabulary(tokenizer: Any) -> Vocabulary:
         raise InputError(f"A {type(tokenizer).__name__} is not a fast tokenizer; pass one that AutoTokenizer loaded.")
     roles = {role: str(name) for role in ROLES if (name := tokenizer.special_tokens_map.get(f"{role}_token"))}
     options = {key: value for key in _CARRIED_OPTIONS if (value := getattr(tokenizer, key, None)) is not None}
-    return Vocabulary(tokenizer.backend_tokenizer.to_str(), roles, options)
+    return Vocabulary(tokenizer.backend_tokenizer.to_str(), roles, _as_saved(options, tokenizer.special_tokens_map))
 
 
 def save_vocabulary(vocabulary: Vocabulary, folder: Path) -> None:
@@ -81,4 +101,6 @@ def save_vocabulary(vocabulary: Vocabulary, folder: Path) -> None:
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
-    write_json(folder / "tokenizer_config.json", fixed | roles | vocabulary.options)
+    # transformers would add a named token that the vocabulary lacks.
+    named = {"extra_special_tokens": vocabulary.named_tokens} if "extra_special_tokens" in vocabulary.options else {}
+    write_json(folder / "tokenizer_config.json", fixed | roles | vocabulary.options | named)

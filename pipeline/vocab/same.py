@@ -8,5 +8,5 @@ def check_same_vocabulary(ours: Vocabulary, theirs: Vocabulary, key: str) -> Non
     if ours.tokens != theirs.tokens:
         raise InputError(
             f"{key} has another vocabulary than this run ({len(theirs)} tokens against {len(ours)}, or other ids); "
-            "set tokenizer.mode to adopt and tokenizer.from to that model."
+            f"change {key}, or set tokenizer.mode to adopt and tokenizer.from to that model."
         )

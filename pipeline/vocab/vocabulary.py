@@ -56,6 +56,12 @@ class Vocabulary:
         """Bytes that have no token of their own."""
         return [byte for byte in range(256) if bytes([byte]) not in self.index]
 
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """Special tokens that a template or a processor knows by a name that is no role, such as `image_token`."""
+        named = self.options.get("extra_special_tokens", {})
+        return {key: name for key, name in named.items() if self.tokenizer.token_to_id(name) in self.added}
+
     def redefined(self, definition: Json) -> "Vocabulary":
         """Another tokenizer.json with the same roles and options."""
         return Vocabulary(json.dumps(definition), {role: self.names[i] for role, i in self.roles.items()}, self.options)

@@ -10,8 +10,8 @@ from tokengraft.tasks.stages.corpus import Text, weights_of
 from tokengraft.tasks.stages.tokenizer import TOKENIZER, needs_tokenizer
 from tokengraft.tasks.step import Job, Need, Step
 
-MODEL = ("model*.safetensors*", "config.json", "generation_config.json", *TOKENIZER)
-_VERSION = 1
+MODEL = ("*.safetensors*", "config.json", "generation_config.json", *TOKENIZER)
+_VERSION = 2
 _FEWEST_TOKENS = 1 << 24
 # These change how training is carried out or watched, and not what it learns.
 _OPERATIONAL = (
