@@ -29,6 +29,7 @@ from tokengraft.pipeline.json_files import read_json
 from tokengraft.pipeline.runtime import Runtime
 from tokengraft.pipeline.train import launch
 from tokengraft.pipeline.train.course import Course
+from tokengraft.pipeline.train.ranks import fast_products
 from tokengraft.pipeline.train.trainer import Trainer
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
 from tokengraft.pipeline.workflow_file import build_workflow
@@ -316,6 +317,13 @@ def test_a_gpu_that_is_not_there_is_refused(two_gpus):
 def test_cached_memory_does_not_spread_a_model(two_gpus, tmp_path):
     AutoConfig.for_model("llama").save_pretrained(tmp_path)  # 7B
     assert device_map(tmp_path, Runtime.choose("cuda", "bf16")) == {"": torch.device("cuda")}
+
+
+def test_tf32_ends_with_the_training(two_gpus):
+    with pytest.raises(KeyboardInterrupt), fast_products(Runtime.choose("cuda", "bf16")):
+        assert torch.get_float32_matmul_precision() == "high"
+        raise KeyboardInterrupt
+    assert torch.get_float32_matmul_precision() == "highest"
 
 
 def course_of_two(device, folder):

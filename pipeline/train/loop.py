@@ -10,7 +10,7 @@ from tokengraft.pipeline.progress import track
 from tokengraft.pipeline.train.body import changed_weights
 from tokengraft.pipeline.train.checkpoints import Checkpoints, History
 from tokengraft.pipeline.train.course import LOSSES, Course
-from tokengraft.pipeline.train.ranks import Ranks
+from tokengraft.pipeline.train.ranks import Ranks, fast_products
 from tokengraft.pipeline.train.stopping import deferred_stop
 from tokengraft.pipeline.train.trainer import Loss, Trainer
 
@@ -25,6 +25,11 @@ _TOKENS_PER_VALIDATION_TOKEN = 8
 def train(course: Course) -> Json:
     """Write the trained model and its loss log, going on from a checkpoint if there is one."""
     ranks = Ranks(course.workflow, str(course.tracker_folder))
+    with fast_products(ranks.runtime):
+        return _train(course, ranks)
+
+
+def _train(course: Course, ranks: Ranks) -> Json:
     trainer = Trainer(course, ranks)
     checkpoints = Checkpoints(course.checkpoints, ranks, trainer.trained, trainer.optimizer)
     history = checkpoints.resume()

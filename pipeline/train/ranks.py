@@ -1,7 +1,8 @@
 """Training in one process or many: who holds what, and how they agree."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from accelerate import Accelerator
@@ -25,6 +26,20 @@ def placed_like(values: Tensor, like: Tensor) -> Tensor:
     return values.to(like.device)
 
 
+@contextmanager
+def fast_products(runtime: Runtime) -> Iterator[None]:
+    """TF32 for the head, which stays in fp32. Left on, it would change the results of later steps."""
+    if runtime.device.type != "cuda" or runtime.dtype != torch.bfloat16:
+        yield
+        return
+    earlier = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(earlier)
+
+
 class Ranks:
     def __init__(self, workflow: Workflow, tracker_folder: str) -> None:
         runtime = Runtime.choose(workflow.device, workflow.precision)
@@ -44,8 +59,6 @@ class Ranks:
         self.count, self.index = self.accelerator.num_processes, self.accelerator.process_index
         is_spread = self.count > 1 and runtime.device.type == "cuda"
         self.runtime = Runtime(self.accelerator.device, runtime.dtype) if is_spread else runtime
-        if runtime.device.type == "cuda" and runtime.dtype == torch.bfloat16:
-            torch.set_float32_matmul_precision("high")  # for the head, which stays in fp32
         self.shards = self.count > 1 and workflow.train.strategy == "fsdp"
 
     @property
