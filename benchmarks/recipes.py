@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from runner import INSTRUCT, PYTHIA, SMOL, Bench, Json, main, print_table
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from tokengraft.pipeline.evaluate.passages import choose_passages
 
 SMOL_TOKENS = 49152
-_DRAFTED_TOKENS = 32
+_DRAFT_PROMPTS = _DRAFTED_TOKENS = 32
 _ANSWER_TOKENS = 64
 # Each instruction, and a pattern that an answer which follows it holds.
 _INSTRUCTIONS = [
@@ -72,8 +72,9 @@ def supertokens(bench: Bench) -> None:
 
 def teacher(bench: Bench) -> None:
     adopting = bench.learning(PYTHIA, "en") | {"tokenizer.mode": "adopt", "tokenizer.from": SMOL}
-    # Any run on the teacher leaves a sample of its text in the store.
-    name = bench.run(bench.adopting(SMOL, "de") | {"train.tokens": 0}).name
+    # Any run on the teacher leaves a sample of its text in the store. This one is enough to train on without repeats.
+    sampling = {"corpus.generated_tokens": 24576, "init.method": "mean", "train.tokens": 0}
+    name = bench.run(bench.adopting(SMOL, "de") | sampling).name
     generated = Path(bench.command("inspect", name, "tokenizer")["steps"]["generated"])
     start = bench.run(adopting | {"train.tokens": 0})
     cases = {
@@ -86,34 +87,37 @@ def teacher(bench: Bench) -> None:
         },
         "the teacher's distribution": {"train.teacher": SMOL, "train.teacher_weight": 1.0},
     }
-    prompts = choose_passages(_documents(bench.text("en")), 8, 200)
-    large, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32),
-        AutoTokenizer.from_pretrained(SMOL),
-    )
+    large = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    passages = choose_passages(_documents(bench.text("en")), _DRAFT_PROMPTS, 200)
+    prompts = AutoTokenizer.from_pretrained(SMOL)(passages, truncation=True, max_length=24, return_tensors="pt")
     options = {"do_sample": False, "min_new_tokens": _DRAFTED_TOKENS, "max_new_tokens": _DRAFTED_TOKENS}
-    batch = tokenizer(prompts, truncation=True, max_length=24, return_tensors="pt")
-    written = large.generate(**batch, **options)
+    greedy = large.generate(**prompts, **options)
+    torch.manual_seed(0)
+    sampled = large.generate(**prompts, **options | {"do_sample": True, "top_k": 0})
+
+    def chances(model: PreTrainedModel, ids: torch.Tensor) -> torch.Tensor:
+        return model(ids[:, :-1], logits_to_keep=_DRAFTED_TOKENS).logits.softmax(-1)
 
     def row(title: str, settings: Json) -> list[Any]:
         result = bench.run(adopting | settings)
         draft = AutoModelForCausalLM.from_pretrained(result.model, dtype=torch.float32)
-        # Greedy speculation accepts a drafted token exactly when the large model would have written it.
-        guesses = draft(written[:, :-1]).logits[:, -_DRAFTED_TOKENS:].argmax(-1)
-        assisted = large.generate(batch["input_ids"][:1], assistant_model=draft, **options)
-        accepted = (guesses == written[:, -_DRAFTED_TOKENS:]).float().mean()
+        # Greedy speculation accepts what the large model would have written, and sampling the two models' overlap.
+        matched = (chances(draft, greedy).argmax(-1) == greedy[:, -_DRAFTED_TOKENS:]).float().mean()
+        overlap = torch.minimum(chances(draft, sampled), wanted).sum(-1).mean()
+        assisted = large.generate(prompts["input_ids"][:1], assistant_model=draft, **options)
         return [
             title,
             _score(bench, result.model, "en"),
-            f"{accepted:.0%}",
-            assisted[0].equal(written[0]),
-            round(result.stages["train"]["seconds"]),
+            f"{matched:.1%}",
+            f"{overlap:.1%}",
+            assisted[0].equal(greedy[0]),
         ]
 
     with torch.no_grad():
-        print_table(
-            ["training", "bits per byte", "accepted", "same text", "seconds"], (row(*case) for case in cases.items())
-        )
+        wanted = chances(large, sampled)
+        header = ["training", "bits per byte", "accepted, greedy", "accepted, sampling", "same text"]
+        print_table(header, (row(*case) for case in cases.items()))
+    print(f"\nWith its own tokenizer: {_score(bench, PYTHIA, 'en')}")
 
 
 def _instruction_following(model: Path | str) -> Json:

@@ -86,7 +86,9 @@ def status(store: Store, name: str) -> Json:
 
 
 def _check(run: Run, commission: Commission) -> None:
-    if not run.plan.is_complete(commission.until) and (estimate := preflight(run.plan, commission.until)):
+    if run.plan.is_complete(commission.until):
+        return
+    if estimate := preflight(run.plan, commission.until, commission.workers):
         commission.observer.estimate(run.name, estimate)
 
 

@@ -13,7 +13,7 @@ _LIKELY_SIZE = 32768
 _TRACKERS = ("tensorboard", "wandb", "mlflow", "aim", "comet_ml", "clearml", "dvclive", "swanlab", "trackio")
 
 
-def preflight(plan: Plan, until: str | None) -> Json:
+def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     """Returns the estimate of memory and disk, if the model's weights will be needed."""
     from tokengraft.pipeline.tokenizer.plan import check_tokenizer_plan
 
@@ -44,7 +44,9 @@ def preflight(plan: Plan, until: str | None) -> Json:
     if adopted:
         position_shift(skeleton(source), load_vocabulary(adopted).roles.get("pad"))
     check_exportable(source, [*workflow.export])
-    Runtime.choose(workflow.device, inputs.precision)
+    device = Runtime.choose(workflow.device, inputs.precision).device.type
+    if "train" in due and workflow.train.processes > 1:
+        _check_processes(device, workers)
     if workflow.eval.tasks:
         check_harness(workflow.eval.tasks)
     work = {step.name if step.name == "generated" else step.stage for step in steps}
@@ -85,6 +87,13 @@ def _check_settings(inputs: Inputs) -> None:
         raise InputError("Pruning makes no new tokens to train; set train.rows to all, or train.tokens to 0.")
     if settings.tracker and not (find_spec(settings.tracker) and settings.tracker in _TRACKERS):
         raise InputError(f"train.tracker is {settings.tracker}; install it, and use one of {', '.join(_TRACKERS)}.")
+
+
+def _check_processes(device: str, workers: int) -> None:
+    if device == "mps":  # each process would train alone, and all write one folder
+        raise InputError("Processes cannot train together on mps; set train.processes to 1.")
+    if device == "cuda" and workers > 1:
+        raise InputError("With --workers each step gets one GPU; drop it, or set train.processes to 1.")
 
 
 def _check_target(plan: Plan, adopted: Path | None) -> None:

@@ -339,7 +339,10 @@ def test_cached_memory_is_freed_for_the_ranks(two_gpus, tmp_path, monkeypatch):
     assert torch.cuda.mem_get_info()[0] == 80e9
 
 
-def test_several_processes_are_refused_on_mps(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("device", "workers", "words"), [("mps", 1, "together on mps"), ("cuda", 2, "gets one GPU")])
+def test_processes_that_cannot_train_together_are_refused(
+    two_gpus, workflow, tmp_path, monkeypatch, device, workers, words
+):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    with pytest.raises(InputError, match=r"set train\.processes to 1"):
-        launch.run_course(course_of_two("mps", tmp_path))
+    with pytest.raises(InputError, match=words):
+        tasks.run(workflow, settings={"device": device, "train.processes": 2}, outputs=tmp_path / "o", workers=workers)

@@ -26,7 +26,9 @@ def run_course(course: Course) -> Json:
         from tokengraft.pipeline.train.loop import train
 
         return train(course)
-    _make_way_for_ranks(course.workflow.device)
+    import torch
+
+    torch.cuda.empty_cache()  # the memory of earlier steps' models, which no other process can use until then
     folder = course.checkpoints
     folder.mkdir(parents=True, exist_ok=True)
     (folder / OUTCOME).unlink(missing_ok=True)
@@ -40,16 +42,6 @@ def run_course(course: Course) -> Json:
         return outcome["report"]
     error = InputError if outcome.get("bad_input") else ChildProcessError
     raise error(outcome.get("error", f"A training process died (status {status}), perhaps for lack of memory."))
-
-
-def _make_way_for_ranks(device: str) -> None:
-    import torch
-
-    from tokengraft.pipeline.runtime import Runtime
-
-    if Runtime.choose(device).device.type == "mps":  # each process would train alone, and all write one folder
-        raise InputError("Processes cannot train together on mps; set train.processes to 1.")
-    torch.cuda.empty_cache()  # the memory of earlier steps' models, which no other process can use until then
 
 
 def _torchrun(course: Course) -> int:
