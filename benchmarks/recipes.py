@@ -161,7 +161,7 @@ def masked(bench: Bench) -> None:
     cases = {
         "replace": {},
         "replace, retok": {"init.method": "retok", "train.tokens": 0},
-        "prune": {"tokenizer.mode": "prune", "train.tokens": 0},
+        "prune": {"tokenizer.mode": "prune", "tokenizer.vocab_size": 32768, "train.tokens": 0},
     }
 
     def rows() -> Iterator[list[Any]]:

@@ -45,6 +45,13 @@ def test_adopting_a_base_models_tokenizer_keeps_the_stop_token(workflow, tmp_pat
     assert model.lm_head.weight[:4].equal(tiny.model(chat_tokenizer).lm_head.weight[:4])
 
 
+def test_replacing_a_chat_models_tokenizer_is_warned_of(workflow, tmp_path, chat_tokenizer):
+    exported(workflow, tmp_path, chat_tokenizer)
+    assert "extend keeps it" in str(
+        invoke_json("status", "c", "--outputs", tmp_path / "o")["stages"]["tokenizer"]["notes"]
+    )
+
+
 def test_every_template_and_named_token_and_the_processor_come_along(workflow, tmp_path, english):
     tokenizer = tiny.byte_level(
         english, specials=SPECIALS, eos_token=tiny.END, extra_special_tokens={"eot_token": "<|done|>"}

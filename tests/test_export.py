@@ -135,6 +135,10 @@ def test_transformers_4_reads_the_same_export(tmp_path, english, ukrainian, targ
         target = architectures.tokenizer_for(name, ukrainian) if name in architectures.MASKED else target_tokenizer
         rope = {"rope_parameters": {"rope_theta": 500.0}} if name in ("llama", "qwen2", "gpt_neox", "phi") else {}
         folders.append(exported(tmp_path / name, name, english, target, **rope))
+    named = tiny.byte_level(ukrainian, specials=(tiny.END, "<eot>"), extra_special_tokens={"eot_token": "<eot>"})
+    named.chat_template = {"default": "{{ messages[0].content }}{{ eot_token }}", "tool_use": "tools"}
+    transplant(folders[0], as_vocabulary(named), tmp_path / "named")
+    folders.append(tmp_path / "named")
     # `kernels` is optional, and each version of it suits only one major version of transformers.
     command = [sys.executable, "-c", f"import sys; sys.modules['kernels'] = None{IN_VERSION_4}"]
     settings = os.environ | {"PYTHONPATH": str(packages), "HF_MODULES_CACHE": str(tmp_path / "modules")}

@@ -67,6 +67,10 @@ def _report(order: Order, made: Made, given_bytes: int) -> Json:
         log.warning("The tokenizer learned from a sample of %.3g MB; tokenizer.sample_mb sets how much.", used / 1e6)
     if made.curve and settings.mode != "prune" and made.curve["chosen"] == made.curve["points"][0]["vocab_size"]:
         log.warning("The corpus has too few examples for any new token; give more text, or set tokenizer.vocab_size.")
+    if settings.mode == "replace" and source.options.get("chat_template"):
+        log.warning(
+            "If this is a chat model, a short run will not bring its instruction following back; extend keeps it."
+        )
     delivered = len(target) + made.details.get("pruned", 0)
     if settings.size is not None and delivered != settings.size:
         log.warning("The corpus allows %d tokens, not the %d asked for.", delivered, settings.size)
