@@ -27,7 +27,7 @@ def export(
 ) -> None:
     """Write a run's model to a self-contained folder, with a model card."""
     with redirect_stdout(sys.stderr):
-        result = export_run(Run(Store(outputs), name), folder, format_name, sibling)
+        result = export_run(Run(Store(outputs), name).as_made(), folder, format_name, sibling)
     if result["training_is_unfinished"]:
         warn(f"Note: {name} has not been trained yet, so this is its initialized model.")
     print_json(result) if as_json else say(f"Wrote {short(result['folder'])}.")

@@ -23,7 +23,7 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show what a run's stages made, or where one token's rows came from."""
-    run = Run(Store(outputs), name)
+    run = Run(Store(outputs), name).as_made()
     if token is not None:
         explained = inspect_token(run, token)
         print_json(explained) if as_json else _print_tokens(explained)

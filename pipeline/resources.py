@@ -70,17 +70,17 @@ def check_resources(
     stages: Collection[str] = ("init", "train", "eval"),
     machine: Machine | None = None,
     teacher_folder: Path | None = None,
-    candidates: int = 1,
+    initialized: int = 1,
 ) -> Json:
     """The estimate in GB for those of `stages` that hold weights. Refuses a run that clearly cannot fit.
 
-    `generated` is the writing of text to retain, and `candidates` is the number of initializers that run.
+    `generated` is the writing of text to retain, and `initialized` counts the models that `init` has yet to write.
     """
     machine = machine or Machine.here(workflow.device, outputs)
     sizes = _Sizes(model_folder, workflow, target_rows, teacher_folder)
     needs = {
         "generated": sizes.generate(),
-        "init": sizes.init(candidates),
+        "init": sizes.init(initialized),
         "train": sizes.train(),
         "eval": sizes.score(),
     }
@@ -139,9 +139,8 @@ class _Sizes:
     def generate(self) -> Need:
         return Need(0, self.parameters * self.width, 0, self._mend(self.width, "give such text as corpus.retain"))
 
-    def init(self, candidates: int) -> Need:
-        # Under `auto`, the winner is copied.
-        disk = self.folder_bytes * (candidates + (self.workflow.init.method == "auto"))
+    def init(self, initialized: int) -> Need:
+        disk = self.folder_bytes * initialized
         host = self.source * self.stored_width + self.target * 4
         if self.workflow.init.method not in ("retok", "mean"):  # the others work on an fp32 copy of the source's
             host += (self.source + self.target) * 4

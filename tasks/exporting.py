@@ -29,7 +29,7 @@ def export_run(run: Run, destination: Path, format_name: str, sibling: str | Non
     is_untrained = not run.plan.artifact(run.plan.finals["train"])
     # The card says what was done, which may not be what was asked for.
     facts["workflow"]["train"]["tokens"] = read_json(model / LOSSES).get("tokens_in_all", 0)
-    facts["workflow"]["init"]["method"] = read_json(finished(run, "init").folder / "report.json")["method"]
+    facts["workflow"]["init"]["method"] = finished(run, "init").report["method"]
     draft = destination.with_name(f".{destination.name}.{uuid.uuid4().hex[:8]}")
     (draft / "export").mkdir(parents=True)
     try:
@@ -71,7 +71,8 @@ def _adapt_sibling(run: Run, model: Path, sibling: str, out: Path, facts: Json) 
     folder = fetch(pin, "weights")
     out.mkdir()
     source = run.plan.inputs.folder("model", "weights")
-    report = write_sibling(source, model, folder, out, run.workflow.init.pad_to_multiple)
+    at_source_level = finished(run, "init").report.get("at_source_level", True)
+    report = write_sibling(source, model, folder, out, run.workflow.init.pad_to_multiple, at_source_level)
     name = pin.reference if pin.revision else Path(pin.reference).name
     # The run's scores are not this model's.
     own = {"source": name, "source_folder": folder, "revision": pin.revision, "metrics": {}}

@@ -45,7 +45,7 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
         position_shift(skeleton(source), load_vocabulary(adopted).roles.get("pad"))
     check_exportable(source, [*workflow.export])
     device = Runtime.choose(workflow.device, inputs.precision).device.type
-    if "train" in due and workflow.train.processes > 1:
+    if workflow.train.processes > 1 and any(step.kind == "train" for step in steps):
         _check_processes(device, workers)
     if workflow.eval.tasks:
         check_harness(workflow.eval.tasks)
@@ -56,8 +56,8 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     rows = workflow.tokenizer.size or (min(rows, _LIKELY_SIZE) if workflow.tokenizer.mode == "replace" else rows)
     rows = workflow.init.embedding_rows or rows
     teacher = inputs.folder("train.teacher", "tokenizer") if workflow.train.teacher else None
-    outputs, candidates = plan.store.outputs, len(inputs.methods)
-    return check_resources(source, workflow, rows, outputs, work, teacher_folder=teacher, candidates=candidates)
+    outputs, initialized = plan.store.outputs, sum(step.kind == "init" for step in steps)
+    return check_resources(source, workflow, rows, outputs, work, teacher_folder=teacher, initialized=initialized)
 
 
 def _refuse_missing(plan: Plan, until: str | None) -> None:
@@ -83,6 +83,8 @@ def _check_settings(inputs: Inputs) -> None:
             "train.teacher needs the student to have the teacher's vocabulary; "
             f"set tokenizer.mode to adopt and tokenizer.from to {settings.teacher}."
         )
+    if settings.origin and not settings.tokens:
+        raise InputError("train.from does nothing with train.tokens 0; remove one of them.")
     if settings.tokens and settings.rows == "new" and workflow.tokenizer.mode == "prune":
         raise InputError("Pruning makes no new tokens to train; set train.rows to all, or train.tokens to 0.")
     if settings.tracker and not (find_spec(settings.tracker) and settings.tracker in _TRACKERS):

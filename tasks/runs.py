@@ -69,6 +69,11 @@ class Run:
         self.reasons: dict[str, str] = {}
         """By stage: why this command found it stale."""
 
+    def as_made(self) -> "Run":
+        """For reading: with what an earlier release made for it, though this one would make that anew."""
+        self.plan.accept(self.record.get("artifacts", {}))
+        return self
+
     def _stored_workflow(self) -> Workflow:
         workflow = resolved(build_workflow(read_workflow_file(self.folder / WORKFLOW), {}), self.folder, set())
         origin = Path(workflow.train.origin or "")

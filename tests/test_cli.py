@@ -36,11 +36,12 @@ def flow(workflow, tmp_path):
         (["--set", "train.tracker=nothing"], "train.tracker"),
         (["--set", "init.embedding_rows=300"], "init.embedding_rows is 300"),
         (["--set", "tokenizer={mode: prune, vocab_size: 280}", "--set", "train.rows=new"], "no new tokens"),
-        (["--set", "train={from: somewhere, tokens: 0}"], "train.from does nothing"),
+        (["--set", "train={from: SOURCE, tokens: 0}"], "train.from does nothing"),
         (["--set", "device=cuda:7"], "set device to auto"),
     ],
 )
-def test_bad_input_exits_2_with_one_sentence_before_any_work(flow, tmp_path, arguments, message):
+def test_bad_input_exits_2_with_one_sentence_before_any_work(flow, tmp_path, source_folder, arguments, message):
+    arguments = [word.replace("SOURCE", str(source_folder)) for word in arguments]
     result = invoke("run", flow, *arguments, "--outputs", tmp_path / "outputs")
     assert result.exit_code == 2
     assert message in result.stderr and len(result.stderr.splitlines()) == 1
@@ -161,6 +162,14 @@ def test_secrets_reach_no_log_or_record(flow, outputs, monkeypatch):
     written = result.output.encode() + b"".join(path.read_bytes() for path in outputs.rglob("*") if path.is_file())
     assert b"example.org" in written and secret.encode() not in written
     assert "pa55word" not in result.output and "***" in redact("Bearer abc.def")
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["url: /repos/a?X-Amz-Signature=s3cret&token=s3cret", "https://me:s3'cret@host/a", "https://me:s3cret?x@host/a"],
+)
+def test_secrets_are_masked_however_they_are_spelled(text):
+    assert "s3" not in redact(text) and "cret" not in redact(text)
 
 
 @pytest.mark.parametrize(

@@ -147,3 +147,9 @@ def test_logits_stay_at_the_sources_level_so_that_its_rows_fit_in(graft, source_
 def test_a_donor_with_another_vocabulary_is_refused(graft, source_model):
     with pytest.raises(InputError, match="donor has fewer rows"):
         graft("omp", donor=source_model)
+
+
+def test_a_level_too_high_for_bf16_is_dropped(graft, source_tokenizer, english):
+    model = tiny.pretrained(source_tokenizer, english, "phi", steps=60)
+    model.lm_head.bias.data += 1000
+    assert graft(model=model)(torch.arange(20)[None]).logits.max() < 30

@@ -3,9 +3,11 @@ import pytest
 import tiny
 import torch
 from grafting import edit_json, load, permutation, renumbered, stored, transplant
+from running import invoke_json
 from torch.testing import assert_close
 from transformers import AutoTokenizer
 
+from tokengraft import tasks
 from tokengraft.pipeline.checkpoint.layout import read_layout
 from tokengraft.pipeline.checkpoint.rows import Rows
 from tokengraft.pipeline.checkpoint.sibling import write_sibling
@@ -101,3 +103,11 @@ def test_a_marker_that_the_new_tokenizer_lacks_keeps_its_row(tmp_path, source_fo
     rows = read_layout(tmp_path / "out").rows()
     assert load_vocabulary(tmp_path / "out").end == len(target) and len(rows) == 384
     assert rows.head[len(target)].equal(read_layout(sibling).rows().head[0])
+
+
+def test_markers_are_refused_beside_a_head_that_left_the_sources_level(workflow, tmp_path, source_tokenizer):
+    source = tiny.save(tmp_path / "capped", source_tokenizer, tiny.model(source_tokenizer, "gemma2"))
+    tasks.run(workflow | {"model": str(source)}, name="g", outputs=tmp_path / "o", until="init")
+    sibling = fine_tuned(source, tmp_path / "sibling", markers=True)
+    refusal = invoke_json("export", "g", tmp_path / "out", "--sibling", sibling, "--outputs", tmp_path / "o", status=2)
+    assert "transplant the sibling itself" in refusal["error"]

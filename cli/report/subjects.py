@@ -41,7 +41,7 @@ def find_subjects(store: Store, names: Sequence[str]) -> list[Subject]:
     subjects = []
     for cell, workflow in cells.items():
         try:
-            run = Run(store, cell, workflow)
+            run = Run(store, cell, workflow).as_made()
             subjects.append(Subject(cell, describe_run(run), run.workflow, run))
         except InputError as error:
             if cell in names:

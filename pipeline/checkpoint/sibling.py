@@ -1,6 +1,5 @@
 """One adaptation for many fine-tunes: result = adapted + (sibling - source), with rows carried through pieces."""
 
-import logging
 import math
 from pathlib import Path
 
@@ -12,7 +11,6 @@ from torch import Tensor
 from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.checkpoint.architecture import pad_relative_positions
 from tokengraft.pipeline.checkpoint.layout import Layout, check_model, read_layout
-from tokengraft.pipeline.checkpoint.logits import LogitRule
 from tokengraft.pipeline.checkpoint.positions import shifted
 from tokengraft.pipeline.checkpoint.rows import Rows, weighted_rows
 from tokengraft.pipeline.checkpoint.surgery import write_grafted
@@ -23,19 +21,22 @@ from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.pipeline.vocab.shared import match_shared
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-log = logging.getLogger(__name__)
-
 # Fine-tuning leaves the embedding's rows pointing as they did; separate pretraining runs share no directions.
 _LEAST_SIMILARITY = 0.5
 _COMPARED_ROWS = 4096
 
 
 def write_sibling(
-    source_folder: Path, adapted_folder: Path, sibling_folder: Path, out: Path, multiple: int = 1
+    source_folder: Path,
+    adapted_folder: Path,
+    sibling_folder: Path,
+    out: Path,
+    multiple: int = 1,
+    at_source_level: bool = True,
 ) -> Json:
     """The sibling, a fine-tune of the source, with the vocabulary that the source was adapted to.
 
-    Its number of rows is a multiple of `multiple`.
+    Its number of rows is a multiple of `multiple`. `at_source_level` is from the initializer's report.
     """
     check_model(sibling_folder)
     folders = (source_folder, adapted_folder, sibling_folder)
@@ -43,9 +44,10 @@ def write_sibling(
     old, new, own = map(load_vocabulary, folders)
     similarity = _check_related(source, sibling, old, own)
     markers = _markers(old, new, own, sibling_folder)
-    if markers and LogitRule.of(source.model).cap and not np.isin(np.arange(len(old)), match_shared(old, new)).all():
-        log.warning(
-            "This model caps its logits, so its chat markers may come too often; check that answers still work."
+    if markers and not at_source_level:
+        raise InputError(
+            "This run moved the model's logits, so the sibling's chat markers would come too often or never; "
+            "adapt a run of mode extend, or transplant the sibling itself."
         )
     target = _with_markers(new, own, markers)
     rows = _carry_rows(source, adapted, sibling, old, new).padded(len(target))

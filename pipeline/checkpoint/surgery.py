@@ -112,9 +112,11 @@ def write_tokenizer(vocabulary: Vocabulary, model_folder: Path, out: Path) -> No
     """Beside a config.json, and with the settings of the model's image processor, if it has one."""
     save_vocabulary(vocabulary, out)
     keep_pipeline(out)
-    for name in PROCESSOR_FILES:
-        if (model_folder / name).exists():
-            copy_file(model_folder / name, out / name)
+    processors = [name for name in PROCESSOR_FILES if (model_folder / name).exists()]
+    for name in processors:
+        copy_file(model_folder / name, out / name)
+    if processors and isinstance(template := vocabulary.options.get("chat_template"), str):
+        (out / "chat_template.jinja").write_text(template, "utf-8")  # a processor does not read the tokenizer's
 
 
 def _sum(stored: StoredTensor, change: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """The `train` keys."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from tokengraft.pipeline.config.section import Count, Name, Positive, Section, Share
 
@@ -33,12 +33,6 @@ class TrainSettings(Section):
     processes: Count = 1
     strategy: Literal["ddp", "fsdp"] = "ddp"
     tracker: Name | None = None
-
-    @model_validator(mode="after")
-    def _trains_what_it_starts_from(self) -> Self:
-        if self.origin and not self.tokens:
-            raise ValueError("train.from does nothing with train.tokens 0; remove one of them")
-        return self
 
     def rows_for(self, mode: str) -> str:
         """`extend` promises the old rows as they were."""

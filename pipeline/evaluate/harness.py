@@ -30,6 +30,7 @@ def data_files(task_file: str) -> list[str]:
         folder = task["dataset_kwargs"].get("data_dir", "")
     except (OSError, yaml.YAMLError, KeyError, TypeError):
         return []
+    folder = "" if folder in ("null", "~") else folder  # this loader leaves every value a string
     splits = files.values() if isinstance(files, dict) else [files]
     names = [name for split in splits for name in (split if isinstance(split, list) else [split])]
     return [str(Path(folder, name)) for name in names if is_local and isinstance(name, str) and "://" not in name]

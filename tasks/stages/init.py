@@ -15,6 +15,8 @@ from tokengraft.tasks.store import copy_artifact
 
 WEIGHTS = "weights"
 """The folder, inside the model's, that says which source rows went into each row."""
+_VERSION = 1
+"""Of what all methods share."""
 
 
 def step(inputs: Inputs, text: Text, target: Step, signals: dict[str, Step], tokens: Step) -> Step:
@@ -39,7 +41,9 @@ def _method_step(name: str, method: str, inputs: Inputs, text: Text, target: Ste
         f"signal:{signal}": Need(signals[signal]) for signal in signals_of(method, inputs.workflow.init.signals)
     }
     build = partial(_initialize, method, has_donor)
-    return Step(name, "init", build, entry.version, settings | settings_of_entry(entry, inputs), read, parents)
+    return Step(
+        name, "init", build, _VERSION + entry.version, settings | settings_of_entry(entry, inputs), read, parents
+    )
 
 
 def _initialize(method: str, has_donor: bool, job: Job) -> Json:

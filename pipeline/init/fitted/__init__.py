@@ -41,6 +41,7 @@ def initialize(graft: Graft) -> Initialized:
     if graft.stored_rows.tied and not graft.workflow.unties:
         rows, losses["tied"] = _tied(table, probe, fitter)
     weights = {"input": table.links, "head": table.links if rows.tied else head.links}
+    report["at_source_level"] = head.at_source_level or (rows.tied and rows.bias is None)
     report["held_out_nats_per_token"] = {name: round(loss, 3) for name, loss in losses.items()}
     return Initialized(rows.map(torch.Tensor.cpu), weights, report)
 

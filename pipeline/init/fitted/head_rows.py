@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.sparse as sp
@@ -39,6 +39,8 @@ _STEPS = (0.7, 0.4, 0.1)
 _WORTH_A_SHORTER_STEP = 1.01
 _CHECKED_STATES = 2048
 _ANCHORING_STATES = 256
+# A level that all logits share costs precision in bf16. Pythia's is about 1,000.
+_HIGHEST_HARMLESS_LEVEL = 48
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Head:
     bias: Tensor | None
     links: Links
     report: Json
+    at_source_level: bool = True
 
 
 class HeadFitter:
@@ -154,11 +157,13 @@ class HeadFitter:
                 break
         ceiling = calibrated_levels(states, head, level, _LARGEST_EXCESS * self.rates, self.free, steps=1)
         level = torch.minimum(level, ceiling)
-        kept = ~self.free.cpu().numpy()
-        # Under a cap, a level that all tokens share changes their probabilities, so only markers are worth that.
-        if self.side.graft.target.special[kept].all() and (kept.any() or not states.rule.cap):
-            level = level + self.free * self._shortfall(states, head, level)
-        return self._finish(states, head, level, signals, weights, names)
+        graft, kept, at_source_level = self.side.graft, ~self.free.cpu().numpy(), True
+        if graft.target.special[kept].all():
+            shortfall = self._shortfall(states, head, level)
+            is_harmless = not states.rule.cap and abs(shortfall) < _HIGHEST_HARMLESS_LEVEL
+            at_source_level = bool(is_harmless or kept.any() or graft.workflow.init.overrides)
+            level = level + self.free * shortfall * at_source_level
+        return replace(self._finish(states, head, level, signals, weights, names), at_source_level=at_source_level)
 
     def _shortfall(self, states: States, head: Tensor, level: Tensor) -> float:
         """How far the fitted logits lie below the source's.
