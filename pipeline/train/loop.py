@@ -1,5 +1,6 @@
 """Progressive training: the embeddings and head first, then optionally the body too."""
 
+import gc
 import logging
 import math
 import time
@@ -26,7 +27,13 @@ def train(course: Course) -> Json:
     """Write the trained model and its loss log, going on from a checkpoint if there is one."""
     ranks = Ranks(course.workflow, str(course.tracker_folder))
     with fast_products(ranks.runtime):
-        return _train(course, ranks)
+        report = _train(course, ranks)
+    # DDP must go before its process group does. As the group's last owner it would wait for the group's threads
+    # while holding the GIL, which they may need.
+    if ranks.count > 1:
+        gc.collect()
+    ranks.accelerator.end_training()
+    return report
 
 
 def _train(course: Course, ranks: Ranks) -> Json:
@@ -47,7 +54,6 @@ def _train(course: Course, ranks: Ranks) -> Json:
             *(_judged(history.validation[-1]), best["step"], _judged(best)),
         )
     _write(course, trainer, history)
-    ranks.accelerator.end_training()
     schedule = trainer.schedule
     return {
         "steps": history.step,
