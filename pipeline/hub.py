@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Literal
 
 from tokengraft.pipeline.checkpoint.kinds import config_problem, model_kind
-from tokengraft.pipeline.config.credentials import without_credentials
 from tokengraft.pipeline.errors import InputError, Unavailable
-from tokengraft.pipeline.hub_faults import hub_fault
+from tokengraft.pipeline.hub_faults import hub_fault, without_secrets
 from tokengraft.pipeline.json_files import read_json
 
 log = logging.getLogger(__name__)
@@ -76,7 +75,7 @@ def pin_model(reference: str, key: str) -> Pin:
         repository, _, wanted = reference.partition("@")
         if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", repository) or Path(reference).exists() or "hf_" in wanted:
             raise InputError(
-                f"{key} is {without_credentials(reference)}, which is neither a folder nor a Hub id; check the path."
+                f"{key} is {without_secrets(reference)}, which is neither a folder nor a Hub id; check the path."
             )
         reference, cached = repository, _cached_snapshot(repository, wanted or None)
         try:
@@ -84,7 +83,7 @@ def pin_model(reference: str, key: str) -> Pin:
         except Exception as error:  # the client's errors share no base class with those of its transport
             if cached is None:
                 raise InputError(
-                    f"{key} is {without_credentials(repository)}, which is no folder, and {hub_fault(error)}."
+                    f"{key} is {without_secrets(repository)}, which is no folder, and {hub_fault(error)}."
                 ) from None  # the client's own message may quote a URL with a password in it
             log.info("Using the cached %s, because %s.", repository, hub_fault(error))
             folder, revision, sizes = cached, cached.name, _sizes(cached)
@@ -124,8 +123,7 @@ def pin_dataset(name: str) -> Pin:
         if known.is_file():
             return Pin(repository, known.read_text())
         raise InputError(
-            f"The dataset {without_credentials(name)} cannot be read: {hub_fault(error)}, "
-            "or give local text with --corpus."
+            f"The dataset {without_secrets(name)} cannot be read: {hub_fault(error)}, or give local text with --corpus."
         ) from None
     with suppress(OSError):
         known.parent.mkdir(parents=True, exist_ok=True)

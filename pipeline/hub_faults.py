@@ -1,6 +1,7 @@
 """What went wrong with the Hub, in our own words: the client's messages can quote a token or a password."""
 
 import errno
+import re
 
 _LOG_IN = "log in with `hf auth login`"
 # By class name, because the client and its transport have moved and renamed their modules between versions.
@@ -35,3 +36,8 @@ def hub_fault(error: BaseException) -> str:
             return "the Hub's cache folder is full or read-only; free some space, or set HF_HOME to another folder"
         cause = cause.__cause__
     return f"the Hub's answer could not be used ({type(error).__name__}); check HF_ENDPOINT, or try again later"
+
+
+def without_secrets(reference: str) -> str:
+    """For quoting what the user typed, which may be a URL with a password or token in it."""
+    return re.sub(r"(?<=://)[^/]*(?=@)|\bhf_[A-Za-z0-9]{16,}|(?<=token=)[^&]+", "***", reference)

@@ -8,7 +8,8 @@ from tokengraft.pipeline.config.credentials import without_credentials
 from tokengraft.pipeline.errors import InputError, first_line
 
 _SECRET_NAME = re.compile(r"TOKEN$|SECRET|PASSWORD|PASSWD|API_KEY|ACCESS_KEY", re.IGNORECASE)
-_BEARER = re.compile(r"(?<=Bearer )\S+")
+# Beyond `without_credentials`, which also decides what settings are refused and so must be narrower.
+_SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/\s@]+(?=@)|(?<=Bearer )\S+")
 _SHORTEST_SECRET = 8
 # Libraries in Rust and C++ pass the system's errors on as text.
 _FULL = re.compile(r"No space left|Disk quota|File too large|file write failed|unexpected pos", re.IGNORECASE)
@@ -19,7 +20,7 @@ def redact(text: str) -> str:
     for name, value in os.environ.items():
         if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET:
             text = text.replace(value, "***")
-    return without_credentials(_BEARER.sub("***", text))
+    return without_credentials(_SECRET_TEXT.sub("***", text))
 
 
 def explain(error: BaseException) -> str:

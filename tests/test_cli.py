@@ -166,7 +166,13 @@ def test_secrets_reach_no_log_or_record(flow, outputs, monkeypatch):
 
 @pytest.mark.parametrize(
     "text",
-    ["url: /repos/a?X-Amz-Signature=s3cret&token=s3cret", "https://me:s3'cret@host/a", "https://me:s3cret?x@host/a"],
+    [
+        "url: /repos/a?X-Amz-Signature=s3cret&token=s3cret",
+        "https://me:s3'cret@host/a",
+        "https://me:s3cret?x@host/a",
+        'https://me:s3"cret@host/a',
+        "hf_s3cret" + "x" * 14,
+    ],
 )
 def test_secrets_are_masked_however_they_are_spelled(text):
     assert "s3" not in redact(text) and "cret" not in redact(text)

@@ -14,7 +14,7 @@ from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.hub import Pin, fetch, pin_model
 
 COMMIT = "c" * 40
-TOKEN, PASSWORD = "hf_" + "madeupfortests" * 3, "made-up-password"
+TOKEN, PASSWORD = "hf_" + "madeupfortests" * 2, "made-up-password"
 SHARDS = {"model.embed_tokens.weight": "model-1.safetensors", "model.norm.weight": "model-2.safetensors"}
 FILES = {
     "config.json": b'{"architectures": ["LlamaForCausalLM"]}',
