@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-Input = Literal["corpus", "retain", "parallel", "donor", "encoder"]
+Input = Literal["corpus", "retain", "parallel", "donor", "encoder", "start"]
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ SIGNALS = {
 
 METHODS = {
     "fitted": Entry(
-        version=2,
-        uses=("corpus", "retain", "donor"),
+        version=3,
+        uses=("corpus", "retain", "donor", "start"),
         settings=(
             "init.untie",
             "init.signals",

@@ -8,6 +8,7 @@ import os
 import runpy
 import shutil
 import subprocess
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
@@ -15,10 +16,27 @@ from typing import Literal
 Precision = Literal["fp32", "bf16"]
 
 _FIRST_BF16_CAPABILITY = 8
+_BF16_FLAGS = {"avx512_bf16", "amx_bf16"}
+_CPU_INFO = Path("/proc/cpuinfo")
 
 
-def choose_precision(device: str) -> Precision:
-    return "bf16" if has_bf16_gpu(device) else "fp32"
+def choose_precision(device: str, stored_in_bf16: bool = False) -> Precision:
+    """On a CPU, bf16 only where it is native, and for a model that was published in it: others, such as Pythia,
+    have activations that it cannot hold."""
+    is_on_cpu = device == "cpu" or (device == "auto" and not gpu_memories(device))
+    suits_cpu = stored_in_bf16 and is_on_cpu and bool(_BF16_FLAGS & _cpu_words())
+    return "bf16" if suits_cpu or has_bf16_gpu(device) else "fp32"
+
+
+def prefers_onednn() -> bool:
+    """MKL, which torch multiplies with by default, takes a slow path on AMD's processors."""
+    return "AuthenticAMD" in _cpu_words()
+
+
+@cache
+def _cpu_words() -> frozenset[str]:
+    """The processor's maker and its instruction sets."""
+    return frozenset(_CPU_INFO.read_text().partition("\n\n")[0].split() if _CPU_INFO.exists() else ())
 
 
 def has_bf16_gpu(device: str) -> bool:

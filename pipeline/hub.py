@@ -9,7 +9,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Literal
 
-from tokengraft.pipeline.checkpoint.kinds import config_problem, model_kind
+from tokengraft.pipeline.checkpoint.kinds import config_problem, is_bf16, model_kind
 from tokengraft.pipeline.errors import InputError, Unavailable
 from tokengraft.pipeline.hub_faults import hub_fault, without_secrets
 from tokengraft.pipeline.json_files import read_json
@@ -57,6 +57,7 @@ class Pin:
     """Zero if the Hub does not say."""
     files: list[str] = field(default_factory=list, compare=False)
     """Those of the repository's files that we read. Empty if the Hub could not be asked."""
+    is_bf16: bool = field(default=False, compare=False)
 
     def require_model(self, key: str) -> None:
         """Refuse all but a causal or masked LM with weights; `key` is the workflow key to blame."""
@@ -106,7 +107,8 @@ def pin_model(reference: str, key: str) -> Pin:
         size for name, size in sizes.items() if fnmatch(name, "*model*.safetensors")
     )
     problem = problem or (None if has_weights else no_weights)
-    return Pin(reference, revision, has_weights, kind == "causal", kind == "masked", problem, weight_bytes, listed)
+    kinds = kind == "causal", kind == "masked"
+    return Pin(reference, revision, has_weights, *kinds, problem, weight_bytes, listed, is_bf16(config))
 
 
 def pin_dataset(name: str) -> Pin:

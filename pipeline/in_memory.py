@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from tokengraft.pipeline.align.signal import Pairing, compute_signal
@@ -24,6 +25,7 @@ from tokengraft.pipeline.init.graft import Graft
 from tokengraft.pipeline.init.padding import embedding_rows
 from tokengraft.pipeline.json_files import Json
 from tokengraft.pipeline.runtime import Runtime
+from tokengraft.pipeline.teacher.start import choose_start
 from tokengraft.pipeline.vocab.files import as_vocabulary
 from tokengraft.pipeline.workflow_file import build_workflow
 
@@ -69,7 +71,7 @@ def transplant(
     if donor is not None and len(donor.get_input_embeddings().weight) < len(target) - len(target.added):
         raise InputError("The donor has fewer rows than the target tokenizer has tokens; pass that tokenizer's model.")
     size = embedding_rows(len(target), workflow.init)
-    runtime = Runtime.choose(workflow.device, workflow.precision)
+    runtime = Runtime.choose(workflow.device, workflow.precision, model.dtype == torch.bfloat16)
 
     def load_model() -> PreTrainedModel:
         duplicate = copy.deepcopy(model).to(runtime.device).eval().requires_grad_(False)
@@ -78,6 +80,9 @@ def transplant(
         return duplicate
 
     kept = _documents(retain)
+    if METHODS[method].reads("start") and not is_masked(model):
+        start = choose_start(load_model(), source, documents or kept)["text"]
+        source, target = source.starting_with(start), target.starting_with(start)
     if not kept and METHODS[method].reads("retain") and (workflow.corpus.retain_share or not documents):
         if not is_masked(model):
             generated = generate_documents(load_model(), source, workflow.corpus.generated_tokens, workflow.seed)

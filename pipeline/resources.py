@@ -132,7 +132,8 @@ class _Sizes:
         self.added = max(0, self.matrix - table.numel())
         self.target = self.matrix * (1 if stays_tied else 2)
         self.stored_width = table.dtype.itemsize
-        precision = choose_precision(workflow.device) if workflow.precision == "auto" else workflow.precision
+        fastest = choose_precision(workflow.device, table.dtype == torch.bfloat16)
+        precision = fastest if workflow.precision == "auto" else workflow.precision
         self.width = 2 if precision == "bf16" else 4
         self.folder_bytes = (self.body + self.target) * self.stored_width
 

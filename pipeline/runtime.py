@@ -15,7 +15,7 @@ class Runtime:
     """For the model's body and large products. Trainable weights stay in fp32."""
 
     @classmethod
-    def choose(cls, device: str = "auto", precision: str = "auto") -> "Runtime":
+    def choose(cls, device: str = "auto", precision: str = "auto", stored_in_bf16: bool = False) -> "Runtime":
         present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
         if device == "auto":
             device = next(kind for kind, found in present.items() if found)
@@ -24,5 +24,5 @@ class Runtime:
         elif device.startswith("cuda:") and int(device.removeprefix("cuda:")) >= torch.cuda.device_count():
             raise InputError(f"There is no {device} among the {torch.cuda.device_count()} GPUs; set device to auto.")
         if precision == "auto":
-            precision = choose_precision(device)
+            precision = choose_precision(device, stored_in_bf16)
         return cls(torch.device(device), torch.bfloat16 if precision == "bf16" else torch.float32)

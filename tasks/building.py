@@ -21,7 +21,7 @@ from tokengraft.tasks.store import LOG, REPORT, Workshop
 
 log = logging.getLogger(__name__)
 
-_HOLD_MODELS = ("generated", "init", "probe", "train", "score")
+_HOLD_MODELS = ("start", "generated", "surprisal", "init", "probe", "reading", "train", "score")
 _LIBRARIES = ("tokengraft", "torch", "transformers", "tokenizers", "datasets", "accelerate", "numpy")
 
 

@@ -75,12 +75,7 @@ def read_inputs(workflow: Workflow, hashes: FileHashes, earlier: Json, recorded:
 
     A run that goes on from its `recorded` workflow also keeps its precision, and the fingerprints of what is gone.
     """
-    if recorded and (recorded.precision, recorded.device) == (workflow.precision, workflow.device):
-        inputs = Inputs(workflow, earlier["precision"], earlier["scoring_precision"])
-    else:
-        precision = choose_precision(workflow.device) if workflow.precision == "auto" else workflow.precision
-        # Scores are exact unless a GPU makes bf16 worth it.
-        inputs = Inputs(workflow, precision, precision if has_bf16_gpu(workflow.device) else "fp32")
+    inputs = Inputs(workflow, workflow.precision, "fp32")
     pinned = {name: Pin(**pin) for name, pin in earlier.get("pins", {}).items()}
     # A pin made offline knows only what the cache held, so a new start asks again.
     lasting = {name: pin for name, pin in pinned.items() if pin.revision and (recorded or pin.files or not pin.problem)}
@@ -98,6 +93,13 @@ def read_inputs(workflow: Workflow, hashes: FileHashes, earlier: Json, recorded:
             inputs.fingerprints |= {name: kept[name] for name in (key, f"{key}.tokenizer") if name in kept}
             inputs.pins |= {given: pinned[given]} if isinstance(given, str) else {}
     _check_models(inputs)
+    if recorded and (recorded.precision, recorded.device) == (workflow.precision, workflow.device):
+        inputs.precision, inputs.scoring_precision = earlier["precision"], earlier["scoring_precision"]
+    else:
+        if workflow.precision == "auto":
+            inputs.precision = choose_precision(workflow.device, inputs.pin("model").is_bf16)
+        if has_bf16_gpu(workflow.device):  # scores are exact unless a GPU makes bf16 worth it
+            inputs.scoring_precision = inputs.precision
     return inputs
 
 

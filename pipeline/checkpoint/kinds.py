@@ -19,6 +19,10 @@ def model_kind(config: Json) -> Kind | None:
     return "causal" if not classes or re.search("CausalLM|LMHeadModel|ConditionalGeneration", classes) else None
 
 
+def is_bf16(config: Json) -> bool:
+    return "bfloat16" in (config.get("dtype"), config.get("torch_dtype"))
+
+
 def config_problem(config: Json) -> str | None:
     """Why no transplant is possible, as the end of a sentence about the model."""
     if not config:

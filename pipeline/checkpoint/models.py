@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from tokengraft.pipeline.checkpoint.architecture import auto_class, pad_relative_positions, skeleton
 from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.model.products import use_fast_products
 from tokengraft.pipeline.runtime import Runtime
 
 # Above this share of one GPU's free memory, too little would be left for activations.
@@ -31,7 +32,9 @@ def load_model(folder: Path, runtime: Runtime, *, spread: bool = True) -> PreTra
     )
     if missing := sorted(loading["missing_keys"]):  # transformers would fill them with noise
         raise InputError(f"The weights in {folder} lack {missing[0]}; use a whole checkpoint that matches its config.")
-    return (model if placement else model.to(runtime.device)).eval().requires_grad_(False)
+    model = (model if placement else model.to(runtime.device)).eval().requires_grad_(False)
+    use_fast_products(model)
+    return model
 
 
 def device_map(folder: Path, runtime: Runtime) -> str | dict[str, torch.device] | None:

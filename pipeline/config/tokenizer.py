@@ -29,6 +29,10 @@ class TokenizerSettings(Section):
     """For `extend`: words that must each become one token."""
     keep_size: bool = False
     """For `extend`: prune as many tokens as are added."""
+    max_loss: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """For `extend`: save the most tokens for at most this rise in bits per byte. `vocab_size` is then a ceiling."""
+    priced_tokens: Annotated[int, Field(ge=256)] = 16384
+    """How much the source reads to price merges."""
     parity: bool = False
     """Of several languages, give each merge to the one that is worst off."""
     sample_mb: Positive = 32
@@ -47,6 +51,7 @@ class TokenizerSettings(Section):
             ("pretokenizer", self.pretokenizer not in ("auto", "source"), learning),
             ("parity", self.parity, learning),
             ("words", self.words, ("extend",)),
+            ("max_loss", self.max_loss is not None, ("extend",)),
             ("keep_size", self.keep_size, ("extend",)),
         ):
             if is_set and self.mode not in modes:
@@ -54,6 +59,8 @@ class TokenizerSettings(Section):
                     f"tokenizer.{key} does nothing in mode {self.mode}; "
                     f"set tokenizer.mode to {' or '.join(modes)}, or remove it"
                 )
+        if self.max_loss is not None and not self.is_priced:
+            raise ValueError("tokenizer.words alone leaves max_loss nothing to choose; give tokenizer.vocab_size too")
         if self.supertokens and self.algorithm != "bpe":
             raise ValueError(f"supertokens are BPE merges, which {self.algorithm} has not; set the algorithm to bpe")
         if self.algorithm == "wordpiece" and self.pretokenizer != "auto":
@@ -66,6 +73,12 @@ class TokenizerSettings(Section):
     def size(self) -> int | None:
         """None for `auto`."""
         return None if self.vocab_size == "auto" else self.vocab_size
+
+    @property
+    def is_priced(self) -> bool:
+        """Whether merges are chosen by what they cost the model, where that is a causal one."""
+        only_words = bool(self.words) and self.size is None
+        return (self.mode == "extend" or bool(self.supertokens)) and not only_words
 
     @property
     def supertoken_method(self) -> str | None:

@@ -18,3 +18,15 @@ def shared_ends(
     ]
     _, ours, theirs = np.intersect1d(remaining[0], remaining[1], return_indices=True)
     return ours[::-1].copy(), theirs[::-1].copy()
+
+
+def shared_starts(
+    target: Vocabulary, target_ids: np.ndarray, source: Vocabulary, source_ids: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The places of the tokens that begin at the same byte. None if a tokenizer drops or adds bytes, which would
+    shift every boundary."""
+    size = target.lengths[target_ids].sum()
+    if not size or not len(source_ids) or abs(size - source.lengths[source_ids].sum()) > 1:
+        return target_ids[:0], source_ids[:0]
+    ours, theirs = shared_ends(target, target_ids, source, source_ids)
+    return np.append(0, ours[:-1] + 1), np.append(0, theirs[:-1] + 1)

@@ -8,6 +8,7 @@ from tokengraft.pipeline.corpus.texts import Texts
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.export.gguf_pretokenizers import llama_cpp_pretokenizer
 from tokengraft.pipeline.json_files import Json, read_json, write_json
+from tokengraft.pipeline.teacher.passages import Surprisal
 from tokengraft.pipeline.tokenizer.adopt import adopt_tokenizer
 from tokengraft.pipeline.tokenizer.extend import extend_tokenizer
 from tokengraft.pipeline.tokenizer.mixture import sample_texts, size_in_bytes
@@ -21,12 +22,18 @@ from tokengraft.pipeline.vocab.files import load_vocabulary, save_vocabulary
 
 log = logging.getLogger(__name__)
 
-CURVE_FILE = "curve.json"
+CURVE_FILE, TRADE_FILE = "curve.json", "trade.json"
+_WORTH_SAVING = 0.01
 _MODES = {"replace": replace_tokenizer, "extend": extend_tokenizer, "prune": prune_tokenizer}
 
 
 def build_tokenizer(
-    source_folder: Path, adopted_folder: Path | None, texts: Texts, workflow: Workflow, out: Path
+    source_folder: Path,
+    adopted_folder: Path | None,
+    texts: Texts,
+    workflow: Workflow,
+    out: Path,
+    surprisal: Surprisal | None = None,
 ) -> Json:
     """Write the target tokenizer into `out`, and the curve of an automatic size. Returns the report."""
     settings = workflow.tokenizer
@@ -37,15 +44,16 @@ def build_tokenizer(
         raise InputError("tokenizer.parity needs a corpus of several languages; name them, or turn it off.")
     sample = sample_texts(texts, settings.sample_mb * 1e6, workflow.seed)
     config = read_json(source_folder / "config.json")
-    order = Order(
-        source, sample, settings, config, workflow.corpus.retain_share, "gguf" in workflow.export, workflow.seed
-    )
+    for_gguf = "gguf" in workflow.export
+    order = Order(source, sample, settings, config, workflow.corpus.retain_share, for_gguf, workflow.seed, surprisal)
     made = Made(adopt_tokenizer(source, adopted)) if adopted else _MODES[settings.mode](order)
 
     out.mkdir(parents=True, exist_ok=True)
     save_vocabulary(made.target, out)
     if made.curve:
         write_json(out / CURVE_FILE, made.curve)
+    if made.trade:
+        write_json(out / TRADE_FILE, made.trade)
     return _report(order, made, size_in_bytes(texts.train))
 
 
@@ -72,7 +80,12 @@ def _report(order: Order, made: Made, given_bytes: int) -> Json:
             "If this is a chat model, a short run will not bring its instruction following back; extend keeps it."
         )
     delivered = len(target) + made.details.get("pruned", 0)
-    if settings.size is not None and delivered != settings.size:
+    if made.trade:
+        report["expected_loss"] = made.trade["chosen"]["loss"]
+    if settings.max_loss is not None:
+        if made.trade and made.trade["chosen"]["saved"] < _WORTH_SAVING:
+            log.warning("Within tokenizer.max_loss almost no tokens can be saved; raise it.")
+    elif settings.size is not None and delivered != settings.size:
         log.warning("The corpus allows %d tokens, not the %d asked for.", delivered, settings.size)
     if (
         target.spelling.byte_level

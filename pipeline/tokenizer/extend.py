@@ -46,7 +46,7 @@ def extend_tokenizer(order: Order) -> Made:
     details["added"] = len(made.target) - len(source)
     _warn_of_split_words(made.target, settings.words)
     target = _at_source_size(made.target, order) if settings.keep_size else made.target
-    return Made(target, made.curve, details | {"pruned": len(made.target) - len(target)})
+    return Made(target, made.curve, details | {"pruned": len(made.target) - len(target)}, made.trade)
 
 
 def extension_base(source: Vocabulary, preset: str) -> Vocabulary:

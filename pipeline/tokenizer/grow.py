@@ -6,7 +6,7 @@ from tokengraft.pipeline.tokenizer.merges import Merges, Rule, learn_merges
 from tokengraft.pipeline.tokenizer.mixture import Mixture, size_in_bytes
 from tokengraft.pipeline.tokenizer.pretokenizers import within_words
 from tokengraft.pipeline.tokenizer.sizing import FEWEST_EXAMPLES, MOST_NEW_TOKENS, ModelCost, merge_curve
-from tokengraft.pipeline.tokenizer.words import count_words, spell
+from tokengraft.pipeline.tokenizer.words import Spelled, count_words, spell
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 
@@ -14,7 +14,7 @@ def grow(base: Vocabulary, mixture: Mixture, size: int, longest_number: int | No
     """To `size` tokens, or as near as the text has pairs for."""
     if size <= len(base):
         return base
-    return _with_merges(base, _learn(base, mixture, size - len(base), 1, longest_number))
+    return with_merges(base, _learn(base, mixture, size - len(base), 1, longest_number))
 
 
 def grow_to_knee(
@@ -24,7 +24,7 @@ def grow_to_knee(
     # A little past the last size that could be chosen, so that the curve shows what is given up.
     merges = _learn(base, mixture, MOST_NEW_TOKENS, FEWEST_EXAMPLES // 2, longest_number)
     curve = merge_curve(len(base), merges, size_in_bytes(mixture.held_out), cost)
-    return _with_merges(base, merges.first(curve["chosen"] - len(base))), curve
+    return with_merges(base, merges.first(curve["chosen"] - len(base))), curve
 
 
 def word_cutter(base: Vocabulary) -> Json:
@@ -35,12 +35,15 @@ def word_cutter(base: Vocabulary) -> Json:
 
 
 def _learn(base: Vocabulary, mixture: Mixture, limit: int, fewest: int, longest_number: int | None) -> Merges:
+    return learn_merges(spelled_words(base, mixture), mixture, base.tokens, limit, merge_rule(base, longest_number), fewest)
+
+
+def spelled_words(base: Vocabulary, mixture: Mixture) -> list[Spelled]:
     cutter = word_cutter(base)
-    groups = [spell(base.definition["model"], count_words(cutter, texts)) for texts in mixture.groups]
-    return learn_merges(groups, mixture, base.tokens, limit, _rule(base, longest_number), fewest)
+    return [spell(base.definition["model"], count_words(cutter, texts)) for texts in mixture.groups]
 
 
-def _rule(base: Vocabulary, longest_number: int | None) -> Rule:
+def merge_rule(base: Vocabulary, longest_number: int | None = None) -> Rule:
     # A fallback byte's name is not its text, so a merge of it would spell nothing.
     barred = {i for i, name in enumerate(base.names) if base.special[i] or base.spelling.is_fallback(name)}
     taken = {*base.tokens, *(base.spelling.to_bytes(base.names[i]) for i in base.added)}
@@ -53,5 +56,5 @@ def _rule(base: Vocabulary, longest_number: int | None) -> Rule:
     return allows
 
 
-def _with_merges(base: Vocabulary, merges: Merges) -> Vocabulary:
+def with_merges(base: Vocabulary, merges: Merges) -> Vocabulary:
     return with_tokens(base, [base.spelling.to_name(token) for token in merges.tokens], merges.pairs)

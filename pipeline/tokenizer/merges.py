@@ -9,6 +9,7 @@ import numpy as np
 from tokengraft.pipeline.progress import track
 from tokengraft.pipeline.tokenizer.mixture import Mixture
 from tokengraft.pipeline.tokenizer.pairs import PairTable
+from tokengraft.pipeline.tokenizer.prices import Prices
 from tokengraft.pipeline.tokenizer.words import Spelled
 
 # Scripts written without spaces would otherwise get whole clauses as tokens.
@@ -27,19 +28,31 @@ class Merges:
     tokens: list[bytes] = field(default_factory=list)
     examples: list[float] = field(default_factory=list)
     """How often each merge applied in the training text."""
+    losses: list[float] = field(default_factory=lambda: [0.0])
+    """Where merges are priced: `Prices.loss` before any merge, and after each."""
 
     def __len__(self) -> int:
         return len(self.pairs)
 
     def first(self, count: int) -> "Merges":
-        return Merges(self.held_out_tokens[: count + 1], self.pairs[:count], self.tokens[:count], self.examples[:count])
+        made = self.pairs[:count], self.tokens[:count], self.examples[:count]
+        return Merges(self.held_out_tokens[: count + 1], *made, self.losses[: count + 1])
 
 
 def learn_merges(
-    groups: Sequence[Spelled], mixture: Mixture, tokens: Sequence[bytes], limit: int, rule: Rule, fewest: int = 1
+    groups: Sequence[Spelled],
+    mixture: Mixture,
+    tokens: Sequence[bytes],
+    limit: int,
+    rule: Rule,
+    fewest: int = 1,
+    prices: Prices | None = None,
 ) -> Merges:
-    """Up to `limit` merges of pairs seen at least `fewest` times. Merge `k` makes the id `len(tokens) + k`."""
-    learner = _Learner(PairTable(groups), mixture, list(tokens), rule)
+    """Up to `limit` merges of pairs seen at least `fewest` times. Merge `k` makes the id `len(tokens) + k`.
+
+    They go by frequency, or with `prices` by what is left of their saving after their price.
+    """
+    learner = _Learner(PairTable(groups), mixture, list(tokens), rule, prices)
     # Most pairs occur once, so those are queued only when the others have run out.
     floors = iter(sorted({max(fewest, 2), fewest}, reverse=True))
     for _ in track(range(limit), "learning merges"):
@@ -55,8 +68,8 @@ class _Learner:
     """A pair gains occurrences only when one of its tokens is made, so a queued score is an upper bound.
     Counts are therefore never updated: the best pair is recounted at its own places, and requeued if it has fallen."""
 
-    def __init__(self, table: PairTable, mixture: Mixture, tokens: list[bytes], rule: Rule) -> None:
-        self.table, self.mixture, self.tokens, self.rule = table, mixture, tokens, rule
+    def __init__(self, table: PairTable, mixture: Mixture, tokens: list[bytes], rule: Rule, prices: Prices | None) -> None:
+        self.table, self.mixture, self.tokens, self.rule, self.prices = table, mixture, tokens, rule, prices
         self.floor = 1
         self.merges = Merges([table.tokens[-1]])
         self.made: set[bytes] = set()
@@ -91,7 +104,11 @@ class _Learner:
             counts = self.table.counts(live).tolist()
             if counts[voter] + counts[-2] < self.floor:
                 continue
-            score = counts[voter] + self.mixture.retained_vote(token, counts[-2], self.retain_weights[voter])
+            votes = counts[voter] + self.mixture.retained_vote(token, counts[-2], self.retain_weights[voter])
+            uses = sum(counts[:-2])
+            score = votes * (self.prices.worth(left, right, uses) if self.prices else 1)
+            if score <= 0:
+                continue
             if score < -queued:
                 heapq.heappush(queue, (-score, left, right, places))
                 continue
@@ -100,7 +117,10 @@ class _Learner:
             self.made.add(token)
             self.merges.pairs.append((left, right))
             self.merges.tokens.append(token)
-            self.merges.examples.append(max(score, sum(counts[:-2])))
+            self.merges.examples.append(max(votes, uses))
+            if self.prices:
+                self.prices.merge(left, right, uses)
+                self.merges.losses.append(self.prices.loss())
             self.merges.held_out_tokens.append(self.table.tokens[-1])
             return True
         return False

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
 from tokengraft.pipeline.corpus.texts import Texts
 from tokengraft.pipeline.json_files import Json
-from tokengraft.pipeline.tokenizer.grow import grow, grow_to_knee
+from tokengraft.pipeline.teacher.passages import Surprisal
+from tokengraft.pipeline.tokenizer.grow import grow_to_knee
 from tokengraft.pipeline.tokenizer.mixture import Mixture
 from tokengraft.pipeline.tokenizer.pretokenizers import across_words
 from tokengraft.pipeline.tokenizer.sizing import ModelCost
 from tokengraft.pipeline.tokenizer.supertokens import grow_supertokens
+from tokengraft.pipeline.tokenizer.trade import Pricing, grow_by_price
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 
@@ -22,6 +24,12 @@ class Order:
     retain_share: float = 0.0
     for_gguf: bool = False
     seed: int = 0
+    surprisal: Surprisal | None = None
+    """Without it, merges go by frequency."""
+
+    @property
+    def pricing(self) -> Pricing | None:
+        return Pricing(self.source, self.surprisal, self.settings.max_loss) if self.surprisal else None
 
     @property
     def model_type(self) -> str:
@@ -43,6 +51,8 @@ class Made:
     """Only where the size was automatic."""
     details: Json = field(default_factory=dict)
     """The mode's own part of the report."""
+    trade: Json | None = None
+    """Only where merges were priced."""
 
 
 def ordered_size(base: Vocabulary, order: Order) -> tuple[int, Json | None]:
@@ -54,10 +64,13 @@ def ordered_size(base: Vocabulary, order: Order) -> tuple[int, Json | None]:
 
 
 def grow_as_ordered(base: Vocabulary, order: Order) -> Made:
-    if method := order.settings.supertoken_method:
-        size, curve = ordered_size(base, order)
-        loose = across_words(order.source, base.definition["pre_tokenizer"])
-        return Made(grow_supertokens(base, order.mixture, size, method, loose, order.seed), curve)
-    if order.settings.size is None:
+    method = order.settings.supertoken_method
+    if order.settings.size is None and not (method or order.pricing):
         return Made(*grow_to_knee(base, order.mixture, order.cost))
-    return Made(grow(base, order.mixture, order.settings.size))
+    size, curve = ordered_size(base, order)
+    if method:
+        loose = across_words(order.source, base.definition["pre_tokenizer"])
+        priced = grow_supertokens(base, order.mixture, size, method, loose, order.seed, order.pricing)
+    else:
+        priced = grow_by_price(base, order.mixture, size, order.pricing)
+    return Made(priced.target, curve, trade=priced.trade)

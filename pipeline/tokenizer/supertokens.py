@@ -7,8 +7,8 @@ import numpy as np
 
 from tokengraft.pipeline.json_files import Json
 from tokengraft.pipeline.tokenizer.editing import with_pretokenizer
-from tokengraft.pipeline.tokenizer.grow import grow
 from tokengraft.pipeline.tokenizer.mixture import Mixture
+from tokengraft.pipeline.tokenizer.trade import Priced, Pricing, grow_by_price
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 WORD_LEVEL_SHARE = 0.5
@@ -18,14 +18,21 @@ _CHUNK_LENGTHS = np.arange(4, 24)
 _CHUNK_WEIGHTS = np.repeat([0.044, 0.091, 0.146, 0.171, 0.185, 0.171, 0.146, 0.091, 0.044, 0.011], 2)
 
 
-def grow_supertokens(base: Vocabulary, mixture: Mixture, size: int, method: str, loose: Json, seed: int) -> Vocabulary:
+def grow_supertokens(
+    base: Vocabulary, mixture: Mixture, size: int, method: str, loose: Json, seed: int, pricing: Pricing | None
+) -> Priced:
     """`loose` is the pre-tokenizer that lets merges cross words; the result keeps it."""
+    spent = 0.0
     if method == "superbpe":
-        base = grow(base, mixture, len(base) + round(WORD_LEVEL_SHARE * (size - len(base))))
+        word_level = len(base) + round(WORD_LEVEL_SHARE * (size - len(base)))
+        # A new vocabulary's words are mostly the source's own, so there only merges across them have a price.
+        extends = pricing and len(base) >= len(pricing.source)
+        words = grow_by_price(base, mixture, word_level, pricing.within(WORD_LEVEL_SHARE) if pricing and extends else None)
+        base, spent = words.target, words.loss
     else:
         rng = np.random.default_rng(seed)
         mixture = mixture.map(lambda texts: random_chunks(texts, rng))
-    return grow(with_pretokenizer(base, loose), mixture, size)
+    return grow_by_price(with_pretokenizer(base, loose), mixture, size, pricing, spent)
 
 
 def random_chunks(texts: Sequence[str], rng: np.random.Generator) -> list[str]:

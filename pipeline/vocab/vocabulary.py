@@ -1,5 +1,6 @@
 """A tokenizer as bytes and roles."""
 
+import copy
 import json
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -17,6 +18,8 @@ _DOCUMENTS_PER_BATCH = 1024
 
 class Vocabulary:
     """Token `i` is the bytes `tokens[i]`, whatever family the tokenizer is from."""
+
+    _start: int | None = None
 
     def __init__(self, serialized: str, roles: dict[str, str], options: Json | None = None) -> None:
         """`serialized` is a tokenizer.json; `roles` names tokens; `options` go to tokenizer_config.json."""
@@ -69,7 +72,14 @@ class Vocabulary:
     @property
     def start(self) -> int:
         """The token that every window of text begins with."""
-        return self.roles.get("bos", self.roles.get("eos", self.roles.get("cls", 0)))
+        declared = self.roles.get("bos", self.roles.get("eos", self.roles.get("cls", 0)))
+        return declared if self._start is None else self._start
+
+    def starting_with(self, text: str | None) -> "Vocabulary":
+        """With this text's token as `start`, if it has one."""
+        started = copy.copy(self)
+        started._start = self.index.get(text.encode()) if text else None
+        return started
 
     @property
     def end(self) -> int:

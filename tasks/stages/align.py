@@ -7,6 +7,7 @@ from tokengraft.pipeline.catalog import SIGNALS, Entry, signals_of
 from tokengraft.pipeline.json_files import Json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages.corpus import Text, texts_of, weights_of
+from tokengraft.tasks.stages.start import vocabulary_of
 from tokengraft.tasks.stages.tokenizer import needs_tokenizer
 from tokengraft.tasks.step import Job, Need, Step
 from tokengraft.tasks.store import copy_artifact
@@ -29,7 +30,8 @@ def step(signals: dict[str, Step]) -> Step:
 
 
 def needs_of_entry(entry: Entry, text: Text) -> dict[str, Need]:
-    return text.needs(*(name for name in ("corpus", "retain", "parallel") if entry.reads(name)))
+    texts = text.needs(*(name for name in ("corpus", "retain", "parallel") if entry.reads(name)))
+    return texts | (text.needs_start if entry.reads("start") else {})
 
 
 def settings_of_entry(entry: Entry, inputs: Inputs) -> Json:
@@ -50,9 +52,9 @@ def _signal_step(name: str, inputs: Inputs, text: Text, target: Step) -> Step:
 
 def pairing_of(job: Job) -> "Pairing":
     from tokengraft.pipeline.align.signal import Pairing
-    from tokengraft.pipeline.vocab.files import load_vocabulary
 
-    source, target = load_vocabulary(job.inputs.folder("model", "tokenizer")), load_vocabulary(job.parents["tokenizer"])
+    folders = job.inputs.folder("model", "tokenizer"), job.parents["tokenizer"]
+    source, target = (vocabulary_of(job, folder) for folder in folders)
     return Pairing(source, target, job.workflow, texts_of(job, job.workflow.align.sample_mb))
 
 

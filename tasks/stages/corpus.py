@@ -6,6 +6,7 @@ from tokengraft.pipeline.corpus.paths import sources_of
 from tokengraft.pipeline.corpus.texts import Texts
 from tokengraft.pipeline.json_files import Json
 from tokengraft.tasks.inputs import Inputs
+from tokengraft.tasks.stages import start
 from tokengraft.tasks.step import Job, Need, Step
 from tokengraft.tasks.store import copy_artifact
 
@@ -17,11 +18,17 @@ class Text:
     corpus: Step
     retain: Step | None
     parallel: Step | None
+    start: Step | None
+    """Finds the token that a causal model reads text after."""
 
     def needs(self, *names: str) -> dict[str, Need]:
         """Of `corpus`, `retain` and `parallel`, those that the run has. Never a test split."""
         steps = {name: getattr(self, name) for name in names}
         return {name: Need(step, (*LEARNED_FROM, "parallel*")) for name, step in steps.items() if step}
+
+    @property
+    def needs_start(self) -> dict[str, Need]:
+        return start.needs(self.start)
 
 
 def texts_of(job: Job, max_mb: float | None) -> Texts:
@@ -44,19 +51,24 @@ def steps(inputs: Inputs) -> Text:
         return inputs.select(*(f"corpus.{name}" for name in names), "seed")
 
     corpus = inputs.workflow.corpus
-    retain = parallel = None
+    own = retain = parallel = None
+    if inputs.has_corpus:
+        read = inputs.fingerprint(*(key for key in sources_of(corpus) if key != "corpus.retain"))
+        own = Step("corpus", "corpus", _corpus, settings=settings(CORPUS_SETTINGS), inputs=read)
     if corpus.retain:
         retain = Step(
             "retain", "corpus", _retain, settings=settings(RETAIN_SETTINGS), inputs=inputs.fingerprint("corpus.retain")
         )
-    elif inputs.pin("model").is_causal:
+    started = start.step(inputs, own or retain) if inputs.pin("model").is_causal else None
+    if started and not retain:
         # Counted with the first stage that reads it, so that `corpus` alone never loads a model.
         retain = Step(
             "generated",
-            "tokenizer" if inputs.has_corpus else "corpus",
+            started.stage,
             _generate,
             settings=inputs.select("corpus.generated_tokens", "precision", "seed"),
             inputs=inputs.fingerprint("model"),
+            parents=start.needs(started),
         )
     if corpus.parallel:
         columns = {"source": corpus.parallel.source, "target": corpus.parallel.target or inputs.workflow.language}
@@ -67,11 +79,8 @@ def steps(inputs: Inputs) -> Text:
             settings=settings(PARALLEL_SETTINGS) | {f"corpus.parallel.{side}": name for side, name in columns.items()},
             inputs=inputs.fingerprint("corpus.parallel"),
         )
-    if inputs.has_corpus:
-        read = inputs.fingerprint(*(key for key in sources_of(corpus) if key != "corpus.retain"))
-        return Text(
-            Step("corpus", "corpus", _corpus, settings=settings(CORPUS_SETTINGS), inputs=read), retain, parallel
-        )
+    if own:
+        return Text(own, retain, parallel, started)
     assert retain, "checked with the workflow"
     stand_in = Step(
         "corpus",
@@ -81,7 +90,7 @@ def steps(inputs: Inputs) -> Text:
         inputs=inputs.fingerprint("corpus.test"),
         parents={"retain": Need(retain)},
     )
-    return Text(stand_in, retain, parallel)
+    return Text(stand_in, retain, parallel, started)
 
 
 def _corpus(job: Job) -> Json:
@@ -118,9 +127,9 @@ def _generate(job: Job) -> Json:
     from tokengraft.pipeline.corpus.build import write_generated
     from tokengraft.pipeline.corpus.generated import generate_documents
     from tokengraft.pipeline.runtime import Runtime
-    from tokengraft.pipeline.vocab.files import load_vocabulary
 
     workflow, folder = job.workflow, job.inputs.folder("model", "weights")
     model = load_model(folder, Runtime.choose(workflow.device, workflow.precision))
-    documents = generate_documents(model, load_vocabulary(folder), workflow.corpus.generated_tokens, workflow.seed)
+    source = start.vocabulary_of(job, folder)
+    documents = generate_documents(model, source, workflow.corpus.generated_tokens, workflow.seed)
     return write_generated(documents, workflow.seed, job.out)

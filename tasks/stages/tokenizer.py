@@ -3,22 +3,38 @@
 from tokengraft.pipeline.json_files import Json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages.corpus import Text, texts_of, weights_of
+from tokengraft.tasks.stages.start import vocabulary_of
 from tokengraft.tasks.step import Job, Need, Step
 
 TOKENIZER = ("tokenizer*.json", "chat_template*")
+_PRICED_FROM_MB = 32
 
 
 def step(inputs: Inputs, text: Text) -> Step:
     # The origin's name is left out: its content is among the inputs.
     settings = inputs.select("tokenizer", "corpus.retain_share", "seed", without=("tokenizer.from",))
+    parents = text.needs("corpus", "retain")
+    if inputs.workflow.tokenizer.is_priced and text.start:
+        parents["surprisal"] = Need(_surprisal_step(inputs, text), ("surprisal.json",))
     return Step(
         "tokenizer",
         "tokenizer",
         _build,
-        version=2,
+        version=3,
         settings=settings | weights_of(inputs) | {"export.gguf": "gguf" in inputs.workflow.export},
         inputs=inputs.fingerprint("model.tokenizer", "tokenizer.from.tokenizer"),
-        parents=text.needs("corpus", "retain"),
+        parents=parents,
+    )
+
+
+def _surprisal_step(inputs: Inputs, text: Text) -> Step:
+    return Step(
+        "surprisal",
+        "tokenizer",
+        _measure_surprisal,
+        settings=inputs.select("tokenizer.priced_tokens", "precision") | weights_of(inputs),
+        inputs=inputs.fingerprint("model"),
+        parents=text.needs("corpus") | text.needs_start,
     )
 
 
@@ -26,10 +42,24 @@ def needs_tokenizer(target: Step) -> dict[str, Need]:
     return {"tokenizer": Need(target, TOKENIZER)}
 
 
+def _measure_surprisal(job: Job) -> Json:
+    from tokengraft.pipeline.checkpoint.models import load_model
+    from tokengraft.pipeline.runtime import Runtime
+    from tokengraft.pipeline.teacher.surprisal import measure_surprisal
+
+    workflow, folder, texts = job.workflow, job.inputs.folder("model", "weights"), texts_of(job, _PRICED_FROM_MB)
+    model, tokens = load_model(folder, Runtime.choose(workflow.device, workflow.precision)), workflow.tokenizer.priced_tokens
+    surprisal = measure_surprisal(model, vocabulary_of(job, folder), texts.train, texts.validation, tokens)
+    surprisal.save(job.out)
+    return {"passages": len(surprisal.choosing), "held_out_passages": len(surprisal.held_out)}
+
+
 def _build(job: Job) -> Json:
+    from tokengraft.pipeline.teacher.passages import Surprisal
     from tokengraft.pipeline.tokenizer.build import build_tokenizer
 
     workflow = job.workflow
     adopted = job.inputs.folder("tokenizer.from", "tokenizer") if workflow.tokenizer.origin else None
     texts = texts_of(job, workflow.tokenizer.sample_mb)
-    return build_tokenizer(job.inputs.folder("model", "tokenizer"), adopted, texts, workflow, job.out)
+    surprisal = Surprisal.load(job.parents["surprisal"]) if "surprisal" in job.parents else None
+    return build_tokenizer(job.inputs.folder("model", "tokenizer"), adopted, texts, workflow, job.out, surprisal)

@@ -1,0 +1,54 @@
+"""A model's blocks, and the states between them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from tokengraft.pipeline.checkpoint.models import final_hidden
+
+
+def blocks_of(model: PreTrainedModel) -> nn.ModuleList:
+    depth = model.config.get_text_config().num_hidden_layers
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == depth]
+    return max(lists, key=lambda blocks: sum(part.numel() for part in blocks.parameters()))
+
+
+def low_depth(model: PreTrainedModel) -> int:
+    """A third of the blocks. By then a word's pieces have been assembled into the word."""
+    return max(1, round(len(blocks_of(model)) / 3))
+
+
+@contextmanager
+def watching(model: PreTrainedModel, depths: Sequence[int]) -> Iterator[dict[int, Tensor]]:
+    """By depth, the states after that many blocks, once the model has run."""
+    blocks, states = blocks_of(model), {}
+
+    def watch(depth: int) -> Any:
+        def keep(block: nn.Module, inputs: Any, output: Any) -> None:
+            states[depth] = output[0] if isinstance(output, tuple) else output
+
+        return blocks[depth - 1].register_forward_hook(keep)
+
+    with ExitStack() as hooks:
+        for depth in depths:
+            hooks.enter_context(watch(depth))
+        yield states
+
+
+class _DeepEnough(Exception):
+    """Leaves the forward pass, which no architecture offers a way to end early."""
+
+
+def low_states(model: PreTrainedModel, ids: Tensor, depths: Sequence[int]) -> list[Tensor]:
+    """The blocks above the greatest depth are not run."""
+
+    def leave(*_: Any) -> None:
+        raise _DeepEnough
+
+    deepest = blocks_of(model)[max(depths) - 1]
+    with watching(model, depths) as states, deepest.register_forward_hook(leave), suppress(_DeepEnough):
+        final_hidden(model, input_ids=ids)
+    return [states[depth] for depth in depths]

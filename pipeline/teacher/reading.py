@@ -1,0 +1,140 @@
+"""The source's reading of windows of target tokens, wherever both tokenizations have a boundary.
+
+It is written and read a few windows at a time, so memory does not grow with it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import scipy.sparse as sp
+import torch
+from numpy.lib.format import open_memmap
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from tokengraft.pipeline.checkpoint.models import context_limit, final_hidden
+from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.model.blocks import low_depth, watching
+from tokengraft.pipeline.model.head import OutputHead
+from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.teacher.retokenize import Retokenized, Retokenizer
+from tokengraft.pipeline.teacher.surprisal import padded
+from tokengraft.pipeline.teacher.translation import Translation
+
+# A distribution is kept as this many evenly spaced draws. Its most likely tokens alone would be too sharp.
+_DRAWS = 128
+_TOKENS_PER_BATCH = 768
+_MATRIX = "translation.npz"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Each array is windows × places. At a place, the window's earlier tokens have been read."""
+
+    windows: np.ndarray
+    following: np.ndarray
+    """The source token that comes next; -1 where the source has no boundary, and the other arrays hold nothing."""
+    low: np.ndarray
+    """States after the lowest third of the blocks, as the bits of bf16: a few are too large for fp16."""
+    final: np.ndarray
+    total: np.ndarray
+    """The log of the summed exponentials of the logits of the tokens that are not `changing`."""
+    draws: np.ndarray
+    weights: np.ndarray
+    """Of the draws, given that the target has a boundary here."""
+    matrix: sp.csr_array
+    """See `Translation.matrix`."""
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def low_states(self, numbers: np.ndarray) -> Tensor:
+        return torch.from_numpy(self.low[numbers]).view(torch.bfloat16)
+
+    @classmethod
+    def open(cls, folder: Path) -> "Reading":
+        arrays = {path.stem: np.load(path, "r") for path in folder.glob("*.npy")}
+        return cls(**arrays, matrix=sp.csr_array(sp.load_npz(folder / _MATRIX)))
+
+
+@torch.no_grad()
+def write_reading(
+    model: PreTrainedModel,
+    retokenize: Retokenizer,
+    translation: Translation,
+    windows: np.ndarray,
+    changing: np.ndarray,
+    out: Path,
+) -> Json:
+    """`changing` marks the source tokens whose head rows the result will not keep."""
+    head, depth, rng = OutputHead(model), low_depth(model), np.random.default_rng(0)
+    limit, rows = context_limit(model) - 1, len(model.get_input_embeddings().weight)
+    spelled = [_within(retokenize(window), limit, rows) for window in windows]
+    layout = {
+        "following": (np.int32,),
+        "low": (np.int16, model.config.get_text_config().hidden_size),
+        "final": (np.float16, head.weight.shape[1]),
+        "total": (np.float32,),
+        "draws": (np.int32, _DRAWS),
+        "weights": (np.float16, _DRAWS),
+    }
+    arrays = {name: open_memmap(out / f"{name}.npy", "w+", kind, (*windows.shape, *rest)) for name, (kind, *rest) in layout.items()}
+    arrays["following"][:] = -1
+    is_kept = torch.from_numpy(~changing[: len(head.weight)]).to(head.weight.device, torch.float32)
+    drawn = np.zeros(len(changing), bool)
+    for batch in track(_batches([len(one.ids) + 1 for one in spelled]), "reading as the teacher"):
+        read = [np.append(retokenize.source.start, spelled[i].ids) for i in batch]
+        with watching(model, [depth]) as lower:
+            final = final_hidden(model, input_ids=padded(read).to(model.device))
+        for row, (i, ids) in enumerate(zip(batch, read, strict=True)):
+            starts = np.append(0, spelled[i].ends[:-1])
+            ours = np.flatnonzero((starts >= 0) & (starts < len(ids) - 1))
+            theirs = starts[ours]
+            if not len(ours):
+                continue
+            total, draws = _predictions(head, final[row, theirs], is_kept, rng)
+            kept = translation.kept(ids[theirs].repeat(_DRAWS), draws.ravel()).reshape(draws.shape)
+            found = {
+                "following": ids[theirs + 1],
+                "low": lower[depth][row, theirs].to("cpu", torch.bfloat16).view(torch.int16).numpy(),
+                "final": final[row, theirs].to("cpu", torch.float16).numpy(),
+                "total": total,
+                "draws": draws,
+                "weights": kept / kept.sum(1, keepdims=True),
+            }
+            for name, values in found.items():
+                arrays[name][i, ours] = values
+            drawn[draws] = True
+    np.save(out / "windows.npy", windows)
+    sp.save_npz(out / _MATRIX, translation.matrix(retokenize, np.flatnonzero(drawn)))
+    return {
+        "windows": len(windows),
+        "source_tokens": sum(len(one.ids) for one in spelled),
+        "shared_boundaries": round(float((arrays["following"] >= 0).mean()), 3),
+    }
+
+
+def _within(spelled: Retokenized, limit: int, rows: int) -> Retokenized:
+    """Up to the model's context, or to the first token that it has no row for."""
+    return Retokenized(spelled.ids[: min([limit, *np.flatnonzero(spelled.ids >= rows)[:1]])], spelled.ends)
+
+
+def _batches(lengths: Sequence[int]) -> list[np.ndarray]:
+    """Of like lengths, so that little is padding."""
+    order = np.argsort(lengths, kind="stable")
+    numbers = np.cumsum(np.array(lengths)[order]) // _TOKENS_PER_BATCH
+    return np.split(order, np.flatnonzero(np.diff(numbers)) + 1)
+
+
+def _predictions(head: OutputHead, states: Tensor, is_kept: Tensor, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    totals, draws = [], []
+    for _, logits in head.logits(states):
+        peak = logits[:, : len(is_kept)].amax(1, keepdim=True)
+        chances = logits[:, : len(is_kept)].sub_(peak).exp_()
+        totals.append((chances @ is_kept).clamp(min=1e-30).log() + peak[:, 0])
+        cumulative = chances.cumsum(1)
+        marks = cumulative.new_tensor((np.arange(_DRAWS) + rng.random((len(logits), 1))) / _DRAWS)
+        draws.append(torch.searchsorted(cumulative, marks * cumulative[:, -1:]).clamp_(max=len(is_kept) - 1))
+    return torch.cat(totals).cpu().numpy(), torch.cat(draws).cpu().numpy()
