@@ -13,6 +13,8 @@ from tokengraft.pipeline.json_files import Json
 _SCRIPTS_SHOWN = 6
 _EXAMPLES_SHOWN = 5
 _LONGEST_EXAMPLE = 24
+_PRICES_SHOWN = 10
+_LONGEST_BAR = 40
 
 
 def audit(
@@ -29,6 +31,7 @@ def audit(
     ] = None,
     weights: Annotated[bool, typer.Option("--weights", help="Read the embeddings for under-trained tokens.")] = False,
     verify: Annotated[bool, typer.Option("--verify", help="Also prompt the model to repeat those tokens.")] = False,
+    price: Annotated[bool, typer.Option("--price", help="Run the model, to draw what extend would cost it.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
     outputs: Annotated[Path, typer.Option(help="Accepted as by every command; audit writes nothing.")] = Path(
         "outputs"
@@ -41,16 +44,18 @@ def audit(
 
     if language and not parallel:
         raise InputError("--language names columns of --parallel; give that too, or measure one text with --corpus.")
+    if price and not corpus:
+        raise InputError("--price needs your text; give it as --corpus.")
     texts = read_corpus(corpus, column) if corpus else []
     translations = read_parallel(parallel, language or ()) if parallel else {}
     pins = {model: pin_model(model, "MODEL") for model in models}
     for model, pin in pins.items():
-        if (weights or verify) and not pin.has_weights:
-            raise InputError(f"{model} has no safetensors weights; audit it without --weights and --verify.")
+        if (weights or verify or price) and not pin.has_weights:
+            raise InputError(f"{model} has no safetensors weights; audit it without --weights, --verify and --price.")
     reports = {}
     for model, pin in pins.items():
-        folder = fetch(pin, "weights" if verify else "rows" if weights else "tokenizer")
-        reports[model] = audit_model(folder, texts, translations, weights, verify)
+        folder = fetch(pin, "weights" if verify or price else "rows" if weights else "tokenizer")
+        reports[model] = audit_model(folder, texts, translations, weights, verify, price)
     document = {"corpus_bytes": sum(len(text.encode()) for text in texts), "models": reports}
     typer.echo(json.dumps(document, indent=2) if as_json else "\n".join(map(_plain, _lines(reports))))
 
@@ -72,6 +77,18 @@ def _lines(reports: dict[str, Json]) -> Iterator[str]:
         if not report["writes_any_text"]:
             yield "  Some characters cannot be written in this vocabulary, and are lost."
         yield f"  {report['recommendation']['text']}"
+        if report.get("prices"):
+            yield from _price_curve(report["prices"], report["vocab_size"])
+        elif report["recommendation"]["mode"] == "extend" and "corpus" in report:
+            yield "  --price runs the model, and draws what each saving would cost it."
+
+
+def _price_curve(points: list[Json], vocab_size: int) -> Iterator[str]:
+    highest = max(point["loss"] for point in points)
+    yield "  new tokens  tokens saved  expected rise in bits per byte"
+    for point in points[:: -(len(points) // _PRICES_SHOWN + 1)][::-1]:
+        bar = "#" * round(_LONGEST_BAR * point["loss"] / highest) if highest > 0 else ""
+        yield f"  {point['vocab_size'] - vocab_size:10,}  {point['saved']:12.1%}  {point['loss']:6.1%} {bar}".rstrip()
 
 
 def _figures(report: Json, scripts: list[str]) -> dict[str, str]:

@@ -24,6 +24,8 @@ _BYTES_PER_TRAINED_ROW_VALUE = 66
 # The features as they are made, the best weights and a checkpoint.
 _HOST_BYTES_PER_TRAINED_ROW_VALUE = 48
 _FITTED_MATRICES = 10
+# Beside two states in 16 bits.
+_BYTES_PER_READ_TOKEN = 800
 _BYTES_PER_TRAINED_WEIGHT = 16
 _BYTES_PER_CHECKPOINTED_WEIGHT = 16
 # What a layer keeps for its backward pass, in hidden states per token.
@@ -130,6 +132,8 @@ class _Sizes:
         stays_tied = head is table and not (self.runs_model and workflow.unties)
         self.matrix = target_rows * table.shape[1]
         self.added = max(0, self.matrix - table.numel())
+        # An extension also changes the head rows of its pieces, which are about as many as its new tokens.
+        self.in_play = min(self.matrix, 2 * self.added) if workflow.tokenizer.mode == "extend" else self.matrix
         self.target = self.matrix * (1 if stays_tied else 2)
         self.stored_width = table.dtype.itemsize
         fastest = choose_precision(workflow.device, table.dtype == torch.bfloat16)
@@ -143,11 +147,11 @@ class _Sizes:
     def init(self, initialized: int) -> Need:
         disk = self.folder_bytes * initialized
         host = self.source * self.stored_width + self.target * 4
-        if self.workflow.init.method not in ("retok", "mean"):  # the others work on an fp32 copy of the source's
+        if self.workflow.init.method not in ("retok", "mean", "fitted"):  # the others work on an fp32 copy of the source's
             host += (self.source + self.target) * 4
         if not self.runs_model:
             return Need(host, 0, disk, "lower tokenizer.vocab_size, or set init.method to retok")
-        model = self.parameters * self.width + _FITTED_MATRICES * self.matrix * 4
+        model = self.parameters * self.width + _FITTED_MATRICES * self.in_play * 4
         return Need(host, model, disk, self._mend(self.width, "set init.method to retok"))
 
     def score(self) -> Need:
@@ -166,13 +170,14 @@ class _Sizes:
         adapters = settings.lora_rank * sum(module.in_features + module.out_features for module in linears)
         trained = {"frozen": 0, "lora": adapters, "full": self.body}[settings.body]
         body = trained * _BYTES_PER_TRAINED_WEIGHT + (0 if settings.body == "full" else self.body * self.width)
-        changed = self.added if settings.rows_for(self.workflow.tokenizer.mode) == "new" else self.matrix
+        changed = {"all": self.matrix, "new": self.added, "auto": self.in_play}[settings.rows]
         rows = changed * _BYTES_PER_TRAINED_ROW_VALUE + (self.matrix - changed) * 8
         layers = getattr(config, "num_hidden_layers", 1)
         states = layers + _STATES_PER_LAYER if recomputes else layers * _STATES_PER_LAYER
         activations = settings.batch_size * settings.sequence_length * config.hidden_size * states * self.width
         # The last checkpoint stays until the next one is whole.
         disk = self.folder_bytes + 2 * (self.target + trained) * _BYTES_PER_CHECKPOINTED_WEIGHT
+        disk += settings.reading_size * (4 * config.hidden_size + _BYTES_PER_READ_TOKEN)
         # Every process holds them whole. Self-distillation keeps the source's lowest third.
         teachers = (self.teacher + (self.source + self.body / 3 if settings.self_distillation else 0)) * self.width
         if teachers > max(activations, rows, body / shares):
@@ -186,7 +191,7 @@ class _Sizes:
         else:
             mend = self._mend(self.width, "set train.strategy to fsdp with more train.processes, or train.tokens to 0")
         return Need(
-            self.target * 8 + changed * _HOST_BYTES_PER_TRAINED_ROW_VALUE,
+            self.target * 2 * self.stored_width + changed * _HOST_BYTES_PER_TRAINED_ROW_VALUE,
             body / shares + rows + activations + teachers,
             disk,
             mend,

@@ -26,3 +26,7 @@ class Runtime:
         if precision == "auto":
             precision = choose_precision(device, stored_in_bf16)
         return cls(torch.device(device), torch.bfloat16 if precision == "bf16" else torch.float32)
+
+    def autocast(self) -> torch.autocast:
+        """For a body that may hold trainable weights in fp32."""
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)

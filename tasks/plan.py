@@ -17,7 +17,7 @@ def _final_steps(inputs: Inputs) -> dict[str, Step]:
     signals = align.signal_steps(inputs, text, target)
     tokens = train.tokens_step(inputs, text, target)
     initialized = init.step(inputs, text, target, signals, tokens)
-    trained = train.step(inputs, initialized, tokens) if inputs.workflow.train.tokens else initialized
+    trained = train.step(inputs, text, target, initialized, tokens) if inputs.workflow.train.tokens else initialized
     return {
         "corpus": text.corpus,
         "tokenizer": target,

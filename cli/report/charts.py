@@ -16,7 +16,7 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from tokengraft.pipeline.json_files import Json
 
@@ -143,6 +143,22 @@ def compression_chart(axes: Axes, curve: Json) -> None:
         axes.axhline(curve["source"], color=_SOURCE, ls="--", label="source")
     _count_along(axes, "vocabulary size")
     axes.set_ylabel("bytes per token")
+
+
+@_chart
+def price_chart(axes: Axes, trade: Json, measured: tuple[float, float] | None) -> None:
+    """`measured` is the tokens saved and the loss on test text."""
+    saved, losses = ([point[key] for point in trade["points"]] for key in ("saved", "loss"))
+    axes.plot(saved, losses, color=_RESULT, lw=2, label="expected")
+    axes.plot([trade["chosen"]["saved"]], [trade["chosen"]["loss"]], "o", color=_RESULT, ms=7, label="this vocabulary")
+    if measured:
+        axes.plot(*([value] for value in measured), "o", color=_OTHER, ms=7, label="measured on test text")
+    if trade["max_loss"] is not None:
+        axes.axhline(trade["max_loss"], color=_SOURCE, ls="--", label="max_loss")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5]))
+        axis.set_major_formatter(PercentFormatter(1))
+    axes.set(xlabel="tokens saved", ylabel="rise in bits per byte")
 
 
 @_chart

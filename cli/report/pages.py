@@ -21,10 +21,11 @@ from tokengraft.cli.report.labels import Stretch, readable
 from tokengraft.cli.report.remaining_loss import remaining_loss
 from tokengraft.cli.report.subjects import Subject
 from tokengraft.cli.report.token_table import token_table
-from tokengraft.cli.report.verdict import judge
+from tokengraft.cli.report.verdict import judge, quality_lost, tokens_saved
 from tokengraft.cli.terminal import format_bytes, format_seconds
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.tokenizer.trade import TRADE_FILE
 from tokengraft.pipeline.train.course import LOSSES
 from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.tasks.runs import PAGE
@@ -66,7 +67,10 @@ def _about_tokens(subject: Subject, is_trained: bool) -> Json | None:
         return None
     evidence = Evidence(subject, load_vocabulary(made.folder))
     curve, loss = compression_curve(evidence), remaining_loss(evidence)
+    trade, metrics = subject.read("tokenizer", TRADE_FILE), subject.metrics
+    measured = (tokens_saved(metrics), quality_lost(metrics)) if metrics else None
     return {
+        "price": charts.price_chart(trade, measured) if trade else None,
         "has_source": evidence.source is not None,
         "sentences": evidence.sentences(),
         "curve": curve,

@@ -38,6 +38,10 @@ def tokens_saved(metrics: Json) -> float:
     return 1 - metrics["source"]["bytes_per_token"] / metrics["trained"]["bytes_per_token"]
 
 
+def quality_lost(metrics: Json) -> float:
+    return metrics["trained"]["bits_per_byte"] / metrics["source"]["bits_per_byte"] - 1
+
+
 def judge(metrics: Json, workflow: Workflow) -> Verdict:
     measures = (_tokens, _quality, _floor, _copying, _retention, _speed)
     findings = {measure.__name__.lstrip("_"): measure(metrics) for measure in measures}
@@ -85,6 +89,8 @@ def _quality(metrics: Json) -> Finding:
     detail = f"{own:.3f} {'pseudo-' if result.get('masked') else ''}bits per byte, from {other:.3f}."
     if result["change_interval"]:
         detail += f" The change is {low:+.3f} to {high:+.3f} (95%).".replace("-", "−")
+    if budget := metrics.get("budget"):
+        detail += f" The budget of {budget['max_loss']:.1%} was {'kept' if budget['kept'] else 'missed'}."
     if "control" in metrics:
         detail += f" The source, trained alike, gets {metrics['control']['bits_per_byte']:.3f}."
     if result.get("masked"):
@@ -165,6 +171,9 @@ def _advise(findings: dict[str, Finding], metrics: Json, workflow: Workflow) -> 
             suggest(reason, {"train.tokens": max(_FIRST_TOKENS, 8 * train.tokens)})
         if workflow.init.method not in ("fitted", "auto") and mode != "prune":
             suggest("Start from rows that are fitted to the model.", {"init.method": "fitted"})
+    if "quality" in weak and mode == "extend" and workflow.tokenizer.is_priced and not metrics["trained"].get("masked"):
+        budget = round(min(quality_lost(metrics), workflow.tokenizer.max_loss or 1) / 2, 3)
+        suggest("Add only the tokens that cost the model least.", {"tokenizer.max_loss": budget})
     if "copying" in weak and not train.repeated_spans:
         suggest("Rehearse copying in training.", {"train.repeated_spans": 0.5})
     if "retention" in weak:

@@ -80,6 +80,12 @@ class Links:
     def keep(self, entries: np.ndarray) -> "Links":
         return Links.from_entries(self.targets[entries], self.sources[entries], self.values[entries], self.shape)
 
+    def of_rows(self, targets: np.ndarray) -> "Links":
+        """Only these rows, in this order."""
+        counts = self.counts[targets]
+        entries = self.offsets[targets].repeat(counts) + positions_in(counts)
+        return Links(np.append(0, counts.cumsum()), self.sources[entries], self.values[entries], self.source_size)
+
     def first(self, count: int | np.ndarray) -> "Links":
         """The first entries of each row; `count` is one number, or one for each row."""
         return self.keep(self.positions < np.broadcast_to(count, self.shape[:1])[self.targets])

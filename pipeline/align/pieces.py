@@ -1,5 +1,7 @@
 """Each target token as the source tokenizer would spell it."""
 
+import numpy as np
+
 from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.align.signal import Pairing, Signal
 
@@ -24,3 +26,9 @@ def compute(pairing: Pairing) -> Signal:
         },
     }
     return Signal({"pieces": pieces}, report)
+
+
+def new_or_piece(pairing: Pairing, pieces: Links) -> np.ndarray:
+    """Which target tokens are new, or spell a new one and so must give up some of their probability to it."""
+    is_new = pairing.shared < 0
+    return is_new | (np.isin(pairing.shared, pieces.sources[is_new[pieces.targets]]) & ~pairing.target.special)

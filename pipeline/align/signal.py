@@ -42,6 +42,12 @@ class Pairing:
         """Which target tokens are text that the source has no token for."""
         return (self.shared < 0) & (self.target.lengths > 0)
 
+    @cached_property
+    def extends(self) -> bool:
+        """Whether the target is the source with tokens added, so that the old input rows are to stay as they are."""
+        drops_nothing = np.isin(np.flatnonzero(self.source.lengths), self.shared).all()
+        return bool(drops_nothing) or self.workflow.tokenizer.mode == "extend"
+
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.target), len(self.source)

@@ -16,30 +16,39 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 _TRIAL_BYTES = 500_000
 _FEWEST_BYTES = 2000
 _PIECE_CHARACTERS = 4000
-_NEW_TOKENS = {"replace": 8192, "extend": 4096}
+NEW_TOKENS = {"replace": 8192, "extend": 4096}
 _WORTHWHILE_SAVING = 0.1
 _KNOWN_BELOW_SAVING = 0.35
 """A tokenizer that a fresh one beats by less than this was trained on such text, and so was its model."""
 
 
-def try_transplants(source: Vocabulary, texts: Sequence[str]) -> Json:
-    """The share of tokens that each mode saves on the last tenth of the text, having learned from the rest."""
+def split_for_trial(texts: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Nine tenths to learn from, and the last to judge by."""
     sample = within_budget(texts, _TRIAL_BYTES)
-    if size_in_bytes(sample) < _FEWEST_BYTES:
-        return {}
     step = max(1, min(_PIECE_CHARACTERS, sum(map(len, sample)) // 10))
     pieces = [text[start : start + step] for text in sample for start in range(0, len(text), step)]
     ends = np.cumsum([len(piece) for piece in pieces])
     cut = int(np.searchsorted(ends, 0.9 * ends[-1]))
-    train, held_out = pieces[:cut], pieces[cut:]
+    return pieces[:cut], pieces[cut:]
+
+
+def extension_start(source: Vocabulary, train: Sequence[str]) -> Vocabulary:
+    base = extension_base(source, "marks" if _is_capped(source, train) else "auto")
+    return with_characters(base, train, 2, NEW_TOKENS["extend"] // 2)
+
+
+def try_transplants(source: Vocabulary, texts: Sequence[str]) -> Json:
+    """The share of tokens that each mode saves."""
+    if size_in_bytes(texts) < _FEWEST_BYTES:
+        return {}
+    train, held_out = split_for_trial(texts)
     starts = {"replace": blank_bpe(source, choose_pretokenizer(source, "auto"))}
     if source.family in EXTENDABLE:
-        base = extension_base(source, "marks" if _is_capped(source, texts) else "auto")
-        starts["extend"] = with_characters(base, train, 2, _NEW_TOKENS["extend"] // 2)
+        starts["extend"] = extension_start(source, train)
     before = bytes_per_token(source, held_out)
     trials = {}
     for mode, start in starts.items():
-        target = grow(start, Mixture([train]), _NEW_TOKENS[mode] + (len(source) if mode == "extend" else 0))
+        target = grow(start, Mixture([train]), NEW_TOKENS[mode] + (len(source) if mode == "extend" else 0))
         after = bytes_per_token(target, held_out)
         trials[mode] = {
             "vocab_size": len(target),

@@ -23,14 +23,22 @@ def audit_model(
     parallel: Mapping[str, Sequence[str]],
     weights: bool = False,
     verify: bool = False,
+    price: bool = False,
 ) -> Json:
-    if verify and model_kind(read_json(folder / "config.json")) != "causal":
+    is_causal = model_kind(read_json(folder / "config.json")) == "causal"
+    if verify and not is_causal:
         raise InputError(f"--verify prompts a causal model, which {folder} is not; use --weights alone.")
     vocabulary = load_vocabulary(folder)
     report = describe_vocabulary(vocabulary)
     trials = try_transplants(vocabulary, texts)
     if texts:
         report |= {"corpus": measure_fit(vocabulary, texts), "trials": trials}
+    if price:
+        if not (is_causal and "extend" in trials):
+            raise InputError("--price needs a causal model whose tokenizer can be extended, and a few pages of --corpus.")
+        from tokengraft.pipeline.audit.price import price_extension
+
+        report["prices"] = price_extension(folder, vocabulary, texts)
     if parallel:
         report["premiums"] = token_premiums(vocabulary, parallel)
     if weights or verify:

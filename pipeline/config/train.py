@@ -1,8 +1,8 @@
 """The `train` keys."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from tokengraft.pipeline.config.section import Count, Name, Positive, Section, Share
 
@@ -39,19 +39,9 @@ class TrainSettings(Section):
     strategy: Literal["ddp", "fsdp"] = "ddp"
     tracker: Name | None = None
 
-    @model_validator(mode="after")
-    def _has_a_reading_to_distil(self) -> Self:
-        if self.self_distillation and self.read_tokens == 0:
-            raise ValueError("train.self_distillation needs the source's reading; remove train.read_tokens")
-        return self
-
     @property
     def reading_size(self) -> int:
         """In the source's tokens. Another teacher takes the source's place."""
-        if not self.tokens or (self.teacher and not self.self_distillation):
+        if not self.tokens or self.teacher:
             return 0
         return min(_READ_PER_TRAINED * self.tokens, _MOST_READ) if self.read_tokens is None else self.read_tokens
-
-    def rows_for(self, mode: str) -> str:
-        """`extend` promises the old input rows as they were."""
-        return self.rows if self.rows != "auto" else "new" if mode == "extend" else "all"

@@ -44,8 +44,8 @@ def read_texts(
     )
 
 
-def read_test(folder: Path) -> list[str]:
-    return [text for table in read_groups(folder / "test.parquet") for text in table["text"].to_pylist()]
+def read_test(folder: Path, split: str = "test") -> list[str]:
+    return [text for table in read_groups(folder / f"{split}.parquet") for text in table["text"].to_pylist()]
 
 
 def read_test_by_language(folder: Path) -> dict[str, list[str]]:

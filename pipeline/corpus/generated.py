@@ -75,6 +75,11 @@ def _converse(sampler: "_Sampler", chat: ChatEncoder, count: int, length: int) -
     ]
 
 
+def _contiguous(head: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor]:
+    """Given a slice of each row's states, torch would copy the whole head once for every row."""
+    return (inputs[0].contiguous(),)
+
+
 class _Sampler:
     def __init__(self, model: PreTrainedModel, vocabulary: Vocabulary, seed: int) -> None:
         self.model, self.vocabulary, self.generator = model, vocabulary, torch.Generator().manual_seed(seed)
@@ -103,7 +108,9 @@ class _Sampler:
         for place in track(range(min(sizes), ids.shape[1]), "generating text"):
             # A model that keeps no such cache reads the whole prefix again.
             memory: dict[str, object] = {keyword: cache} if cache else {}
-            output = model(input_ids=ids[:, read if cache else 0 : place], use_cache=True, logits_to_keep=1, **memory)
+            with model.get_output_embeddings().register_forward_pre_hook(_contiguous):
+                unread = ids[:, read if cache else 0 : place]
+                output = model(input_ids=unread, use_cache=True, logits_to_keep=1, **memory)
             cache, read = getattr(output, keyword, None), place
             logits = output.logits[:, -1, : len(banned)].float().to(device) / temperature
             cumulative = logits.masked_fill_(banned[: logits.shape[1]], -math.inf).softmax(-1).cumsum_(-1)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 
+from tokengraft.pipeline.config.tokenizer import TokenizerSettings
 from tokengraft.pipeline.corpus.texts import Texts
 from tokengraft.pipeline.evaluate.bigram import bigram_costs
 from tokengraft.pipeline.evaluate.costs import Costs
@@ -13,6 +14,7 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 log = logging.getLogger(__name__)
 
 _FORGETTING = 1.25
+_ACCEPTABLE_LOSS = 0.1
 
 
 def compare_scores(
@@ -22,6 +24,7 @@ def compare_scores(
     test: Sequence[str],
     retain: Sequence[str],
     count: int | str,
+    tokenizer: TokenizerSettings,
 ) -> Json:
     """`scores` holds `source`, `init` and `trained`, and perhaps `control`; `count` is eval.passages."""
     metrics = {name: _against(own, scores["source"]) for name, own in scores.items()}
@@ -35,16 +38,47 @@ def compare_scores(
     ):
         if leaked := len(set(scored) & set(learned)):
             log.warning("%s documents (%d), which flatters their score; remove them from one side.", cause, leaked)
+    if tokenizer.max_loss is None:
+        _warn_if_much_worse(metrics, tokenizer)
+    else:
+        metrics["budget"] = _check_budget(metrics, tokenizer.max_loss)
     _warn_of_losses(metrics)
     return metrics
+
+
+def _loss(own: Json, source: Json) -> float:
+    return own["bits_per_byte"] / source["bits_per_byte"] - 1
+
+
+def _warn_if_much_worse(metrics: Json, tokenizer: TokenizerSettings) -> None:
+    """A masked model's score favours shorter tokens, so it says nothing of the kind."""
+    if (loss := _loss(metrics["trained"], metrics["source"])) > _ACCEPTABLE_LOSS and not metrics["source"].get("masked"):
+        mend = "set tokenizer.max_loss to add only" if tokenizer.mode == "extend" else "use `extend`, which adds only"
+        log.warning(
+            "The result predicts the test text %.0f%% worse than the source. "
+            "Raise train.tokens, or %s the tokens that cost the model little.",
+            *(100 * loss, mend),
+        )
+
+
+def _check_budget(metrics: Json, max_loss: float) -> Json:
+    source, result = metrics["source"], metrics["trained"]
+    losses = {"test": _loss(result, source)}
+    if result.get("validation"):
+        losses = {"validation": _loss(result["validation"], source["validation"])} | losses
+    if missed := [f"{loss:.1%} worse on {split} text" for split, loss in losses.items() if loss > max_loss]:
+        log.warning(
+            "tokenizer.max_loss (%.1f%%) was missed: the result is %s. Raise train.tokens, or ask for a lower max_loss.",
+            *(100 * max_loss, " and ".join(missed)),
+        )
+    return {"max_loss": max_loss, "kept": not missed} | {split: round(loss, 4) for split, loss in losses.items()}
 
 
 def _against(own: Json, source: Json) -> Json:
     compared = {key: value for key, value in own.items() if key != "costs"}
     compared |= Costs(**own["costs"]).minus(Costs(**source["costs"])).summary("change")
     compared["perplexity_ratio"] = round(own["perplexity"] / source["perplexity"], 3)
-    if own.get("retain"):
-        compared["retain"] = _against(own["retain"], source["retain"])
+    compared |= {part: _against(own[part], source[part]) for part in ("retain", "validation") if own.get(part)}
     if "languages" in own:
         compared["languages"] = {
             name: _against(part, source["languages"][name]) for name, part in own["languages"].items()

@@ -93,8 +93,8 @@ class Graft(Pairing):
         A tied model stays tied unless `head_weights` are given. Tokens with no weights take their row from
         `otherwise`, or else the mean row.
         """
-        sides = {"input": self._usable(weights, normalize, copy_shared)}
-        sides["head"] = sides["input"] if head_weights is None else self._usable(head_weights, normalize, copy_shared)
+        sides = {"input": self.usable(weights, normalize, copy_shared)}
+        sides["head"] = sides["input"] if head_weights is None else self.usable(head_weights, normalize, copy_shared)
         stored = self.stored_rows
         table = weighted_rows(sides["input"], stored.input)
         head = table if stored.tied and head_weights is None else weighted_rows(sides["head"], stored.head)
@@ -132,7 +132,8 @@ class Graft(Pairing):
 
         return self.rows.map(draw)
 
-    def _usable(self, links: Links, normalize: bool, copy_shared: bool) -> Links:
+    def usable(self, links: Links, normalize: bool = True, copy_shared: bool = True) -> Links:
+        """Without untrained rows, and with each copied token's own row in place of its links."""
         copied = self.copied & (copy_shared | self.target.special)
         links = links.keep(self.trained[links.sources] & ~copied[links.targets] & (links.values != 0))
         links = links.normalized() if normalize else links

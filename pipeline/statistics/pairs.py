@@ -52,6 +52,14 @@ class Bigrams:
 
 def context_vectors(streams: Sequence[np.ndarray], size: int) -> tuple[Tensor, Tensor]:
     """For each token, a unit vector for what follows it and one for what precedes it; zeros if it never occurs."""
+    seen = np.bincount(np.concatenate(streams), minlength=size) > 0
+    places, vectors = seen.cumsum() - 1, []
+    for part in _context_vectors([places[stream] for stream in streams], max(1, int(seen.sum()))):
+        vectors.append(part[places] * torch.from_numpy(seen)[:, None])
+    return vectors[0], vectors[1]
+
+
+def _context_vectors(streams: Sequence[np.ndarray], size: int) -> tuple[Tensor, Tensor]:
     counts = (count_following(streams, size) + _SKIP_WEIGHT * count_following(streams, size, 2)).tocoo()
     as_left, as_right = counts.sum(1) + 1, counts.sum(0) + 1
     lift = counts.data * counts.data.sum() / (as_left[counts.row] * as_right[counts.col])

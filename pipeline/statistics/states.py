@@ -21,3 +21,10 @@ def covariance_power(hidden: Tensor, power: float) -> Tensor:
     variances, directions = torch.linalg.eigh(torch.cov(hidden.T, correction=0).cpu())
     damped = variances.clamp(min=0) + _DAMPING * variances.mean() + 1e-12
     return ((directions * damped**power) @ directions.T).to(hidden)
+
+
+def discriminant(centred: Tensor, is_marked: Tensor) -> Tensor:
+    """The direction along which the marked states lie, on average, one above the others."""
+    gap = centred[is_marked].mean(0) - centred[~is_marked].mean(0)
+    direction = covariance_power(centred, -1) @ gap
+    return direction / (direction @ gap + 1e-12)

@@ -31,11 +31,16 @@ _MATRIX = "translation.npz"
 
 @dataclass(frozen=True)
 class Reading:
-    """Each array is windows × places. At a place, the window's earlier tokens have been read."""
+    """Arrays are windows × places. At a place, the window's earlier tokens have been read."""
 
     windows: np.ndarray
+    """Training's first windows, and then a few of validation text."""
+    is_retained: np.ndarray
+    is_held_out: np.ndarray
     following: np.ndarray
     """The source token that comes next; -1 where the source has no boundary, and the other arrays hold nothing."""
+    chance: np.ndarray
+    """What the source gave that token."""
     low: np.ndarray
     """States after the lowest third of the blocks, as the bits of bf16: a few are too large for fp16."""
     final: np.ndarray
@@ -46,9 +51,12 @@ class Reading:
     """Of the draws, given that the target has a boundary here."""
     matrix: sp.csr_array
     """See `Translation.matrix`."""
+    alone: np.ndarray
+    """For each new token in order of id, what `read_alone` gives."""
 
-    def __len__(self) -> int:
-        return len(self.windows)
+    @property
+    def training_windows(self) -> int:
+        return int((~self.is_held_out).sum())
 
     def low_states(self, numbers: np.ndarray) -> Tensor:
         return torch.from_numpy(self.low[numbers]).view(torch.bfloat16)
@@ -64,16 +72,21 @@ def write_reading(
     model: PreTrainedModel,
     retokenize: Retokenizer,
     translation: Translation,
-    windows: np.ndarray,
     changing: np.ndarray,
     out: Path,
+    **given: np.ndarray,
 ) -> Json:
-    """`changing` marks the source tokens whose head rows the result will not keep."""
+    """`changing` marks the source tokens whose head rows the result will not keep.
+
+    `given` are the arrays of a `Reading` that do not come of reading the windows, and those themselves.
+    """
+    windows = given["windows"]
     head, depth, rng = OutputHead(model), low_depth(model), np.random.default_rng(0)
     limit, rows = context_limit(model) - 1, len(model.get_input_embeddings().weight)
     spelled = [_within(retokenize(window), limit, rows) for window in windows]
     layout = {
         "following": (np.int32,),
+        "chance": (np.float32,),
         "low": (np.int16, model.config.get_text_config().hidden_size),
         "final": (np.float16, head.weight.shape[1]),
         "total": (np.float32,),
@@ -94,10 +107,11 @@ def write_reading(
             theirs = starts[ours]
             if not len(ours):
                 continue
-            total, draws = _predictions(head, final[row, theirs], is_kept, rng)
+            total, draws, chance = _predictions(head, final[row, theirs], ids[theirs + 1], is_kept, rng)
             kept = translation.kept(ids[theirs].repeat(_DRAWS), draws.ravel()).reshape(draws.shape)
             found = {
                 "following": ids[theirs + 1],
+                "chance": chance * translation.kept(ids[theirs], ids[theirs + 1]) / kept.mean(1),
                 "low": lower[depth][row, theirs].to("cpu", torch.bfloat16).view(torch.int16).numpy(),
                 "final": final[row, theirs].to("cpu", torch.float16).numpy(),
                 "total": total,
@@ -107,7 +121,8 @@ def write_reading(
             for name, values in found.items():
                 arrays[name][i, ours] = values
             drawn[draws] = True
-    np.save(out / "windows.npy", windows)
+    for name, values in given.items():
+        np.save(out / f"{name}.npy", values)
     sp.save_npz(out / _MATRIX, translation.matrix(retokenize, np.flatnonzero(drawn)))
     return {
         "windows": len(windows),
@@ -128,13 +143,18 @@ def _batches(lengths: Sequence[int]) -> list[np.ndarray]:
     return np.split(order, np.flatnonzero(np.diff(numbers)) + 1)
 
 
-def _predictions(head: OutputHead, states: Tensor, is_kept: Tensor, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    totals, draws = [], []
-    for _, logits in head.logits(states):
+def _predictions(
+    head: OutputHead, states: Tensor, following: np.ndarray, is_kept: Tensor, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """A reading's `total` and `draws`, and the chance of the `following` tokens."""
+    parts = []
+    for block, logits in head.logits(states):
         peak = logits[:, : len(is_kept)].amax(1, keepdim=True)
         chances = logits[:, : len(is_kept)].sub_(peak).exp_()
-        totals.append((chances @ is_kept).clamp(min=1e-30).log() + peak[:, 0])
+        total = (chances @ is_kept).clamp(min=1e-30).log() + peak[:, 0]
+        chance = chances[np.arange(len(chances)), following[block]]
         cumulative = chances.cumsum(1)
         marks = cumulative.new_tensor((np.arange(_DRAWS) + rng.random((len(logits), 1))) / _DRAWS)
-        draws.append(torch.searchsorted(cumulative, marks * cumulative[:, -1:]).clamp_(max=len(is_kept) - 1))
-    return torch.cat(totals).cpu().numpy(), torch.cat(draws).cpu().numpy()
+        draws = torch.searchsorted(cumulative, marks * cumulative[:, -1:]).clamp_(max=len(is_kept) - 1)
+        parts.append((total, draws, chance / cumulative[:, -1]))
+    return [torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)]

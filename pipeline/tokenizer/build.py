@@ -18,11 +18,12 @@ from tokengraft.pipeline.tokenizer.pretokenizers import is_mark_heavy, keeps_mar
 from tokengraft.pipeline.tokenizer.prune import prune_tokenizer
 from tokengraft.pipeline.tokenizer.replace import replace_tokenizer
 from tokengraft.pipeline.tokenizer.statistics import compare_by_text, compare_tokenizers, trace_markers
+from tokengraft.pipeline.tokenizer.trade import TRADE_FILE
 from tokengraft.pipeline.vocab.files import load_vocabulary, save_vocabulary
 
 log = logging.getLogger(__name__)
 
-CURVE_FILE, TRADE_FILE = "curve.json", "trade.json"
+CURVE_FILE = "curve.json"
 _WORTH_SAVING = 0.01
 _MODES = {"replace": replace_tokenizer, "extend": extend_tokenizer, "prune": prune_tokenizer}
 

@@ -13,6 +13,7 @@ from tokengraft.pipeline.tokenizer.mixture import Mixture
 from tokengraft.pipeline.tokenizer.prices import Baseline, Prices
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
+TRADE_FILE = "trade.json"
 # Each gives one series of merges: the price at which a merge is worth nothing, in the source's bits per token.
 _LIMITS = (0.3, 0.45, 0.7, 1.2, 3.0, math.inf)
 # Of a head that splits first pieces by frequency alone, the share of the loss that the default training leaves.

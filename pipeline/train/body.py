@@ -8,15 +8,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from tokengraft.pipeline.config.train import TrainSettings
+from tokengraft.pipeline.model.blocks import blocks_of
 from tokengraft.pipeline.train.ranks import whole
 
 RATES = {"lora": 3e-4, "full": 5e-5}
-
-
-def blocks_of(model: PreTrainedModel) -> nn.ModuleList:
-    depth = model.config.get_text_config().num_hidden_layers
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == depth]
-    return max(lists, key=lambda blocks: sum(part.numel() for part in blocks.parameters()))
 
 
 def prepare_body(model: PreTrainedModel, settings: TrainSettings) -> None:

@@ -1,4 +1,6 @@
-"""What the shared maps know of each token: its pieces' rows in the source, and its contexts in the corpus."""
+"""What the shared maps know of each token: its pieces in the source, and its contexts in the corpus."""
+
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -6,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokengraft.pipeline.align.links import Links
-from tokengraft.pipeline.align.signal import Pairing, compute_signal
-from tokengraft.pipeline.checkpoint.rows import Rows
-from tokengraft.pipeline.init.graft import weighted_rows
+from tokengraft.pipeline.align.signal import Pairing
+from tokengraft.pipeline.checkpoint.rows import Rows, weighted_rows
+from tokengraft.pipeline.statistics.families import Families
 from tokengraft.pipeline.statistics.pairs import context_vectors
 from tokengraft.pipeline.train.token_files import TokenFiles
 
@@ -16,30 +18,62 @@ _CONTEXT_WEIGHT = 2.0
 _HIDDEN_UNITS = 512
 
 
-def token_features(
-    pairing: Pairing, source: Rows, start: Rows, files: TokenFiles, trained: np.ndarray
-) -> tuple[Tensor, Tensor]:
-    """For the input and for the head, a row for each of the `trained` ids. Shared tokens' input features are zero."""
-    pieces = compute_signal("pieces", pairing).links["pieces"]
-    pieces = pieces.keep(pieces.sources < len(source))
-    is_last = pieces.positions == pieces.counts[pieces.targets] - 1
-    follows, precedes = (
-        _CONTEXT_WEIGHT * _standardized(part[trained])
-        for part in context_vectors(files.openings(), len(pairing.target))
-    )
+@dataclass(frozen=True)
+class Features:
+    ids: np.ndarray
+    """The tokens that are trained. Each tensor has a row for each."""
+    rows: list[Tensor]
+    """Features that lie in the same space as the row they describe."""
+    others: list[Tensor]
 
-    def mixed(weights: np.ndarray, rows: Tensor) -> Tensor:
-        links = Links.from_matrix(pieces.with_values(weights).normalized().matrix()[trained])
-        return _standardized(weighted_rows(links, rows))
 
-    reading = torch.cat([mixed(is_last, source.input), mixed(0.5**pieces.positions, source.input), follows], 1)
-    reading *= torch.from_numpy(pairing.shared[trained] < 0)[:, None]
-    # A fixed random layer, through which the input's map need not be linear.
-    mixing = torch.randn(reading.shape[1], _HIDDEN_UNITS, generator=torch.Generator().manual_seed(0))
-    bent = functional.gelu(reading @ mixing / 2) * 4 / _HIDDEN_UNITS**0.5
-    # With the input row among them, the head's map can learn to meet whatever the model copies from its context.
-    writing = [mixed(pieces.positions == 0, source.head), _standardized(start.input[trained]), precedes]
-    return torch.cat([reading, bent], 1), torch.cat(writing, 1)
+class Describer:
+    def __init__(self, pairing: Pairing, pieces: Links, source: Rows, files: TokenFiles) -> None:
+        self.pairing, self.source, self.pieces = pairing, source, pieces.keep(pieces.sources < len(source))
+        self.streams = files.openings()
+        self.follows, self.precedes = context_vectors(self.streams, len(pairing.target))
+
+    def _mixed(self, weights: np.ndarray, rows: Tensor, ids: np.ndarray) -> Tensor:
+        return weighted_rows(self.pieces.with_values(weights).of_rows(ids).normalized(), rows)
+
+    def input(self, ids: np.ndarray, alone: np.ndarray | None) -> Features:
+        """Zero for shared tokens. `alone` is a reading's."""
+        places, is_new = self.pieces.positions, self.pairing.shared[ids] < 0
+        new, is_last = ids[is_new], places == self.pieces.counts[self.pieces.targets] - 1
+        if not len(new):
+            return Features(ids, [], [])
+        rows = [self._mixed(weights, self.source.input, new) for weights in (is_last, 0.5**places)]
+        rows += [torch.tensor(states) for states in (() if alone is None else alone) if states.shape == rows[0].shape]
+        rows, follows = list(map(_standardized, rows)), _CONTEXT_WEIGHT * _standardized(self.follows[new])
+        # A fixed random layer, through which the map need not be linear.
+        known = torch.cat([*rows, follows], 1)
+        mixing = torch.randn(known.shape[1], _HIDDEN_UNITS, generator=torch.Generator().manual_seed(0))
+        bent = functional.gelu(known @ mixing / 2) * 4 / _HIDDEN_UNITS**0.5
+
+        def placed(part: Tensor) -> Tensor:
+            return part.new_zeros(len(ids), part.shape[1]).index_copy_(0, torch.from_numpy(np.flatnonzero(is_new)), part)
+
+        return Features(ids, list(map(placed, rows)), [placed(follows), placed(bent)])
+
+    def head(self, ids: np.ndarray, start: Rows) -> Features:
+        # With the input row among them, the map can learn to meet whatever the model copies from its context.
+        first, table = self._mixed(self.pieces.positions == 0, self.source.head, ids), start.input[ids].float()
+        if not self.pairing.extends or self.pairing.shared.min() >= 0:
+            return Features(ids, [], [*map(_standardized, (first, table)), _CONTEXT_WEIGHT * _standardized(self.precedes[ids])])
+        return self._within_families(ids, table)
+
+    def _within_families(self, ids: np.ndarray, table: Tensor) -> Features:
+        """The source already chooses well among first pieces. What is left to learn is what follows them."""
+        counts = np.bincount(np.concatenate(self.streams), minlength=len(self.pairing.target))[ids]
+        families = Families.of(self.pieces.of_rows(ids), torch.tensor(counts + 0.5, dtype=torch.float32))
+        later = self._mixed(0.5**self.pieces.positions * (self.pieces.positions > 0), self.source.head, ids)
+        later -= later.any(1, keepdim=True) * later[later.any(1)].mean(0).nan_to_num()
+
+        def centred(rows: Tensor) -> Tensor:
+            rows = families.centred(rows)
+            return rows / (rows.square().sum(1).mean().sqrt() + 1e-12)
+
+        return Features(ids, [centred(later)], [centred(table), _CONTEXT_WEIGHT * centred(self.precedes[ids])])
 
 
 def _standardized(rows: Tensor) -> Tensor:

@@ -44,6 +44,8 @@ def _train(course: Course, ranks: Ranks) -> Json:
     ranks.accelerator.init_trackers(course.workflow.train.tracker or "")
     if not history.validation:
         _note_validation(trainer.start_loss, trainer, checkpoints, history)
+        if trainer.lessons:
+            history.warm_start = trainer.warm_start()
     _run(trainer, checkpoints, history)
     best = min(history.validation, key=_judged)
     if best["step"] != history.step:
@@ -62,6 +64,8 @@ def _train(course: Course, ranks: Ranks) -> Json:
         "body": trainer.settings.body,
         "processes": ranks.count,
         "kept_step": best["step"],
+        "source_weight": trainer.source_weight,
+        "warm_start": history.warm_start,
         "validation": history.validation,
         "resumed_from_step": resumed_from,
     }

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-LOGITS_PER_CHUNK = 1 << 24
+LOGITS_PER_CHUNK = 1 << 25
 
 Lesson = Callable[[slice, Tensor, Tensor], Tensor]
 """A teacher's summed loss for some positions, from the student's log-probabilities and cross-entropies there."""

@@ -90,6 +90,12 @@ class Ranks:
             if not isinstance(part, DTensor):
                 part.grad = self.accelerator.reduce(torch.zeros_like(part) if part.grad is None else part.grad, "mean")
 
+    @torch.no_grad()
+    def agree(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Devices that do the same work may round it differently."""
+        for part in parameters if self.count > 1 else ():
+            part.copy_(self.accelerator.reduce(part.detach(), "mean"))
+
     def sum(self, *values: float) -> list[float]:
         if self.count == 1:
             return list(values)

@@ -5,86 +5,125 @@ known of its token. Head changes are made in whitened coordinates: hidden states
 which plain Adam would spend its steps.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
 from tokengraft.pipeline.checkpoint.rows import Rows
 from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.model.products import linear
 from tokengraft.pipeline.statistics.states import constant_direction, covariance_power
+from tokengraft.pipeline.train.features import Features
 
 # Multiples of train.learning_rate. The input's are also scaled by the spread of its rows.
-RATES = {"input.map": 4.0, "input.residual": 20.0, "head.map": 0.35, "head.residual": 1.0, "level": 10.0}
+RATES = {
+    "input.gains": 10.0,
+    "input.diagonal": 2.5,
+    "input.map": 4.0,
+    "input.residual": 20.0,
+    "head.gains": 0.5,
+    "head.diagonal": 0.1,
+    "head.map": 0.35,
+    "head.residual": 1.0,
+    "level": 10.0,
+}
 # Adam's epsilon, in units of one label's gradient. Undamped, Adam would push the row of a token that never came up
 # as hard as any other, and the model would forget its rare words.
 DAMPING = {"head.residual": 0.5, "level": 0.5}
 SHARED_INPUT_SHARE = 0.15
+_ROWS_PER_BLOCK = 4096
 
 
 class Change(nn.Module):
-    """features @ map + residual, with a row for each token that is trained. It is never built whole."""
+    """features @ map + residual, with a slot for each token that is trained. It is never built whole.
 
+    A feature that is itself a row may simply be added, which the few numbers of `gains` and `diagonal` learn far
+    sooner than the map would.
+    """
+
+    ids: Tensor
+    slots: Tensor
     features: Tensor
-    shares: Tensor
 
-    def __init__(self, features: Tensor, shares: Tensor, width: int) -> None:
-        """`shares` scales each row's residual."""
+    def __init__(self, features: Features, size: int, width: int, dtype: torch.dtype) -> None:
+        """Products with the features are taken in `dtype`: they make a small change, which needs no precision."""
         super().__init__()
-        self.register_buffer("features", features, persistent=False)
-        self.register_buffer("shares", shares[:, None], persistent=False)
-        self.map = nn.Parameter(torch.zeros(features.shape[1], width))
-        self.residual = nn.Parameter(torch.zeros(len(features), width))
+        ids = torch.from_numpy(features.ids)
+        buffers = {
+            "ids": ids,
+            "slots": torch.full((size,), len(ids)).index_copy_(0, ids, torch.arange(len(ids))),
+            "features": torch.cat([part.to(dtype) for part in (*features.rows, *features.others, torch.zeros(len(ids), 1))], 1),
+        }
+        for name, values in buffers.items():
+            self.register_buffer(name, values, persistent=False)
+        self.gains = nn.Parameter(torch.zeros(len(features.rows), 1))
+        self.diagonal = nn.Parameter(torch.zeros(len(features.rows), width))
+        self.map = nn.Parameter(torch.zeros(self.features.shape[1], width))
+        self.residual = nn.Parameter(torch.zeros(len(ids), width))
 
-    def rows(self, slots: Tensor) -> Tensor:
-        return self.features[slots] @ self.map + torch.embedding(self.residual, slots) * self.shares[slots]
+    def mapped(self, slots: Tensor) -> Tensor:
+        features, scales = self.features[slots], self._scales()
+        added = features[..., : scales.numel()].unflatten(-1, scales.shape) * scales
+        return (features @ self.map.to(features.dtype)).float() + added.sum(-2)
 
-    def logits(self, states: Tensor, rows: Tensor) -> Tensor:
-        return (states @ rows.T).addmm_(states @ self.map.T, self.features.T)
+    def mapped_logits(self, states: Tensor) -> Tensor:
+        dtype, added = self.features.dtype, (states[:, None] * self._scales()).flatten(1)
+        asked = linear(states.to(dtype), self.map.to(dtype))
+        asked = asked + nn.functional.pad(added, (0, asked.shape[1] - added.shape[1])).to(dtype)
+        return linear(asked, self.features).float()
+
+    def _scales(self) -> Tensor:
+        return (self.gains + self.diagonal) * self.diagonal.shape[1] ** 0.5
 
 
 class RowChanges(nn.Module):
-    """A trained token's slot is its place among the trained tokens. The others cost no memory beyond their rows."""
+    """Tokens that are not trained cost no memory beyond their rows."""
 
-    is_trained: Tensor
-    slots: Tensor
-    order: Tensor
+    input_shares: Tensor
     mean: Tensor
     constant: Tensor
     whitener: Tensor
     whitened_head: Tensor
-    frozen_head: Tensor
     start_level: Tensor
+    frozen_head: Tensor
+    frozen_bias: Tensor
 
-    def __init__(self, start: Rows, features: tuple[Tensor, Tensor], is_trained: Tensor, hidden: Tensor) -> None:
-        """`features` are the input's and the head's, for the trained tokens. `hidden` is a sample of states."""
+    def __init__(self, start: Rows, reading: Features, writing: Features, hidden: Tensor, dtype: torch.dtype) -> None:
+        """The features are the input's and the head's, for the same tokens if tied. `hidden` is a sample of states."""
         super().__init__()
-        self.tied, self.has_bias, self.spread = start.tied, start.bias is not None, float(start.input.std(0).mean())
-        # A shared token's input row is right already, and noise in it costs a model what it knows.
-        shares = torch.where(features[0].any(1), 1.0, SHARED_INPUT_SHARE)
-        self.input = Change(features[0], shares, start.input.shape[1])
-        self.head = Change(features[1], torch.ones_like(shares), start.head.shape[1])
-        self.level = nn.Parameter(torch.zeros_like(shares))
-        mean = hidden.mean(0)
+        self.tied, self.has_bias = start.tied, start.bias is not None
+        self.spread = float(start.input[:: len(start) // _ROWS_PER_BLOCK + 1].float().std(0).mean())
+        colouring, mean = covariance_power(hidden, 0.5), hidden.mean(0)
+        whitened = [rows @ colouring for rows in writing.rows]
+        writing = replace(writing, rows=[rows / (rows.square().sum(1).mean().sqrt() + 1e-12) for rows in whitened])
+        self.input = Change(reading, len(start), start.input.shape[1], dtype)
+        self.head = Change(writing, len(start), start.head.shape[1], dtype)
+        self.level = nn.Parameter(torch.zeros(len(writing.ids)))
+        head, bias = start.head[writing.ids].float(), torch.zeros(len(start)) if start.bias is None else start.bias.float()
+        frozen = slice(len(start) if len(writing.ids) < len(start) else 0)
         buffers = {
-            "is_trained": is_trained,
-            "slots": (is_trained.cumsum(0) - 1).clamp(min=0),
-            "order": torch.cat([is_trained.nonzero(), (~is_trained).nonzero()])[:, 0].argsort(),
+            # A shared token's input row is right already, and noise in it costs a model what it knows.
+            "input_shares": torch.where(self.input.features.any(1, keepdim=True), 1.0, SHARED_INPUT_SHARE),
             "mean": mean,
             "constant": constant_direction(hidden),
             "whitener": covariance_power(hidden, -0.5),
-            "whitened_head": start.head[is_trained] @ covariance_power(hidden, 0.5),
-            "frozen_head": start.head[~is_trained],
-            "start_level": start.head @ mean + (0 if start.bias is None else start.bias),
+            "whitened_head": head @ colouring,
+            "start_level": head @ mean + bias[writing.ids],
+            "frozen_head": start.head[frozen].to(torch.float32, copy=True),
+            "frozen_bias": bias[frozen],
         }
         for name, values in buffers.items():
             self.register_buffer(name, values, persistent=False)
 
     def __len__(self) -> int:
-        return len(self.is_trained)
+        return len(self.head.slots)
 
     def parameter_groups(self, rate: float) -> list[Json]:
         return [
             {
                 "params": [part],
+                "name": name,
                 "peak": rate * RATES[name] * (self.spread if "input" in name else 1),
                 "damping": DAMPING.get(name),
                 "body": False,
@@ -93,16 +132,20 @@ class RowChanges(nn.Module):
         ]
 
     def input_change(self, ids: Tensor) -> Tensor:
-        slots = self.slots[ids]
-        return (self._head_change(slots) if self.tied else self.input.rows(slots)) * self.is_trained[ids, None]
+        is_trained = self.input.slots[ids] < len(self.input.ids)
+        slots = self.input.slots[ids] * is_trained
+        return (self._head_change(slots) if self.tied else self._input_rows(slots)) * is_trained[..., None]
+
+    def _input_rows(self, slots: Tensor) -> Tensor:
+        return self.input.mapped(slots) + torch.embedding(self.input.residual, slots) * self.input_shares[slots]
 
     def _head_change(self, slots: Tensor) -> Tensor:
         change = self._centred_change(slots)
         return change if self.has_bias else change + self._bias_change(slots, change)[..., None] * self.constant
 
     def _centred_change(self, slots: Tensor) -> Tensor:
-        change = self.head.rows(slots) @ self.whitener
-        return change + self.input.rows(slots) if self.tied else change
+        change = (self.head.mapped(slots) + torch.embedding(self.head.residual, slots)) @ self.whitener
+        return change + self._input_rows(slots) if self.tied else change
 
     def _bias_change(self, slots: Tensor, centred_change: Tensor) -> Tensor:
         """Changes to a row leave its logit at the mean state alone; only `level` moves that."""
@@ -112,25 +155,36 @@ class RowChanges(nn.Module):
         """Added up once a step, which is cheaper than a second product in every chunk of the loss."""
         return self.whitened_head + self.head.residual
 
-    def logits(self, hidden: Tensor, weights: Tensor) -> Tensor:
+    def trained_logits(self, hidden: Tensor, weights: Tensor) -> Tensor:
+        """Only for the tokens whose head rows are trained."""
         along = torch.ones_like(hidden[:, 0]) if self.has_bias else hidden @ self.constant
         centred = hidden - along[:, None] * self.mean
-        logits = self.head.logits(centred @ self.whitener, weights).addr_(along, self.level)
+        whitened = linear(centred, self.whitener)
+        logits = linear(whitened, weights) + self.head.mapped_logits(whitened)
         if self.tied:
-            logits = logits + self.input.logits(centred, self.input.residual * self.input.shares)
-        if len(self.frozen_head):
-            logits = torch.cat([logits, centred @ self.frozen_head.T], 1).index_select(1, self.order)
-        return logits.addr_(along, self.start_level)
+            logits = logits + self.input.mapped_logits(centred) + linear(centred, self.input.residual * self.input_shares)
+        return logits.addr_(along, self.start_level + self.level)
+
+    def logits(self, hidden: Tensor, weights: Tensor) -> Tensor:
+        trained = self.trained_logits(hidden, weights)
+        if not len(self.frozen_head):
+            return trained
+        return linear(hidden, self.frozen_head, self.frozen_bias).index_copy(1, self.head.ids, trained)
 
     @torch.no_grad()
     def folded(self, start: Rows) -> Rows:
-        """Plain matrices, in which the rows that were not trained are untouched."""
+        """Plain matrices in `start`'s dtype, in which the rows that were not trained are untouched."""
         rows = start.map(Tensor.clone)
-        for ids in self.is_trained.nonzero()[:, 0].split(4096):
-            slots, places = self.slots[ids], ids.cpu()
-            rows.input[places] += self.input_change(ids).cpu()
+
+        def add(part: Tensor, ids: Tensor, change: Tensor) -> None:
+            part[ids.cpu()] = (part[ids.cpu()] + change.cpu()).to(part.dtype)
+
+        for ids in self.input.ids.split(_ROWS_PER_BLOCK):
+            add(rows.input, ids, self.input_change(ids))
+        for ids in self.head.ids.split(_ROWS_PER_BLOCK):
+            slots = self.head.slots[ids]
             if not self.tied:
-                rows.head[places] += self._head_change(slots).cpu()
+                add(rows.head, ids, self._head_change(slots))
             if rows.bias is not None:
-                rows.bias[places] += self._bias_change(slots, self._centred_change(slots)).cpu()
+                add(rows.bias, ids, self._bias_change(slots, self._centred_change(slots)))
         return rows

@@ -1,7 +1,5 @@
 """The model being trained, and its loss."""
 
-from contextlib import AbstractContextManager, nullcontext
-
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -9,17 +7,18 @@ from transformers import PreTrainedModel
 from tokengraft.pipeline.checkpoint.logits import LogitRule
 from tokengraft.pipeline.checkpoint.models import final_hidden
 from tokengraft.pipeline.config.train import TrainSettings
+from tokengraft.pipeline.model.blocks import watching
 from tokengraft.pipeline.runtime import Runtime
 from tokengraft.pipeline.train.examples import Examples
-from tokengraft.pipeline.train.loss import next_token_loss
+from tokengraft.pipeline.train.loss import Lesson, next_token_loss
+from tokengraft.pipeline.train.objectives.low_states import SelfDistillation
+from tokengraft.pipeline.train.objectives.teacher import Teacher
 from tokengraft.pipeline.train.row_changes import RowChanges
-from tokengraft.pipeline.train.self_distillation import SourceTeacher
-from tokengraft.pipeline.train.teacher import Teacher
 
 
 def hidden_states(model: PreTrainedModel, examples: Examples, runtime: Runtime) -> Tensor:
     """At the scored places, in fp32."""
-    with torch.autocast(runtime.device.type, torch.bfloat16, enabled=runtime.dtype == torch.bfloat16):
+    with runtime.autocast():
         return final_hidden(model, input_ids=examples.inputs)[examples.scored].float()
 
 
@@ -31,7 +30,7 @@ class Student(nn.Module):
         settings: TrainSettings,
         runtime: Runtime,
         teacher: Teacher | None,
-        source: SourceTeacher | None,
+        source: SelfDistillation | None,
     ) -> None:
         super().__init__()
         self.model, self.changes, self.settings, self.runtime = model, changes, settings, runtime
@@ -43,22 +42,24 @@ class Student(nn.Module):
         with torch.autocast(output.device.type, enabled=False):
             return (output + self.embedding_scale * self.changes.input_change(inputs[0])).to(output.dtype)
 
-    def forward(self, examples: Examples, is_training: bool = True) -> tuple[Tensor, Tensor]:
+    def forward(self, examples: Examples, lesson: Lesson | None = None) -> tuple[Tensor, Tensor]:
         """The loss to minimize and the plain cross-entropy, both summed over the labels."""
-        lesson = self.teacher.lesson(examples) if self.teacher else None
-        source = self.source if is_training else None
-        watching: AbstractContextManager[list[Tensor]] = source.watching(self.model) if source else nullcontext([])
-        with watching as watched:
+        with watching(self.model, [self.source.depth] if self.source else []) as low:
             hidden = hidden_states(self.model, examples, self.runtime)
+        nats, loss = self.head_loss(hidden, examples.labels, self.teacher.lesson(examples) if self.teacher else lesson)
+        if self.source and torch.is_grad_enabled():
+            distance = self.source.distance(examples.inputs, low[self.source.depth])
+            loss = loss + self.settings.self_distillation * distance
+        return loss, nats.detach()
+
+    def head_loss(self, hidden: Tensor, labels: Tensor, lesson: Lesson | None = None) -> Tensor:
+        """As `next_token_loss`."""
         weights = self.changes.head_weights()
 
         def logits_of(states: Tensor) -> Tensor:
             return self.rule.finish(self.changes.logits(states, weights))
 
-        nats, loss = next_token_loss(hidden, examples.labels, logits_of, len(self.changes), lesson)
-        if source:
-            loss = loss + self.settings.self_distillation * source.distance(examples.inputs, watched[0])
-        return loss, nats.detach()
+        return next_token_loss(hidden, labels, logits_of, len(self.changes), lesson)
 
 
 @torch.no_grad()

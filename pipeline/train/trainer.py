@@ -8,28 +8,34 @@ import torch
 from accelerate.utils import set_seed
 from torch import Tensor
 
-from tokengraft.pipeline.align.signal import Pairing
+from tokengraft.pipeline.align.links import Links
+from tokengraft.pipeline.align.pieces import new_or_piece
+from tokengraft.pipeline.align.signal import Pairing, compute_signal
 from tokengraft.pipeline.checkpoint.architecture import skeleton
 from tokengraft.pipeline.checkpoint.layout import read_layout
 from tokengraft.pipeline.checkpoint.models import context_limit, is_masked, load_model
 from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.model.blocks import blocks_of
 from tokengraft.pipeline.runtime import Runtime
-from tokengraft.pipeline.train import body
+from tokengraft.pipeline.teacher.reading import Reading
+from tokengraft.pipeline.teacher.retokenize import Retokenizer
+from tokengraft.pipeline.train import body, warm_start
 from tokengraft.pipeline.train.course import Course
 from tokengraft.pipeline.train.examples import Examples, make_examples
-from tokengraft.pipeline.train.features import token_features
-from tokengraft.pipeline.train.loss import next_token_loss
+from tokengraft.pipeline.train.features import Describer
+from tokengraft.pipeline.train.objectives.low_states import SelfDistillation
+from tokengraft.pipeline.train.objectives.source import SourceLessons, mixture_weight
+from tokengraft.pipeline.train.objectives.teacher import Teacher
 from tokengraft.pipeline.train.ranks import Ranks, whole
 from tokengraft.pipeline.train.row_changes import RowChanges
 from tokengraft.pipeline.train.schedule import Schedule
-from tokengraft.pipeline.train.self_distillation import SourceTeacher
 from tokengraft.pipeline.train.student import Student, hidden_states
-from tokengraft.pipeline.train.teacher import Teacher
 from tokengraft.pipeline.train.token_files import TokenFiles
-from tokengraft.pipeline.train.windows import Windows
 from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.pipeline.vocab.same import check_same_vocabulary
 
+_MOST_TEACHER_WEIGHT = 0.8
 _FEWEST_VALIDATION_TOKENS = 2048
 _MOST_VALIDATION_TOKENS = 1 << 17
 
@@ -55,7 +61,8 @@ class Trainer:
     def __init__(self, course: Course, ranks: Ranks) -> None:
         workflow, runtime = course.workflow, ranks.runtime
         self.settings, self.ranks, self.folder = workflow.train, ranks, course.earlier or course.start
-        self.vocabulary = load_vocabulary(course.start)
+        pairing = course.pairing()
+        self.vocabulary = pairing.target
         if course.earlier:
             check_same_vocabulary(self.vocabulary, load_vocabulary(course.earlier), "train.from")
         set_seed(workflow.seed)
@@ -66,7 +73,7 @@ class Trainer:
         self.masked = is_masked(self.model)
         body.prepare_body(self.model, self.settings)
         if ranks.shards:
-            ranks.shard(body.blocks_of(self.model))
+            ranks.shard(blocks_of(self.model))
         self.model.to(runtime.device)
         self.trained = {f"body.{name}": part for name, part in body.trained_parameters(self.model).items()}
         self.body_parameters = list(self.trained.values())
@@ -75,49 +82,57 @@ class Trainer:
         limit = context_limit(self.model) - 2 * self.masked
         if course.teacher:
             limit = min(limit, context_limit(skeleton(course.teacher)))
-        self.schedule = Schedule(self.settings, min(self.settings.sequence_length, limit))
-        # Going on from an earlier run, it reads other windows than that run did.
-        self.windows = Windows(
-            files, self.vocabulary, self.schedule.length, workflow, workflow.seed + course.earlier_steps()
-        )
-        self.start = read_layout(self.folder).rows()
+        self.windows = course.windows(files, self.vocabulary, limit)
+        self.schedule = Schedule(self.settings, self.windows.length)
+        self.start = read_layout(self.folder).stored_rows()
         wanted = max(
             _FEWEST_VALIDATION_TOKENS,
             4 * self.start.head.shape[1],
             min(self.settings.tokens // 64, _MOST_VALIDATION_TOKENS),
         )
         self.validation = self.windows.validation(wanted * (3 if self.masked else 1))
-        self._build_student(course, files)
+        self._build_student(course, pairing, files)
 
-    def _build_student(self, course: Course, files: TokenFiles) -> None:
-        settings, runtime = self.settings, self.ranks.runtime
-        pairing = Pairing(load_vocabulary(course.source), self.vocabulary, course.workflow)
-        mask = np.arange(len(self.start)) < len(self.vocabulary)
-        if settings.rows_for(course.workflow.tokenizer.mode) == "new":
-            mask[: len(self.vocabulary)] = pairing.shared < 0
-        if not mask.any():
+    def _trained_tokens(self, pairing: Pairing, pieces: Links) -> tuple[np.ndarray, np.ndarray]:
+        """Whose input rows are trained, and whose head rows. An extension keeps the old input rows."""
+        is_new, rows = pairing.shared < 0, self.settings.rows
+        extends = pairing.workflow.tokenizer.mode == "extend" or (pairing.extends and is_new.any())
+        if rows == "all" or (rows == "auto" and not extends):
+            return (np.arange(min(len(is_new), len(self.start))),) * 2
+        if not is_new.any():
             raise InputError("There are no new tokens to train; set train.rows to all, or train.tokens to 0.")
-        with torch.no_grad():
-            batches = [self._examples(windows) for windows in self._batched(self.validation)]
-            hidden = torch.cat([hidden_states(self.model, examples, runtime) for examples in batches])
+        in_head = is_new if rows == "new" or self.start.tied else new_or_piece(pairing, pieces)
+        return np.flatnonzero(is_new), np.flatnonzero(in_head)
+
+    def _build_student(self, course: Course, pairing: Pairing, files: TokenFiles) -> None:
+        settings, runtime = self.settings, self.ranks.runtime
+        pieces = compute_signal("pieces", pairing).links["pieces"]
+        inputs, outputs = self._trained_tokens(pairing, pieces)
+        hidden, labels = self._states(self.validation)
         if not hidden.isfinite().all():
             raise FloatingPointError("The model's states are not finite; check its weights, or set precision to fp32.")
-        features = token_features(
-            pairing, read_layout(course.source).stored_rows(), self.start, files, np.flatnonzero(mask)
-        )
-        changes = RowChanges(self.start, features, torch.from_numpy(mask), hidden.cpu()).to(runtime.device)
-        teacher: Teacher | None = None
-        source = None
+        reading = Reading.open(course.reading) if course.reading else None
+        describe = Describer(pairing, pieces, read_layout(course.source).stored_rows(), files)
+        features = describe.input(inputs, reading.alone if reading else None), describe.head(outputs, self.start)
+        changes = RowChanges(self.start, *features, hidden.cpu(), runtime.dtype).to(runtime.device)
+        teacher, source = None, None
         if course.teacher:
             teacher = Teacher(
                 load_model(course.teacher, runtime, spread=False), len(self.vocabulary), settings.teacher_weight
             )
         if settings.self_distillation:
-            source = SourceTeacher(load_model(course.source, runtime, spread=False), pairing.source, self.vocabulary)
+            retokenize = Retokenizer(pairing.source, self.vocabulary)
+            source = SelfDistillation(load_model(course.source, runtime, spread=False), retokenize)
         self.student = Student(self.model, changes, settings, runtime, teacher, source)
         self.replicated = self.ranks.replicate(self.student)
-        labels = torch.cat([examples.labels for examples in batches])
-        self.start_loss = self.validate() if teacher else self._loss_at_start(hidden, labels)
+        self.start_loss = self.validate() if teacher else self._loss_on(hidden, labels)
+        self.lessons, self.source_weight = None, None
+        if reading:
+            self.source_weight = self._weigh_source(SourceLessons.of(reading))
+            self.lessons = SourceLessons.of(reading).weighing(self.source_weight)
+        # The reading's remainder stands for exactly the rows that an extension keeps.
+        kept_in_reading = (~new_or_piece(pairing, pieces)).sum() if pairing.extends else 0
+        self.fits_head = not self.start.tied and len(self.vocabulary) - len(outputs) == kept_in_reading
         self.trained |= dict(changes.named_parameters("rows"))
 
         groups = changes.parameter_groups(settings.learning_rate)
@@ -130,14 +145,43 @@ class Trainer:
         self.optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95), fused=not self.ranks.shards)
 
     @torch.no_grad()
-    def _loss_at_start(self, hidden: Tensor, labels: Tensor) -> Loss:
-        """From the states that were read for the whitener, which saves a pass."""
-        changes, rule = self.student.changes, self.student.rule
-        weights = changes.head_weights()
-        nats = next_token_loss(
-            hidden, labels, lambda states: rule.finish(changes.logits(states, weights)), len(changes)
-        )[0]
-        return Loss(float(nats), len(labels), self._bytes_in(labels))
+    def _states(self, windows: np.ndarray) -> tuple[Tensor, Tensor]:
+        """With their labels."""
+        batches = list(map(self._examples, self._batched(windows)))
+        hidden = torch.cat([hidden_states(self.model, examples, self.ranks.runtime) for examples in batches])
+        return hidden, torch.cat([examples.labels for examples in batches])
+
+    @torch.no_grad()
+    def _loss_on(self, hidden: Tensor, labels: Tensor) -> Loss:
+        return Loss(float(self.student.head_loss(hidden, labels)[0]), len(labels), self._bytes_in(labels))
+
+    @torch.no_grad()
+    def _weigh_source(self, lessons: SourceLessons) -> float:
+        """By how well the source and the student each foresee the next source token in validation text."""
+        reading = lessons.reading
+        held, found = reading.is_held_out, []
+        is_taught, following = lessons.is_taught[held].ravel(), reading.following[held].clip(min=0).reshape(-1, 1)
+
+        def note(positions: slice, log_probabilities: Tensor, nats: Tensor) -> Tensor:
+            found.append(lessons.chances(log_probabilities, following[positions])[:, 0])
+            return nats.sum()
+
+        self.student.head_loss(*self._states(reading.windows[held]), note)
+        weight = mixture_weight(reading.chance[held].ravel()[is_taught], torch.cat(found).cpu().numpy()[is_taught])
+        return round(_MOST_TEACHER_WEIGHT * weight, 2)
+
+    def warm_start(self) -> Json:
+        """Every rank does the same work. The figures are validation's bits per byte after each part."""
+        assert self.lessons
+        changes = self.student.changes
+        warm_start.distil_input_rows(self.student, self.lessons.reading, self._examples)
+        states = self._states(self.validation)
+        losses = {"input_rows": self._loss_on(*states)}
+        if self.fits_head:
+            warm_start.fit_head(self.student, self.lessons)
+            losses["head"] = self._loss_on(*states)
+        self.ranks.agree(list(changes.parameters()))
+        return {name: round(loss.bits_per_byte, 4) for name, loss in losses.items()}
 
     def _batched(self, windows: np.ndarray) -> list[np.ndarray]:
         size = max(self.settings.batch_size // self.ranks.count, 512 // self.schedule.length, 1)
@@ -172,7 +216,11 @@ class Trainer:
         """A rank with no window of its own reads one anyway, at no weight, to stay in step with the others."""
         own = numbers[self.ranks.index :: self.ranks.count]
         examples = self._examples(self.windows.training(own or numbers[:1]))
-        loss, nats = self.replicated(examples)
+        lesson = None
+        if self.lessons and numbers[0] < self.lessons.reading.training_windows:
+            length = self.schedule.length
+            lesson = self.lessons.lesson(np.repeat(own or numbers[:1], length), np.tile(range(length), len(own) or 1))
+        loss, nats = self.replicated(examples, lesson)
         self.ranks.accelerator.backward(loss * bool(own))
         return (float(nats), len(examples.labels), self._bytes_in(examples.labels)) if own else (0.0, 0, 0)
 
@@ -197,7 +245,7 @@ class Trainer:
         batches, totals, ranks = self._batched(self.validation), np.zeros(4), self.ranks
         for first in range(0, len(batches), ranks.count):
             examples = self._examples(batches[min(first + ranks.index, len(batches) - 1)])
-            taught, nats = map(float, self.student(examples, is_training=False))
+            taught, nats = map(float, self.student(examples))
             if first + ranks.index < len(batches):
                 totals += (nats, len(examples.labels), self._bytes_in(examples.labels), taught)
         nats, tokens, size, taught = ranks.sum(*totals.tolist())

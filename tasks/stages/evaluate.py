@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tokengraft.pipeline.json_files import Json, read_json, write_json
 from tokengraft.tasks.inputs import Inputs
-from tokengraft.tasks.stages import train
+from tokengraft.tasks.stages import start, train
 from tokengraft.tasks.stages.corpus import LEARNED_FROM, Text, texts_of, weights_of
 from tokengraft.tasks.stages.tokenizer import needs_tokenizer
 from tokengraft.tasks.step import Job, Need, Step
@@ -24,8 +24,8 @@ def step(inputs: Inputs, text: Text, target: Step, initialized: Step, trained: S
         scores["control"] = _score_step("control", inputs, text, train.control_step(inputs, text))
     parents = {f"score:{name}": Need(score) for name, score in scores.items()}
     parents |= needs_tokenizer(target) | _needs_text(text, LEARNED_FROM + _TEST)
-    settings = inputs.select("eval.passages", "align.sample_mb") | weights_of(inputs)
-    return Step("eval", "eval", _compare, settings=settings, parents=parents)
+    settings = inputs.select("eval.passages", "align.sample_mb", "tokenizer.mode", "tokenizer.max_loss")
+    return Step("eval", "eval", _compare, 2, settings | weights_of(inputs), parents=parents)
 
 
 def _needs_text(text: Text, files: tuple[str, ...]) -> dict[str, Need]:
@@ -33,13 +33,17 @@ def _needs_text(text: Text, files: tuple[str, ...]) -> dict[str, Need]:
 
 
 def _score_step(name: str, inputs: Inputs, text: Text, model: Step | None) -> Step:
+    has_budget = inputs.workflow.tokenizer.max_loss is not None
+    parents = _needs_text(text, _TEST) | text.needs_start
+    parents |= {"validation": Need(text.corpus, ("validation*",))} if has_budget else {}
     return Step(
         f"score:{name}",
         "eval",
         _score,
+        version=2,
         settings=inputs.select("eval", without=("eval.control",)) | {"precision": inputs.scoring_precision},
         inputs=inputs.fingerprint("eval.tasks", *([] if model else ["model"])),
-        parents=_needs_text(text, _TEST) | ({"model": Need(model, train.MODEL)} if model else {}),
+        parents=parents | ({"model": Need(model, train.MODEL)} if model else {}),
     )
 
 
@@ -51,17 +55,22 @@ def _test_of(folder: Path | None) -> list[str]:
 
 def _score(job: Job) -> Json:
     from tokengraft.pipeline.checkpoint.models import load_model
-    from tokengraft.pipeline.corpus.folder import read_test_by_language
+    from tokengraft.pipeline.corpus.folder import read_test, read_test_by_language
+    from tokengraft.pipeline.evaluate.passages import choose_passages
     from tokengraft.pipeline.evaluate.reader import reader_for
-    from tokengraft.pipeline.evaluate.score import score_model
+    from tokengraft.pipeline.evaluate.score import score_model, score_passages
     from tokengraft.pipeline.runtime import Runtime
-    from tokengraft.pipeline.vocab.files import load_vocabulary
 
     settings, folder = job.workflow.eval, job.parents.get("model") or job.inputs.folder("model", "weights")
     model = load_model(folder, Runtime.choose(job.workflow.device, job.inputs.scoring_precision))
     test, retain = _test_of(job.parents["corpus"]), _test_of(job.parents.get("retain"))
     languages = read_test_by_language(job.parents["corpus"])
-    scores = score_model(reader_for(model, load_vocabulary(folder)), test, retain, languages, settings)
+    reader = reader_for(model, start.vocabulary_of(job, folder))
+    scores = score_model(reader, test, retain, languages, settings)
+    scores["start"] = reader.vocabulary.label(reader.vocabulary.start)
+    if "validation" in job.parents and (validation := read_test(job.parents["validation"], "validation")):
+        scores["validation"] = score_passages(reader, choose_passages(validation, settings.passages))
+        del scores["validation"]["token_costs"]
     if settings.tasks:
         from tokengraft.pipeline.evaluate.harness import run_harness
 
@@ -87,6 +96,7 @@ def _compare(job: Job) -> Json:
         _test_of(job.parents["corpus"]),
         _test_of(job.parents.get("retain")),
         job.workflow.eval.passages,
+        job.workflow.tokenizer,
     )
     write_json(job.out / "metrics.json", metrics)
     return {name: metrics[name]["bits_per_byte"] for name in (*scores, "bigram")}

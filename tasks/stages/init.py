@@ -26,7 +26,7 @@ def step(inputs: Inputs, text: Text, target: Step, signals: dict[str, Step], tok
     for method in inputs.methods:
         candidate = _method_step(f"init:{method}", method, inputs, text, target, signals)
         parents[f"init:{method}"] = Need(candidate)
-        parents[f"probe:{method}"] = Need(train.probe_step(f"probe:{method}", inputs, candidate, tokens))
+        parents[f"probe:{method}"] = Need(train.probe_step(f"probe:{method}", inputs, text, candidate, tokens))
     return Step("init", "init", _choose, settings={"init.method": "auto"}, parents=parents)
 
 
@@ -34,6 +34,8 @@ def _method_step(name: str, method: str, inputs: Inputs, text: Text, target: Ste
     entry = METHODS[method]
     settings = inputs.select("init.overrides", "init.embedding_rows", "init.pad_to_multiple")
     settings |= {"init.method": method, "tokenizer.mode": inputs.workflow.tokenizer.mode}
+    if method == "fitted":  # it changes old head rows unless told not to
+        settings["train.rows"] = "new" if inputs.workflow.train.rows == "new" else "auto"
     has_donor = entry.reads("donor") and inputs.has_donor
     read = inputs.fingerprint("model", "tokenizer.from" if has_donor else "tokenizer.from.tokenizer")
     parents = needs_tokenizer(target) | needs_of_entry(entry, text)

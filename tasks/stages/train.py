@@ -2,16 +2,21 @@
 
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.json_files import Json
 from tokengraft.tasks.inputs import Inputs
+from tokengraft.tasks.stages import start
 from tokengraft.tasks.stages.corpus import Text, weights_of
 from tokengraft.tasks.stages.tokenizer import TOKENIZER, needs_tokenizer
 from tokengraft.tasks.step import Job, Need, Step
 
+if TYPE_CHECKING:
+    from tokengraft.pipeline.train.course import Course
+
 MODEL = ("*.safetensors*", "config.json", "generation_config.json", *TOKENIZER)
-_VERSION = 2
+_VERSION = 3
 _FEWEST_TOKENS = 1 << 24
 # These change how training is carried out or watched, and not what it learns.
 _OPERATIONAL = (
@@ -21,6 +26,7 @@ _OPERATIONAL = (
     "train.processes",
     "train.strategy",
 )
+_SHAPE_WINDOWS = ("train.sequence_length", "train.repeated_spans", "train.random_splits", "corpus.retain_share", "seed")
 # Their content is among the inputs.
 _NAMES = ("train.teacher", "train.from")
 
@@ -39,17 +45,34 @@ def tokens_step(inputs: Inputs, text: Text, target: Step | None) -> Step:
     )
 
 
-def step(inputs: Inputs, initialized: Step, tokens: Step) -> Step:
-    return _training_step("train", "train", inputs, inputs.workflow, initialized, tokens)
+def step(inputs: Inputs, text: Text, target: Step, initialized: Step, tokens: Step) -> Step:
+    parents = {"init": Need(initialized, MODEL), "tokens": Need(tokens)} | text.needs_start
+    if text.start and inputs.workflow.train.reading_size:
+        parents["reading"] = Need(_reading_step(inputs, text, target, tokens))
+    return _training_step("train", "train", inputs, inputs.workflow, parents)
 
 
-def probe_step(name: str, inputs: Inputs, candidate: Step, tokens: Step) -> Step:
+def _reading_step(inputs: Inputs, text: Text, target: Step, tokens: Step) -> Step:
+    """It does not depend on the initializer, so every method shares it."""
+    settings = inputs.select(*_SHAPE_WINDOWS, "tokenizer.mode", "precision")
+    return Step(
+        "reading",
+        "train",
+        _read,
+        settings=settings | {"train.read_tokens": inputs.workflow.train.reading_size},
+        inputs=inputs.fingerprint("model", "train.from"),
+        parents={"tokens": Need(tokens)} | needs_tokenizer(target) | text.needs_start,
+    )
+
+
+def probe_step(name: str, inputs: Inputs, text: Text, candidate: Step, tokens: Step) -> Step:
     """A short training at the default settings, so that the ranking outlives changes to `train`."""
     workflow = inputs.workflow
     settings = type(workflow.train)(
         tokens=workflow.init.probe_tokens, gradient_checkpointing=workflow.train.gradient_checkpointing
     )
-    return _training_step(name, "init", inputs, workflow.model_copy(update={"train": settings}), candidate, tokens)
+    parents = {"init": Need(candidate, MODEL), "tokens": Need(tokens)} | text.needs_start
+    return _training_step(name, "init", inputs, workflow.model_copy(update={"train": settings}), parents)
 
 
 def control_step(inputs: Inputs, text: Text) -> Step:
@@ -57,12 +80,13 @@ def control_step(inputs: Inputs, text: Text) -> Step:
     workflow = inputs.workflow
     unsuited = {"origin": None, "teacher": None, "self_distillation": 0.0, "rows": "all", "tracker": None}
     control = workflow.model_copy(update={"train": workflow.train.model_copy(update=unsuited)})
-    return _training_step("train:control", "eval", inputs, control, None, tokens_step(inputs, text, None))
+    parents = {"tokens": Need(tokens_step(inputs, text, None))} | text.needs_start
+    return _training_step("train:control", "eval", inputs, control, parents)
 
 
-def _training_step(name: str, stage: str, inputs: Inputs, workflow: Workflow, start: Step | None, tokens: Step) -> Step:
+def _training_step(name: str, stage: str, inputs: Inputs, workflow: Workflow, parents: dict[str, Need]) -> Step:
     settings = workflow.select("train", "corpus.retain_share", "tokenizer.mode", "seed")
-    if start is None:
+    if "init" not in parents:
         del settings["tokenizer.mode"]
     named = [key for key in _NAMES if settings[key]]
     return Step(
@@ -70,10 +94,10 @@ def _training_step(name: str, stage: str, inputs: Inputs, workflow: Workflow, st
         stage,
         partial(_train, workflow, not name.startswith("probe")),
         _VERSION,
-        {key: value for key, value in settings.items() if key not in _OPERATIONAL + _NAMES}
+        {key: value for key, value in settings.items() if key not in (*_OPERATIONAL, *_NAMES, "train.read_tokens")}
         | inputs.select("precision"),
         inputs.fingerprint("model", *named),
-        {"tokens": Need(tokens)} | ({"init": Need(start, MODEL)} if start else {}),
+        parents,
     )
 
 
@@ -85,25 +109,36 @@ def _tokenize(most: int, job: Job) -> Json:
     return write_token_files(tokenizer, corpus, retain, job.workflow.corpus, most, job.out)
 
 
+def _read(job: Job) -> Json:
+    from tokengraft.pipeline.train.source_reading import read_as_teacher
+
+    return read_as_teacher(_course(job.workflow, False, job))
+
+
 def _train(workflow: Workflow, keep_model: bool, job: Job) -> Json:
-    from tokengraft.pipeline.train.course import Course
     from tokengraft.pipeline.train.launch import run_course
+
+    return run_course(_course(workflow, keep_model, job))
+
+
+def _course(workflow: Workflow, keep_model: bool, job: Job) -> "Course":
+    from tokengraft.pipeline.train.course import Course
 
     def folder(key: str, named: str | None) -> Path | None:
         return job.inputs.folder(key, "weights") if named else None
 
     source = job.inputs.folder("model", "weights")
-    return run_course(
-        Course(
-            workflow=workflow.model_copy(update={"precision": job.inputs.precision}),
-            start=job.parents.get("init", source),
-            source=source,
-            tokens=job.parents["tokens"],
-            earlier=folder("train.from", workflow.train.origin),
-            teacher=folder("train.teacher", workflow.train.teacher),
-            out=job.out,
-            checkpoints=job.checkpoints,
-            tracker_folder=job.run_folder / "logs",
-            keep_model=keep_model,
-        )
+    return Course(
+        workflow=workflow.model_copy(update={"precision": job.inputs.precision}),
+        start=job.parents.get("init") or job.parents.get("tokenizer") or source,
+        source=source,
+        tokens=job.parents["tokens"],
+        earlier=folder("train.from", workflow.train.origin),
+        teacher=folder("train.teacher", workflow.train.teacher),
+        reading=job.parents.get("reading"),
+        start_text=start.text_of(job),
+        out=job.out,
+        checkpoints=job.checkpoints,
+        tracker_folder=job.run_folder / "logs",
+        keep_model=keep_model,
     )

@@ -18,7 +18,7 @@ from tokengraft.pipeline.statistics.pairs import Bigrams, times
 from tokengraft.pipeline.statistics.states import covariance_power
 
 
-def bigram_signals(evidence: Evidence, states: States) -> dict[str, Signal]:
+def bigram_signals(evidence: Evidence, states: States, ids: np.ndarray) -> dict[str, Signal]:
     size, count = len(evidence.counts), len(states.labels)
     solved = states.centred @ covariance_power(states.centred, -1) / count
     seen, places = np.unique(states.previous.cpu().numpy(), return_inverse=True)
@@ -28,13 +28,13 @@ def bigram_signals(evidence: Evidence, states: States) -> dict[str, Signal]:
     pairs = table.seen[seen].tocoo()
 
     def columns(values: np.ndarray) -> sp.csr_array:
-        return sp.csr_array((values, (pairs.col, pairs.row)), (size, len(seen)))
+        return sp.csr_array((values, (pairs.col, pairs.row)), (size, len(seen)))[ids]
 
     lifts = columns(np.log1p(pairs.data / (table.unseen[seen][pairs.row] * table.base[pairs.col])))
     chances = columns(pairs.data)
     # Scaled to sum to one, a column picks out the mean state from which its token is predicted.
     means = chances * (1 / (chances @ shares + 2 / count))[:, None]
-    covariance, rates = torch.cov(states.centred.T, correction=0), solved.new_tensor(evidence.rates)
+    covariance, rates = torch.cov(states.centred.T, correction=0), solved.new_tensor(evidence.rates[ids] / evidence.rates[ids].sum())
 
     def rows(matrix: sp.sparray) -> Tensor:
         """Scaled so that a typical token's logit varies by one."""

@@ -14,10 +14,10 @@ def calibrated_levels(
 ) -> Tensor:
     """By iterative scaling, from `level`. Only the `free` tokens move."""
     count = max(_FEWEST_STATES, _MOST_LOGITS // len(head))
-    chances = (states.centred[:count] @ head.T).addr_(states.along[:count], level)
+    chances = states.logits(head, level, slice(count))
     chances = chances.sub_(chances.amax(1, keepdim=True)).clamp_(min=-60).exp_()
-    factors = torch.ones_like(level)
+    factors = torch.ones_like(chances[0])
     for _ in range(steps):
         predicted = (chances @ factors).reciprocal() @ chances / len(chances)
-        factors = torch.where(free, (rates / predicted).clamp(1e-12, 1e12), 1.0)
-    return level + factors.log()
+        factors[: len(head)] = torch.where(free, (rates / predicted[: len(head)]).clamp(1e-12, 1e12), 1.0)
+    return level + factors[: len(head)].log()

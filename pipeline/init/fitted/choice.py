@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tokengraft.pipeline.init.fitted.probe import LOGITS_PER_BLOCK, States
+from tokengraft.pipeline.init.fitted.probe import States
 
 _RIVALS = 23
 _FLATTENING = 0.8
@@ -24,6 +24,8 @@ _PRIOR_STRENGTH = 3.0
 class Choices:
     tokens: Tensor
     """States × (the true token, then its rivals)."""
+    is_row: Tensor
+    """False where the remainder was drawn instead of a token. Its logit is then in the offset."""
     offsets: Tensor
 
     def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
@@ -32,17 +34,17 @@ class Choices:
 
 
 def draw_choices(states: States, head: Tensor, level: Tensor, generator: torch.Generator) -> Choices:
-    size, tokens, offsets = max(1, LOGITS_PER_BLOCK // len(head)), [], []
-    for centred, along, labels in zip(
-        *(part.split(size) for part in (states.centred, states.along, states.labels)), strict=True
-    ):
-        logits = (centred @ head.T).addr_(along, level).mul_(_FLATTENING)
-        chances = logits.softmax(-1).add_(_UNIFORM_SHARE / len(head))
+    drawn, offsets = [], []
+    for some in states.blocks(len(head)):
+        chances = states.logits(head, level, some).mul_(_FLATTENING).softmax(-1).add_(_UNIFORM_SHARE / len(head))
         cumulative = chances.cumsum(-1)
-        draws = torch.rand(len(labels), _RIVALS, generator=generator).to(head.device) * cumulative[:, -1:]
-        tokens.append(torch.cat([labels[:, None], torch.searchsorted(cumulative, draws).clamp_(max=len(head) - 1)], 1))
-        offsets.append(-chances.gather(1, tokens[-1]).log())
-    return Choices(torch.cat(tokens), torch.cat(offsets))
+        draws = torch.rand(len(chances), _RIVALS, generator=generator).to(head.device) * cumulative[:, -1:]
+        rivals = torch.searchsorted(cumulative, draws).clamp_(max=chances.shape[1] - 1)
+        drawn.append(torch.cat([states.labels[some, None], rivals], 1))
+        offsets.append(-chances.gather(1, drawn[-1]).log())
+    tokens = torch.cat(drawn)
+    is_row = tokens < len(head)
+    return Choices(tokens * is_row, is_row, torch.cat(offsets) + ~is_row * states.remainder.sum(1, keepdim=True))
 
 
 def fit_weights(terms: Tensor, offsets: Tensor, prior: Tensor) -> Tensor:

@@ -23,6 +23,8 @@ _REPEAT_EVERY = 2
 class Evidence:
     counts: np.ndarray
     """Of each target token."""
+    retained_counts: np.ndarray
+    """The part of `counts` that is retained text."""
     rates: np.ndarray
     """Each target token's smoothed frequency in the mixture of corpus and retained text."""
     retained: np.ndarray
@@ -36,6 +38,8 @@ class Evidence:
     """In the text that `starts` was counted on."""
     windows: np.ndarray
     """Of text that none of the above has seen."""
+    is_retained: np.ndarray
+    """For each window."""
 
 
 def gather_evidence(graft: Graft, windows: int, length: int) -> Evidence:
@@ -56,16 +60,19 @@ def gather_evidence(graft: Graft, windows: int, length: int) -> Evidence:
         _cut(_as_read(graft, part), n, length)
         for part, n in ((held, windows - retained_windows), (retain_held, retained_windows))
     ]
-    probe = rng.permutation(np.concatenate(cut))
+    order = rng.permutation(len(cut[0]) + len(cut[1]))
+    probe = np.concatenate(cut)[order]
     probe[::_REPEAT_EVERY] = [with_repeated_span(window, rng) for window in probe[::_REPEAT_EVERY]]
     return Evidence(
         counts[0] + counts[1],
+        counts[1],
         mixed / mixed.sum(),
         rates[1] / mixed,
         count_following(streams, size),
         *context_vectors(streams, size),
         *_count_starts(graft, [(counted, documents[0]), (retain, documents[1])]),
         probe,
+        order >= len(cut[0]),
     )
 
 

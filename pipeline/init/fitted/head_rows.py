@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import scipy.sparse as sp
@@ -14,9 +15,10 @@ from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.init.fitted.bigram_signals import bigram_signals
 from tokengraft.pipeline.init.fitted.calibration import calibrated_levels
 from tokengraft.pipeline.init.fitted.choice import draw_choices, fit_weights
-from tokengraft.pipeline.init.fitted.probe import LOGITS_PER_BLOCK, States
+from tokengraft.pipeline.init.fitted.probe import States
 from tokengraft.pipeline.init.fitted.signals import Side, Signal, swing_limit
 from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.model.products import linear
 from tokengraft.pipeline.progress import track
 
 _GROUPS = ("shared", "new", "shared, per log frequency", "new, per log frequency", "retained")
@@ -46,39 +48,62 @@ _HIGHEST_HARMLESS_LEVEL = 48
 @dataclass(frozen=True)
 class Head:
     rows: Tensor
+    """One for each of the side's `ids`."""
     bias: Tensor | None
     links: Links
     report: Json
     at_source_level: bool = True
 
 
+@dataclass(frozen=True)
+class Origin:
+    """The rows and levels to which weighted signals and hints are added."""
+
+    rows: Tensor
+    level: Tensor
+    own_level: Tensor
+    """The source's, for a token's own row or its first piece's."""
+
+
 class HeadFitter:
+    """Builds rows afresh, as offsets from a typical one."""
+
+    prior = _PRIOR
+
     def __init__(self, side: Side, free: np.ndarray) -> None:
-        """Tokens that are not `free` keep their source rows exactly."""
-        graft, evidence = side.graft, side.evidence
-        self.side, self.free = side, torch.from_numpy(free).to(side.device)
+        """Of the side's tokens, those that are not `free` keep their source rows exactly."""
+        graft, evidence, ids = side.graft, side.evidence, side.ids
+        self.side, self.free = side, torch.from_numpy(free[ids]).to(side.device)
         first = side.pieces_weighted(first=1)
-        self.signals = (
-            {
-                "first piece": side.mixture(first),
-                "other pieces": side.mixture(side.pieces).minus(side.mixture(first)),
-                # A token that the source spelled as the start of a longer one must now stand for that one too.
-                "same start": side.mixture(Links.from_matrix(evidence.starts + first.matrix()), copy_shared=False),
-                "contexts": side.contexts(),
-            }
-            | side.donor()
-            | side.linked()
-        )
-        bias = graft.mix(first).rows.bias
-        self.own_bias = None if bias is None else bias.to(side.device)
-        self.rates = self._tensor(evidence.rates)
+        self.first = side.mixture(first)
+        assert self.first.links is not None
+        self.first_links, bias = self.first.links, graft.stored_rows.bias
+        self.own_bias = None if bias is None else side.mixed_bias(self.first_links)
+        self.rates = self._tensor(evidence.rates[ids])
         # Of the times that its first piece occurred, how often a token now takes its place.
         pieces_seen = first.normalized().matrix() @ evidence.source_counts
-        self.inherited = self._tensor(np.log((evidence.starts.sum(1) + 1) / (pieces_seen + 1)))
-        new, frequency = self._tensor(~graft.copied), self._tensor(np.log1p(evidence.counts))
-        frequency = (frequency - frequency @ self.rates) / 2
-        groups = [1 - new, new, (1 - new) * frequency, new * frequency, self._tensor(evidence.retained)]
+        self.inherited = self._tensor(np.log((evidence.starts.sum(1) + 1) / (pieces_seen + 1))[ids])
+        new, frequency = self._tensor(~graft.copied[ids]), self._tensor(np.log1p(evidence.counts[ids]))
+        frequency = (frequency - self._mean(frequency)) / 2
+        groups = [1 - new, new, (1 - new) * frequency, new * frequency, self._tensor(evidence.retained[ids])]
         self.groups = torch.stack(groups, 1) * self.free[:, None]
+
+    @cached_property
+    def signals(self) -> dict[str, Signal]:
+        """Those that need no states."""
+        side = self.side
+        starts = Links.from_matrix(side.evidence.starts + side.pieces_weighted(first=1).matrix())
+        signals = {
+            "first piece": self.first,
+            "other pieces": side.mixture(side.pieces).minus(self.first),
+            # A token that the source spelled as the start of a longer one must now stand for that one too.
+            "same start": side.mixture(starts, copy_shared=False),
+            "contexts": side.contexts(),
+        }
+        return signals | side.donor() | side.linked()
+
+    def _mean(self, values: Tensor) -> Tensor:
+        return values @ self.rates / self.rates.sum()
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=self.side.device)
@@ -98,7 +123,7 @@ class HeadFitter:
 
     def _tempered(self, signals: dict[str, Signal], states: States) -> dict[str, Signal]:
         """A token's own row may be an outlier for good reason. One that it only borrows from is left out."""
-        ceiling = swing_limit((self.signals["first piece"]() @ states.sketch).norm(dim=1))
+        ceiling = swing_limit((self.first() @ states.sketch).norm(dim=1))
         return {
             name: signal.without_outliers(states.sketch, ceiling if name in ("other pieces", "input row") else math.inf)
             for name, signal in signals.items()
@@ -106,46 +131,64 @@ class HeadFitter:
 
     def _prior(self, names: list[str]) -> Tensor:
         weights = self.rates.new_zeros(len(_GROUPS), len(names))
-        weights[:2] = self.rates.new_tensor([_PRIOR.get(name, (0.0, 0.0)) for name in names]).T
+        weights[:2] = self.rates.new_tensor([self.prior.get(name, (0.0, 0.0)) for name in names]).T
         return weights
+
+    def plain(self) -> Head:
+        """The mean of each token's pieces."""
+        side, pieces = self.side, self.side.mixture(self.side.pieces)
+        assert pieces.links is not None
+        rows = torch.where(self.free[:, None], side.centre + pieces(), side.own)
+        bias = None if self.own_bias is None else side.mixed_bias(pieces.links)
+        return Head(rows, bias, side.links_of(pieces.links.matrix()), {})
 
     def fit(self, states: States, table: Tensor) -> Head:
         """`table` is the input rows that gave the states."""
+        return self.fit_signals(states, self._signals_on(states, table))
+
+    def _signals_on(self, states: States, table: Tensor) -> dict[str, Signal]:
         signals = self.signals | {"input row": self.side.carried_over(table)}
         if len(states.labels) > _STATES_PER_DIMENSION_FOR_BIGRAMS * states.hidden.shape[1]:
-            signals |= bigram_signals(self.side.evidence, states)
-        return self.fit_signals(states, signals)
+            signals |= bigram_signals(self.side.evidence, states, self.side.ids)
+        return self._tempered(signals, states)
+
+    def _own_level(self, states: States) -> Tensor:
+        return self.side.own @ states.mean + (0 if self.own_bias is None else self.own_bias * states.rule.scale)
+
+    def _origin(self, states: States) -> Origin:
+        own_level = self._own_level(states)
+        # Only differences between logits count, so free tokens are measured from those that are not.
+        typical = float(own_level.logsumexp(0)) if not self.free.all() else 0.0
+        rows = torch.where(self.free[:, None], self.side.centre, self.side.own)
+        return Origin(rows, torch.where(self.free, typical, own_level), own_level)
+
+    def _first_level(self, states: States, head: Tensor, origin: Origin) -> Tensor:
+        return calibrated_levels(states, head, origin.level + self.free * self.rates.log(), self.rates, self.free)
 
     def fit_signals(self, states: States, signals: dict[str, Signal], fixed: Tensor | None = None) -> Head:
         """With `fixed` rows and no signals, only the levels are fitted."""
-        own, generator = self.side.own, torch.Generator().manual_seed(self.side.graft.workflow.seed)
-        signals = self._tempered(signals, states)
-        own_level = own @ states.mean + (0 if self.own_bias is None else self.own_bias * states.rule.scale)
-        # Only differences between logits count, so free tokens are measured from those that are not.
-        typical = float(own_level.logsumexp(0)) if not self.free.all() else 0.0
-        base = torch.where(self.free[:, None], self.side.centre, own) if fixed is None else fixed
-        base_level = torch.where(self.free, typical, own_level)
+        generator, origin = torch.Generator().manual_seed(self.side.graft.workflow.seed), self._origin(states)
+        base = origin.rows if fixed is None else fixed
         names = [*signals, "calibrated", "frequency", "first piece's level", "inherited share", "variance", "constant"]
         weights = self._prior(names)
         head = _blend(base, signals, self.groups @ weights)
-        level = torch.where(self.free, typical + self.rates.log(), own_level)
-        whole_steps = 0
+        level, whole_steps = self._first_level(states, head, origin), 0
         covariance = torch.cov(states.centred.T, correction=0)
         for number in track(range(_MOST_ROUNDS), "fitting the head"):
             calibrated = calibrated_levels(states, head, level, self.rates, self.free)
-            level = level if number else calibrated
             choices = draw_choices(states, head, level, generator)
-            offsets = head - self.side.centre
-            hints = [self.rates.log(), own_level, self.inherited, ((offsets @ covariance) * offsets).sum(1) / 2]
-            hints = [self._tamed(hint) for hint in hints]
-            levels = torch.stack([calibrated - typical, *hints, torch.ones_like(level)], 1)
+            offsets = head - origin.rows
+            variance = (linear(offsets, covariance) * offsets).sum(1) / 2
+            hints = [self._tamed(hint) for hint in (self.rates.log(), origin.own_level, self.inherited, variance)]
+            levels = torch.stack([calibrated - origin.level, *hints, torch.ones_like(level)], 1)
             terms = [choices.logits(states.centred, signal())[..., None] for signal in signals.values()]
             terms.append(levels[choices.tokens] * states.along[:, None, None])
-            grouped = (self.groups[choices.tokens][..., None] * torch.cat(terms, 2)[:, :, None]).flatten(2)
-            known = choices.logits(states.centred, base) + base_level[choices.tokens] * states.along[:, None]
-            fitted = fit_weights(grouped, choices.offsets + known, weights.flatten()).view_as(weights)
+            groups = self.groups[choices.tokens] * choices.is_row[..., None]
+            grouped = (groups[..., None] * torch.cat(terms, 2)[:, :, None]).flatten(2)
+            known = choices.logits(states.centred, base) + origin.level[choices.tokens] * states.along[:, None]
+            fitted = fit_weights(grouped, choices.offsets + known * choices.is_row, weights.flatten()).view_as(weights)
             by_token = self.groups @ fitted
-            proposal = _blend(base, signals, by_token), base_level + (by_token[:, len(signals) :] * levels).sum(1)
+            proposal = _blend(base, signals, by_token), origin.level + (by_token[:, len(signals) :] * levels).sum(1)
             step = _safe_step(states, (head, level), proposal)
             head, level, weights = (
                 head.lerp(proposal[0], step),
@@ -155,15 +198,20 @@ class HeadFitter:
             whole_steps += step == 1
             if whole_steps == _ROUNDS or (number and not step):
                 break
+        level, at_source_level = self._settled(states, head, level)
+        return replace(self._finish(states, head, level, signals, weights, names), at_source_level=at_source_level)
+
+    def _settled(self, states: States, head: Tensor, level: Tensor) -> tuple[Tensor, bool]:
+        """The levels to store, and whether they are at the source's."""
         ceiling = calibrated_levels(states, head, level, _LARGEST_EXCESS * self.rates, self.free, steps=1)
         level = torch.minimum(level, ceiling)
-        graft, kept, at_source_level = self.side.graft, ~self.free.cpu().numpy(), True
-        if graft.target.special[kept].all():
-            shortfall = self._shortfall(states, head, level)
-            is_harmless = not states.rule.cap and abs(shortfall) < _HIGHEST_HARMLESS_LEVEL
-            at_source_level = bool(is_harmless or kept.any() or graft.workflow.init.overrides)
-            level = level + self.free * shortfall * at_source_level
-        return replace(self._finish(states, head, level, signals, weights, names), at_source_level=at_source_level)
+        graft, kept = self.side.graft, ~self.free.cpu().numpy()
+        if not graft.target.special[kept].all():
+            return level, True
+        shortfall = self._shortfall(states, head, level)
+        is_harmless = not states.rule.cap and abs(shortfall) < _HIGHEST_HARMLESS_LEVEL
+        at_source_level = bool(is_harmless or kept.any() or graft.workflow.init.overrides)
+        return level + self.free * shortfall * at_source_level, at_source_level
 
     def _shortfall(self, states: States, head: Tensor, level: Tensor) -> float:
         """How far the fitted logits lie below the source's.
@@ -173,13 +221,17 @@ class HeadFitter:
         hidden, source = states.hidden[:_ANCHORING_STATES], self.side.graft.stored_rows
         theirs = hidden.cpu() @ source.head.float().T
         theirs += 0 if source.bias is None else source.bias.float() * states.rule.scale
-        ours = (states.centred[:_ANCHORING_STATES] @ head.T).addr_(states.along[:_ANCHORING_STATES], level)
+        ours = states.logits(head, level, slice(_ANCHORING_STATES))
         return float((theirs.logsumexp(1) - ours[:, self.free].logsumexp(1).cpu()).median())
 
     def _tamed(self, hint: Tensor) -> Tensor:
         """Centred, and without the outliers that a weight fitted on ordinary tokens would make huge."""
         hint = (hint - hint.median()).clamp(-_WIDEST_HINT, _WIDEST_HINT)
-        return hint - hint @ self.rates
+        return hint - self._mean(hint)
+
+    def _keeps_own(self) -> np.ndarray:
+        """Which rows have the token's own, or its first piece's, as their origin."""
+        return ~self.free.cpu().numpy()
 
     def _finish(
         self, states: States, head: Tensor, level: Tensor, signals: dict[str, Signal], weights: Tensor, names: list[str]
@@ -189,9 +241,7 @@ class HeadFitter:
         if bias is not None and self.own_bias is not None:
             bias = torch.where(self.free, bias, self.own_bias)
         by_token = (self.groups @ weights).cpu().numpy()
-        first = self.signals["first piece"].links
-        assert first is not None
-        mixed = sp.diags_array((~self.free).cpu().numpy().astype(np.float32)) @ first.matrix()
+        mixed = sp.diags_array(self._keeps_own().astype(np.float32)) @ self.first_links.matrix()
         for i, signal in enumerate(signals.values()):
             if signal.links is not None:
                 mixed += sp.diags_array(by_token[:, i]) @ signal.links.matrix()
@@ -200,18 +250,17 @@ class HeadFitter:
             for group, row, used in zip(_GROUPS, weights.tolist(), self.groups.any(0), strict=True)
             if used
         }
-        return Head(rows, bias, Links.from_matrix(mixed), report)
+        return Head(rows, bias, self.side.links_of(mixed), report)
 
 
 def _safe_step(states: States, start: tuple[Tensor, Tensor], end: tuple[Tensor, Tensor]) -> float:
     """How far toward a fit the full softmax improves. Sampled rivals can miss a token that the fit has blown up."""
-    some = slice(None, None, max(1, len(states.labels) // _CHECKED_STATES))
-    size = max(1, LOGITS_PER_BLOCK // len(start[0]))
-    blocks = list(zip(*(part[some].split(size) for part in (states.centred, states.along, states.labels)), strict=True))
+    blocks = states.blocks(len(start[0]), stride=max(1, len(states.labels) // _CHECKED_STATES))
 
     def loss(step: float) -> float:
         head, level = (a.lerp(b, step) for a, b in zip(start, end, strict=True))
-        return sum(float(cross_entropy((h @ head.T).addr_(along, level), y, reduction="sum")) for h, along, y in blocks)
+        nats = [cross_entropy(states.logits(head, level, some), states.labels[some], reduction="sum") for some in blocks]
+        return float(sum(nats))
 
     before, whole = loss(0), loss(1)
     if whole < before and whole < _WORTH_A_SHORTER_STEP * loss(_STEPS[0]):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
+import scipy.sparse as sp
 from torch import Tensor
 
 from tokengraft.pipeline.align.links import Links
@@ -27,6 +27,7 @@ _ENOUGH_NEW_TOKENS = 16
 @dataclass(frozen=True)
 class Table:
     rows: Tensor
+    """One for each of the side's `ids`."""
     states: States
     """On all the held-out windows."""
     links: Links
@@ -34,30 +35,30 @@ class Table:
 
 
 def fit_table(side: Side, probe: Probe, fitter: HeadFitter) -> Table:
-    """Shared tokens keep their rows."""
+    """The side's tokens are the new ones. Shared tokens keep their rows."""
     signals = {
         "pieces": side.mixture(side.pieces_weighted(first=0.25, last=0.4, each=0.35)),
         "contexts": side.contexts(),
     }
     others = side.donor() | side.linked()
     signals |= others
-    copied, windows = torch.from_numpy(side.graft.copied).to(side.device), side.evidence.windows
-    # The race is run on the first windows, so those should be the ones that tell blends apart.
-    windows = windows[np.argsort(-_distinct_new_tokens(windows, side.graft.copied), kind="stable")]
     blends = [{name: 1.0} for name in signals] + _BLENDS
     blends += [{"pieces": pieces, "contexts": 0.3, name: 1.1 - pieces} for name in others for pieces in (0.3, 0.6)]
+    evidence = side.evidence
+    # The race is run on the first windows, so those should be the ones that tell blends apart.
+    windows = np.argsort(-_distinct_new_tokens(evidence.windows, side.graft.copied), kind="stable")
 
     def rows(blend: Blend) -> Tensor:
-        blended = side.centre + sum(weight * signals[name]() for name, weight in blend.items())
-        return torch.where(copied[:, None], side.own, blended)
+        return side.centre + sum(weight * signals[name]() for name, weight in blend.items())
 
-    racing = list(range(1 if copied.all() else len(blends)))
+    racing = list(range(len(blends) if len(side.ids) else 1))
     states: dict[int, States] = {}
     read, losses, judge = 0, {}, None
 
     def read_on(i: int, end: int, activity: str) -> None:
+        probe.set_rows(side.ids, rows(blends[i]))
         if end > read:
-            more = probe.states(rows(blends[i]), windows[read:end], activity)
+            more = probe.states(evidence, windows[read:end], activity)
             states[i] = states[i] + more if i in states else more
 
     for share, kept in _HEATS:
@@ -70,13 +71,9 @@ def fit_table(side: Side, probe: Probe, fitter: HeadFitter) -> Table:
             racing, read = sorted(racing, key=losses.__getitem__)[:kept], end
     best = racing[0]
     read_on(best, len(windows), "reading held-out text")
-    shares = np.where(side.graft.copied, 0.0, 1.0)
-    mixed = [
-        (blends[best].get(name, 0.0) * shares + (name == "pieces") * (1 - shares), signal.links)
-        for name, signal in signals.items()
-    ]
-    matrix = sum(links.with_values(links.values * scale[links.targets]).matrix() for scale, links in mixed if links)
-    return Table(rows(blends[best]), states[best], Links.from_matrix(matrix), blends[best])
+    mixed = [(weight, signals[name].links) for name, weight in blends[best].items()]
+    matrix = sum((weight * links.matrix() for weight, links in mixed if links), sp.csr_array((len(side.ids), len(side.graft.source))))
+    return Table(rows(blends[best]), states[best], side.links_of(matrix), blends[best])
 
 
 def _distinct_new_tokens(windows: np.ndarray, copied: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """The model's hidden states on held-out windows, under any input rows. Forward passes only."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +10,9 @@ from torch import Tensor
 from tokengraft.pipeline.checkpoint.logits import LogitRule
 from tokengraft.pipeline.checkpoint.models import context_limit, final_hidden, is_masked
 from tokengraft.pipeline.checkpoint.positions import move_pad
+from tokengraft.pipeline.init.fitted.evidence import Evidence
 from tokengraft.pipeline.init.graft import Graft
+from tokengraft.pipeline.model.products import linear
 from tokengraft.pipeline.progress import track
 from tokengraft.pipeline.statistics.states import constant_direction
 from tokengraft.pipeline.train.examples import make_examples
@@ -20,6 +22,7 @@ _WINDOWS_PER_BATCH = 4
 _FEWEST_TOKENS = 6144
 _TOKENS_PER_DIMENSION = 8
 _SKETCH_SIZE = 16
+_STATES_PER_REMAINDER = 128
 LOGITS_PER_BLOCK = 1 << 22
 
 
@@ -28,14 +31,29 @@ class States:
     hidden: Tensor
     """Scaled as the model scales its logits."""
     labels: Tensor
+    """Places among the head rows that are fitted. One past the last stands for the remainder."""
     previous: Tensor
+    is_retained: Tensor
+    remainder: Tensor
+    """One column: all the tokens whose rows are not fitted, as a single logit. No column if there are none."""
+    within: Tensor
+    """The nats that it takes to find a label within the remainder, which no fitted row can change."""
     rule: LogitRule
     has_bias: bool
 
     def __add__(self, other: "States") -> "States":
-        pairs = ((self.hidden, other.hidden), (self.labels, other.labels), (self.previous, other.previous))
-        hidden, labels, previous = map(torch.cat, pairs)
-        return States(hidden, labels, previous, self.rule, self.has_bias)
+        names = ("hidden", "labels", "previous", "is_retained", "remainder", "within")
+        return replace(self, **{name: torch.cat([getattr(self, name), getattr(other, name)]) for name in names})
+
+    def logits(self, head: Tensor, level: Tensor, some: slice) -> Tensor:
+        return self._with_remainder(linear(self.centred[some], head).addr_(self.along[some], level), some)
+
+    def _with_remainder(self, logits: Tensor, some: slice) -> Tensor:
+        return torch.cat([logits, self.remainder[some]], 1) if self.remainder.numel() else logits
+
+    def blocks(self, rows: int, stride: int = 1) -> list[slice]:
+        size = max(1, LOGITS_PER_BLOCK // rows) * stride
+        return [slice(first, first + size, stride) for first in range(0, len(self.labels), size)]
 
     @cached_property
     def mean(self) -> Tensor:
@@ -66,34 +84,66 @@ class States:
         return (head, bias / self.rule.scale) if self.has_bias else (head.addr(bias, self.constant), None)
 
     def loss(self, head: Tensor, bias: Tensor | None) -> float:
-        """Nats per token, as the model itself would give them."""
-        size = max(1, LOGITS_PER_BLOCK // len(head))
-        blocks = zip((self.hidden / self.rule.scale).split(size), self.labels.split(size), strict=True)
-        nats = [torch.nn.functional.cross_entropy(self.rule(h, head, bias), y, reduction="sum") for h, y in blocks]
-        return float(sum(nats)) / len(self.labels)
+        """Nats per token, as the model itself would give them, but that a remainder cannot be capped."""
+        rule, nats = replace(self.rule, cap=None) if self.remainder.numel() else self.rule, float(self.within.sum())
+        for some in self.blocks(len(head)):
+            logits = self._with_remainder(rule.finish(linear(self.hidden[some] / rule.scale, head, bias)), some)
+            nats += float(torch.nn.functional.cross_entropy(logits, self.labels[some], reduction="sum"))
+        return nats / len(self.labels)
 
 
 class Probe:
-    def __init__(self, graft: Graft) -> None:
-        self.model, self.target, self.device = graft.load_model(), graft.target, graft.runtime.device
-        move_pad(self.model, graft.target.roles.get("pad"))
+    def __init__(self, graft: Graft, fitted: np.ndarray) -> None:
+        """`fitted` are the target ids whose head rows are in play. The others must be the source's."""
+        self.model, self.graft, self.device = graft.load_model(), graft, graft.runtime.device
         self.masked, self.rule = is_masked(self.model), LogitRule.of(self.model)
         self.has_bias = graft.stored_rows.bias is not None
         self.length = min(_LENGTH, context_limit(self.model) - 2)
         tokens = max(_FEWEST_TOKENS, _TOKENS_PER_DIMENSION * graft.stored_rows.head.shape[1])
         # A masked model predicts only at its masks, so it reads more text.
         self.windows = tokens * (3 if self.masked else 1) // self.length
+        places = np.full(len(graft.target), len(fitted))
+        places[fitted] = np.arange(len(fitted))
+        self.places = torch.from_numpy(places).to(self.device)
+        self.is_other = np.isin(np.arange(len(graft.stored_rows)), graft.shared[places == len(fitted)])
 
-    def states(self, table: Tensor, windows: np.ndarray, activity: str) -> States:
+    @cached_property
+    def table(self) -> Tensor:
+        """The model's input rows, which from here on are the target's. Shared tokens start with their own."""
+        move_pad(self.model, self.graft.target.roles.get("pad"))
         embedding = self.model.get_input_embeddings()
-        embedding.weight = torch.nn.Parameter(table.to(embedding.weight), requires_grad=False)
-        embedding.padding_idx = None
-        hidden, labels, previous = [], [], []
-        for first in track(range(0, len(windows), _WINDOWS_PER_BATCH), activity):
-            examples = make_examples(windows[first : first + _WINDOWS_PER_BATCH], self.target, self.masked)
-            examples = examples.to(self.device)
-            hidden.append(final_hidden(self.model, input_ids=examples.inputs).to(self.device)[examples.scored])
-            labels.append(examples.labels)
-            previous.append(examples.previous)
-        scaled = torch.cat(hidden).float() * self.rule.scale
-        return States(scaled, torch.cat(labels), torch.cat(previous), self.rule, self.has_bias)
+        table = embedding.weight[self.graft.shared * self.graft.copied]
+        embedding.weight, embedding.padding_idx = torch.nn.Parameter(table, requires_grad=False), None
+        return table
+
+    def set_rows(self, ids: np.ndarray, rows: Tensor) -> None:
+        self.table[ids] = rows.to(self.table)
+
+    def states(self, evidence: Evidence, numbers: np.ndarray, activity: str) -> States:
+        """On these of the held-out windows."""
+        parts = []
+        for first in track(range(0, len(numbers), _WINDOWS_PER_BATCH), activity):
+            batch = numbers[first : first + _WINDOWS_PER_BATCH]
+            examples = make_examples(evidence.windows[batch], self.graft.target, self.masked).to(self.device)
+            is_retained = torch.from_numpy(evidence.is_retained[batch]).to(self.device)[examples.scored.nonzero()[:, 0]]
+            hidden = final_hidden(self.model, input_ids=examples.inputs).to(self.device)[examples.scored]
+            scaled, labels = hidden.float() * self.rule.scale, self.places[examples.labels]
+            parts.append((scaled, labels, examples.previous, is_retained, *self._remainder(hidden, examples.labels)))
+        scaled, labels, previous, is_retained, remainder, within = map(torch.cat, zip(*parts, strict=True))
+        return States(scaled, labels, previous, is_retained, remainder, within, self.rule, self.has_bias)
+
+    def _remainder(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """`States.remainder` and `States.within`."""
+        if not self.is_other.any():
+            return hidden[:, :0].float(), torch.zeros_like(labels, dtype=torch.float32)
+        head, shared = self.model.get_output_embeddings(), self.graft.shared[labels.cpu().numpy()]
+        left_out = torch.from_numpy(np.where(self.is_other, 0, -np.inf).astype(np.float32)).to(head.weight.device)
+        totals, own = [], []
+        for first in range(0, len(hidden), _STATES_PER_REMAINDER):
+            some = slice(first, first + _STATES_PER_REMAINDER)
+            logits = linear(hidden[some].to(head.weight), head.weight, head.bias).float()
+            logits = torch.add(left_out, logits, alpha=self.rule.scale, out=logits)
+            own.append(logits[np.arange(len(logits)), shared[some].clip(0, len(left_out) - 1)])
+            totals.append(logits.logsumexp(1))
+        total, is_within = torch.cat(totals).to(self.device), self.places[labels] == self.places.max()
+        return total[:, None], torch.where(is_within, total - torch.cat(own).to(self.device), 0)

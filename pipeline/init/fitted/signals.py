@@ -1,24 +1,29 @@
 """Estimates of every target token's row, each from one kind of evidence, as offsets from a typical row."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
+import scipy.sparse as sp
 import torch
 from torch import Tensor
 
 from tokengraft.pipeline.align.links import Links
+from tokengraft.pipeline.checkpoint.rows import weighted_rows
 from tokengraft.pipeline.init.fitted.donor import local_weights
 from tokengraft.pipeline.init.fitted.evidence import Evidence
-from tokengraft.pipeline.init.graft import Graft, weighted_rows
+from tokengraft.pipeline.init.graft import Graft
 
 _FEWEST_OCCURRENCES = 6
 _ENOUGH_OCCURRENCES = 200
-_MOST_ANCHORS = 50_000
+_MOST_ANCHORS = 20_000
 _OUTLIER = 3.0
-_KEPT_NUMBERS = 1 << 25
+_KEPT_NUMBERS = 1 << 24
 _LINKED = ("neighbours", "cooccurrence", "usage", "translations", "containers")
+
+RowsOf = Callable[[np.ndarray], Tensor]
+"""Rows for any target ids."""
 
 
 def swing_limit(swings: Tensor) -> float:
@@ -59,39 +64,63 @@ class Signal:
 
 
 class Side:
-    """The signals for the input rows, or for the head's."""
+    """The signals for the input rows, or for the head's. They have a row for each of `ids`, and cost no more."""
 
     def __init__(
-        self, graft: Graft, evidence: Evidence, name: Literal["input", "head"], nearby: dict[int, Links]
+        self,
+        graft: Graft,
+        evidence: Evidence,
+        name: Literal["input", "head"],
+        ids: np.ndarray,
+        nearby: dict[int, Links],
     ) -> None:
         """`nearby` lets the two sides share one search, where the donor is tied."""
-        self.nearby = nearby
-        self.graft, self.evidence, self.name, self.device = graft, evidence, name, graft.runtime.device
-        self.pieces = graft.links["pieces"]
+        self.graft, self.evidence, self.name, self.ids, self.nearby = graft, evidence, name, ids, nearby
+        self.device, self.pieces, self.stored = graft.runtime.device, graft.links["pieces"], getattr(graft.stored_rows, name)
         self.anchors = graft.anchors
         self.common = self.anchors & (evidence.counts >= _FEWEST_OCCURRENCES)
-        self.own = self._mixed(self.pieces_weighted(first=1))[0]
+        self.own = self._mixed(self._usable(self.pieces_weighted(first=1)))
         """A shared token's own row, and a new token's first piece's."""
-        typical = self.common if self.common.sum() > 1 else np.ones(len(graft.target), bool)
-        self.centre = self.own[typical].mean(0)
+        self.centre = (self.rows_of(np.flatnonzero(self.common)) if self.common.sum() > 1 else self.own).mean(0)
 
-    def pieces_weighted(self, first: float = 0, last: float = 0, each: float = 0) -> Links:
+    def rows_of(self, shared: np.ndarray) -> Tensor:
+        """The source's, for target tokens that it has too."""
+        return self.stored[self.graft.shared[shared]].to(self.device, torch.float32)
+
+    def pieces_weighted(self, first: float = 0, second: float = 0, last: float = 0, each: float = 0) -> Links:
         places, counts = self.pieces.positions, self.pieces.counts[self.pieces.targets]
+        weights = first * (places == 0) + second * (places == 1) + last * (places == counts - 1)
         # The trace gives a token its other pieces where the one asked for has no trained row.
-        return self.pieces.with_values(first * (places == 0) + last * (places == counts - 1) + (each + 1e-6) / counts)
+        return self.pieces.with_values(weights + (each + 1e-6) / counts)
 
     def mixture(self, links: Links, copy_shared: bool = True) -> Signal:
-        return Signal(lambda: self._mixed(links, copy_shared)[0] - self.centre, self._mixed(links, copy_shared)[1])
+        usable = self._usable(links, copy_shared)
+        return Signal(lambda: self._mixed(usable) - self.centre, usable)
 
-    def _mixed(self, links: Links, copy_shared: bool = True) -> tuple[Tensor, Links]:
-        mixed = self.graft.mix(links, copy_shared=copy_shared)
-        return getattr(mixed.rows, self.name).to(self.device), mixed.weights[self.name]
+    def _usable(self, links: Links, copy_shared: bool = True) -> Links:
+        return self.graft.usable(links, copy_shared=copy_shared).of_rows(self.ids)
+
+    def mixed_bias(self, links: Links) -> Tensor:
+        return self._mixed(links, "bias")
+
+    def _mixed(self, links: Links, name: str | None = None) -> Tensor:
+        rows = weighted_rows(links, getattr(self.graft.stored_rows, name or self.name))
+        if not links.counts.all():
+            rows[links.counts == 0] = getattr(self.graft.mean_rows(), name or self.name)[0]
+        return rows.to(self.device)
+
+    def links_of(self, mixed: sp.sparray) -> Links:
+        """For every target token: these weights for `ids`, and its own row for any other."""
+        own, found = self.graft.usable(self.graft.no_links()), Links.from_matrix(mixed)
+        placed = Links.from_entries(self.ids[found.targets], found.sources, found.values, own.shape)
+        return own.keep(~np.isin(own.targets, self.ids)).followed_by(placed)
 
     def contexts(self) -> Signal:
         """What shared tokens' rows would be, given what follows a token (input) or precedes it (head)."""
         vectors = self.evidence.follows if self.name == "input" else self.evidence.precedes
         trust = np.sqrt(self.evidence.counts.clip(max=_ENOUGH_OCCURRENCES)) * self.common
-        return self.regression(lambda: vectors.to(self.device), trust, ridge=1.0)
+        fit = self.regression(lambda ids: vectors[ids].to(self.device), trust, ridge=1.0)
+        return Signal(lambda: fit(self.ids))
 
     def donor(self) -> dict[str, Signal]:
         """The donor's rows through the linear map that best suits shared tokens, and that map's errors nearby."""
@@ -100,18 +129,20 @@ class Side:
         stored = getattr(self.graft.donor, self.name)
         scale = float(stored[:_MOST_ANCHORS].float().std(0).norm()) or 1.0
 
-        def rows() -> Tensor:
-            return stored.to(self.device, torch.float32) / scale
+        def rows(ids: np.ndarray | slice) -> Tensor:
+            return stored[ids].to(self.device, torch.float32) / scale
 
         mapped = self.regression(rows, self.anchors, ridge=1.0)
         if id(stored) not in self.nearby:
-            self.nearby[id(stored)] = local_weights(rows(), ~self.graft.copied, self.anchors)
-        weights = self.nearby[id(stored)]
+            self.nearby[id(stored)] = local_weights(rows(slice(None)), ~self.graft.copied, self.anchors)
+        weights = self.nearby[id(stored)].of_rows(self.ids)
+        near, places = np.unique(weights.sources, return_inverse=True)
+        weights = replace(weights, sources=places, source_size=len(near))
 
         def errors_nearby() -> Tensor:
-            return weighted_rows(weights, (self.own - self.centre - mapped()).cpu()).to(self.device)
+            return weighted_rows(weights, (self.rows_of(near) - self.centre - mapped(near)).cpu()).to(self.device)
 
-        return {"donor": Signal(lambda: mapped() + errors_nearby())}
+        return {"donor": Signal(lambda: mapped(self.ids) + errors_nearby())}
 
     def linked(self) -> dict[str, Signal]:
         """The signals that init.signals asks for. A token with no link falls back on its pieces."""
@@ -124,19 +155,22 @@ class Side:
 
     def carried_over(self, table: Tensor) -> Signal:
         """Input rows as head rows. A model copies a token by carrying its input row forward to meet its head row."""
-        scale = float(table.std(0).norm()) or 1.0
-        return self.regression(lambda: table / scale, self.anchors, ridge=0.1)
+        scale = float(table[self.ids].float().std(0).norm()) or 1.0
+        fit = self.regression(lambda ids: table[ids].to(self.device, torch.float32) / scale, self.anchors, ridge=0.1)
+        return Signal(lambda: fit(self.ids))
 
-    def regression(self, inputs: Callable[[], Tensor], trust: np.ndarray, ridge: float) -> Signal:
+    def regression(self, inputs: RowsOf, trust: np.ndarray, ridge: float) -> RowsOf:
         """A ridge regression of rows on `inputs`, over the tokens that have any `trust`. With none, it gives zeros."""
-        distances = (self.own - self.centre).norm(dim=1).cpu().numpy()
-        anchors = np.flatnonzero((trust > 0) & (distances <= _OUTLIER * np.median(distances)))[:_MOST_ANCHORS]
+        anchors = np.flatnonzero(trust > 0)
+        anchors = anchors[np.argsort(-self.evidence.counts[anchors], kind="stable")[:_MOST_ANCHORS]]
         if len(anchors) < 2:
-            return Signal(lambda: torch.zeros_like(self.own))
-        known, rows = inputs()[anchors], self.own[anchors]
+            return lambda ids: self.centre.new_zeros(len(ids), len(self.centre))
+        distances = (self.rows_of(anchors) - self.centre).norm(dim=1).cpu().numpy()
+        anchors = anchors[distances <= _OUTLIER * np.median(distances)]
+        known, rows = inputs(anchors), self.rows_of(anchors)
         mean = known.mean(0)
         weighted = ((known - mean) * known.new_tensor(trust[anchors] / trust[anchors].mean())[:, None]).T
         gram = (weighted @ (known - mean)).cpu() + ridge * torch.eye(len(mean))
         fit = torch.linalg.solve(gram, (weighted @ (rows - rows.mean(0))).cpu()).to(self.device)
         shift = rows.mean(0) - self.centre - mean @ fit
-        return Signal(lambda: torch.addmm(shift, inputs(), fit))
+        return lambda ids: torch.addmm(shift, inputs(ids), fit)

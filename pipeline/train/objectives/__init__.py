@@ -1,0 +1,1 @@
+"""What training can minimize beside the next-token loss."""
