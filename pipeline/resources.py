@@ -147,7 +147,11 @@ class _Sizes:
     def init(self, initialized: int) -> Need:
         disk = self.folder_bytes * initialized
         host = self.source * self.stored_width + self.target * 4
-        if self.workflow.init.method not in ("retok", "mean", "fitted"):  # the others work on an fp32 copy of the source's
+        if self.workflow.init.method not in (
+            "retok",
+            "mean",
+            "fitted",
+        ):  # the others work on an fp32 copy of the source's
             host += (self.source + self.target) * 4
         if not self.runs_model:
             return Need(host, 0, disk, "lower tokenizer.vocab_size, or set init.method to retok")

@@ -75,7 +75,9 @@ def _check_settings(inputs: Inputs) -> None:
     if not is_causal and (settings.teacher or settings.self_distillation):
         raise InputError("Distillation needs a causal model; remove train.teacher and train.self_distillation.")
     if not is_causal and workflow.tokenizer.max_loss is not None:
-        raise InputError("Only a causal model can price merges; remove tokenizer.max_loss, and set tokenizer.vocab_size.")
+        raise InputError(
+            "Only a causal model can price merges; remove tokenizer.max_loss, and set tokenizer.vocab_size."
+        )
     if not is_causal and workflow.eval.tasks:
         raise InputError("lm-eval's tasks need a causal language model, not a masked one; remove eval.tasks.")
     if settings.teacher and not inputs.pin("train.teacher").is_causal:

@@ -18,8 +18,7 @@ from tokengraft import tasks
 from tokengraft.pipeline import InputError
 from tokengraft.pipeline.train import loss
 from tokengraft.pipeline.train.examples import make_examples, with_repeated_span
-from tokengraft.pipeline.train.self_distillation import SourceTeacher
-from tokengraft.pipeline.train.teacher import Teacher
+from tokengraft.pipeline.train.objectives.teacher import Teacher
 from tokengraft.pipeline.train.token_files import TokenFiles
 from tokengraft.pipeline.train.windows import Windows
 from tokengraft.pipeline.vocab.chat import ChatEncoder
@@ -70,12 +69,14 @@ def test_the_saved_model_is_the_one_that_was_trained(workflow, outputs, body, un
 
 
 @pytest.mark.parametrize("architecture", ["llama", "phi"])
-def test_extend_leaves_old_rows_bit_identical(workflow, tmp_path, source_tokenizer, english, architecture):
+def test_training_only_new_rows_leaves_old_ones_bit_identical(
+    workflow, tmp_path, source_tokenizer, english, architecture
+):
     """Pitfall 25: rows meant to be frozen move, or new ones stay still."""
     source = tiny.pretrained(source_tokenizer, english, architecture, steps=30)
     workflow["model"] = str(tiny.save(tmp_path / "source", source_tokenizer, source))
     size = len(source_tokenizer)
-    run = trained(workflow, tmp_path / "o", tokenizer__mode="extend", tokenizer__vocab_size=size + 40)
+    run = trained(workflow, tmp_path / "o", rows="new", tokenizer__mode="extend", tokenizer__vocab_size=size + 40)
     start, end = (AutoModelForCausalLM.from_pretrained(run / stage) for stage in ("init", "train"))
     for (name, before), after in zip(start.named_parameters(), end.parameters(), strict=True):
         original = source.state_dict()[name]
@@ -217,16 +218,7 @@ def test_a_lesson_mixes_the_divergence_with_the_ordinary_loss(source_model, sour
     torch.testing.assert_close(mixed, 0.75 * nats.sum() + 0.25 * (theirs * (theirs.log() - ours)).sum())
 
 
-def test_self_distillation_pairs_places_that_end_on_one_byte(source_folder, target_tokenizer, workflow, outputs):
-    source, target = load_vocabulary(source_folder), as_vocabulary(target_tokenizer)
-    teacher = SourceTeacher(AutoModelForCausalLM.from_pretrained(source_folder), source, target)
-    ids = np.concatenate([[0], target.stream(["кіт sees 歯", "the city 歯"])[:-2]])
-    source_ids, ours, theirs = teacher._retokenized(ids)
-    assert len(ours) > 8
-    for i, j in zip(ours, theirs, strict=True):
-        assert b"".join(target.tokens[t] for t in ids[: i + 1]) == b"".join(
-            source.tokens[t] for t in source_ids[: j + 1]
-        )
+def test_self_distillation_changes_what_is_learned(workflow, outputs):
     without, with_it = (losses(trained(workflow, outputs, self_distillation=weight))["training"] for weight in (0, 5))
     assert without[0] == with_it[0] and without[1:] != with_it[1:]
 

@@ -35,7 +35,9 @@ def audit_model(
         report |= {"corpus": measure_fit(vocabulary, texts), "trials": trials}
     if price:
         if not (is_causal and "extend" in trials):
-            raise InputError("--price needs a causal model whose tokenizer can be extended, and a few pages of --corpus.")
+            raise InputError(
+                "--price needs a causal model whose tokenizer can be extended, and a few pages of --corpus."
+            )
         from tokengraft.pipeline.audit.price import price_extension
 
         report["prices"] = price_extension(folder, vocabulary, texts)

@@ -52,7 +52,9 @@ def _loss(own: Json, source: Json) -> float:
 
 def _warn_if_much_worse(metrics: Json, tokenizer: TokenizerSettings) -> None:
     """A masked model's score favours shorter tokens, so it says nothing of the kind."""
-    if (loss := _loss(metrics["trained"], metrics["source"])) > _ACCEPTABLE_LOSS and not metrics["source"].get("masked"):
+    if (loss := _loss(metrics["trained"], metrics["source"])) > _ACCEPTABLE_LOSS and not metrics["source"].get(
+        "masked"
+    ):
         mend = "set tokenizer.max_loss to add only" if tokenizer.mode == "extend" else "use `extend`, which adds only"
         log.warning(
             "The result predicts the test text %.0f%% worse than the source. "
@@ -68,7 +70,7 @@ def _check_budget(metrics: Json, max_loss: float) -> Json:
         losses = {"validation": _loss(result["validation"], source["validation"])} | losses
     if missed := [f"{loss:.1%} worse on {split} text" for split, loss in losses.items() if loss > max_loss]:
         log.warning(
-            "tokenizer.max_loss (%.1f%%) was missed: the result is %s. Raise train.tokens, or ask for a lower max_loss.",
+            "tokenizer.max_loss (%.1f%%) was missed: the result is %s. Raise train.tokens, or lower max_loss.",
             *(100 * max_loss, " and ".join(missed)),
         )
     return {"max_loss": max_loss, "kept": not missed} | {split: round(loss, 4) for split, loss in losses.items()}

@@ -93,7 +93,10 @@ def write_reading(
         "draws": (np.int32, _DRAWS),
         "weights": (np.float16, _DRAWS),
     }
-    arrays = {name: open_memmap(out / f"{name}.npy", "w+", kind, (*windows.shape, *rest)) for name, (kind, *rest) in layout.items()}
+    arrays = {
+        name: open_memmap(out / f"{name}.npy", "w+", kind, (*windows.shape, *rest))
+        for name, (kind, *rest) in layout.items()
+    }
     arrays["following"][:] = -1
     is_kept = torch.from_numpy(~changing[: len(head.weight)]).to(head.weight.device, torch.float32)
     drawn = np.zeros(len(changing), bool)

@@ -37,7 +37,8 @@ def choose_start(model: PreTrainedModel, source: Vocabulary, texts: Sequence[str
         start: sum(float(bits.sum()) for bits in surprisal(model, start, sequences)) / size
         for start in ({own} if is_added else {own, line_end})
     }
-    chosen = line_end if not is_added and scores[line_end] < _CLEARLY_BETTER * scores[own] else own
+    is_own_poor = not is_added and not _CLEARLY_BETTER * scores[own] <= scores[line_end]  # or not a number
+    chosen = line_end if is_own_poor else own
     guessing = math.log2(len(source)) * sum(map(len, sequences)) / size
     if scores[chosen] > _ABSURD * guessing:
         log.warning(

@@ -68,7 +68,9 @@ class _Learner:
     """A pair gains occurrences only when one of its tokens is made, so a queued score is an upper bound.
     Counts are therefore never updated: the best pair is recounted at its own places, and requeued if it has fallen."""
 
-    def __init__(self, table: PairTable, mixture: Mixture, tokens: list[bytes], rule: Rule, prices: Prices | None) -> None:
+    def __init__(
+        self, table: PairTable, mixture: Mixture, tokens: list[bytes], rule: Rule, prices: Prices | None
+    ) -> None:
         self.table, self.mixture, self.tokens, self.rule, self.prices = table, mixture, tokens, rule, prices
         self.floor = 1
         self.merges = Merges([table.tokens[-1]])

@@ -27,7 +27,9 @@ def grow_supertokens(
         word_level = len(base) + round(WORD_LEVEL_SHARE * (size - len(base)))
         # A new vocabulary's words are mostly the source's own, so there only merges across them have a price.
         extends = pricing and len(base) >= len(pricing.source)
-        words = grow_by_price(base, mixture, word_level, pricing.within(WORD_LEVEL_SHARE) if pricing and extends else None)
+        words = grow_by_price(
+            base, mixture, word_level, pricing.within(WORD_LEVEL_SHARE) if pricing and extends else None
+        )
         base, spent = words.target, words.loss
     else:
         rng = np.random.default_rng(seed)

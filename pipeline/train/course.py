@@ -42,7 +42,9 @@ class Course(BaseModel):
         from tokengraft.pipeline.align.signal import Pairing
         from tokengraft.pipeline.vocab.files import load_vocabulary
 
-        source, target = (load_vocabulary(folder).starting_with(self.start_text) for folder in (self.source, self.start))
+        source, target = (
+            load_vocabulary(folder).starting_with(self.start_text) for folder in (self.source, self.start)
+        )
         return Pairing(source, target, self.workflow)
 
     def windows(self, files: "TokenFiles", vocabulary: "Vocabulary", longest: int) -> "Windows":

@@ -51,7 +51,9 @@ class Describer:
         bent = functional.gelu(known @ mixing / 2) * 4 / _HIDDEN_UNITS**0.5
 
         def placed(part: Tensor) -> Tensor:
-            return part.new_zeros(len(ids), part.shape[1]).index_copy_(0, torch.from_numpy(np.flatnonzero(is_new)), part)
+            return part.new_zeros(len(ids), part.shape[1]).index_copy_(
+                0, torch.from_numpy(np.flatnonzero(is_new)), part
+            )
 
         return Features(ids, list(map(placed, rows)), [placed(follows), placed(bent)])
 
@@ -59,7 +61,9 @@ class Describer:
         # With the input row among them, the map can learn to meet whatever the model copies from its context.
         first, table = self._mixed(self.pieces.positions == 0, self.source.head, ids), start.input[ids].float()
         if not self.pairing.extends or self.pairing.shared.min() >= 0:
-            return Features(ids, [], [*map(_standardized, (first, table)), _CONTEXT_WEIGHT * _standardized(self.precedes[ids])])
+            return Features(
+                ids, [], [*map(_standardized, (first, table)), _CONTEXT_WEIGHT * _standardized(self.precedes[ids])]
+            )
         return self._within_families(ids, table)
 
     def _within_families(self, ids: np.ndarray, table: Tensor) -> Features:

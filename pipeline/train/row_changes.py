@@ -53,7 +53,9 @@ class Change(nn.Module):
         buffers = {
             "ids": ids,
             "slots": torch.full((size,), len(ids)).index_copy_(0, ids, torch.arange(len(ids))),
-            "features": torch.cat([part.to(dtype) for part in (*features.rows, *features.others, torch.zeros(len(ids), 1))], 1),
+            "features": torch.cat(
+                [part.to(dtype) for part in (*features.rows, *features.others, torch.zeros(len(ids), 1))], 1
+            ),
         }
         for name, values in buffers.items():
             self.register_buffer(name, values, persistent=False)
@@ -100,7 +102,10 @@ class RowChanges(nn.Module):
         self.input = Change(reading, len(start), start.input.shape[1], dtype)
         self.head = Change(writing, len(start), start.head.shape[1], dtype)
         self.level = nn.Parameter(torch.zeros(len(writing.ids)))
-        head, bias = start.head[writing.ids].float(), torch.zeros(len(start)) if start.bias is None else start.bias.float()
+        head, bias = (
+            start.head[writing.ids].float(),
+            torch.zeros(len(start)) if start.bias is None else start.bias.float(),
+        )
         frozen = slice(len(start) if len(writing.ids) < len(start) else 0)
         buffers = {
             # A shared token's input row is right already, and noise in it costs a model what it knows.
@@ -162,7 +167,9 @@ class RowChanges(nn.Module):
         whitened = linear(centred, self.whitener)
         logits = linear(whitened, weights) + self.head.mapped_logits(whitened)
         if self.tied:
-            logits = logits + self.input.mapped_logits(centred) + linear(centred, self.input.residual * self.input_shares)
+            logits = (
+                logits + self.input.mapped_logits(centred) + linear(centred, self.input.residual * self.input_shares)
+            )
         return logits.addr_(along, self.start_level + self.level)
 
     def logits(self, hidden: Tensor, weights: Tensor) -> Tensor:

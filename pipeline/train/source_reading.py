@@ -33,7 +33,9 @@ def read_as_teacher(course: Course) -> Json:
 
     pieces = compute_signal("pieces", pairing).links["pieces"]
     kept = pairing.shared[~new_or_piece(pairing, pieces)] if pairing.extends else []
-    new = pieces.keep(pieces.sources < len(model.get_input_embeddings().weight)).of_rows(np.flatnonzero(pairing.shared < 0))
+    new = pieces.keep(pieces.sources < len(model.get_input_embeddings().weight)).of_rows(
+        np.flatnonzero(pairing.shared < 0)
+    )
     return write_reading(
         model,
         retokenize,

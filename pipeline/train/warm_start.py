@@ -67,7 +67,9 @@ def _groups(student: Student, names: str | tuple[str, ...], factor: float) -> li
     return [group | {"eps": group["damping"] or 1e-8} for group in groups if group["name"].startswith(names)]
 
 
-def _minimize(loss: Callable[[np.ndarray], Tensor], batches: Sequence[np.ndarray], groups: list[Json], activity: str) -> None:
+def _minimize(
+    loss: Callable[[np.ndarray], Tensor], batches: Sequence[np.ndarray], groups: list[Json], activity: str
+) -> None:
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95), fused=True)
     parameters = [part for group in groups for part in group["params"]]
     for step in track(range(len(batches)), activity):

@@ -48,7 +48,10 @@ def _measure_surprisal(job: Job) -> Json:
     from tokengraft.pipeline.teacher.surprisal import measure_surprisal
 
     workflow, folder, texts = job.workflow, job.inputs.folder("model", "weights"), texts_of(job, _PRICED_FROM_MB)
-    model, tokens = load_model(folder, Runtime.choose(workflow.device, workflow.precision)), workflow.tokenizer.priced_tokens
+    model, tokens = (
+        load_model(folder, Runtime.choose(workflow.device, workflow.precision)),
+        workflow.tokenizer.priced_tokens,
+    )
     surprisal = measure_surprisal(model, vocabulary_of(job, folder), texts.train, texts.validation, tokens)
     surprisal.save(job.out)
     return {"passages": len(surprisal.choosing), "held_out_passages": len(surprisal.held_out)}

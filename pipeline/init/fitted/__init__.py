@@ -86,7 +86,11 @@ def _tied(table: Table, plain: Head, probe: Probe, fitter: HeadFitter) -> tuple[
         # The race was won under a head of its own, so its winner may make a poor head. The pieces' mean never does.
         for rows, links in ((plain.rows, plain.links), (raced, table.links)):
             probe.set_rows(ids, rows)
-            states = table.states if rows is raced else probe.states(evidence, np.arange(len(evidence.windows)), "tying rows")
+            states = (
+                table.states
+                if rows is raced
+                else probe.states(evidence, np.arange(len(evidence.windows)), "tying rows")
+            )
             levelled = fitter.fit_signals(states, {}, fixed=rows)
             change = levelled.rows - rows
             if fitter.free.all() and not states.remainder.numel():

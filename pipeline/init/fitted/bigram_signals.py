@@ -34,7 +34,10 @@ def bigram_signals(evidence: Evidence, states: States, ids: np.ndarray) -> dict[
     chances = columns(pairs.data)
     # Scaled to sum to one, a column picks out the mean state from which its token is predicted.
     means = chances * (1 / (chances @ shares + 2 / count))[:, None]
-    covariance, rates = torch.cov(states.centred.T, correction=0), solved.new_tensor(evidence.rates[ids] / evidence.rates[ids].sum())
+    covariance, rates = (
+        torch.cov(states.centred.T, correction=0),
+        solved.new_tensor(evidence.rates[ids] / evidence.rates[ids].sum()),
+    )
 
     def rows(matrix: sp.sparray) -> Tensor:
         """Scaled so that a typical token's logit varies by one."""

@@ -259,7 +259,9 @@ def _safe_step(states: States, start: tuple[Tensor, Tensor], end: tuple[Tensor, 
 
     def loss(step: float) -> float:
         head, level = (a.lerp(b, step) for a, b in zip(start, end, strict=True))
-        nats = [cross_entropy(states.logits(head, level, some), states.labels[some], reduction="sum") for some in blocks]
+        nats = [
+            cross_entropy(states.logits(head, level, some), states.labels[some], reduction="sum") for some in blocks
+        ]
         return float(sum(nats))
 
     before, whole = loss(0), loss(1)

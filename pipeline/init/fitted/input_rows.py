@@ -7,6 +7,7 @@ import scipy.sparse as sp
 from torch import Tensor
 
 from tokengraft.pipeline.align.links import Links
+from tokengraft.pipeline.init.fitted.assembled import assembled
 from tokengraft.pipeline.init.fitted.head_rows import HeadFitter
 from tokengraft.pipeline.init.fitted.probe import Probe, States
 from tokengraft.pipeline.init.fitted.signals import Side
@@ -18,6 +19,10 @@ _BLENDS: list[Blend] = [
     {"pieces": 0.9, "contexts": 0.6},
     {"pieces": 0.8, "contexts": 1.1},
     {"pieces": 0.4, "contexts": 0.9},
+]
+_ASSEMBLED_BLENDS: list[Blend] = [
+    {"pieces": 0.45, "assembled": 1.6, "contexts": 0.7},
+    {"pieces": 0.6, "assembled": 0.8, "contexts": 0.8},
 ]
 # Each heat reads this share of the held-out windows, and keeps this many blends.
 _HEATS = ((1 / 12, 2), (1 / 4, 1))
@@ -44,6 +49,9 @@ def fit_table(side: Side, probe: Probe, fitter: HeadFitter) -> Table:
     signals |= others
     blends = [{name: 1.0} for name in signals] + _BLENDS
     blends += [{"pieces": pieces, "contexts": 0.3, name: 1.1 - pieces} for name in others for pieces in (0.3, 0.6)]
+    if len(side.ids) and not probe.masked:
+        signals["assembled"] = assembled(side, probe.model)
+        blends += _ASSEMBLED_BLENDS
     evidence = side.evidence
     # The race is run on the first windows, so those should be the ones that tell blends apart.
     windows = np.argsort(-_distinct_new_tokens(evidence.windows, side.graft.copied), kind="stable")
@@ -72,7 +80,10 @@ def fit_table(side: Side, probe: Probe, fitter: HeadFitter) -> Table:
     best = racing[0]
     read_on(best, len(windows), "reading held-out text")
     mixed = [(weight, signals[name].links) for name, weight in blends[best].items()]
-    matrix = sum((weight * links.matrix() for weight, links in mixed if links), sp.csr_array((len(side.ids), len(side.graft.source))))
+    matrix = sum(
+        (weight * links.matrix() for weight, links in mixed if links),
+        sp.csr_array((len(side.ids), len(side.graft.source))),
+    )
     return Table(rows(blends[best]), states[best], side.links_of(matrix), blends[best])
 
 

@@ -76,7 +76,11 @@ class Side:
     ) -> None:
         """`nearby` lets the two sides share one search, where the donor is tied."""
         self.graft, self.evidence, self.name, self.ids, self.nearby = graft, evidence, name, ids, nearby
-        self.device, self.pieces, self.stored = graft.runtime.device, graft.links["pieces"], getattr(graft.stored_rows, name)
+        self.device, self.pieces, self.stored = (
+            graft.runtime.device,
+            graft.links["pieces"],
+            getattr(graft.stored_rows, name),
+        )
         self.anchors = graft.anchors
         self.common = self.anchors & (evidence.counts >= _FEWEST_OCCURRENCES)
         self.own = self._mixed(self._usable(self.pieces_weighted(first=1)))

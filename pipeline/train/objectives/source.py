@@ -32,7 +32,12 @@ class SourceLessons:
     def of(cls, reading: Reading) -> "SourceLessons":
         labels, following = reading.windows.ravel(), reading.following.ravel()
         is_taught = (following >= 0) & (reading.matrix[labels, following.clip(min=0)] > 0)
-        return cls(reading, sp.csc_array(reading.matrix), is_taught.reshape(reading.windows.shape), np.ones(len(reading.windows)))
+        return cls(
+            reading,
+            sp.csc_array(reading.matrix),
+            is_taught.reshape(reading.windows.shape),
+            np.ones(len(reading.windows)),
+        )
 
     def weighing(self, weight: float) -> "SourceLessons":
         """On retained text the source is right by definition."""
@@ -46,7 +51,7 @@ class SourceLessons:
 
     def lesson(self, windows: np.ndarray, places: np.ndarray) -> Lesson:
         """For one position at each of these. A window beyond the reading has only its text."""
-        reading, is_read = self.reading, windows < reading.training_windows
+        reading, is_read = self.reading, windows < self.reading.training_windows
         at = windows * is_read, places
         tokens = np.column_stack([reading.draws[at], reading.following[at].clip(min=0)])
         # The source's distribution takes the place of the one token that followed.

@@ -1,0 +1,127 @@
+"""Extending a model that knows the language: merges chosen by their price, and a head that splits first pieces."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from running import invoke, invoke_json, tiny_workflow, write_jsonl
+from transformers import AutoModelForCausalLM
+
+from tokengraft import tasks
+from tokengraft.pipeline import InputError
+from tokengraft.pipeline.vocab.files import load_vocabulary
+
+
+def sentences(count, seed=0):
+    """After "a", the next letter is a coin's toss. After "c", which is rarer, the sentence's start settles it."""
+    draw = random.Random(seed)
+
+    def sentence():
+        letter = draw.choice("xy")
+        return f"{letter} a{draw.choice('pq')} a{draw.choice('pq')} c{letter} de {draw.choice('fghi')}."
+
+    return [" ".join(sentence() for _ in range(12)) for _ in range(count)]
+
+
+@pytest.fixture(scope="module")
+def knowing(tmp_path_factory):
+    """A workflow whose model has a token for each letter, alone and after a space, and knows the text."""
+    folder, texts = tmp_path_factory.mktemp("knowing"), sentences(200)
+    tokenizer = tiny.byte_level([" a c d f g h i x y"] * 4, 266)
+    model = tiny.save(folder / "model", tokenizer, tiny.pretrained(tokenizer, texts, steps=400))
+    return tiny_workflow(model, write_jsonl(folder / "text.jsonl", texts)) | {"eval": {"passages": 8, "samples": 0}}
+
+
+def extended(workflow, outputs, name="e", until=None, **settings):
+    dotted = {"tokenizer.mode": "extend", "tokenizer.vocab_size": 280, "tokenizer.priced_tokens": 4096}
+    dotted |= {key.replace("__", "."): value for key, value in settings.items()}
+    return tasks.run(workflow, settings=dotted, name=name, outputs=outputs, until=until), outputs / "runs" / name
+
+
+@pytest.fixture(scope="module")
+def outputs(tmp_path_factory):
+    return tmp_path_factory.mktemp("extended")
+
+
+def test_a_budget_buys_obvious_merges_and_not_those_that_hide_a_choice(knowing, outputs):
+    result, run = extended(knowing, outputs, tokenizer__max_loss=0.05)
+    new = set(load_vocabulary(run / "tokenizer").tokens[266:])
+    assert b" de" in new and not new & {b" cx", b" cy"}
+    metrics = result["metrics"]
+    assert metrics["budget"]["kept"] and metrics["budget"]["validation"] <= 0.05
+    assert metrics["trained"]["bytes_per_token"] > 1.1 * metrics["source"]["bytes_per_token"]
+    invoke_json("report", "e", "--outputs", outputs)
+    assert "rise in bits per byte" in (run / "report.html").read_text()
+
+
+def test_a_size_with_no_budget_is_filled_and_its_price_is_stated(knowing, outputs):
+    run = extended(knowing, outputs, until="tokenizer", tokenizer__vocab_size=273)[1]
+    trade = json.loads((run / "tokenizer/trade.json").read_text())
+    assert trade["chosen"]["vocab_size"] == len(load_vocabulary(run / "tokenizer")) == 273
+    losses = [point["loss"] for point in trade["points"]]
+    assert losses == sorted(losses) and losses[0] < 0.02 < 0.1 < losses[-1]
+
+
+def test_a_missed_budget_is_said(knowing, outputs):
+    result, _ = extended(knowing, outputs, tokenizer__max_loss=0.05, init__method="mean", train__tokens=0)
+    assert not result["metrics"]["budget"]["kept"]
+    assert any("max_loss (5.0%) was missed" in note for note in result["stages"]["eval"]["notes"])
+
+
+def test_a_large_loss_is_said_with_what_would_help(knowing, outputs):
+    result, _ = extended(knowing, outputs, init__method="mean", train__tokens=0)
+    assert any("worse than the source" in note and "max_loss" in note for note in result["stages"]["eval"]["notes"])
+
+
+@pytest.mark.parametrize("settings", [{"tokenizer.mode": "replace"}, {"tokenizer.words": ["de"]}])
+def test_a_budget_with_nothing_to_choose_is_refused(knowing, outputs, settings):
+    budget = {"tokenizer.mode": "extend", "tokenizer.vocab_size": "auto", "tokenizer.max_loss": 0.1}
+    with pytest.raises(InputError, match="max_loss"):
+        tasks.run(knowing, settings=budget | settings, outputs=outputs, dry_run=True)
+
+
+def test_with_no_gradient_a_first_pieces_probability_is_shared_and_not_counted_twice(knowing, outputs):
+    run = extended(knowing, outputs, until="init")[1]
+    source, target = load_vocabulary(run / "tokenizer"), load_vocabulary(run / "init")
+    before, after = (AutoModelForCausalLM.from_pretrained(folder) for folder in (knowing["model"], run / "init"))
+    ids = torch.tensor([[source.start, *source.encode(["x"])[0]]])
+    family = [i for i, token in enumerate(target.tokens) if token.startswith(b" a")]
+    chances = after(ids).logits[0, -1].softmax(-1)
+    assert len(family) == 3 and chances[target.index[b" a"]] < 0.05
+    assert chances[family].sum().item() == pytest.approx(
+        before(ids).logits[0, -1].softmax(-1)[family[0]].item(), abs=0.1
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "pieces_change"), [({}, True), ({"train__rows": "new"}, False), ({"init__untie": False}, False)]
+)
+def test_old_input_rows_stay_and_only_the_pieces_head_rows_may_change(knowing, outputs, settings, pieces_change):
+    run = extended(knowing, outputs, until="train", **settings)[1]
+    source, start, end = map(AutoModelForCausalLM.from_pretrained, (knowing["model"], run / "init", run / "train"))
+    old, target = source.lm_head.weight, load_vocabulary(run / "tokenizer")
+    assert end.get_input_embeddings().weight[: len(old)].equal(old)
+    assert not end.get_input_embeddings().weight.equal(start.get_input_embeddings().weight)
+    pieces = np.concatenate([load_vocabulary(Path(knowing["model"])).split(token) for token in target.tokens[266:]])
+    changed = (end.lm_head.weight[: len(old)] != old).any(1).nonzero()[:, 0].tolist()
+    assert changed == (np.unique(pieces).tolist() if pieces_change else [])
+
+
+def test_the_reading_is_shared_by_methods_and_can_be_turned_off(knowing, tmp_path):
+    for method in ("fitted", "retok"):
+        extended(knowing, tmp_path, until="train", init__method=method)
+    run = extended(knowing, tmp_path, until="train", train__read_tokens=0)[1]
+    assert len(list(tmp_path.glob("store/reading-*"))) == 1
+    assert json.loads((run / "train/report.json").read_text())["source_weight"] is None
+
+
+def test_audit_draws_the_trade_before_any_run(knowing):
+    arguments = "audit", knowing["model"], "--corpus", knowing["corpus"]["train"], "--price"
+    points = invoke_json(*arguments)["models"][knowing["model"]]["prices"]
+    assert points[-1]["saved"] > 0.2 and points[-1]["loss"] > points[0]["loss"]
+    assert f"{points[-1]['loss']:.1%} ####" in invoke(*arguments).stdout
+    assert "--corpus" in invoke("audit", knowing["model"], "--price").stderr
