@@ -13,6 +13,7 @@ from typing import Any
 Json = dict[str, Any]
 SMOL, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PYTHIA, GPT2 = "EleutherAI/pythia-70m", "openai-community/gpt2"
+GRANITE = "ibm-granite/granite-4.0-350m"
 COMMAND = [sys.executable, "-m", "tokengraft.cli"]
 
 
@@ -61,8 +62,9 @@ class Bench:
         described = self.command("run", *flags, "--name", name, "--until", until)
         return Result(name, Path(described["model"]).resolve(), described["stages"])
 
-    def referee(self, model: Path | str, text: Path, quick: bool = True) -> Json:
+    def referee(self, model: Path | str, text: Path, quick: bool = True, newline: bool = False) -> Json:
         line = [sys.executable, str(self.folder.parent / "tools/referee.py"), str(model), str(text)]
+        line += ["--newline"] * newline
 
         def score(*options: str) -> Json:
             return json.loads(subprocess.run([*line, *options], capture_output=True, check=True).stdout)

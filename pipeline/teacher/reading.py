@@ -6,6 +6,7 @@ It is written and read a few windows at a time, so memory does not grow with it.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -84,7 +85,7 @@ def write_reading(
     head, depth, rng = OutputHead(model), low_depth(model), np.random.default_rng(0)
     limit, rows = context_limit(model) - 1, len(model.get_input_embeddings().weight)
     spelled = [_within(retokenize(window), limit, rows) for window in windows]
-    layout = {
+    layout: dict[str, tuple[Any, ...]] = {
         "following": (np.int32,),
         "chance": (np.float32,),
         "low": (np.int16, model.config.get_text_config().hidden_size),

@@ -44,7 +44,7 @@ class Sample:
             ours, theirs = shared_starts(base, ids, source, passage.ids)
             bits[ours] = passage.bits[theirs]
             if len(ours):
-                parts.append((ids, np.append(False, np.diff(encoding.word_ids) == 0), bits))
+                parts.append((ids, np.append(False, np.diff(np.array(encoding.word_ids)) == 0), bits))
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     def seconds(self, left: int, right: int) -> np.ndarray:

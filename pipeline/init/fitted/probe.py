@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,7 +44,8 @@ class States:
 
     def __add__(self, other: "States") -> "States":
         names = ("hidden", "labels", "previous", "is_retained", "remainder", "within")
-        return replace(self, **{name: torch.cat([getattr(self, name), getattr(other, name)]) for name in names})
+        joined: dict[str, Any] = {name: torch.cat([getattr(self, name), getattr(other, name)]) for name in names}
+        return replace(self, **joined)
 
     def logits(self, head: Tensor, level: Tensor, some: slice) -> Tensor:
         return self._with_remainder(linear(self.centred[some], head).addr_(self.along[some], level), some)

@@ -68,13 +68,13 @@ class SourceLessons:
         """What the student's predictions give to the source's `tokens`, which have a row for each position."""
         used, columns = np.unique(tokens, return_inverse=True)
         entries, device = self.matrix[:, used].tocoo(), log_probabilities.device
-        outputs, into, columns = (
+        outputs, into, asked = (
             torch.from_numpy(part.astype(np.int64)).to(device)
             for part in (entries.row, entries.col, columns.reshape(tokens.shape))
         )
         parts = log_probabilities.T[outputs].exp() * log_probabilities.new_tensor(entries.data)[:, None]
         summed = parts.new_zeros(len(used), len(tokens)).index_add(0, into, parts)
-        return summed.T.gather(1, columns) + _SMALLEST_CHANCE
+        return summed.T.gather(1, asked) + _SMALLEST_CHANCE
 
 
 def mixture_weight(theirs: np.ndarray, ours: np.ndarray) -> float:
