@@ -1,9 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PIP := -m pip install --quiet --disable-pip-version-check
+INSTALL := $(BIN)/python $(PIP) --constraint constraints.txt
+# The oldest libraries have wheels only for the oldest Python.
+LOWEST_PYTHON ?= python3.11
+LOWEST ?= $(VENV)/lowest
 
-.PHONY: demo test test-all lint benchmarks
+.PHONY: demo test test-all test-lowest lint benchmarks
 
 demo: $(VENV)/.demo  ## Give SmolLM2-135M a Ukrainian tokenizer
 	$(BIN)/tokengraft run workflows/demo.yaml
@@ -11,8 +15,13 @@ demo: $(VENV)/.demo  ## Give SmolLM2-135M a Ukrainian tokenizer
 test: $(VENV)/.dev  ## Tiny models only
 	$(BIN)/pytest -q -n auto -m "not slow"
 
-test-all: $(VENV)/.dev  ## Also pretrained models, several processes and a clean install
+test-all: $(VENV)/.dev  ## Also pretrained models, several processes, a clean install and the lowest versions
 	$(BIN)/pytest -q -n auto
+	$(MAKE) test-lowest
+
+# With torch's plainest kernels too, so that a test which hinges on one CPU's rounding shows itself.
+test-lowest: $(LOWEST)/constraints.txt  ## The quick tests, with every library at its declared lower bound
+	ATEN_CPU_CAPABILITY=default MKL_CBWR=COMPATIBLE $(LOWEST)/bin/pytest -q -n auto -m "not slow"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -24,6 +33,12 @@ benchmarks: $(VENV)/.benchmarks  ## make benchmarks BENCH=folder
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(LOWEST)/constraints.txt: pyproject.toml
+	$(LOWEST_PYTHON) -m venv $(LOWEST)
+	sed -nE '/^dependencies/,/^dev =/ s/.*"([A-Za-z0-9_-]+)>=([0-9.]+).*/\1==\2/p' $< > $@.new
+	$(LOWEST)/bin/python $(PIP) --constraint $@.new --editable ".[dev]"
+	mv $@.new $@
 
 # One stamp for each extra.
 $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python

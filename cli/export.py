@@ -11,7 +11,7 @@ from tokengraft.cli.options import OUTPUTS, AsJson, Outputs, RunName
 from tokengraft.cli.summary import short
 from tokengraft.cli.terminal import print_json, say, warn
 from tokengraft.tasks.exporting import export_run
-from tokengraft.tasks.runs import Run
+from tokengraft.tasks.records import Record
 from tokengraft.tasks.store import Store
 
 
@@ -27,7 +27,10 @@ def export(
 ) -> None:
     """Write a run's model to a self-contained folder, with a model card."""
     with redirect_stdout(sys.stderr):
-        result = export_run(Run(Store(outputs), name).as_made(), folder, format_name, sibling)
+        # Hashed afresh, since a failing disk changes bytes and not times.
+        result = export_run(Record(Store(outputs, verify=True), name), folder, format_name, sibling)
     if result["training_is_unfinished"]:
         warn(f"Note: {name} has not been trained yet, so this is its initialized model.")
+    if not result["has_source"]:
+        warn("Note: the source has changed or gone, so the folder lacks its licence; add that before you share it.")
     print_json(result) if as_json else say(f"Wrote {short(result['folder'])}.")

@@ -11,7 +11,8 @@ from tokengraft.cli.summary import print_metrics, short
 from tokengraft.cli.terminal import format_bytes, print_json, print_table, say
 from tokengraft.pipeline.json_files import Json
 from tokengraft.tasks.inspection import inspect_stage, inspect_token
-from tokengraft.tasks.runs import Run
+from tokengraft.tasks.records import Record
+from tokengraft.tasks.step import STAGES
 from tokengraft.tasks.store import Store
 
 
@@ -23,13 +24,13 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show what a run's stages made, or where one token's rows came from."""
-    run = Run(Store(outputs), name).as_made()
+    record = Record(Store(outputs), name)
     if token is not None:
-        explained = inspect_token(run, token)
+        explained = inspect_token(record, token)
         print_json(explained) if as_json else _print_tokens(explained)
         return
-    names = [stage] if stage else [one for one, step in run.plan.finals.items() if run.plan.artifact(step)]
-    stages = {one: inspect_stage(run, one) for one in names}
+    names = [stage] if stage else list(filter(record.has, STAGES))
+    stages = {one: inspect_stage(record, one) for one in names}
     if as_json:
         print_json({"name": name, "stage": stage} | stages[stage] if stage else {"name": name, "stages": stages})
         return
@@ -83,6 +84,8 @@ def _quoted(text: str) -> str:
 
 
 def _print_tokens(explained: Json) -> None:
+    if not explained["has_source"]:
+        say("The source's tokenizer has changed or gone, so its tokens appear as ids.")
     if len(explained["tokens"]) != 1:
         say(
             f"{_quoted(explained['text'])} is {len(explained['tokens'])} tokens. A word's token may begin with a space."

@@ -26,6 +26,8 @@ def print_summary(description: Json) -> None:
     notes += [f"{state['log']} is the log of {stage}." for stage, state in stages.items() if "log" in state]
     notes += description.get("missing_inputs", {}).values()
     notes += [f"An earlier model of this name is {short(path)}." for path in description.get("earlier_models", [])]
+    if description["model"] and description["training_is_unfinished"]:
+        notes.append("Training has not finished, so the model is the initialized one.")
     if notes or description["model"]:
         say()
     for note in notes:

@@ -11,7 +11,7 @@ from typing import Literal
 
 from tokengraft.pipeline.checkpoint.kinds import config_problem, model_kind
 from tokengraft.pipeline.errors import InputError, Unavailable
-from tokengraft.pipeline.hub_faults import hub_fault, without_secrets
+from tokengraft.pipeline.hub_faults import hub_fault, retried, without_secrets
 from tokengraft.pipeline.json_files import read_json
 
 log = logging.getLogger(__name__)
@@ -118,7 +118,10 @@ def pin_dataset(name: str) -> Pin:
     # Kept where the client keeps revisions, so that a corpus built earlier is found again offline.
     known = _repository_cache(repository, "datasets") / "refs" / (revision or "main").replace("/", "--")
     try:
-        info = HfApi().dataset_info(repository, revision=revision or None, timeout=_TIMEOUT_SECONDS)
+        info = retried(
+            lambda: HfApi().dataset_info(repository, revision=revision or None, timeout=_TIMEOUT_SECONDS),
+            hurry=known.is_file(),
+        )
     except Exception as error:
         if known.is_file():
             return Pin(repository, known.read_text())
@@ -152,6 +155,17 @@ def fetch(pin: Pin, part: Literal["tokenizer", "rows", "weights"]) -> Path:
     return folder
 
 
+def folder_at_hand(pin: Pin) -> Path | None:
+    """Without asking the Hub."""
+    if pin.revision:
+        return _cached_snapshot(pin.reference, pin.revision)
+    return Path(pin.reference) if Path(pin.reference).is_dir() else None
+
+
+def card_paths(folder: Path) -> list[Path]:
+    return [folder / name for name in _CARD_FILES if (folder / name).is_file()]
+
+
 def tokenizer_paths(folder: Path) -> list[Path]:
     return sorted(path for pattern in TOKENIZER_FILES for path in folder.glob(pattern))
 
@@ -170,7 +184,9 @@ def _ask_hub(repository: str, revision: str | None, hurry: bool = False) -> tupl
     from huggingface_hub import HfApi
 
     timeout = _TIMEOUT_SECONDS_IF_CACHED if hurry else _TIMEOUT_SECONDS
-    info = HfApi().model_info(repository, revision=revision, timeout=timeout, files_metadata=True)
+    info = retried(
+        lambda: HfApi().model_info(repository, revision=revision, timeout=timeout, files_metadata=True), hurry
+    )
     return str(info.sha), {file.rfilename: file.size or 0 for file in info.siblings or []}
 
 
@@ -189,7 +205,7 @@ def _download(repository: str, revision: str, names: list[str]) -> Path:
 
     def download(name: str) -> None:
         try:
-            hf_hub_download(repository, name, revision=revision)
+            retried(lambda: hf_hub_download(repository, name, revision=revision))
         except Exception as error:
             raise Unavailable(f"{name} of {repository} could not be downloaded: {hub_fault(error)}.") from None
 

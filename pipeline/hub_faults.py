@@ -1,8 +1,16 @@
-"""What went wrong with the Hub, in our own words: the client's messages can quote a token or a password."""
+"""What went wrong with the Hub, in our own words, and when to ask again. The client's messages can quote a secret."""
 
 import errno
 import re
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
+_Answer = TypeVar("_Answer")
+
+_BUSY = (429, 503)
+_WAITS_SECONDS = (1.0, 2.0, 4.0, 8.0)
+_LONGEST_WAIT_SECONDS = 60
 _LOG_IN = "log in with `hf auth login`"
 # By class name, because the client and its transport have moved and renamed their modules between versions.
 _FAULTS = {
@@ -22,6 +30,35 @@ _STATUSES = {
     404: "the Hub does not have it (HTTP 404); check its spelling",
     429: f"the Hub is limiting requests (HTTP 429); try again later, or {_LOG_IN}",
 }
+
+
+def retried(ask: Callable[[], _Answer], hurry: bool = False) -> _Answer:
+    """Asks again while the Hub is busy. With `hurry`, for an answer that the cache can stand in for, once and soon."""
+    waits = _WAITS_SECONDS[:1] if hurry else _WAITS_SECONDS
+    for wait in waits:
+        try:
+            return ask()
+        except Exception as error:  # the client's errors share no base class with those of its transport
+            if getattr(response := _response(error), "status_code", None) not in _BUSY:
+                raise
+            wait = max(wait, _seconds_asked(response.headers))
+            if wait > (waits[0] if hurry else _LONGEST_WAIT_SECONDS):
+                raise
+        time.sleep(wait)
+    return ask()
+
+
+def _seconds_asked(headers: Mapping[str, str]) -> int:
+    """The Hub itself says it in `RateLimit`: no requests remain, and the window ends in `t` seconds."""
+    asked = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
+    asked = asked or re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", ""))
+    return int(asked[1]) if asked else 0
+
+
+def _response(error: BaseException | None) -> Any:
+    while error is not None and getattr(error, "response", None) is None:
+        error = error.__cause__
+    return getattr(error, "response", None)
 
 
 def hub_fault(error: BaseException) -> str:

@@ -75,7 +75,8 @@ def status(store: Store, name: str) -> Json:
         try:
             described[cell] = describe_run(stored := Run(store, cell, workflow))
             # Another run may have built what this one lacked. Then only its links are missing.
-            if workflow is None and described[cell]["stages"]["train"]["state"] == "done" and not stored.is_saved():
+            is_trained = workflow is None and described[cell]["stages"]["train"]["state"] == "done"
+            if is_trained and not stored.is_saved() and stored.would_lose_nothing():
                 with suppress(OSError):
                     stored.save()
         except InputError as error:
@@ -109,6 +110,7 @@ def _proceed(
         try:
             runs.append(Run(store, cell, workflow))
             runs[-1].force(force, commission.invocation)
+            runs[-1].aim_at(commission.until)
             _check(runs[-1], commission)
         except InputError as error:
             runs = [run for run in runs if run.name != cell]
@@ -140,6 +142,7 @@ def _carry_out(runs: list[Run], commission: Commission) -> None:
         for run in runs:
             if run in unfinished or not run.is_saved() or run.has_leftovers():
                 active.enter_context(run.activate())
+                active.callback(run.keep_source)
         if unfinished := [run for run in runs if not run.plan.is_complete(commission.until)]:
             from tokengraft.tasks.scheduling import carry_out
 

@@ -13,19 +13,21 @@ from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.quiet import quiet_libraries
 from tokengraft.tasks.building import build_step, job_for
 from tokengraft.tasks.faults import explain
-from tokengraft.tasks.inspection import finished
-from tokengraft.tasks.runs import Run
+from tokengraft.tasks.runs import Run, command
 from tokengraft.tasks.store import Store
 
 _POLL_SECONDS = 1.0
 
 
 def train_as_rank(run: Run, rank: int) -> None:
-    finished(run, "init")
     plan, step = run.plan, run.plan.finals["train"]
+    if not plan.artifact(plan.finals["init"]):
+        mend = command(run.store, "rerun", run.name, "--until", "init")
+        raise InputError(f"Stage init of {run.name} is not done; run {mend}.")
     if plan.artifact(step):
         return
     if rank == 0:
+        run.aim_at("train")
         with run.activate():
             for due in plan.steps_of("train"):
                 build_step(plan, due, {"run": run.name, "invocation": "cluster"})

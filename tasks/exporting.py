@@ -8,11 +8,11 @@ from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.hub import fetch, pin_model
 from tokengraft.pipeline.json_files import Json, read_json
 from tokengraft.pipeline.train.course import LOSSES
-from tokengraft.tasks.inspection import finished
-from tokengraft.tasks.runs import Run
+from tokengraft.tasks.records import Record
+from tokengraft.tasks.source_copy import has_fingerprint
 
 
-def export_run(run: Run, destination: Path, format_name: str, sibling: str | None) -> Json:
+def export_run(run: Record, destination: Path, format_name: str, sibling: str | None) -> Json:
     """With `sibling`, that fine-tune of the run's source gets the run's vocabulary, and is exported instead."""
     if format_name not in ("hf", "gguf"):
         raise InputError(f"There is no format {format_name!r}; choose hf or gguf.")
@@ -21,22 +21,19 @@ def export_run(run: Run, destination: Path, format_name: str, sibling: str | Non
     destination = destination.expanduser().absolute()
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise InputError(f"{destination} already holds something; name a new or empty folder.")
-    model = (run.plan.artifact(run.plan.finals["train"]) or finished(run, "init")).folder
+    model = _model(run)
+    facts = _facts(run, model)
     from tokengraft.pipeline.export.gguf import export_gguf
     from tokengraft.pipeline.export.hf import export_hf
 
-    facts = _facts(run)
-    is_untrained = not run.plan.artifact(run.plan.finals["train"])
-    # The card says what was done, which may not be what was asked for.
-    facts["workflow"]["train"]["tokens"] = read_json(model / LOSSES).get("tokens_in_all", 0)
-    facts["workflow"]["init"]["method"] = finished(run, "init").report["method"]
     draft = destination.with_name(f".{destination.name}.{uuid.uuid4().hex[:8]}")
     (draft / "export").mkdir(parents=True)
     try:
-        report: Json = {"training_is_unfinished": is_untrained}
+        report: Json = {"training_is_unfinished": not run.has("train")}
         if sibling:
             report["sibling"], facts = _adapt_sibling(run, model, sibling, draft / "sibling", facts)
             model = draft / "sibling"
+        report["has_source"] = facts["source_folder"] is not None
         report |= (export_hf if format_name == "hf" else export_gguf)(model, draft / "export", facts)
         if destination.exists():  # moved into, since it may be a mount or the working folder
             for path in (draft / "export").iterdir():
@@ -48,30 +45,55 @@ def export_run(run: Run, destination: Path, format_name: str, sibling: str | Non
     return {"folder": str(destination), "format": format_name} | report
 
 
-def _facts(run: Run) -> Json:
-    pin, evaluation = run.plan.inputs.pin("model"), run.plan.artifact(run.plan.finals["eval"])
-    try:
-        folder = fetch(pin, "tokenizer")
-    except InputError:
-        folder = None
+def _model(run: Record) -> Path:
+    if trained := run.artifact("train"):
+        return trained.folder
+    initialized = run.finished("init")
+    if not run.content["stops_before_train"]:
+        raise InputError(
+            f"The training of {run.name} has not finished; finish it with {run.rerun()}, "
+            f"or settle for the untrained model with {run.rerun('--until', 'init')}.{run.earlier_model()}"
+        )
+    return initialized.folder
+
+
+def _facts(run: Record, model: Path) -> Json:
+    pin, evaluation, workflow = run.source_pin, run.artifact("eval"), run.workflow.model_dump(mode="json")
+    # The card says what was done, which may not be what was asked for.
+    workflow["train"]["tokens"] = read_json(model / LOSSES).get("tokens_in_all", 0)
+    if workflow["init"]["method"] == "auto":
+        workflow["init"]["method"] = run.finished("init").report["method"]
     return {
         "source": pin.reference if pin.revision else Path(pin.reference).name,
-        "source_folder": folder,
+        "source_folder": run.source_folder(),
         "revision": pin.revision,
         "language": run.workflow.language,
-        "workflow": run.workflow.model_dump(mode="json"),
+        "workflow": workflow,
         "metrics": read_json(evaluation.folder / "metrics.json") if evaluation else {},
     }
 
 
-def _adapt_sibling(run: Run, model: Path, sibling: str, out: Path, facts: Json) -> tuple[Json, Json]:
+def _source_weights(run: Record) -> Path:
+    """A sibling is carried over as its difference from these."""
+    pin = run.source_pin
+    if pin.revision:
+        return fetch(pin, "weights")
+    folder = Path(pin.reference)
+    if not has_fingerprint(run.store, folder, run.content["inputs"]["fingerprints"]["model"], with_weights=True):
+        raise InputError(
+            f"--sibling needs the source as the run read it, but {folder} has changed or gone; restore it."
+        )
+    return folder
+
+
+def _adapt_sibling(run: Record, model: Path, sibling: str, out: Path, facts: Json) -> tuple[Json, Json]:
     from tokengraft.pipeline.checkpoint.sibling import write_sibling
 
     pin = pin_model(sibling, "--sibling")
     folder = fetch(pin, "weights")
     out.mkdir()
-    source = run.plan.inputs.folder("model", "weights")
-    at_source_level = finished(run, "init").report.get("at_source_level", True)
+    source = _source_weights(run)
+    at_source_level = run.finished("init").report.get("at_source_level", True)
     report = write_sibling(source, model, folder, out, run.workflow.init.pad_to_multiple, at_source_level)
     name = pin.reference if pin.revision else Path(pin.reference).name
     # The run's scores are not this model's.

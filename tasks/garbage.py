@@ -53,8 +53,8 @@ def _unneeded(store: Store) -> list[Path]:
     for pattern in ("*/*", "*/earlier/*/*"):
         keys |= {link.readlink().name for link in store.runs.glob(pattern) if link.is_symlink()}
     for name in run_names(store):
-        record = read_record(store.runs / name)
-        keys |= set(record.get("artifacts", {}).values())
+        record = read_record(store, name)
+        keys |= {*record["artifacts"].values(), record["source"]}
         try:
             run = Run(store, name)
         except InputError as error:

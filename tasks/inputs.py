@@ -1,6 +1,7 @@
 """What a run reads from outside `outputs/`: files by their content, and Hub repositories by their revision."""
 
 import os
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -108,6 +109,11 @@ def check_unchanged(inputs: Inputs, hashes: FileHashes, fingerprints: dict[str, 
         raise InputError(f"{changed[0]} changed while the run was going; run again.")
 
 
+def content_of(paths: list[Path], hash_of: Callable[[Path], str]) -> str:
+    """The fingerprint of a model's files."""
+    return digest({path.name: hash_of(path) for path in paths})
+
+
 def _named(workflow: Workflow) -> dict[str, str | list[str | HubDataset]]:
     return {**_files(workflow), **_models(workflow)}
 
@@ -157,11 +163,8 @@ class _Reader:
         if pin.revision:
             return dict.fromkeys((key, f"{key}.tokenizer"), f"{pin.reference}@{pin.revision}")
 
-        def content(paths: list[Path]) -> str:
-            return digest({path.name: self._hash(path) for path in paths})
-
         tokenizer, weights = tokenizer_paths(Path(pin.reference)), weight_paths(Path(pin.reference))
-        return {key: content(tokenizer + weights), f"{key}.tokenizer": content(tokenizer)}
+        return {key: content_of(tokenizer + weights, self._hash), f"{key}.tokenizer": content_of(tokenizer, self._hash)}
 
     def files(self, key: str, sources: list[str | HubDataset]) -> dict[str, str]:
         if key == "eval.tasks":

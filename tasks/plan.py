@@ -86,18 +86,6 @@ class Plan:
             self._found[step.name] = found
         return self._found.get(step.name)
 
-    def accept(self, recorded: dict[str, str]) -> None:
-        """Count these artifacts, by step, as done where only a release has changed how they would be made."""
-        self.forget()
-        for name, step in self.steps.items():
-            if name in recorded and (found := self.store.find(recorded[name])) and (now := self.ingredients(step)):
-                before = found.manifest["ingredients"]
-                # A release that raises a version may also add a setting.
-                is_same = all(now["settings"].get(key) == value for key, value in before["settings"].items())
-                is_same &= before["version"] < now["version"] or before["settings"] == now["settings"]
-                if is_same and all(before[part] == now[part] for part in ("inputs", "parents")):
-                    self._found[name] = found
-
     def forget(self) -> None:
         self._found.clear()
 

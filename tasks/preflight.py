@@ -21,7 +21,7 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     steps = [step for step in plan.goals(until) if not plan.artifact(step)]
     due = {step.stage for step in steps}
     if inputs.missing and due:
-        _refuse_missing(plan, until)
+        refuse_missing(plan, until)
         return {}
     source = inputs.folder("model", "tokenizer")
     adopted = inputs.folder("tokenizer.from", "tokenizer") if workflow.tokenizer.origin else None
@@ -60,7 +60,7 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     return check_resources(source, workflow, rows, outputs, work, teacher_folder=teacher, initialized=initialized)
 
 
-def _refuse_missing(plan: Plan, until: str | None) -> None:
+def refuse_missing(plan: Plan, until: str | None) -> None:
     """Inputs that are gone matter only to a step that has yet to read them."""
     for step in plan.goals(until):
         for key, problem in plan.inputs.missing.items():

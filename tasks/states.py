@@ -1,6 +1,7 @@
 """Each stage's state, and why: the JSON of `status`, `run` and `rerun`."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from tokengraft.pipeline.errors import InputError
@@ -8,8 +9,10 @@ from tokengraft.pipeline.json_files import Json, read_json
 from tokengraft.pipeline.train.resume_point import latest_checkpoint
 from tokengraft.tasks.runs import Run, is_active
 from tokengraft.tasks.step import STAGES, Step
+from tokengraft.tasks.store import Artifact
 
 _WORST_FIRST = ("running", "failed", "stale", "pending", "done")
+_AT_WORK = ("running", "failed")
 _KILLED = "Its process was killed, perhaps for lack of memory."
 
 
@@ -21,12 +24,37 @@ def describe_run(run: Run, invocation: str | None = None) -> Json:
         states.add("running")
     description = {"name": run.name, "state": min(states, key=_WORST_FIRST.index), "stages": stages}
     description["folder"] = str(run.folder)
-    description["model"] = str(run.folder / "model") if stages["init"]["state"] == "done" else None
+    description["model"] = str(run.folder / "model") if run.model() else None
+    description["training_is_unfinished"] = stages["train"]["state"] != "done"
     if evaluation := run.plan.artifact(run.plan.finals["eval"]):
         description["metrics"] = read_json(evaluation.folder / "metrics.json")
     if earlier := sorted(map(str, run.folder.glob("earlier/*/model"))):
         description["earlier_models"] = earlier
     return description | ({"missing_inputs": run.plan.inputs.missing} if run.plan.inputs.missing else {})
+
+
+def describe_made(
+    name: str, steps: Mapping[str, Mapping[str, Artifact]], done: Mapping[str, Artifact | None], present: Json
+) -> Json:
+    """From a record's artifacts, by stage. `present` is the plan's word on the stages that are not done."""
+    stages = {}
+    for stage in STAGES:
+        now = present.get(stage, {})
+        state = {"state": "done"} if done.get(stage) else now if now.get("state") in _AT_WORK else {"state": "pending"}
+        stages[stage] = state | _cost([found.manifest for found in steps.get(stage, {}).values()])
+        if done.get(stage) and not steps[stage]:
+            stages[stage]["skipped"] = True
+    worst = min((stage["state"] for stage in stages.values()), key=_WORST_FIRST.index)
+    metrics = {"metrics": read_json(scored.folder / "metrics.json")} if (scored := done.get("eval")) else {}
+    return {"name": name, "state": worst, "stages": stages} | metrics
+
+
+def _cost(manifests: list[Json]) -> Json:
+    return {
+        "seconds": round(sum((manifest["seconds"] for manifest in manifests), 0.0), 2),
+        "peak_memory_bytes": max((manifest["peak_memory_bytes"] for manifest in manifests), default=0),
+        "notes": list(dict.fromkeys(note for manifest in manifests for note in manifest["notes"])),
+    }
 
 
 def describe_refusal(name: str, problem: str) -> Json:
@@ -71,12 +99,7 @@ def _describe_stage(run: Run, stage: str, invocation: str | None) -> Json:
     state = min(described, key=lambda step: _WORST_FIRST.index(step["state"]))
     manifests = [found.manifest for step in plan.steps_of(stage) if (found := plan.artifact(step))]
     built_now = any(manifest["built_by"] == {"run": run.name, "invocation": invocation} for manifest in manifests)
-    state |= {
-        "cached": state["state"] == "done" and not built_now,
-        "seconds": round(sum((manifest["seconds"] for manifest in manifests), 0.0), 2),
-        "peak_memory_bytes": max((manifest["peak_memory_bytes"] for manifest in manifests), default=0),
-        "notes": list(dict.fromkeys(note for manifest in manifests for note in manifest["notes"])),
-    }
+    state |= {"cached": state["state"] == "done" and not built_now} | _cost(manifests)
     if built_now and state["state"] == "done" and stage in run.reasons:
         state["reason"] = run.reasons[stage].replace("it waits for", "it follows")
     if stage == "train":

@@ -140,7 +140,7 @@ class Store:
         write_json(workshop.out / MANIFEST, manifest | {"checksum": _checksum(manifest)})
         _flush(workshop.out / MANIFEST)
         self.artifacts.mkdir(exist_ok=True)
-        if destination.exists():
+        if os.path.lexists(destination):
             shutil.rmtree(workshop.folder / "damaged", ignore_errors=True)
             destination.rename(workshop.folder / "damaged")
         workshop.out.rename(destination)

@@ -50,7 +50,7 @@ def stored_cells(store: Store, name: str) -> dict[str, Workflow | None]:
         return {name: None}
 
     def unless_stored(cell: str, workflow: Workflow) -> Workflow | None:
-        recorded = read_record(run_folder(store, cell)).get("workflow")
+        recorded = read_record(store, cell).get("workflow")
         return None if recorded and build_workflow(recorded, {}) == workflow else workflow
 
     return {cell: unless_stored(cell, build_workflow(given, {})) for cell, given in content["cells"].items()}

@@ -6,12 +6,15 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from huggingface_hub import HfApi
 
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.hub import Pin, fetch, pin_model
+from tokengraft.pipeline.hub_faults import retried
 
 COMMIT = "c" * 40
 TOKEN, PASSWORD = "hf_" + "madeupfortests" * 2, "made-up-password"
@@ -28,12 +31,16 @@ FILES = {
 SCRIPT = """
 import json, sys, traceback
 from dataclasses import asdict
-from tokengraft.pipeline import hub
+from tokengraft.pipeline import hub, hub_faults
+hub_faults._WAITS_SECONDS = (0.01,) * 4
 hub._TIMEOUT_SECONDS_IF_CACHED = 0.3
 answers = []
 for reference, part in json.loads(sys.argv[1]):
     hub._TIMEOUT_SECONDS = 0.3 if "slow" in reference else 15
     try:
+        if part == "dataset":
+            answers.append(asdict(hub.pin_dataset(reference)))
+            continue
         pin = hub.Pin(**json.loads(json.dumps(asdict(hub.pin_model(reference, "model")))))
         folder = hub.fetch(pin, part)
         answers.append(asdict(pin) | {"present": sorted(path.name for path in folder.iterdir())})
@@ -56,6 +63,8 @@ class Hub(BaseHTTPRequestHandler):
             self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         elif "broken" in self.path:
             self.answer(503)
+        elif self.is_busy():
+            self.answer(int(self.path.partition("busy")[2][:3]), self.server.wait_headers)
         elif "gated" in self.path and not is_api:
             self.answer(403, {"X-Error-Code": "GatedRepo"})
         elif is_api:
@@ -63,6 +72,13 @@ class Hub(BaseHTTPRequestHandler):
             self.answer(200, body=json.dumps({"id": "org/model", "sha": COMMIT, "siblings": files}).encode())
         else:
             self.answer(200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(FILES[name]).hexdigest()}, FILES[name])
+
+    def is_busy(self):
+        """For the first question about a repository, and for the first HEAD and GET of its tokenizer."""
+        if "busy" not in self.path or (self.command, self.path) in self.server.refused:
+            return False
+        self.server.refused.add((self.command, self.path))
+        return self.path.startswith("/api/") or self.path.endswith("tokenizer.json")
 
     def do_HEAD(self):
         self.do_GET()
@@ -83,6 +99,7 @@ class Hub(BaseHTTPRequestHandler):
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.paths, server.stalled, server.finished = [], False, threading.Event()
+        server.refused, server.wait_headers = set(), {"Retry-After": 0}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.finished.set()
@@ -142,6 +159,31 @@ def test_each_fault_is_named_and_no_secret_is(ask, server):
     server.shutdown()
     server.socket.close()
     assert "cannot be reached" in ask(("org/model", "weights"))[0]["error"]
+
+
+def test_a_busy_hub_is_asked_again(ask):
+    requests = [(f"org/busy{status}", part) for status in (429, 503) for part in ("tokenizer", "dataset")]
+    answers = ask(*requests, HF_HUB_VERBOSITY="error")  # as the command sets it: the client's warnings quote addresses
+    assert [answer.get("revision") for answer in answers] == [COMMIT] * 4
+    assert "tokenizer.json" in answers[0]["present"] and "tokenizer.json" in answers[2]["present"]
+
+
+def test_retries_end_and_heed_the_hub(ask, server):
+    server.wait_headers = {"Retry-After": 3600}
+    names = ("missing", "broken", "busy429")
+    assert "limiting requests" in ask(*((f"org/{name}", "tokenizer") for name in names))[2]["error"]
+    assert [sum(name in path for path in server.paths) for name in names] == [1, 5, 1]
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [({"Retry-After": 7}, 7), ({"RateLimit": '"api";r=0;t=9'}, 9), ({"RateLimit": '"api";r=40;t=200'}, 1), ({}, 1)],
+)
+def test_a_retry_waits_as_long_as_the_hub_asks(server, monkeypatch, headers, seconds):
+    server.wait_headers, waits = headers, []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    api = HfApi(f"http://127.0.0.1:{server.server_port}", token=False)
+    assert retried(lambda: api.model_info("org/busy503")).sha == COMMIT and waits == [seconds]
 
 
 @pytest.mark.parametrize(

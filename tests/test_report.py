@@ -119,6 +119,10 @@ def test_an_untrained_run_of_automatic_size_whose_source_is_gone(outputs, workfl
     assert "Old tokenizer" in shown["sentences"] and "before training" not in shown["scores"]
     shutil.rmtree(source)
     invoke_json("report", "other", "--outputs", outputs)
+    assert sections(outputs / "runs/other/report.html") == shown
+    for kept in outputs.glob("store/source-*"):
+        shutil.rmtree(kept)
+    invoke_json("report", "other", "--outputs", outputs)
     without = sections(outputs / "runs/other/report.html")
     assert "out of reach" in without["sentences"] and "Old tokenizer" not in without["sentences"]
     assert (without["verdict"], without["loss"]) == (shown["verdict"], shown["loss"])

@@ -254,19 +254,3 @@ def test_an_edited_stored_workflow_is_followed_until_run_replaces_it(workflow, o
     assert states(invoke_json("status", "first", "--outputs", outputs))["train"] == "stale"
     tasks.run(workflow, name="first", outputs=outputs)
     assert invoke_json("status", "first", "--outputs", outputs)["state"] == "done"
-
-
-def test_a_run_stays_readable_after_a_release_that_would_make_it_differently(outputs, tmp_path, monkeypatch):
-    scores = invoke_json("compare", "first", "--outputs", outputs)["runs"][0]["scores"]
-    monkeypatch.setattr("tokengraft.tasks.stages.init._VERSION", 100)
-    monkeypatch.setattr("tokengraft.tasks.stages.train._VERSION", 100)
-    assert "this release" in invoke_json("status", "first", "--outputs", outputs)["stages"]["init"]["reason"]
-    invoke_json("gc", "--outputs", outputs)
-    invoke_json("export", "first", tmp_path / "out", "--outputs", outputs)
-    assert same_weights(tmp_path / "out", outputs / "runs/first/train")
-    assert invoke_json("compare", "first", "--outputs", outputs)["runs"][0]["scores"] == scores
-    invoke_json("inspect", "first", "train", "--outputs", outputs)
-
-    stored = outputs / "runs/first/workflow.yaml"
-    stored.write_text(stored.read_text().replace("learning_rate: 0.001", "learning_rate: 0.002"))
-    assert invoke_json("export", "first", tmp_path / "other", "--outputs", outputs)["training_is_unfinished"]

@@ -26,7 +26,7 @@ def report(names: Names, outputs: Outputs = OUTPUTS, as_json: AsJson = False) ->
     """Write each run's report as one HTML file, and for several runs one more that compares them."""
     store = Store(outputs)
     subjects = find_subjects(store, names)
-    pages = {subject.name: str(_write_run(subject)) for subject in subjects if subject.run and subject.run.record}
+    pages = {subject.name: str(_write_run(subject)) for subject in subjects if subject.record}
     alone = pages.get(names[0]) if len(subjects) == 1 else None
     main = alone or str(write_comparison(store, names, subjects))
     if as_json:

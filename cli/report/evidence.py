@@ -33,10 +33,10 @@ class Evidence:
     @cached_property
     def source(self) -> Vocabulary | None:
         """None if it is out of reach, or if only transformers could read it."""
-        assert self.subject.run
+        assert self.subject.record
         try:
-            folder = self.subject.run.plan.inputs.folder("model", "tokenizer")
-            return load_vocabulary(folder) if (folder / "tokenizer.json").exists() else None
+            folder = self.subject.record.source_folder()
+            return load_vocabulary(folder) if folder and (folder / "tokenizer.json").exists() else None
         except (InputError, OSError):
             return None
 

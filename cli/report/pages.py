@@ -35,7 +35,7 @@ _MOST_CURVES = 12
 
 
 def write_run_page(subject: Subject) -> Path:
-    run, metrics, stages = subject.run, subject.metrics, subject.description["stages"]
+    run, metrics, stages = subject.record, subject.metrics, subject.description["stages"]
     assert run, "a refused cell has no folder"
     is_trained = bool(run.workflow.train.tokens)
     losses = subject.read("train", LOSSES) if is_trained else {}
@@ -80,8 +80,8 @@ def _about_tokens(subject: Subject, is_trained: bool) -> Json | None:
 
 def _origin(subject: Subject, stage: str) -> str:
     """Which run's command built the stage's steps."""
-    steps = subject.run.plan.steps_of(stage) if subject.run else []
-    builders = {found.manifest["built_by"]["run"] for step in steps if (found := subject.artifact(step.name))}
+    steps = subject.record.steps_of(stage) if subject.record else {}
+    builders = {found.manifest["built_by"]["run"] for found in steps.values()}
     others = ", ".join(sorted(builders - {subject.name}))
     if subject.name in builders:
         return f"partly cached from {others}" if others else "built for this run"
@@ -93,7 +93,7 @@ def write_comparison_page(subjects: list[Subject], title: str, path: Path) -> Pa
     runs, groups = comparison["runs"], []
     for number, row in enumerate(runs, 1):
         subject = by_name[row["name"]]
-        page = subject.run and subject.run.folder / PAGE
+        page = subject.record and subject.record.folder / PAGE
         row["number"] = number
         row["link"] = quote(os.fsencode(os.path.relpath(page, path.parent))) if page and page.exists() else None
         row["verdict"] = judge(subject.metrics, subject.workflow) if subject.metrics and subject.workflow else None

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.json_files import Json, read_json
-from tokengraft.tasks.runs import Run
-from tokengraft.tasks.states import describe_refusal, describe_run
+from tokengraft.tasks.records import Record
+from tokengraft.tasks.runs import RECORD, Run, run_folder
+from tokengraft.tasks.states import describe_made, describe_refusal
 from tokengraft.tasks.store import Artifact, Store
 from tokengraft.tasks.sweeps import stored_cells
 
@@ -16,19 +17,18 @@ from tokengraft.tasks.sweeps import stored_cells
 class Subject:
     name: str
     description: Json
-    """As `status --json` gives it."""
+    """As `Record.describe` gives it."""
     workflow: Workflow | None
-    run: Run | None = None
-    """None for a sweep's cell that was refused before it began."""
+    record: Record | None = None
+    """None for a sweep's cell that never began."""
 
     @property
     def metrics(self) -> Json:
         return self.description.get("metrics", {})
 
     def artifact(self, name: str) -> Artifact | None:
-        """Of a stage or a step, if the run has it and it is done."""
-        step = self.run and (self.run.plan.finals.get(name) or self.run.plan.steps.get(name))
-        return self.run.plan.artifact(step) if self.run and step else None
+        """Of a stage or a step, if the run has made it."""
+        return self.record.artifact(name) if self.record else None
 
     def read(self, name: str, file: str = "report.json") -> Json:
         """Empty if there is no such artifact or file."""
@@ -40,11 +40,17 @@ def find_subjects(store: Store, names: Sequence[str]) -> list[Subject]:
     cells = {cell: workflow for name in names for cell, workflow in stored_cells(store, name).items()}
     subjects = []
     for cell, workflow in cells.items():
-        try:
-            run = Run(store, cell, workflow).as_made()
-            subjects.append(Subject(cell, describe_run(run), run.workflow, run))
-        except InputError as error:
-            if cell in names:
-                raise
-            subjects.append(Subject(cell, describe_refusal(cell, str(error)), workflow))
+        if cell in names or (run_folder(store, cell) / RECORD).exists():
+            record = Record(store, cell)
+            subjects.append(Subject(cell, record.describe(), record.workflow, record))
+        else:
+            subjects.append(Subject(cell, _describe_unbegun(store, cell, workflow), workflow))
     return subjects
+
+
+def _describe_unbegun(store: Store, cell: str, workflow: Workflow | None) -> Json:
+    try:
+        Run(store, cell, workflow)
+    except InputError as error:
+        return describe_refusal(cell, str(error))
+    return describe_made(cell, {}, {}, {})

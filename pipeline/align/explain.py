@@ -12,29 +12,33 @@ _INTERNAL = ("pieces", "piece_similarity", "spare_neighbours", "spare_cooccurren
 
 
 def explain_tokens(
-    text: str, source: Vocabulary, target: Vocabulary, signals: dict[str, Links], weights: dict[str, Links]
+    text: str, source: Vocabulary | None, target: Vocabulary, signals: dict[str, Links], weights: dict[str, Links]
 ) -> list[Json]:
-    """For the token that `text` spells or names, or else for each token that it splits into."""
+    """For the token that `text` spells or names, or else for each token that it splits into.
+
+    With no `source`, its tokens are given as ids.
+    """
     whole = target.index.get(
         text.encode(errors="surrogateescape"), target.tokenizer.token_to_id(text.encode(errors="replace").decode())
     )
     ids = [whole] if whole is not None else target.split(text.encode(errors="surrogateescape"))
-    shared = match_shared(source, target)
+    # A shared token is its own one piece.
+    is_shared = match_shared(source, target) >= 0 if source else signals["pieces"].counts == 1
+
+    def label(i: int) -> str:
+        return source.label(i) if source else f"#{i}"
 
     def strongest(links: Links, i: int) -> list[Json]:
         sources, values = links.row(i)
         order = np.argsort(-np.abs(values), kind="stable")[:_MOST_LINKS]
-        return [
-            {"token": source.label(sources[j]), "id": int(sources[j]), "value": round(float(values[j]), 4)}
-            for j in order
-        ]
+        return [{"token": label(sources[j]), "id": int(sources[j]), "value": round(float(values[j]), 4)} for j in order]
 
     return [
         {
             "token": target.label(i),
             "id": i,
-            "shared": bool(shared[i] >= 0),
-            "pieces": [source.label(piece) for piece in signals["pieces"].row(i)[0]],
+            "shared": bool(is_shared[i]),
+            "pieces": [label(piece) for piece in signals["pieces"].row(i)[0]],
             **{name: strongest(links, i) for name, links in signals.items() if name not in _INTERNAL},
             "weights": {side: strongest(links, i) for side, links in weights.items()},
         }

@@ -19,7 +19,7 @@ from tokengraft.pipeline.corpus.decoding import LARGE_FILE_BYTES, open_bytes, op
 from tokengraft.pipeline.corpus.records import Record
 from tokengraft.pipeline.errors import InputError, first_line
 from tokengraft.pipeline.hub import Pin
-from tokengraft.pipeline.hub_faults import hub_fault
+from tokengraft.pipeline.hub_faults import hub_fault, retried
 from tokengraft.pipeline.progress import track
 
 datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
@@ -74,8 +74,10 @@ def _plain_copy(path: Path) -> Iterator[Path]:
 def read_hub_dataset(dataset: HubDataset, pin: Pin, wanted: Sequence[str], seed: int | None) -> Iterator[Record]:
     """With a seed, shards come in mixed order, so that the start of the stream is not all of one kind."""
     try:
-        rows = datasets.load_dataset(
-            pin.reference, dataset.config, split=dataset.split, revision=pin.revision, streaming=True
+        rows = retried(
+            lambda: datasets.load_dataset(
+                pin.reference, dataset.config, split=dataset.split, revision=pin.revision, streaming=True
+            )
         )
         yield from _records(_tables(rows if seed is None else rows.shuffle(seed=seed, buffer_size=1)), wanted)
     except MemoryError:

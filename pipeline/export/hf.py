@@ -3,17 +3,19 @@
 from pathlib import Path
 
 from tokengraft.pipeline.checkpoint.architecture import auto_class
-from tokengraft.pipeline.checkpoint.auto_tokenizer import check_loads_faithfully
+from tokengraft.pipeline.checkpoint.auto_tokenizer import PLAIN_TOKENIZER_FILE, check_loads_faithfully, keep_pipeline
 from tokengraft.pipeline.checkpoint.layout import read_layout
-from tokengraft.pipeline.checkpoint.surgery import write_tokenizer
 from tokengraft.pipeline.checkpoint.tensor_files import INDEX, copy_file, listed_files
 from tokengraft.pipeline.export.card import write_card
 from tokengraft.pipeline.export.folder import export_folder, file_sizes
 from tokengraft.pipeline.export.gguf_pretokenizers import llama_cpp_pretokenizer
+from tokengraft.pipeline.hub import PROCESSOR_FILES
 from tokengraft.pipeline.json_files import Json, read_json, write_json
 from tokengraft.pipeline.progress import track
 from tokengraft.pipeline.vocab.files import load_vocabulary
 
+# Copied and not saved again, so that a later release exports the tokenizer that the run was scored with.
+_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", PLAIN_TOKENIZER_FILE, *PROCESSOR_FILES)
 _USAGE = """```python
 from transformers import {auto}, AutoTokenizer
 
@@ -26,12 +28,15 @@ def export_hf(model_folder: Path, out: Path, facts: Json) -> Json:
     """Real copies of just the files that a model needs, with a model card."""
     read_layout(model_folder).check_whole()
     vocabulary = load_vocabulary(model_folder)
-    files = [*listed_files(model_folder), model_folder / INDEX, model_folder / "generation_config.json"]
+    files = [
+        *listed_files(model_folder),
+        *(model_folder / name for name in (INDEX, "generation_config.json", *_TOKENIZER)),
+    ]
     with export_folder(out) as draft:
         for path in track([path for path in files if path.exists()], "copying files"):
             copy_file(path, draft / path.name)
         write_json(draft / "config.json", _for_both_versions(read_json(model_folder / "config.json")))
-        write_tokenizer(vocabulary, model_folder, draft)
+        keep_pipeline(draft)
         checked = check_loads_faithfully(draft)
         write_card(model_folder, draft, facts, "transformers", _USAGE.format(auto=auto_class(model_folder).__name__))
     pretokenizer = llama_cpp_pretokenizer(vocabulary.definition)

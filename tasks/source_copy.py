@@ -1,0 +1,45 @@
+"""A copy of the source's tokenizer and licence in the store, so that reports and exports outlive the source."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from tokengraft.pipeline.hub import Pin, card_paths, folder_at_hand, tokenizer_paths, weight_paths
+from tokengraft.tasks.early_records import fingerprinted
+from tokengraft.tasks.hashing import digest
+from tokengraft.tasks.inputs import content_of
+from tokengraft.tasks.store import Store
+
+
+def source_folder(store: Store, key: str | None, pin: Pin, fingerprint: str) -> Path | None:
+    """The copy under `key`, or else the source itself, if its tokenizer still has this fingerprint."""
+    if key and (copy := store.find(key)) and copy.manifest["fingerprint"] == fingerprint:
+        return copy.folder
+    with suppress(OSError):
+        folder = folder_at_hand(pin)
+        if folder and (pin.revision or has_fingerprint(store, folder, fingerprint)):
+            return folder
+    return None
+
+
+def has_fingerprint(store: Store, folder: Path, fingerprint: str, with_weights: bool = False) -> bool:
+    """As this release takes it, or as an earlier one did."""
+    paths, weights = tokenizer_paths(folder), weight_paths(folder) if with_weights else []
+    return any(content_of(read + weights, store.hashes.of) == fingerprint for read in (paths, fingerprinted(paths)))
+
+
+def copy_source(store: Store, pin: Pin, fingerprint: str) -> str | None:
+    """The copy's key, or None if the source has changed or gone. Runs of one source share a copy."""
+    if not (folder := source_folder(store, None, pin, fingerprint)):
+        return None
+    key = f"source-{digest([fingerprint, content_of(card_paths(folder), store.hashes.of)])}"
+    workshop = store.workshop(key)
+    with store.locks.hold(workshop.lock):
+        if not store.find(key):
+            workshop.clear()
+            for path in (*tokenizer_paths(folder), *card_paths(folder)):
+                copy = workshop.out / path.relative_to(folder)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, copy)
+            store.publish(key, {"fingerprint": fingerprint})
+    return key
