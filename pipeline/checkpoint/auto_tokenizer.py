@@ -17,8 +17,11 @@ from transformers import PreTrainedTokenizerFast
 class PlainTokenizerFast(PreTrainedTokenizerFast):
     pass
 '''
-# Model types for which some transformers 5 ignores tokenizer_class. The installed version may know of more.
-_OVERRULED = ("qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")
+# The class that some transformers 5 forces on a model type. The installed version may know of more, or of none.
+_OVERRULED = {
+    "qwen2": "Qwen2Tokenizer",
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
+}
 PROBES = (
     "The cat's owner DIDN'T pay $1234567.89 for 12 books...",
     "  def f(x):\n\treturn x**2  # two spaces\r\n\n1. next\n",
@@ -40,7 +43,8 @@ def keep_pipeline(folder: Path) -> None:
     from transformers.models.auto import tokenization_auto
 
     overruled = {*_OVERRULED, *getattr(tokenization_auto, "MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS", ())}
-    if read_json(folder / "config.json").get("model_type") in overruled and _difference(folder, strictly=True)[0]:
+    kind = read_json(folder / "config.json").get("model_type")
+    if kind in overruled and _difference(folder, _OVERRULED.get(kind, "AutoTokenizer"), strictly=True)[0]:
         (folder / PLAIN_TOKENIZER_FILE).write_text(_PLAIN_TOKENIZER)
         mapped = {"auto_map": {"AutoTokenizer": [None, f"{Path(PLAIN_TOKENIZER_FILE).stem}.PlainTokenizerFast"]}}
         write_json(folder / "tokenizer_config.json", read_json(folder / "tokenizer_config.json") | mapped)
@@ -59,15 +63,15 @@ def check_loads_faithfully(model_folder: Path) -> Json:
     return {"transformers": __version__} | report
 
 
-def _difference(folder: Path, strictly: bool = False) -> tuple[str | None, Json]:
-    from transformers import AutoTokenizer
+def _difference(folder: Path, loader: str = "AutoTokenizer", strictly: bool = False) -> tuple[str | None, Json]:
+    import transformers
 
     saved = Tokenizer.from_file(str(folder / "tokenizer.json"))
     saved.no_padding()
     saved.no_truncation()
     size = saved.get_vocab_size()
     try:
-        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        loaded = getattr(transformers, loader).from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # a model's own class fails in its own way on a foreign vocabulary
         return first_line(error), {}
     sample = list(range(0, size, max(1, size // _SAMPLED_TOKENS)))
