@@ -13,7 +13,7 @@ import torch
 from grafting import edit_json, load, transplant
 from tokenizers import Tokenizer
 from torch.testing import assert_close
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, Qwen2Tokenizer
 
 from tokengraft.pipeline.checkpoint.auto_tokenizer import PLAIN_TOKENIZER_FILE, PROBES, check_loads_faithfully
 from tokengraft.pipeline.errors import InputError
@@ -52,7 +52,7 @@ def test_auto_tokenizer_gives_the_saved_ids(tmp_path, english, target_tokenizer,
 
 def test_qwen2_with_its_own_pipeline_needs_no_extra_file(tmp_path, english):
     source = architectures.save(tmp_path / "source", "qwen2", english)
-    transplant(source, as_vocabulary(AutoTokenizer.from_pretrained(source)), tmp_path / "out")
+    transplant(source, as_vocabulary(Qwen2Tokenizer.from_pretrained(source)), tmp_path / "out")
     assert "auto_map" not in read_json(tmp_path / "out/tokenizer_config.json")
     assert check_loads_faithfully(tmp_path / "out")["texts_compared"] > len(PROBES)
 

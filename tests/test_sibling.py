@@ -4,6 +4,7 @@ import tiny
 import torch
 from grafting import edit_json, load, permutation, renumbered, stored, transplant
 from running import invoke_json
+from safetensors.torch import save_file
 from torch.testing import assert_close
 from transformers import AutoTokenizer
 
@@ -40,6 +41,20 @@ def test_a_permutation_carries_over_exactly(tmp_path, english, architecture):
     write_sibling(source, tmp_path / "adapted", sibling, tmp_path / "out")
     ids = torch.arange(6, 40)[None]
     assert_close(load(tmp_path / "out")(new_ids[ids]).logits[..., new_ids], load(sibling)(ids).logits)
+
+
+@pytest.mark.parametrize("older", ["source", "sibling"])
+def test_either_may_call_a_layer_norm_by_its_older_names(tmp_path, english, older):
+    source = architectures.save(tmp_path / "source", "bert", english)
+    sibling, norm = fine_tuned(source, tmp_path / "sibling"), "bert.embeddings.LayerNorm.weight"
+    for folder in (source, sibling):
+        names = ("Norm.weight", "Norm.gamma") if folder.name == older else ("Norm.gamma", "Norm.weight")
+        tensors = {name.replace(*names): part.clone() for name, part in stored(folder).items()}
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    rows = transplant(source, load_vocabulary(source), tmp_path / "init").rows
+    write_trained(tmp_path / "init", rows, tmp_path / "adapted", {norm: load(source).get_parameter(norm) + 1})
+    write_sibling(source, tmp_path / "adapted", sibling, tmp_path / "out")
+    assert_close(load(tmp_path / "out").get_parameter(norm), load(sibling).get_parameter(norm) + 1)
 
 
 def test_both_sets_of_changes_and_the_markers_are_kept(tmp_path, source_folder, target_tokenizer):

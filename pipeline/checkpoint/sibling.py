@@ -14,6 +14,7 @@ from tokengraft.pipeline.checkpoint.layout import Layout, check_model, read_layo
 from tokengraft.pipeline.checkpoint.positions import shifted
 from tokengraft.pipeline.checkpoint.rows import Rows, weighted_rows
 from tokengraft.pipeline.checkpoint.surgery import write_grafted
+from tokengraft.pipeline.checkpoint.tensor_files import StoredTensor
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.json_files import Json, read_json
 from tokengraft.pipeline.vocab.chat import template_markers
@@ -56,10 +57,11 @@ def write_sibling(
     for part, own_part in ((rows.head, own_rows.head), (rows.input, own_rows.input), (rows.bias, own_rows.bias)):
         if part is not None and own_part is not None:
             part[places] = own_part[[i for i in markers if i < len(own_rows)]].float()
-    source_body, adapted_body, changed = source.body(), adapted.body(), set()
+    source_body, adapted_body, changed = _body(source), _body(adapted), set()
     positions = f"{pad_relative_positions(source.model)}.weight"
 
     def add_adaptation(name: str, tensor: Tensor) -> Tensor:
+        name = _modern(name)
         if name not in source_body or name not in adapted_body:
             return tensor
         before, after = source_body[name].load(), adapted_body[name].load()
@@ -81,15 +83,24 @@ def write_sibling(
     }
 
 
+def _modern(name: str) -> str:
+    """A BERT and its fine-tune may differ in what they call a LayerNorm's parameters."""
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+
+
+def _body(layout: Layout) -> dict[str, StoredTensor]:
+    return {_modern(name): part for name, part in layout.body().items()}
+
+
 def _check_related(source: Layout, sibling: Layout, old: Vocabulary, own: Vocabulary) -> float:
     def refuse(reason: str) -> InputError:
         return InputError(f"{sibling.folder} is no fine-tune of the run's source: {reason}; name one that is.")
 
     if (kind := sibling.model.config.model_type) != source.model.config.model_type:
         raise refuse(f"it is a {kind} model, not {source.model.config.model_type}")
-    stored = sibling.body()
+    stored = _body(sibling)
     parameters = source.as_stored(dict(source.model.named_parameters()))
-    for name, part in source.body().items():
+    for name, part in _body(source).items():
         if part.name in parameters and (name not in stored or stored[name].shape != part.shape):
             raise refuse(f"it has no {name} of shape {part.shape}")
     if len(list(sibling.model.parameters())) + sibling.tied > len(list(source.model.parameters())) + source.tied:
