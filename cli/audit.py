@@ -20,7 +20,7 @@ def audit(
     corpus: Annotated[
         list[str] | None, typer.Option(metavar="PATH", help="Your text: a file, folder or glob. May be repeated.")
     ] = None,
-    column: Annotated[str | None, typer.Option(help="The column of --corpus that holds the text.")] = None,
+    column: Annotated[list[str] | None, typer.Option(help="A column of --corpus with text. May be repeated.")] = None,
     parallel: Annotated[
         str | None, typer.Option(metavar="PATH", help="Translations, a column for each language, for token premiums.")
     ] = None,

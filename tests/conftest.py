@@ -45,6 +45,16 @@ def source_folder(tmp_path_factory, source_tokenizer, source_model):
 
 
 @pytest.fixture
+def saved(tmp_path):
+    def save(name, content):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return save
+
+
+@pytest.fixture
 def corpus_file(tmp_path, ukrainian):
     return running.write_jsonl(tmp_path / "uk.jsonl", ukrainian)
 

@@ -207,6 +207,24 @@ def test_a_bounded_sample_of_a_wikipedia(local_wikipedia, tmp_path):
     assert bytes_in(tmp_path / "again") == bytes_in(tmp_path / "out")
 
 
+def test_a_sample_of_a_dataset_draws_on_its_shards_in_whole_batches(local_wikipedia, tmp_path, monkeypatch):
+    batches = []
+    iter_arrow = datasets.iterable_dataset.RebatchedArrowExamplesIterable._iter_arrow
+
+    def watched(self):
+        for key, table in iter_arrow(self):
+            batches.append(len(table))
+            yield key, table
+
+    monkeypatch.setattr(datasets.iterable_dataset.RebatchedArrowExamplesIterable, "_iter_arrow", watched)
+    written = prose(600, seed=1)
+    for max_mb, count in ((0.02, 112), (1, 600)):
+        build_corpus(CorpusSettings(train=wikipedia("uk"), max_mb=max_mb), local_wikipedia, 0, tmp_path / str(count))
+        texts = [text for part in splits_in(tmp_path / str(count)).values() for text in part]
+        assert Counter(written.index(text) % 2 for text in texts) == {0: count // 2, 1: count // 2}
+    assert min(batches) > 1
+
+
 def test_a_missing_wikipedia_points_to_the_corpus_flag(local_wikipedia, tmp_path):
     with pytest.raises(InputError, match="--corpus"):
         build_corpus(CorpusSettings(train=wikipedia("xx")), local_wikipedia, 0, tmp_path / "out")

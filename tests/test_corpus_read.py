@@ -4,7 +4,6 @@ import bz2
 import contextvars
 import csv
 import gzip
-import io
 import json
 import lzma
 import tempfile
@@ -16,6 +15,7 @@ import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 import zstandard
+from corpora import documents_in, json_lines, table_text
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -43,16 +43,6 @@ PLAIN = ["The first document, with a comma.", "The second one; it differs.", "Le
 PACKERS = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress, ".zst": zstandard.compress}
 
 
-def table_text(rows, **options):
-    text = io.StringIO()
-    csv.writer(text, **options).writerows(rows)
-    return text.getvalue()
-
-
-def json_lines(records):
-    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-
-
 def numbered(documents, header=("id", "text")):
     return [header, *enumerate(documents)]
 
@@ -73,20 +63,6 @@ WRITERS = {
     "single.csv": lambda texts: table_text([text] for text in ["text", *texts]),
     "quoted.tsv": lambda texts: table_text(numbered(texts), delimiter="\t"),
 }
-
-
-def documents_in(path, **settings):
-    return [text for text in read_files(expand(str(path), "corpus.train"), CorpusSettings(**settings)) if text]
-
-
-@pytest.fixture
-def saved(tmp_path):
-    def save(name, content):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return save
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -189,11 +165,11 @@ def test_the_text_is_found_where_that_is_clear(saved, name, content, expected):
 
 
 def test_an_unclear_column_lists_the_candidates_and_the_setting(saved):
-    path = saved("a.csv", table_text([("id", "question", "answer"), *((1, t, t.upper()) for t in PLAIN)]))
-    with pytest.raises(InputError, match=r"set corpus\.column to one of 'question', 'answer'\."):
+    path = saved("a.csv", table_text([("id", "summary", "review"), *((1, t, t.upper()) for t in PLAIN)]))
+    with pytest.raises(InputError, match=r"set corpus\.column to \[summary, review\] to read them all"):
         documents_in(path)
-    assert documents_in(path, column="Question") == documents_in(path, column=2) == PLAIN
-    with pytest.raises(InputError, match=r"no column 'text'; set corpus\.column to one of 'id', 'question'"):
+    assert documents_in(path, column="Summary") == documents_in(path, column=2) == PLAIN
+    with pytest.raises(InputError, match=r"no column 'text'; set corpus\.column to one or several of 'id', 'summary'"):
         documents_in(path, column="text")
     with pytest.raises(InputError, match="2 columns named 'text'"):
         documents_in(saved("b.csv", "text,Text\na,b\n"))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tokengraft.pipeline.config.corpus import CorpusSettings
 from tokengraft.pipeline.corpus.delimited import read_table
+from tokengraft.pipeline.corpus.documents import COLUMN_FLAG
 from tokengraft.pipeline.corpus.json_text import read_json_records
 from tokengraft.pipeline.corpus.paths import expand, kind_of
 from tokengraft.pipeline.corpus.read import read_columns, read_files
@@ -16,11 +17,11 @@ _MOST_SENTENCES = 2000
 _NOT_LANGUAGES = ("id", "url", "source", "domain", "topic")
 
 
-def read_corpus(patterns: Sequence[str], column: str | None = None) -> list[str]:
+def read_corpus(patterns: Sequence[str], column: str | list[str] | None = None) -> list[str]:
     """The first megabyte, which is enough for every measure."""
     files = list(dict.fromkeys(file for pattern in patterns for file in expand(pattern, "--corpus")))
     texts, room = [], CORPUS_BYTES
-    for text in read_files(files, CorpusSettings(column=column)):
+    for text in read_files(files, CorpusSettings(column=column), COLUMN_FLAG):
         if text and text.strip():
             raw = text.encode()
             texts.append(raw[:room].decode(errors="ignore"))

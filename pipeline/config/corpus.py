@@ -8,9 +8,9 @@ from tokengraft.pipeline.config.section import Name, Positive, Section
 from tokengraft.pipeline.errors import InputError
 
 
-def _no_address(path: str) -> str:
+def _no_address(path: str, otherwise: str = ", or name a Hub dataset as {dataset: OWNER/NAME}") -> str:
     if "://" in path:
-        raise ValueError("addresses are not read; download the file, or name a Hub dataset as {dataset: OWNER/NAME}")
+        raise ValueError(f"addresses are not read; download the file{otherwise}")
     return path
 
 
@@ -43,7 +43,7 @@ class LanguageCorpus(Section):
 class ParallelText(Section):
     shorthand = "path"
 
-    path: LocalPath
+    path: Annotated[Name, AfterValidator(lambda path: _no_address(path, otherwise=""))]
     source: Name = "en"
     """The column in the language that the model knows."""
     target: str | None = None
@@ -65,13 +65,24 @@ class CorpusSettings(Section):
     languages: dict[Name, LanguageCorpus] = {}
     retain: list[Source] = []
     parallel: ParallelText | None = None
-    column: Name | None = None
+    column: Name | list[Name] | None = None
+    """Several are joined in this order."""
     documents: Literal["auto", "line", "paragraph", "file"] = "auto"
     encoding: Name = "utf-8"
     skip_broken: bool = False
     max_mb: Positive | None = None
     retain_share: Annotated[float, Field(ge=0, lt=1)] = 0.1
     generated_tokens: Annotated[int, Field(ge=256)] = 16384
+
+    @property
+    def columns(self) -> list[str]:
+        return [self.column] if isinstance(self.column, str) else self.column or []
+
+    @field_validator("column")
+    @classmethod
+    def _one_spelling(cls, given: str | list[str] | None) -> str | list[str] | None:
+        """So that `[text]` shares the cache of `text`."""
+        return next(iter(given), None) if isinstance(given, list) and len(given) < 2 else given
 
     @field_validator("encoding")
     @classmethod

@@ -1,12 +1,14 @@
 """Records from Parquet and Arrow files and from Hub datasets, streamed."""
 
 import glob
+import random
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain, islice, zip_longest
 from pathlib import Path
+from typing import Any
 
 import datasets
 import pyarrow as pa
@@ -14,9 +16,10 @@ import pyarrow.parquet as pq
 
 from tokengraft.pipeline.config.corpus import HubDataset
 from tokengraft.pipeline.config.credentials import without_credentials
-from tokengraft.pipeline.corpus.columns import CERTAIN_NAMES, folded
+from tokengraft.pipeline.corpus.conversations import ROLES
 from tokengraft.pipeline.corpus.decoding import LARGE_FILE_BYTES, open_bytes, opening_of
-from tokengraft.pipeline.corpus.records import Record
+from tokengraft.pipeline.corpus.documents import CERTAIN_NAMES
+from tokengraft.pipeline.corpus.records import Record, folded
 from tokengraft.pipeline.errors import InputError, first_line
 from tokengraft.pipeline.hub import Pin
 from tokengraft.pipeline.hub_faults import hub_fault
@@ -25,6 +28,7 @@ from tokengraft.pipeline.progress import track
 datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
 
 _ROWS = 256
+_SHARDS_AT_ONCE = 10
 
 
 def read_arrow_file(path: Path, kind: str, wanted: Sequence[str]) -> Iterator[Record]:
@@ -71,13 +75,15 @@ def _plain_copy(path: Path) -> Iterator[Path]:
         yield Path(folder) / "table"
 
 
-def read_hub_dataset(dataset: HubDataset, pin: Pin, wanted: Sequence[str], seed: int | None) -> Iterator[Record]:
+def read_hub_dataset(
+    dataset: HubDataset, key: str, pin: Pin, wanted: Sequence[str], seed: int | None
+) -> Iterator[Record]:
     """With a seed, shards come in mixed order, so that the start of the stream is not all of one kind."""
     try:
         rows = datasets.load_dataset(
             pin.reference, dataset.config, split=dataset.split, revision=pin.revision, streaming=True
         )
-        yield from _records(_tables(rows if seed is None else rows.shuffle(seed=seed, buffer_size=1)), wanted)
+        yield from _records(_tables(rows), wanted) if seed is None else enumerate(_mixed(rows, wanted, seed), 1)
     except MemoryError:
         raise
     except Exception as error:  # those of the client, its transport and the readers share no base class
@@ -86,16 +92,26 @@ def read_hub_dataset(dataset: HubDataset, pin: Pin, wanted: Sequence[str], seed:
             fault = f"{without_credentials(first_line(error))}; check its config and split"
         else:
             fault = hub_fault(error)
+        instead = "--corpus" if key == "corpus.train" else key
         raise InputError(
-            f"The dataset {dataset.dataset} cannot be read: {fault}, or give local text with --corpus."
+            f"The dataset {dataset.dataset} cannot be read: {fault}, or give local text with {instead}."
         ) from None
+
+
+def _mixed(rows: datasets.IterableDataset, wanted: Sequence[str], seed: int) -> Iterator[Any]:
+    """A row from each of several shards in turn. `shuffle` would cut their tables into single rows, which is slow."""
+    order = random.Random(seed).sample(range(rows.num_shards), rows.num_shards)
+    for start in range(0, len(order), _SHARDS_AT_ONCE):
+        shards = [rows.shard(len(order), index) for index in order[start : start + _SHARDS_AT_ONCE]]
+        turns = zip_longest(*(_records(_tables(shard), wanted) for shard in shards))
+        yield from (row for _, row in filter(None, chain.from_iterable(turns)))
 
 
 def _needed(names: list[str], wanted: Sequence[str]) -> list[str]:
     """The columns that settle it by their names, or else all."""
     if not wanted:
         has_text = "text" in map(folded, names)
-        return [name for name in names if not has_text or folded(name) in CERTAIN_NAMES]
+        return [name for name in names if not has_text or folded(name) in (*CERTAIN_NAMES, *ROLES)]
     asked = set(map(folded, wanted))
     return [name for name in names if folded(name) in asked] if asked <= set(map(folded, names)) else names
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from tokengraft.pipeline.config.corpus import CorpusSettings, HubDataset
@@ -70,11 +71,13 @@ def _build(
     out: Path,
 ) -> Json:
     tally = Tally(settings.skip_broken)
+    by_line = settings.model_copy(update={"documents": "line"})
     parts = {
         language: Part(
             key,
             read_sources(train, key, settings, pins, tally, seed),
             read_sources(test, key.removesuffix("train") + "test", settings, pins, tally) if test else None,
+            partial(read_sources, train, key, by_line, pins, Tally(skip_broken=True, warned=tally.warned)),
         )
         for language, (key, train, test) in lists.items()
     }

@@ -1,83 +1,164 @@
-"""Finding the column that holds the text, and taking a document from a record."""
+"""Finding the columns that hold the text, from a sample of records."""
 
-import json
-import logging
+import difflib
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
-from tokengraft.pipeline.corpus.records import Broken
-from tokengraft.pipeline.corpus.texts import Conversation
+from tokengraft.pipeline.corpus.conversations import (
+    CONVERSATION_NAMES,
+    REQUEST_NAMES,
+    ROLES,
+    SYSTEM_NAMES,
+    is_exchange,
+    text_of,
+    turns_in,
+)
+from tokengraft.pipeline.corpus.documents import (
+    COLUMN_FLAG,
+    COLUMN_KEY,
+    MISSING,
+    Columns,
+    document_in,
+    listed,
+    naming,
+    value_at,
+)
+from tokengraft.pipeline.corpus.records import Broken, Tally, folded
 from tokengraft.pipeline.errors import InputError
 
-log = logging.getLogger(__name__)
-
-CONVERSATION_NAMES = ("messages", "conversations", "conversation")
-CERTAIN_NAMES = (*CONVERSATION_NAMES, "text")
 USUAL_NAMES = ("content", "contents", "body", "document", "article", "sentence", "paragraph", "code", "raw_content")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+# As often the name of an author, a label or a count, and so fields of instruction data only where they hold prose.
+_DOUBTFUL_FIELDS = ("user", "human", "target", "targets", "chosen", "instances")
 _WORDS = re.compile(r"[^\W\d]\S*\s+\S|[^\x00-\u052f]{4}")  # several words, or a script that may need no spaces
 _SHORTEST_PROSE = 12
 _DEEPEST_COLUMN = 3
-MISSING = object()
 
 
-class Number(str):
-    """A JSON number, as it was spelled."""
-
-    __slots__ = ()
-
-
-def folded(name: str) -> str:
-    return name.strip("\ufeff \t\u00a0\u200b").casefold()
-
-
-def value_at(record: Any, column: str) -> Any:
-    """By exact name, then whatever its case, then as a dotted path; or MISSING."""
-    if not isinstance(record, dict):
-        return MISSING
-    if column in record:
-        return record[column]
-    wanted = folded(column)
-    for name, value in record.items():
-        if folded(name) == wanted:
-            return value
-    outer, dot, inner = column.partition(".")
-    return value_at(value_at(record, outer), inner) if dot else MISSING
+def choose_columns(
+    sample: Sequence[dict[str, Any]], wanted: Sequence[str], origin: str, key: str, tally: Tally
+) -> Columns:
+    """Those that are wanted, or else found. Notes the choice in the tally, and warns of text that it leaves out."""
+    survey = _Survey(sample, origin, key, tally)
+    columns = survey.named(wanted) if wanted else survey.found()
+    read = columns.names or survey.in_spoken_order(columns.fields)
+    tally.read_as[f"column {' and '.join(map(folded, read))}"] += 1
+    return columns
 
 
-def choose_columns(sample: Sequence[dict[str, Any]], wanted: str | None, origin: str, key: str) -> list[str]:
-    """The columns to try in each record. There are several only where conversations and plain texts are mixed."""
-    values = defaultdict(list)
-    for record in sample:
-        for name, value in _leaves(record):
-            values[name].append(value)
-    if wanted:
+def is_prose(values: Sequence[str]) -> bool:
+    """Unlike ids, dates, labels and addresses."""
+    worded = sum(bool(_WORDS.search(value[:200])) for value in values)
+    return 2 * worded >= len(values) and sum(map(len, values)) >= _SHORTEST_PROSE * len(values)
+
+
+class _Survey:
+    def __init__(self, sample: Sequence[dict[str, Any]], origin: str, key: str, tally: Tally) -> None:
+        self.sample, self.origin, self.key, self.tally = sample, origin, key, tally
+        self.values = defaultdict(list)
+        for record in sample:
+            for name, value in _leaves(record):
+                self.values[name].append(value)
+        texts = {name: [v for v in found if type(v) is str and v.strip()] for name, found in self.values.items()}
+        self.texts = [name for name, found in texts.items() if found]
+        self.chats = [name for name, found in self.values.items() if any(turns_in(value, name) for value in found)]
+        self.prose = [n for n in self.values if n in self.chats or (texts[n] and is_prose(texts[n]))]
+
+    def named(self, wanted: Sequence[str]) -> Columns:
         # Hub translation sets nest their languages in one column.
-        for name in (wanted, f"translation.{wanted}"):
-            if any(value_at(record, name) is not MISSING for record in sample):
-                return [name]
-        # One setting serves all of a workflow's files. Those that leave no choice, as our own splits do, need none.
-        if key == "corpus.column" and "text" in values and values.keys() <= {"text", "language", "messages"}:
-            log.warning("%s has no column %r, so its only text column was read.", origin, wanted)
-            return choose_columns(sample, None, origin, key)
-        raise InputError(f"{origin} has no column {wanted!r}; set {key} to one of {_listed(values)}.")
+        places = {name: next(filter(self._has, (name, f"translation.{name}")), None) for name in wanted}
+        columns = Columns(self.key, [place or name for name, place in places.items()], joined=len(places) > 1)
+        absent = [name for name, place in places.items() if not place]
+        if not absent:
+            return columns
+        lacks = f"{self.origin} has no column {absent[0]!r}"
+        if self.key not in (COLUMN_KEY, COLUMN_FLAG):
+            raise InputError(f"{lacks}; set {self.key} to one of {listed(self.values)}.")
+        # One setting serves all of a workflow's files, so a name may be meant for others. It may also be mistyped.
+        if "text" in self.values and self.values.keys() <= {"text", "language", "messages"}:
+            self.tally.warn("only text", f"{lacks}, so its only text column was read.")
+            return self.found()
+        present = [place for place in places.values() if place]
+        unread = [name for name in self.values if folded(name) not in map(folded, present)]
+        meant = {name: difflib.get_close_matches(name, unread, 1, 0.8) for name in absent}
+        loses_text = any(name in self.prose for name in unread) and "text" not in map(folded, present)
+        if present and not loses_text and not any(meant.values()):
+            self.tally.warn("absent column", f"{lacks} in its first records; check {self.key} if it should have.")
+            return columns
+        if all(meant.values()):
+            raise InputError(f"{lacks}; {naming(self.key, [meant.get(name, [name])[0] for name in wanted])}.")
+        mend = f"set {self.key} to one or several of {listed(self.values)}"
+        if "text" in self.values:
+            others = naming(self.key, [*wanted, "text"])
+        else:
+            others = "give the columns here the same names as there"
+        raise InputError(f"{lacks}; {mend}, or if other files have that column, {others}.")
 
-    chats = [name for name in values if folded(name) in CONVERSATION_NAMES and any(map(_as_turns, values[name]))]
-    if certain := chats[:1] + [name for name in values if folded(name) == "text"][:1]:
-        return certain
-    texts = {name: [v for v in found if type(v) is str and v.strip()] for name, found in values.items()}
-    texts = {name: found for name, found in texts.items() if found}
-    prose = [name for name, found in texts.items() if _is_prose(found)]
-    prose += [name for name, found in values.items() if any(map(is_conversation, found))]
-    candidates = prose or list(texts)
-    usual = [name for name in candidates if folded(name) in USUAL_NAMES]
-    if len(usual or candidates) == 1:
-        return usual or candidates
-    if not candidates:
-        raise InputError(f"{origin} has no column of text among {_listed(values)}; add one named text, or set {key}.")
-    raise InputError(f"{origin} has several columns that may hold the text; set {key} to one of {_listed(candidates)}.")
+    def found(self) -> Columns:
+        prose = set(map(folded, self.prose))
+        fields = [name for name in ROLES if name in prose or name not in _DOUBTFUL_FIELDS]
+        instructs = any(is_exchange({folded(name) for name in record}.intersection(fields)) for record in self.sample)
+        columns = Columns(self.key, self._text_columns(instructs), fields=fields)
+        # Beside a text, a title or a label is no loss. Beside a request, any answer is.
+        asks = instructs or any(folded(name) in REQUEST_NAMES for name in columns.names)
+        suspects = [
+            name
+            for name in self.texts
+            if (folded(name) in ROLES and (name in self.prose or (asks and folded(name) not in ("user", "human"))))
+            or (name in self.prose and not columns.names)
+        ]
+        if lost := [name for name in suspects if self._is_lost(name, columns)]:
+            read = columns.names or self.in_spoken_order(fields)
+            self.tally.warn(
+                "unread column",
+                f"{self.origin} was read without the text in {listed(lost)}; "
+                f"to read that too, {naming(self.key, self.in_spoken_order([*read, *lost]))}.",
+            )
+        return columns
+
+    def in_spoken_order(self, names: Sequence[str]) -> list[str]:
+        """Those of them that the sample has: a system prompt, requests, any others, and answers."""
+        order = [name for name, role in ROLES.items() if role != "assistant"]
+        order += [folded(name) for name in self.values if folded(name) not in ROLES] + list(ROLES)
+        present = [name for name in self.values if folded(name) in map(folded, names)]
+        return sorted(present, key=lambda name: order.index(folded(name)))
+
+    def _text_columns(self, instructs: bool) -> list[str]:
+        """None for instruction data, and two where conversations and plain texts are mixed."""
+        chats = [name for name in self.chats if folded(name) in CONVERSATION_NAMES]
+        if certain := chats[:1] + [name for name in self.values if folded(name) == "text"][:1]:
+            return certain
+        if instructs:
+            usual = [name for name in self.prose if folded(name) in USUAL_NAMES]
+            return usual if len(usual) == 1 else []
+        candidates = [n for n in self.prose if not (self.chats and folded(n) in SYSTEM_NAMES)] or self.texts
+        usual = [name for name in candidates if folded(name) in USUAL_NAMES]
+        if len(usual or candidates) == 1:
+            return usual or candidates
+        if not candidates:
+            raise InputError(
+                f"{self.origin} has no column of text among {listed(self.values)}; add one named text, "
+                f"or if one is empty only in its first records, name it with {self.key}."
+            )
+        raise InputError(
+            f"{self.origin} has several columns that may hold the text; "
+            f"{naming(self.key, self.in_spoken_order(candidates))} to read them all, or name fewer."
+        )
+
+    def _has(self, column: str) -> bool:
+        return any(value_at(record, column) is not MISSING for record in self.sample)
+
+    def _is_lost(self, name: str, columns: Columns) -> bool:
+        """Whether some record's document lacks what this column says."""
+        for record in self.sample:
+            value = value_at(record, name)
+            if isinstance(value, str) and turns_in(value, name) is None:
+                with suppress(Broken):  # it is reported when its turn comes
+                    if value.strip() not in text_of(document_in(record, columns) or value):
+                        return True
+        return False
 
 
 def _leaves(record: dict[str, Any], prefix: str = "", depth: int = 1) -> Iterator[tuple[str, Any]]:
@@ -86,80 +167,3 @@ def _leaves(record: dict[str, Any], prefix: str = "", depth: int = 1) -> Iterato
             yield from _leaves(value, f"{prefix}{name}.", depth + 1)
         else:
             yield prefix + name, value
-
-
-def _is_prose(values: list[str]) -> bool:
-    """Unlike ids, dates, labels and addresses."""
-    worded = sum(bool(_WORDS.search(value[:200])) for value in values)
-    return 2 * worded >= len(values) and sum(map(len, values)) >= _SHORTEST_PROSE * len(values)
-
-
-def _listed(names: Iterable[str]) -> str:
-    return ", ".join(repr(name[:40]) for name in list(names)[:20]) or "its columns"
-
-
-def is_conversation(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
-
-
-def _as_turns(value: Any) -> list[Any] | None:
-    if isinstance(value, str) and value.startswith("["):  # as a CSV cell holds them
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            return None
-    return value if is_conversation(value) else None
-
-
-def document_in(record: Any, columns: Sequence[str], key: str) -> str | Conversation | None:
-    """None stands for an empty document. Raises Broken."""
-    if isinstance(record, Broken):
-        raise record
-    if not isinstance(record, dict):
-        return _document(record, "the record", key)
-    found = False
-    for column in columns:
-        value = value_at(record, column)
-        found = found or value is not MISSING
-        if value is not MISSING and value not in (None, "", []):
-            turns = _as_turns(value) if folded(column) in CONVERSATION_NAMES else None
-            return _document(turns or value, repr(column), key)
-    if found or not record:
-        return None
-    # A file may turn from texts to conversations after the records that its columns were chosen by.
-    if len(columns) == 1 and folded(columns[0]) in CERTAIN_NAMES and any(name in record for name in CERTAIN_NAMES):
-        return document_in(record, CERTAIN_NAMES, key)
-    raise Broken(f"has no column {columns[-1]!r}, only {_listed(record)}; add it, or set {key}")
-
-
-def _document(value: Any, where: str, key: str) -> str | Conversation | None:
-    if value is None or isinstance(value, str):
-        return str(value) if value else None
-    if isinstance(value, bytes):
-        try:
-            return value.decode()
-        except UnicodeError:
-            raise Broken(f"holds bytes that are not UTF-8 in {where}; store them as text") from None
-    if is_conversation(value):
-        return [_message(turn) for turn in value]
-    raise Broken(f"holds a value of type {type(value).__name__} in {where}, not text; make it a string, or set {key}")
-
-
-def _message(turn: Any) -> dict[str, str]:
-    turn = turn if isinstance(turn, dict) else {}
-    role, content = turn.get("role"), turn.get("content")
-    if role is None and isinstance(speaker := turn.get("from"), str):
-        role, content = _SHAREGPT_ROLES.get(speaker, speaker), turn.get("value")
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(role, str) or not isinstance(content, str) or turn.get("tool_calls"):
-        raise Broken(
-            "has a message that is not a role with text; give each a `role` and a `content`, and no tool calls"
-        )
-    return {"role": str(role), "content": str(content)}
-
-
-def text_of(document: str | Conversation) -> str:
-    """A conversation's text is what was said, without roles or any template's markers."""
-    return document if isinstance(document, str) else "\n\n".join(message["content"] for message in document)

@@ -9,6 +9,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
@@ -40,6 +41,7 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
 }
 _OPENING_BYTES = 1 << 16
+_OPENING_LINES = 200
 _ENCODING_MEND = "save the file as UTF-8, or set corpus.encoding (such as cp1251, cp1252 or utf-16-le)"
 
 
@@ -78,14 +80,16 @@ def open_text(path: Path, declared: str) -> Iterator[TextIO]:
     """Bytes that do not decode come through as lone surrogates, so that `flaw_in` can blame their line."""
     opening = opening_of(path)
     encoding = _encoding_of(opening, declared)
+    # A mark beats the setting.
+    mend = "save the text again, as UTF-8" if opening.startswith(tuple(_MARKS)) else _ENCODING_MEND
     try:
         # UTF-16 without a mark is often valid UTF-8, with a NUL at every space. A stray NUL is only text.
         if b"\0" in opening and opening.decode(encoding, "replace").count("\0") > 2 + len(opening) / 500:
-            raise InputError(f"{path} is full of NUL bytes, as UTF-16 and binary files are; {_ENCODING_MEND}.")
+            raise InputError(f"{path} is full of NUL bytes, as UTF-16 and binary files are; {mend}.")
         with open_bytes(path) as stream, io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
             yield text
     except UnicodeError as error:
-        raise InputError(f"{path} is not {encoding} text; {_ENCODING_MEND}.") from error
+        raise InputError(f"{path} is not {encoding} text; {mend}.") from error
 
 
 def _encoding_of(opening: bytes, declared: str) -> str:
@@ -103,15 +107,19 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
     with open_text(path, encoding) as text:
         for number, line in enumerate(iter(lambda: text.readline(LONGEST_RECORD + 1), ""), 1):
             if len(line) > LONGEST_RECORD:
-                raise too_long(path, number)
+                raise too_long(path, number, "write shorter documents, one a line")
             yield line
 
 
-def too_long(path: Path, line: int) -> InputError:
-    return InputError(
-        f"{path}, line {line} starts a record of over {LONGEST_RECORD:,} characters; "
-        "write shorter documents, one a line."
-    )
+def opening_lines(path: Path, encoding: str) -> list[str]:
+    """The first lines that are not blank, perhaps cut short: enough to tell how a file is laid out."""
+    with open_text(path, encoding) as text:
+        lines = islice(iter(lambda: text.readline(_OPENING_BYTES), ""), _OPENING_LINES)
+        return [line for line in lines if line.strip()]
+
+
+def too_long(path: Path, line: int, mend: str) -> InputError:
+    return InputError(f"{path}, line {line} starts a record of over {LONGEST_RECORD:,} characters; {mend}.")
 
 
 def flaw_in(decoded: str) -> tuple[int, str] | None:
@@ -120,5 +128,7 @@ def flaw_in(decoded: str) -> tuple[int, str] | None:
         decoded.encode()
     except UnicodeEncodeError as error:
         cause = f"holds the byte 0x{ord(decoded[error.start]) & 255:02X} of another encoding"
-        return decoded.count("\n", 0, error.start), f"{cause}; {_ENCODING_MEND}"
+        return decoded.count(
+            "\n", 0, error.start
+        ), f"{cause}; correct it, or if all the file is in that encoding, {_ENCODING_MEND}"
     return None

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from tokengraft.pipeline.corpus.columns import CERTAIN_NAMES, USUAL_NAMES, folded
+from tokengraft.pipeline.corpus.columns import USUAL_NAMES
+from tokengraft.pipeline.corpus.conversations import ROLES, is_exchange
 from tokengraft.pipeline.corpus.decoding import LONGEST_RECORD, flaw_in, read_lines
-from tokengraft.pipeline.corpus.records import Broken, Record
+from tokengraft.pipeline.corpus.documents import CERTAIN_NAMES
+from tokengraft.pipeline.corpus.records import Broken, Record, folded
 from tokengraft.pipeline.errors import InputError
 
 csv.field_size_limit(LONGEST_RECORD)
@@ -22,6 +24,9 @@ _SAMPLE_CHARACTERS = 1 << 20
 _SAMPLE_ROWS = 200
 _MOST_TITLE_ROWS = 20
 _NAME = re.compile(r"(?![\d\W]*$)\S{1,30}( \S{1,30}){0,3}(?<![.!?。।])")
+_NUMBER_SIGN = re.compile(r"[#№＃]{1,2}\.?|(s[rl]?\. ?)?(no|nr|n|lp|núm|num)\.", re.IGNORECASE)
+_NUMBER = re.compile(r"\W*\d[\d\W]*")  # or a date
+_NO_VALUE = re.compile(r"[-–—?.]*|n/?a|nan|null|none", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,8 @@ class _Layout:
     first_line: int
     """Of the data."""
     fit: tuple[bool, bool, float, int]
+    rows: int = 0
+    """In the sample, from the header on."""
 
 
 def read_table(path: Path, encoding: str, wanted: Sequence[str]) -> Iterator[Record]:
@@ -42,19 +49,41 @@ def read_table(path: Path, encoding: str, wanted: Sequence[str]) -> Iterator[Rec
     names = layout.header or [""] * layout.width
     positions = {int(name) for name in wanted if name.isdecimal() and name not in names}
     names = [name if name.strip() and i not in positions else str(i) for i, name in enumerate(names, 1)]
-    for name, count in Counter(map(folded, names)).items():
-        if count > 1 and name in (list(map(folded, wanted)) or (*CERTAIN_NAMES, *USUAL_NAMES)):
+    counts = Counter(map(folded, names))
+    fields = ROLES if is_exchange(counts) and "text" not in counts else ()
+    for name, count in counts.items():
+        if count > 1 and name in (list(map(folded, wanted)) or (*CERTAIN_NAMES, *USUAL_NAMES, *fields)):
             raise InputError(f"{path} has {count} columns named {name!r}; rename all but one.")
     quoted = layout.separator not in ("\t", _ONE_COLUMN) or _uses_quotes(path, encoding, layout)
     for number, _, row in _rows(path, encoding, layout, quoted):
         if isinstance(row, Broken):
             yield number, row
         elif any(map(str.strip, row[layout.width :])):
-            yield number, Broken(f"has {len(row)} fields, not {layout.width}; quote text that holds the separator")
+            mend = "quote text that holds the separator" if quoted else "replace the tabs in its text by spaces"
+            yield number, Broken(f"has {len(row)} fields, not {layout.width}; {mend}")
         elif not any(map(str.strip, row)):
             yield number, None
         elif not _repeats_header(row, layout):
             yield number, dict(zip(names, row, strict=False))
+
+
+def header_of(path: Path, encoding: str, wanted: Sequence[str]) -> list[str]:
+    """Empty unless the file has a header of several columns, and rows under it that agree with it."""
+    layout = _layout_of(path, encoding, wanted)
+    _, splits, agreeing, _ = layout.fit
+    return layout.header if layout.header and splits and agreeing > 0.9 and layout.rows > 2 else []
+
+
+def names_text(cells: Sequence[str], wanted: Sequence[str]) -> bool:
+    """Whether these cells are a header that says where the text is, or that numbers its rows."""
+    names = [folded(cell) for cell in cells]
+    known = {*CERTAIN_NAMES, *USUAL_NAMES, *(folded(name) for name in wanted if not name.isdecimal())}
+    is_named = not known.isdisjoint(names) or is_exchange(names) or any(map(_NUMBER_SIGN.fullmatch, names))
+    return is_named and all(_is_name(name) for name in names if name and name not in known)
+
+
+def _is_name(cell: str) -> bool:
+    return bool(_NAME.fullmatch(cell) or _NUMBER_SIGN.fullmatch(cell))
 
 
 def _repeats_header(row: list[str], layout: _Layout) -> bool:
@@ -108,6 +137,8 @@ def _uses_quotes(path: Path, encoding: str, layout: _Layout) -> bool:
                     return False
             elif '"' in text and layout.separator.join(row) == text.removesuffix("\n"):
                 return False  # a writer that quotes would have quoted this row
+            elif sum(bool(re.match(r"\d+\t", line)) for line in text.split("\n")) > 1:
+                return False  # a quotation that runs over numbered rows is the text's own
             elif any('"' in cell and '"' + cell.replace('"', '""') + '"' in text for cell in row):
                 return True
     except _RunawayQuote:
@@ -158,13 +189,14 @@ def _try_separator(sample: list[str], separator: str, names: set[str]) -> _Layou
         width=width,
         first_line=ends[place + 1] + 1 if has_header else starts[0],
         fit=(is_known, splits, agreeing if splits else separator == _ONE_COLUMN, width),
+        rows=len(rows) - place,
     )
 
 
 def _find_header(rows: list[list[str]], width: int, names: set[str]) -> tuple[int | None, bool]:
     """Its place among the first rows, under any titles, and whether it holds one of the names looked for."""
     filled = [[cell.strip() for cell in row if cell.strip()] for row in rows]
-    only_names = [all(map(_NAME.fullmatch, cells)) for cells in filled]
+    only_names = [all(map(_is_name, cells)) for cells in filled]
     # A title fills one cell of its row.
     first = next((i for i, row in enumerate(rows) if len(row) == width and len(filled[i]) >= min(2, width)), 0)
     known = [
@@ -174,8 +206,33 @@ def _find_header(rows: list[list[str]], width: int, names: set[str]) -> tuple[in
     ]
     if known:
         return next((i for i in known if len(rows[i]) == width), known[0]), True
-    if not only_names[first] or (width == 1 and " " in filled[first][0]):
+    for i, row in enumerate(rows):
+        if len(row) == width > 1 and _NUMBER_SIGN.fullmatch(row[0].strip()) and _heads_numbers(row, rows[i + 1 :]):
+            return i, False
+    # pandas leaves the cell above its index empty.
+    if first and width == 2 and not rows[first - 1][0] and only_names[first - 1] and rows[first][0].isdecimal():
+        return first - 1, False
+    if not only_names[first]:
+        return first if width > 1 and _heads_numbers(rows[first], rows[first + 1 :]) else None, False
+    if (width == 1 and " " in filled[first][0]) or _begins_a_series(rows[first:]):
         return None, False
     # Group names above the column names leave gaps, or repeat. (A first cell left empty is pandas' index.)
     are_groups = len({*rows[first][1:]} - {""}) < width - 1 or rows[first][0] in rows[first][1:]
     return first + (are_groups and only_names[first + 1 : first + 2] == [True]), False
+
+
+def _heads_numbers(row: list[str], below: list[list[str]]) -> bool:
+    """Whether it has words or signs, and no number, above the columns that hold numbers."""
+    heads = []
+    for i, cell in enumerate(map(str.strip, row)):
+        cells = [other[i].strip() for other in below if other != row and i < len(other) and other[i].strip()]
+        if cells and _NUMBER.fullmatch(cells[0]) and sum(map(bool, map(_NUMBER.fullmatch, cells))) >= 0.8 * len(cells):
+            heads.append(cell)
+    is_data = any(_NUMBER.fullmatch(cell) and not re.fullmatch(r"(19|20)\d\d", cell) for cell in heads)
+    return not is_data and any(not (_NO_VALUE.fullmatch(cell) or re.search(r"\d", cell)) for cell in heads)
+
+
+def _begins_a_series(rows: list[list[str]]) -> bool:
+    """An id such as `s1`, above `s2` and `s3`, is no column's name."""
+    shapes = {re.sub(r"\d+", "0", row[0]) for row in rows[:3]}
+    return len(rows) > 1 and len(shapes) == 1 and "0" in shapes.pop()

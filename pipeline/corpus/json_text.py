@@ -10,11 +10,18 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from tokengraft.pipeline.corpus.columns import CONVERSATION_NAMES, Number, is_conversation
+from tokengraft.pipeline.corpus.conversations import CONVERSATION_NAMES, is_conversation, is_exchange, turns_in
 from tokengraft.pipeline.corpus.decoding import LONGEST_RECORD, flaw_in, open_text, read_lines, too_long
 from tokengraft.pipeline.corpus.paths import kind_of
-from tokengraft.pipeline.corpus.records import Broken, Record
+from tokengraft.pipeline.corpus.records import Broken, Record, folded
 from tokengraft.pipeline.errors import InputError
+
+
+class Number(str):
+    """A JSON number, as it was spelled."""
+
+    __slots__ = ()
+
 
 # NaN is how pandas writes an empty cell.
 _DECODER = json.JSONDecoder(strict=False, parse_float=Number, parse_int=Number, parse_constant=lambda name: None)
@@ -128,7 +135,7 @@ class _ValueReader:
     def _read_more(self) -> bool:
         unread = len(self.buffer) - self.place
         if unread > LONGEST_RECORD:
-            raise too_long(self.path, self.line)
+            raise too_long(self.path, self.line, "write shorter records, as JSON Lines")
         if more := self.text.read(max(_CHUNK, unread)):  # doubling keeps the time for a long value linear
             self.buffer, self.place = self.buffer[self.place :] + more, 0
         return bool(more)
@@ -136,9 +143,10 @@ class _ValueReader:
 
 def _unwrapped(whole: dict[str, Any]) -> list[Any]:
     """The records in a file's only object: under one key, by id, or in pandas' `split` and `columns` layouts."""
-    if any(name in whole for name in CONVERSATION_NAMES) and any(map(is_conversation, whole.values())):
+    if any(isinstance(whole.get(name), list) and turns_in(whole[name], name) for name in CONVERSATION_NAMES):
         return [whole]
-    if isinstance(whole.get("text"), str):
+    said = [folded(name) for name, value in whole.items() if isinstance(value, str) or is_conversation(value)]
+    if isinstance(whole.get("text"), str) or is_exchange(said):
         return [whole]
     lists = [value for value in whole.values() if isinstance(value, list) and value]
     if isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list):

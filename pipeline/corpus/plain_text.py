@@ -16,6 +16,9 @@ _FEWEST_PARAGRAPHS = 5
 _MOST_LINES_PER_PARAGRAPH = 30
 _LINE_THAT_IS_A_DOCUMENT = 300
 
+Lines = Iterator[tuple[int, str]]
+"""Each with its number."""
+
 
 def unit_of(path: Path, encoding: str, files: int) -> str:
     """What `documents: auto` means for one of so many plain files."""
@@ -37,7 +40,10 @@ def unit_of(path: Path, encoding: str, files: int) -> str:
 
 
 def read_plain(path: Path, encoding: str, unit: str) -> Iterator[Record]:
-    lines = enumerate(read_lines(path, encoding), 1)
+    return cut(path, enumerate(read_lines(path, encoding), 1), unit)
+
+
+def cut(path: Path, lines: Lines, unit: str) -> Iterator[Record]:
     texts = lines if unit == "line" else _blocks(path, lines, unit)
     for number, text in texts:
         if flaw := flaw_in(text):
@@ -46,7 +52,7 @@ def read_plain(path: Path, encoding: str, unit: str) -> Iterator[Record]:
             yield number, text if unit == "file" else text.removesuffix("\n")
 
 
-def _blocks(path: Path, lines: Iterator[tuple[int, str]], unit: str) -> Iterator[tuple[int, str]]:
+def _blocks(path: Path, lines: Lines, unit: str) -> Lines:
     for is_text, block in groupby(lines, lambda numbered: unit == "file" or not numbered[1].isspace()):
         if is_text:
             first, opening = next(block)
@@ -54,5 +60,5 @@ def _blocks(path: Path, lines: Iterator[tuple[int, str]], unit: str) -> Iterator
             for _, line in block:
                 kept.append(line)
                 if (size := size + len(line)) > LONGEST_RECORD:
-                    raise too_long(path, first)
+                    raise too_long(path, first, "set corpus.documents to line")
             yield first, "".join(kept)

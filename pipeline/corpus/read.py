@@ -6,23 +6,24 @@ from pathlib import Path
 from typing import Any
 
 from tokengraft.pipeline.config.corpus import CorpusSettings, HubDataset
-from tokengraft.pipeline.corpus.columns import choose_columns, document_in, folded, text_of
-from tokengraft.pipeline.corpus.decoding import opening_of
+from tokengraft.pipeline.corpus.columns import choose_columns
+from tokengraft.pipeline.corpus.conversations import Document, text_of
+from tokengraft.pipeline.corpus.decoding import opening_lines, opening_of
 from tokengraft.pipeline.corpus.delimited import read_table
+from tokengraft.pipeline.corpus.documents import COLUMN_KEY, Columns, document_in, naming
 from tokengraft.pipeline.corpus.json_text import holds_json_lines, read_json_records
 from tokengraft.pipeline.corpus.paths import RECORD_KINDS, expand, kind_of
 from tokengraft.pipeline.corpus.plain_text import read_plain, unit_of
 from tokengraft.pipeline.corpus.ready_made import UA_GEC, read_ua_gec
 from tokengraft.pipeline.corpus.records import Broken, Record, Tally
-from tokengraft.pipeline.corpus.texts import Conversation
+from tokengraft.pipeline.corpus.tabbed_text import columns_in, read_numbered
+from tokengraft.pipeline.corpus.tagged_text import holds_articles, holds_markup, read_articles
 from tokengraft.pipeline.hub import Pin
 from tokengraft.pipeline.progress import track
 
 LARGEST_DOCUMENT_MB = 32
 _RECORDS_SAMPLED = 100
 _SIGNATURES = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow"}
-
-Document = str | Conversation
 
 
 def read_sources(
@@ -38,7 +39,7 @@ def read_sources(
     yield from read_documents(list(files), settings, tally)
     for dataset in (source for source in sources if isinstance(source, HubDataset)):
         room = settings.max_mb * 1e6 if settings.max_mb else float("inf")
-        for document in _read_dataset(dataset, settings, pins, tally, seed if settings.max_mb else None):
+        for document in _read_dataset(dataset, key, settings, pins, tally, seed if settings.max_mb else None):
             if room <= 0:
                 tally.cut_short = True
                 break
@@ -46,34 +47,35 @@ def read_sources(
             yield document
 
 
-def read_documents(files: Sequence[Path], settings: CorpusSettings, tally: Tally) -> Iterator[Document | None]:
-    """None stands for an empty record."""
+def read_documents(
+    files: Sequence[Path], settings: CorpusSettings, tally: Tally, key: str = COLUMN_KEY
+) -> Iterator[Document | None]:
+    """None stands for an empty record. `key` is the setting or flag that names columns."""
     plain_files = sum(kind_of(path) not in RECORD_KINDS for path in files)
     for path in track(files, "reading files") if files else ():
         kind = _format_of(path, settings.encoding, may_be_json=settings.documents == "auto")
         if kind in RECORD_KINDS:
-            records = _records(path, kind, settings.encoding, [settings.column] if settings.column else [])
+            records = _records(path, kind, settings.encoding, settings.columns)
         else:
-            unit = unit_of(path, settings.encoding, plain_files) if settings.documents == "auto" else settings.documents
-            tally.read_as[f"a document per {unit}"] += 1
-            records = read_plain(path, settings.encoding, unit)
-        rows = _take(records, [settings.column], str(path), _counted_in(kind), "corpus.column", tally)
-        yield from (row[0] for row in rows)
+            records = _text_records(path, settings, plain_files, key, tally)
+        yield from (row[0] for row in _take(records, [settings.columns], str(path), _counted_in(kind), key, tally))
 
 
-def read_files(files: Sequence[Path], settings: CorpusSettings) -> Iterator[str | None]:
-    """As `read_documents`, with each conversation as its text."""
-    documents = read_documents(files, settings, Tally(settings.skip_broken))
+def read_files(files: Sequence[Path], settings: CorpusSettings, key: str = COLUMN_KEY) -> Iterator[str | None]:
+    """As `read_documents`, with each conversation as its text. A command with flags has no corpus.skip_broken."""
+    documents = read_documents(files, settings, Tally(settings.skip_broken if key == COLUMN_KEY else None), key)
     return (None if document is None else text_of(document) for document in documents)
 
 
 def read_columns(
-    path: Path, columns: list[str], encoding: str, key: str = "corpus.column", tally: Tally | None = None
+    path: Path, columns: list[str], encoding: str, key: str = COLUMN_KEY, tally: Tally | None = None
 ) -> Iterator[list[str | None]]:
     """The named columns of each record of a file. One that its name says nothing about may be JSON or a table."""
     kind = _format_of(path, encoding, may_be_json=True)
     records = _records(path, kind, encoding, columns)
-    for row in _take(records, columns, str(path), _counted_in(kind), key, tally or Tally(), named=True):
+    for row in _take(
+        records, [[name] for name in columns], str(path), _counted_in(kind), key, tally or Tally(), named=True
+    ):
         yield [None if document is None else text_of(document) for document in row]
 
 
@@ -92,14 +94,14 @@ def _clean(text: str) -> str:
 
 
 def _read_dataset(
-    dataset: HubDataset, settings: CorpusSettings, pins: Mapping[str, Pin], tally: Tally, seed: int | None
+    dataset: HubDataset, key: str, settings: CorpusSettings, pins: Mapping[str, Pin], tally: Tally, seed: int | None
 ) -> Iterator[Document | None]:
     if dataset.dataset == UA_GEC:
         return map(cleaned, read_ua_gec())
     from tokengraft.pipeline.corpus.arrow_tables import read_hub_dataset
 
-    records = read_hub_dataset(dataset, pins[dataset.dataset], [settings.column] if settings.column else [], seed)
-    rows = _take(records, [settings.column], f"The dataset {dataset.dataset}", "row", "corpus.column", tally)
+    records = read_hub_dataset(dataset, key, pins[dataset.dataset], settings.columns, seed)
+    rows = _take(records, [settings.columns], f"The dataset {dataset.dataset}", "row", COLUMN_KEY, tally)
     return (row[0] for row in rows)
 
 
@@ -110,6 +112,37 @@ def _format_of(path: Path, encoding: str, may_be_json: bool) -> str:
     if signed := next((kind for signature, kind in _SIGNATURES.items() if opening.startswith(signature)), None):
         return signed
     return "jsonl" if may_be_json and named in ("text", "unknown") and holds_json_lines(path, encoding) else named
+
+
+def _text_records(path: Path, settings: CorpusSettings, plain_files: int, key: str, tally: Tally) -> Iterator[Record]:
+    """Of a file whose name promises no records, though it may have tags or columns."""
+    encoding, unit = settings.encoding, settings.documents
+    opening = opening_lines(path, encoding) if kind_of(path) in ("text", "unknown") else []
+    if has_articles := holds_articles(opening):
+        if unit != "file":
+            tally.read_as[f"a document per {'<doc>' if unit == 'auto' else unit}"] += 1
+            return read_articles(path, encoding, unit, tally)
+        tally.warn("articles", f"{path} is read with its <doc> tags; set corpus.documents to auto to drop them.")
+    layout = columns_in(path, encoding, opening, settings.columns)
+    if layout in ("numbered", "table") and (unit == "auto" or (unit == "line" and settings.columns)):
+        if layout == "table":
+            return read_table(path, encoding, settings.columns)
+        tally.read_as["a document per line, without its id"] += 1
+        return read_numbered(path, encoding)
+    if layout in ("numbered", "table"):
+        tally.warn("columns", f"{path} has ids or columns, which are read as text; set corpus.documents to auto.")
+    elif layout and unit == "auto":
+        tally.warn(
+            "tabs",
+            f"{path} has columns parted by tabs, and all are read as text; to read one, name its position, "
+            f"as in: {naming(key, ['2'])}.",
+        )
+    cut_by = unit_of(path, encoding, plain_files) if unit == "auto" else unit
+    # Whole files of XML are what a source tree holds.
+    if cut_by != "file" and not has_articles and holds_markup(opening):
+        tally.warn("markup", f"{path} is XML or HTML, and its tags are read as text; extract the text first.")
+    tally.read_as[f"a document per {cut_by}"] += 1
+    return read_plain(path, encoding, cut_by)
 
 
 def _counted_in(kind: str) -> str:
@@ -127,23 +160,22 @@ def _records(path: Path, kind: str, encoding: str, wanted: Sequence[str]) -> Ite
 
 def _take(
     records: Iterator[Record],
-    wanted: Sequence[str | None],
+    wanted: Sequence[Sequence[str]],
     origin: str,
     counted_in: str,
     key: str,
     tally: Tally,
     named: bool = False,
 ) -> Iterator[list[Document | None]]:
-    """A document for each wanted column of each record. Unless `named`, a record may be a bare text."""
-    columns: list[list[str]] = []
+    """A document for each list of wanted columns, from each record. Unless `named`, a record may be a bare text."""
+    columns = [Columns(key)] * len(wanted)
     for number, record, sample in _with_sample(records):
         if sample:
-            columns = [choose_columns(sample, column, origin, key) for column in wanted]
-            tally.read_as[f"column {' and '.join(folded(name) for names in columns for name in names)}"] += 1
+            columns = [choose_columns(sample, names, origin, key, tally) for names in wanted]
         try:
             if named and not isinstance(record, dict | Broken | None):
-                raise Broken(f"has no columns; write an object with the keys {list(wanted)}")
-            row = [_checked(document_in(record, names, key)) for names in columns or [[]] * len(wanted)]
+                raise Broken(f"has no columns; write an object with the keys {list(chain(*wanted))}")
+            row = [_checked(document_in(record, chosen)) for chosen in columns]
         except Broken as problem:
             tally.broken(f"{origin}, {counted_in} {number}", problem)
         else:

@@ -8,7 +8,7 @@ import hashlib
 import math
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from tokengraft.pipeline.corpus.columns import text_of
+from tokengraft.pipeline.corpus.conversations import text_of
 from tokengraft.pipeline.corpus.records import Tally
 from tokengraft.pipeline.corpus.shuffle import by_rank, drain
 from tokengraft.pipeline.corpus.split_files import COLUMNS, GROUP_BYTES, SplitWriter, rows_by_language, sizes_of
@@ -40,6 +40,8 @@ class Part:
     train: Documents
     test: Documents | None = None
     """Kept whole and in order, and its documents are dropped from the other splits."""
+    by_line: Callable[[], Documents] = tuple
+    """Reads `train` again with `corpus.documents: line`, to learn whether that is worth advising."""
 
 
 def held_out_count(documents: int) -> int:
@@ -114,7 +116,7 @@ class _Splitter:
                 writer.write_table(table.filter(keep))
         for language, part in self.parts.items():
             if self.kept[language] < (needed := 3 if part.test is None else 2):
-                raise self._too_few(part, self.kept[language], needed)
+                raise self._too_few(part, self.kept[language], needed, sizes[language] >= max_bytes)
 
     def deal(self, writers: Sequence[SplitWriter]) -> None:
         """Of each language, validation takes the first documents, and test the next unless it was given."""
@@ -164,20 +166,31 @@ class _Splitter:
         if texts:
             yield table()
 
-    def _too_few(self, part: Part, count: int, needed: int) -> InputError:
-        dropped = self.tally.dropped
-        if dropped["over_max_mb"] or self.tally.cut_short:
+    def _too_few(self, part: Part, count: int, needed: int, is_over_budget: bool) -> InputError:
+        tally, where = self.tally, ""
+        if is_over_budget and (tally.dropped["over_max_mb"] or tally.cut_short):
             where, mend = " within corpus.max_mb", "raise that"
-        elif dropped["also_in_test"]:
-            where, mend = " outside the test text", "give other text for testing, or none"
-        elif self.tally.first_broken:
-            where, mend = " that could be read", f"the first broken record, {self.tally.first_broken}"
+        elif tally.dropped["also_in_test"]:
+            where, mend = " outside the test text", "add documents that are not in it"
+        elif tally.first_broken:
+            where, mend = " that could be read", f"the first broken record, {tally.first_broken}"
+        elif _has_distinct(part.by_line(), needed):
+            mend = "set corpus.documents to line, or give more text"
         else:
-            where, mend = "", "give more text" + ", or set corpus.documents to line" * bool(count)
+            mend = "give more text" + ", or cut it into several documents" * bool(count)
         return InputError(
             f"{part.key} holds {count or 'no'} distinct document{'' if count == 1 else 's'}{where}, "
             f"and splitting takes {needed}; {mend}."
         )
+
+
+def _has_distinct(documents: Documents, count: int) -> bool:
+    seen = set()
+    for document in filter(None, documents):
+        seen.add(text_of(document).strip())
+        if len(seen) >= count:
+            return True
+    return False
 
 
 def _rank(text: str, seed: int) -> int:

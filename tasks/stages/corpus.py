@@ -47,7 +47,12 @@ def steps(inputs: Inputs) -> Text:
     retain = parallel = None
     if corpus.retain:
         retain = Step(
-            "retain", "corpus", _retain, settings=settings(RETAIN_SETTINGS), inputs=inputs.fingerprint("corpus.retain")
+            "retain",
+            "corpus",
+            _retain,
+            version=2,
+            settings=settings(RETAIN_SETTINGS),
+            inputs=inputs.fingerprint("corpus.retain"),
         )
     elif inputs.pin("model").is_causal:
         # Counted with the first stage that reads it, so that `corpus` alone never loads a model.
@@ -64,19 +69,23 @@ def steps(inputs: Inputs) -> Text:
             "parallel",
             "corpus",
             _parallel,
+            version=2,
             settings=settings(PARALLEL_SETTINGS) | {f"corpus.parallel.{side}": name for side, name in columns.items()},
             inputs=inputs.fingerprint("corpus.parallel"),
         )
     if inputs.has_corpus:
         read = inputs.fingerprint(*(key for key in sources_of(corpus) if key != "corpus.retain"))
         return Text(
-            Step("corpus", "corpus", _corpus, settings=settings(CORPUS_SETTINGS), inputs=read), retain, parallel
+            Step("corpus", "corpus", _corpus, version=2, settings=settings(CORPUS_SETTINGS), inputs=read),
+            retain,
+            parallel,
         )
     assert retain, "checked with the workflow"
     stand_in = Step(
         "corpus",
         "corpus",
         _stand_in,
+        version=2,
         settings=settings(CORPUS_SETTINGS),
         inputs=inputs.fingerprint("corpus.test"),
         parents={"retain": Need(retain)},

@@ -1,0 +1,102 @@
+"""Instruction data is read whole, and `corpus.column` joins several columns."""
+
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from corpora import documents_in, json_lines, table_text
+
+from tokengraft.pipeline.audit.inputs import read_corpus
+from tokengraft.pipeline.config.corpus import CorpusSettings
+from tokengraft.pipeline.corpus.read import read_documents
+from tokengraft.pipeline.corpus.records import Tally
+
+RULE, ASK, GIVEN, ANSWER = "Be brief, and be kind.", "Is this sentence true?", "The Dnipro is a river.", "так"
+
+
+def chat(**turns):
+    return [{"role": role, "content": content} for role, content in turns.items()]
+
+
+EXCHANGE = chat(user=ASK, assistant=ANSWER)
+WITH_INPUT = chat(user=f"{ASK}\n\n{GIVEN}", assistant=ANSWER)
+WITH_SYSTEM = chat(system=RULE) + EXCHANGE
+SHAREGPT = [{"from": "human", "value": ASK}, {"from": "gpt", "value": ANSWER}]
+LAYOUTS = {
+    "alpaca": ({"output": ANSWER, "input": GIVEN, "instruction": ASK}, WITH_INPUT),
+    "alpaca without input": ({"instruction": ASK, "input": "", "output": ANSWER}, EXCHANGE),
+    "dolly": ({"instruction": ASK, "context": GIVEN, "response": ANSWER, "category": "qa"}, WITH_INPUT),
+    "completion": ({"Prompt": ASK, "Completion": ANSWER}, EXCHANGE),
+    "orca": ({"id": "t0.1", "system_prompt": RULE, "question": ASK, "response": ANSWER}, WITH_SYSTEM),
+    "a number for an answer": ({"problem": ASK, "answer": 42}, chat(user=ASK, assistant="42")),
+    "sharegpt": ({"conversations": SHAREGPT, "system": RULE}, WITH_SYSTEM),
+    "a system prompt given twice": ({"system": RULE, "messages": WITH_SYSTEM}, WITH_SYSTEM),
+    "turns for a prompt": ({"prompt": WITH_SYSTEM[:2], "completion": WITH_SYSTEM[2:]}, WITH_SYSTEM),
+    "history": (
+        {"instruction": ASK, "output": ANSWER, "history": [["Hello", "Hi"]]},
+        chat(user="Hello", assistant="Hi") + EXCHANGE,
+    ),
+}
+
+
+def write(folder, suffix, records):
+    path = folder / f"data.{suffix}"
+    if suffix == "parquet":
+        pq.write_table(pa.Table.from_pylist(records), path)
+    elif suffix == "csv":
+        rows = ([v if isinstance(v, str) else json.dumps(v) for v in record.values()] for record in records)
+        path.write_text(table_text([records[0], *rows]))
+    else:
+        path.write_text(json_lines(records) if suffix == "jsonl" else json.dumps(records, indent=2))
+    return path
+
+
+def read(path, **settings):
+    return list(read_documents([path], CorpusSettings(**settings), Tally()))
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "parquet"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_field_of_instruction_data_is_read_in_spoken_order(tmp_path, caplog, layout, suffix):
+    record, expected = LAYOUTS[layout]
+    assert read(write(tmp_path, suffix, [record] * 3)) == [expected] * 3
+    assert not caplog.records
+
+
+def test_fields_that_only_late_records_have_are_read(tmp_path):
+    plain = {"instruction": ASK, "output": ANSWER}
+    late = [plain | {"input": GIVEN}, plain | {"system": RULE}, {"text": GIVEN}, {"conversations": SHAREGPT}]
+    documents = read(write(tmp_path, "jsonl", [plain] * 150 + late))
+    assert documents[149:] == [EXCHANGE, WITH_INPUT, WITH_SYSTEM, GIVEN, EXCHANGE]
+
+
+def test_a_text_column_that_holds_the_fields_is_read_alone(tmp_path, caplog):
+    record = {"instruction": ASK, "output": ANSWER, "text": f"### {ASK}\n### {ANSWER}"}
+    assert read(write(tmp_path, "parquet", [record])) == [record["text"]]
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+def test_listed_columns_are_joined_in_their_order_without_the_blank_ones(tmp_path, suffix):
+    records = [{"body": GIVEN, "id": "1", "title": ASK}, {"body": RULE, "id": "2", "title": " "}]
+    path = write(tmp_path, suffix, records)
+    assert documents_in(path, column=["Title", "body"]) == [f"{ASK}\n\n{GIVEN}", RULE]
+    assert read_corpus([str(path)], ["body", "title"]) == [f"{GIVEN}\n\n{ASK}", RULE]
+
+
+def test_listed_columns_may_be_positions_paths_or_turns(tmp_path, saved):
+    assert documents_in(saved("a.tsv", f"1\t{ASK}\t{GIVEN}\n2\t{RULE}\t\n"), column=[3, 2])[0] == f"{GIVEN}\n\n{ASK}"
+    path = write(tmp_path, "jsonl", [{"page": {"title": ASK}, "body": GIVEN, "system": RULE, "messages": EXCHANGE}])
+    assert read(path, column=["page.title", "body"]) == [f"{ASK}\n\n{GIVEN}"]
+    assert read(path, column=["system", "messages"]) == [WITH_SYSTEM]
+    assert read(path, column="messages") == [EXCHANGE]
+
+
+def test_listed_columns_leave_a_file_of_plain_texts_readable(tmp_path):
+    path = write(tmp_path, "parquet", [{"text": GIVEN, "messages": None}, {"text": "", "messages": EXCHANGE}])
+    assert read(path, column=["system", "messages"]) == [GIVEN, EXCHANGE]
+
+
+def test_a_list_of_one_column_is_the_same_setting_as_that_column():
+    assert CorpusSettings(column=["body"]) == CorpusSettings(column="body")
