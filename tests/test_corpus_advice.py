@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import re
 import shlex
 
@@ -88,6 +89,13 @@ EDITS = {
     "surrogate pair.*; remove it": ("a.jsonl", RECORDS.replace("ціле", "ціле\\ud83d"), RECORDS),
     "make it a string": ("a.jsonl", before_last(json.dumps({"text": [TEXTS[-1]]})), RECORDS),
     "no column 'text'.*; add it": ("a.jsonl", before_last('{"id": 4}'), RECORDS),
+    "only '№'; add it, or remove the record": ("a.csv", table("№", "Текст") + "Разом", table("№", "Текст")),
+    "no column of text among '№'": ("a.csv", "№,Текст\n1,\n2,\n3,", table("№", "text")),
+    "not a role with text": (
+        "a.jsonl",
+        json_lines({"id": "a", "conversations": [{"value": text}]} for text in TEXTS),
+        json_lines({"id": "a", "conversations": [{"role": "user", "content": text}]} for text in TEXTS),
+    ),
     "add one named text": ("a.jsonl", '{"id": 1}\n{"id": 2}', RECORDS),
     "give each a `role` and a `content`": (
         "a.jsonl",
@@ -195,6 +203,35 @@ def test_a_field_that_is_left_out_is_warned_of_with_columns_that_read_it(user, c
     assert user.run().exit_code == 0
     pasted = re.search(r"without the text in 'reasoning'.* set corpus\.column to (\[.*?\])", caplog.text)[1]
     assert user.texts(f"corpus.column={pasted}") == [f"{text}\n\n{text.upper()}\n\nтак" for text in TEXTS]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda text: {"id": 1, "instruction": text, "відповідь": "так"},
+        lambda text: {"Q": text, "A": "так"},
+        lambda text: {"data": {"instruction": text, "output": "так"}},
+        lambda text: {"question": text, "choices": ["так"], "answer": None},
+        lambda text: {"question": text, "answers": {"text": ["так"], "answer_start": [0]}},
+    ],
+)
+def test_what_goes_with_a_request_is_never_left_out_in_silence(user, caplog, record):
+    user.save("data/a.jsonl", json_lines(map(record, TEXTS)))
+    assert user.run().exit_code == 0
+    pasted = re.search(r"without the text in .* set corpus\.column to (\[.*?\])", caplog.text)[1]
+    assert user.texts(f"corpus.column={pasted}") == [f"{text}\n\nтак" for text in TEXTS]
+
+
+def test_columns_advised_for_questions_include_their_short_answers(user):
+    user.save("data/a.jsonl", json_lines({"context": t, "question": t, "answers": {"text": ["так"]}} for t in TEXTS))
+    pasted = user.refused(r"set corpus\.column to (\[.*?\]) to read them all")[1]
+    assert user.texts(f"corpus.column={pasted}") == [f"{text}\n\n{text}\n\nтак" for text in TEXTS]
+
+
+def test_a_pipe_is_read_once_it_is_saved_to_a_file(user):
+    os.mkfifo("pipe")
+    user.refused("save its text to a file", "corpus.train=pipe")
+    assert user.texts(f"corpus.train={user.save('a.txt', LINES)}") == TEXTS
 
 
 def test_lines_are_not_advised_where_they_would_not_help(user):

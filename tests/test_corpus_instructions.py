@@ -33,6 +33,8 @@ LAYOUTS = {
     "sharegpt": ({"conversations": SHAREGPT, "system": RULE}, WITH_SYSTEM),
     "a system prompt given twice": ({"system": RULE, "messages": WITH_SYSTEM}, WITH_SYSTEM),
     "turns for a prompt": ({"prompt": WITH_SYSTEM[:2], "completion": WITH_SYSTEM[2:]}, WITH_SYSTEM),
+    "speakers in any case": ({"conversations": [{**SHAREGPT[0], "from": "Human"}, SHAREGPT[1]]}, EXCHANGE),
+    "lima": ({"conversations": [ASK, ANSWER], "source": "stackexchange"}, EXCHANGE),
     "history": (
         {"instruction": ASK, "output": ANSWER, "history": [["Hello", "Hi"]]},
         chat(user="Hello", assistant="Hi") + EXCHANGE,
@@ -69,6 +71,11 @@ def test_fields_that_only_late_records_have_are_read(tmp_path):
     late = [plain | {"input": GIVEN}, plain | {"system": RULE}, {"text": GIVEN}, {"conversations": SHAREGPT}]
     documents = read(write(tmp_path, "jsonl", [plain] * 150 + late))
     assert documents[149:] == [EXCHANGE, WITH_INPUT, WITH_SYSTEM, GIVEN, EXCHANGE]
+
+
+def test_other_lists_named_like_conversations_are_not_turns(tmp_path, saved):
+    assert read(write(tmp_path, "jsonl", [{"text": GIVEN, "messages": ["checked"]}] * 2)) == [GIVEN] * 2
+    assert read(saved("a.json", json.dumps({"conversations": [{"messages": EXCHANGE}] * 2}))) == [EXCHANGE] * 2
 
 
 def test_a_text_column_that_holds_the_fields_is_read_alone(tmp_path, caplog):

@@ -40,6 +40,10 @@ def test_each_doc_element_is_a_document_without_its_tags_and_title(saved, caplog
     assert not caplog.records
 
 
+def test_wikiextractors_escapes_are_undone_once(saved):
+    assert documents_in(saved("wiki_00", extracted(["AT&amp;T: 1 &lt; 2, &amp;gt;"]))) == ["AT&T: 1 < 2, &gt;"]
+
+
 def test_many_files_of_articles_are_still_cut_by_article_or_as_asked(saved, tmp_path):
     for i in range(24):
         path = saved(f"text/AA/wiki_{i:02}", extracted(ARTICLES))
@@ -57,6 +61,18 @@ def test_numbered_sentences_lose_their_ids_and_keep_their_quotes(saved, caplog, 
     assert not caplog.records
 
 
+@pytest.mark.parametrize("separator", ";,|\t")
+@pytest.mark.parametrize("end", [(), ("",)])
+@pytest.mark.parametrize("name", ["a.txt", "a.csv"])
+def test_numbered_sentences_may_be_saved_from_a_spreadsheet(saved, name, separator, end):
+    rows = [(i, f" {text}" if separator == "\t" else text, *end) for i, text in enumerate(SENTENCES, 1)]
+    assert documents_in(saved(name, table_text(rows, delimiter=separator))) == [row[1] for row in rows]
+
+
+def test_a_tab_that_ends_a_numbered_line_is_not_text(saved):
+    assert documents_in(saved("a.txt", "".join(f"{i}\t{text}\t\n" for i, text in enumerate(SENTENCES)))) == SENTENCES
+
+
 @pytest.mark.parametrize("name", ["table.csv", "table.txt"])
 @pytest.mark.parametrize("title", ["", "Відгуки клієнтів\r\n\r\n"])
 @pytest.mark.parametrize("separator", ";,\t")
@@ -64,6 +80,13 @@ def test_numbered_sentences_lose_their_ids_and_keep_their_quotes(saved, caplog, 
 def test_a_header_may_have_signs_for_names(saved, name, title, separator, number):
     path = saved(name, title + table_text([(number, "Текст"), *enumerate(SENTENCES * 2, 1)], delimiter=separator))
     assert documents_in(path) == documents_in(path, column="текст") == SENTENCES * 2
+
+
+@pytest.mark.parametrize("sign", ["§", "+/-", "★"])
+def test_a_sign_is_a_name_above_words_and_a_value_above_signs(saved, sign):
+    assert documents_in(saved("a.csv", table_text([("Відгук", sign), *((t, "ok") for t in SENTENCES)]))) == SENTENCES
+    rows = [("Чудово", sign), *((text, "+") for text in SENTENCES)]
+    assert documents_in(saved("b.csv", table_text(rows))) == ["Чудово", *SENTENCES]
 
 
 def test_signs_and_years_may_head_any_column(saved):
@@ -79,6 +102,7 @@ def test_signs_and_years_may_head_any_column(saved):
         [f"\t{text}" for text in SENTENCES],
         [*SENTENCES, "7\tOne line has a tab."],
         [*SENTENCES, '<doc id="1">', "is how WikiExtractor opens an article."],
+        ["1,5", "2,25", "3,75", "4,5"],
         ["text, context", *SENTENCES],
     ],
 )

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from tokengraft.pipeline.corpus.conversations import (
@@ -15,6 +16,7 @@ from tokengraft.pipeline.corpus.conversations import (
     is_exchange,
     text_of,
     turns_in,
+    unnamed_turns_in,
 )
 from tokengraft.pipeline.corpus.documents import (
     COLUMN_FLAG,
@@ -31,7 +33,8 @@ from tokengraft.pipeline.errors import InputError
 
 USUAL_NAMES = ("content", "contents", "body", "document", "article", "sentence", "paragraph", "code", "raw_content")
 # As often the name of an author, a label or a count, and so fields of instruction data only where they hold prose.
-_DOUBTFUL_FIELDS = ("user", "human", "target", "targets", "chosen", "instances")
+_DOUBTFUL_FIELDS = ("user", "human", "answers", "generation", "target", "targets", "chosen", "instances")
+_CHOICE_NAMES = ("choices", "options")
 _WORDS = re.compile(r"[^\W\d]\S*\s+\S|[^\x00-\u052f]{4}")  # several words, or a script that may need no spaces
 _SHORTEST_PROSE = 12
 _DEEPEST_COLUMN = 3
@@ -45,7 +48,8 @@ def choose_columns(
     columns = survey.named(wanted) if wanted else survey.found()
     read = columns.names or survey.in_spoken_order(columns.fields)
     tally.read_as[f"column {' and '.join(map(folded, read))}"] += 1
-    return columns
+    with_text = (record for record in sample if any(value_at(record, name) is not MISSING for name in read))
+    return replace(columns, passed_over={name for record in with_text for name in record})
 
 
 def is_prose(values: Sequence[str]) -> bool:
@@ -64,7 +68,11 @@ class _Survey:
         texts = {name: [v for v in found if type(v) is str and v.strip()] for name, found in self.values.items()}
         self.texts = [name for name, found in texts.items() if found]
         self.chats = [name for name, found in self.values.items() if any(turns_in(value, name) for value in found)]
+        if not self.chats and "text" not in map(folded, self.values):
+            self.chats = [n for n, found in self.values.items() if any(unnamed_turns_in(value, n) for value in found)]
         self.prose = [n for n in self.values if n in self.chats or (texts[n] and is_prose(texts[n]))]
+        self.worded = [name for name in self.texts if any(map(str.isalpha, "".join(texts[name])))]
+        self.lists = [n for n, found in self.values.items() if n not in self.chats and any(map(_is_texts, found))]
 
     def named(self, wanted: Sequence[str]) -> Columns:
         # Hub translation sets nest their languages in one column.
@@ -101,15 +109,13 @@ class _Survey:
         fields = [name for name in ROLES if name in prose or name not in _DOUBTFUL_FIELDS]
         instructs = any(is_exchange({folded(name) for name in record}.intersection(fields)) for record in self.sample)
         columns = Columns(self.key, self._text_columns(instructs), fields=fields)
-        # Beside a text, a title or a label is no loss. Beside a request, any answer is.
-        asks = instructs or any(folded(name) in REQUEST_NAMES for name in columns.names)
-        suspects = [
-            name
-            for name in self.texts
-            if (folded(name) in ROLES and (name in self.prose or (asks and folded(name) not in ("user", "human"))))
-            or (name in self.prose and not columns.names)
-        ]
-        if lost := [name for name in suspects if self._is_lost(name, columns)]:
+        # Beside a text, a title or a label is no loss.
+        suspects = [name for name in self.prose if folded(name) in ROLES or not columns.names]
+        if instructs or _asks(columns.names):
+            suspects += self._answers()
+        if not instructs and _asks(columns.names) and set(suspects) <= set(columns.names):
+            suspects += self.worded  # the answer has a name of its own
+        if lost := [name for name in self.values if name in suspects and self._is_lost(name, columns)]:
             read = columns.names or self.in_spoken_order(fields)
             self.tally.warn(
                 "unread column",
@@ -125,6 +131,15 @@ class _Survey:
         present = [name for name in self.values if folded(name) in map(folded, names)]
         return sorted(present, key=lambda name: order.index(folded(name)))
 
+    def _answers(self) -> list[str]:
+        """What belongs with a request, however short it is: its input, its choices and its answer."""
+        return [
+            name
+            for name in (*self.texts, *self.lists)
+            if not {*ROLES, *_CHOICE_NAMES}.isdisjoint(parts := folded(name).split("."))
+            and parts[0] not in ("user", "human")
+        ]
+
     def _text_columns(self, instructs: bool) -> list[str]:
         """None for instruction data, and two where conversations and plain texts are mixed."""
         chats = [name for name in self.chats if folded(name) in CONVERSATION_NAMES]
@@ -133,7 +148,9 @@ class _Survey:
         if instructs:
             usual = [name for name in self.prose if folded(name) in USUAL_NAMES]
             return usual if len(usual) == 1 else []
-        candidates = [n for n in self.prose if not (self.chats and folded(n) in SYSTEM_NAMES)] or self.texts
+        candidates = [n for n in self.prose if not (self.chats and folded(n) in SYSTEM_NAMES)]
+        # Numbers and dates are the text only if nothing else could be.
+        candidates = candidates or (self.worded if len(self.values) > 1 else self.texts)
         usual = [name for name in candidates if folded(name) in USUAL_NAMES]
         if len(usual or candidates) == 1:
             return usual or candidates
@@ -142,6 +159,8 @@ class _Survey:
                 f"{self.origin} has no column of text among {listed(self.values)}; add one named text, "
                 f"or if one is empty only in its first records, name it with {self.key}."
             )
+        if _asks(candidates):
+            candidates += self._answers()
         raise InputError(
             f"{self.origin} has several columns that may hold the text; "
             f"{naming(self.key, self.in_spoken_order(candidates))} to read them all, or name fewer."
@@ -154,11 +173,20 @@ class _Survey:
         """Whether some record's document lacks what this column says."""
         for record in self.sample:
             value = value_at(record, name)
-            if isinstance(value, str) and turns_in(value, name) is None:
+            said = "\n".join(value) if _is_texts(value) else value
+            if isinstance(said, str) and turns_in(value, name) is None:
                 with suppress(Broken):  # it is reported when its turn comes
-                    if value.strip() not in text_of(document_in(record, columns) or value):
+                    if said.strip() not in text_of(document_in(record, columns) or said):
                         return True
         return False
+
+
+def _asks(names: Sequence[str]) -> bool:
+    return any(folded(name).rpartition(".")[2] in (*REQUEST_NAMES, "q") for name in names)
+
+
+def _is_texts(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(item) is str for item in value)
 
 
 def _leaves(record: dict[str, Any], prefix: str = "", depth: int = 1) -> Iterator[tuple[str, Any]]:

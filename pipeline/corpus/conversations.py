@@ -4,6 +4,7 @@ import ast
 import json
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from itertools import cycle
 from typing import Any
 
 from tokengraft.pipeline.corpus.records import Broken, folded
@@ -13,8 +14,8 @@ CONVERSATION_NAMES = ("messages", "conversations", "conversation")
 SYSTEM_NAMES = ("system", "system_prompt", "system_message")
 REQUEST_NAMES = ("instruction", "prompt", "context", "input", "inputs", "question", "query", "problem", "user", "human")
 ANSWER_NAMES = (
-    *("output", "outputs", "response", "completion", "solution", "answer", "assistant"),
-    *("target", "targets", "chosen", "instances"),
+    *("output", "outputs", "response", "completion", "solution", "answer", "answers", "assistant"),
+    *("generation", "target", "targets", "chosen", "instances"),
 )
 ROLES = (
     dict.fromkeys(SYSTEM_NAMES, "system")
@@ -22,7 +23,7 @@ ROLES = (
     | dict.fromkeys(ANSWER_NAMES, "assistant")
 )
 """The fields of instruction data in the order in which they are said, each with its speaker."""
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_SHAREGPT_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")
 
 Document = str | Conversation
 
@@ -55,6 +56,15 @@ def turns_in(value: Any, column: str) -> list[Any] | None:
     return None
 
 
+def unnamed_turns_in(value: Any, column: str) -> list[Any] | None:
+    """In a column named for conversations, bare texts take turns, as in LIMA. Any other item is a broken turn."""
+    if folded(column) not in CONVERSATION_NAMES:
+        return None
+    items = _list_in_cell(value) if isinstance(value, str) and value.startswith("[") else value
+    speakers = zip(items if isinstance(items, list) else (), cycle(("user", "assistant")))
+    return [{"role": role, "content": item if type(item) is str else None} for item, role in speakers] or None
+
+
 def _list_in_cell(cell: str) -> Any:
     """A CSV cell holds a list as JSON, or as pandas prints it."""
     with suppress(ValueError, RecursionError):
@@ -69,7 +79,7 @@ def message_of(turn: Any) -> dict[str, str]:
     turn = turn if isinstance(turn, dict) else {}
     role, content = turn.get("role"), turn.get("content")
     if role is None and isinstance(speaker := turn.get("from"), str):
-        role, content = _SHAREGPT_ROLES.get(speaker, speaker), turn.get("value")
+        role, content = _SHAREGPT_ROLES.get(folded(speaker), folded(speaker)), turn.get("value")
     content = said_in(content)
     if not isinstance(role, str) or content is None or turn.get("tool_calls"):
         raise Broken(

@@ -128,7 +128,6 @@ def flaw_in(decoded: str) -> tuple[int, str] | None:
         decoded.encode()
     except UnicodeEncodeError as error:
         cause = f"holds the byte 0x{ord(decoded[error.start]) & 255:02X} of another encoding"
-        return decoded.count(
-            "\n", 0, error.start
-        ), f"{cause}; correct it, or if all the file is in that encoding, {_ENCODING_MEND}"
+        mend = f"correct it, or if all the file is in that encoding, {_ENCODING_MEND}"
+        return decoded.count("\n", 0, error.start), f"{cause}; {mend}"
     return None

@@ -25,6 +25,7 @@ _SAMPLE_ROWS = 200
 _MOST_TITLE_ROWS = 20
 _NAME = re.compile(r"(?![\d\W]*$)\S{1,30}( \S{1,30}){0,3}(?<![.!?。।])")
 _NUMBER_SIGN = re.compile(r"[#№＃]{1,2}\.?|(s[rl]?\. ?)?(no|nr|n|lp|núm|num)\.", re.IGNORECASE)
+_SIGNS = re.compile(r"\W{1,3}")
 _NUMBER = re.compile(r"\W*\d[\d\W]*")  # or a date
 _NO_VALUE = re.compile(r"[-–—?.]*|n/?a|nan|null|none", re.IGNORECASE)
 
@@ -67,11 +68,11 @@ def read_table(path: Path, encoding: str, wanted: Sequence[str]) -> Iterator[Rec
             yield number, dict(zip(names, row, strict=False))
 
 
-def header_of(path: Path, encoding: str, wanted: Sequence[str]) -> list[str]:
-    """Empty unless the file has a header of several columns, and rows under it that agree with it."""
+def header_of(path: Path, encoding: str, wanted: Sequence[str]) -> list[str] | None:
+    """None unless the file's rows agree on several columns. Empty if they do and there is no header."""
     layout = _layout_of(path, encoding, wanted)
     _, splits, agreeing, _ = layout.fit
-    return layout.header if layout.header and splits and agreeing > 0.9 and layout.rows > 2 else []
+    return layout.header or [] if splits and agreeing > 0.9 and layout.rows > 2 else None
 
 
 def names_text(cells: Sequence[str], wanted: Sequence[str]) -> bool:
@@ -180,8 +181,10 @@ def _try_separator(sample: list[str], separator: str, names: set[str]) -> _Layou
     width = len(rows[place]) if has_header else usual_width
     agreeing = sum(len(row) == width for row in rows[place:]) / len(rows[place:])
     written = sample[starts[place] - 1]
-    # Prose is full of commas, so without a header only a separator that nearly every row agrees on counts.
-    splits = width > 1 and (has_header or (agreeing > 0.9 and f"{separator} " not in written))
+    # Prose is full of commas, though not of tabs, so without a header nearly every row must agree on a comma.
+    unquoted = re.sub(r'"[^"]*"', '""', written)
+    is_regular = agreeing > 0.7 if separator == "\t" else agreeing > 0.9 and f"{separator} " not in unquoted
+    splits = width > 1 and (has_header or is_regular)
     return _Layout(
         separator,
         padded=has_header and 0 < written.count(separator) == written.count(f"{separator} "),
@@ -212,7 +215,7 @@ def _find_header(rows: list[list[str]], width: int, names: set[str]) -> tuple[in
     # pandas leaves the cell above its index empty.
     if first and width == 2 and not rows[first - 1][0] and only_names[first - 1] and rows[first][0].isdecimal():
         return first - 1, False
-    if not only_names[first]:
+    if not only_names[first] and not _has_signs_for_names(rows[first], rows[first + 1 :]):
         return first if width > 1 and _heads_numbers(rows[first], rows[first + 1 :]) else None, False
     if (width == 1 and " " in filled[first][0]) or _begins_a_series(rows[first:]):
         return None, False
@@ -230,6 +233,16 @@ def _heads_numbers(row: list[str], below: list[list[str]]) -> bool:
             heads.append(cell)
     is_data = any(_NUMBER.fullmatch(cell) and not re.fullmatch(r"(19|20)\d\d", cell) for cell in heads)
     return not is_data and any(not (_NO_VALUE.fullmatch(cell) or re.search(r"\d", cell)) for cell in heads)
+
+
+def _has_signs_for_names(row: list[str], below: list[list[str]]) -> bool:
+    """Whether it is names, and signs such as `§` or `+/-` above columns that hold no bare signs."""
+    signs = {
+        i for i, cell in enumerate(row) if _SIGNS.fullmatch(cell.strip()) and not _NO_VALUE.fullmatch(cell.strip())
+    }
+    names = [cell.strip() for i, cell in enumerate(row) if i not in signs and cell.strip()]
+    under = [cell.strip() for other in below if other != row for i, cell in enumerate(other) if i in signs]
+    return bool(names and under) and all(map(_is_name, names)) and all(re.search(r"\w", cell) for cell in under)
 
 
 def _begins_a_series(rows: list[list[str]]) -> bool:

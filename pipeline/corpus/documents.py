@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from tokengraft.pipeline.corpus.conversations import (
     message_of,
     said_in,
     turns_in,
+    unnamed_turns_in,
 )
 from tokengraft.pipeline.corpus.records import Broken, folded
 
@@ -39,6 +40,8 @@ class Columns:
     joined: bool = False
     fields: Sequence[str] = ()
     """Of instruction data, for records that fill none of those."""
+    passed_over: Collection[str] = ()
+    """Columns that the first records have. To advise one for a late record would add it to them all."""
 
 
 def value_at(record: Any, column: str) -> Any:
@@ -103,10 +106,10 @@ def document_in(record: Any, columns: Columns) -> Document | None:
 def _no_column(record: dict[str, Any], columns: Columns) -> Broken:
     if not columns.names:
         return Broken(f"has no request or answer, only {listed(record)}; name its fields as in the other records")
-    texts = [name for name, value in record.items() if type(value) is str and value.strip()]
-    mend = "add it"
+    texts = [n for n, value in record.items() if type(value) is str and value.strip() and n not in columns.passed_over]
+    mend = "add it, or remove the record"
     if texts and columns.key in (COLUMN_KEY, COLUMN_FLAG):
-        mend += f", or {naming(columns.key, [*columns.names, max(texts, key=lambda name: len(record[name]))])}"
+        mend = f"add it, or {naming(columns.key, [*columns.names, max(texts, key=lambda name: len(record[name]))])}"
     return Broken(f"has no column {columns.names[-1]!r}, only {listed(record)}; {mend}")
 
 
@@ -138,7 +141,7 @@ def _parts(values: dict[str, Any], key: str) -> list[tuple[str, Document]]:
 
 def _document(value: Any, column: str | None, key: str) -> Document | None:
     if column and folded(column) in CONVERSATION_NAMES:
-        value = turns_in(value, column) or value
+        value = turns_in(value, column) or unnamed_turns_in(value, column) or value
     if value is None or isinstance(value, str) or (column and value == []):
         return str(value) if value else None
     where = repr(column) if column else "the record"

@@ -15,7 +15,7 @@ from tokengraft.pipeline.corpus.records import Record
 # Not `1.` or `2.3`, which number the lists and clauses of ordinary text.
 _ID = r"[ \ufeff]*(?![\d.]*\.[\d.]*\t)(?=[^\s]{0,80}\d)[\w.:/#-]{1,80}"
 _NUMBERED = re.compile(rf"{_ID}\t")
-_QUOTED = re.compile(r'[^\t]*\t"([^"]|"")*""([^"]|"")*"\n?')
+_QUOTED = re.compile(r'[^\t]*\t"([^"]|"")*""([^"]|"")*"\t*\n?')
 _SEPARATOR = re.compile(r"\t|[,;|](?! )")
 _COUNTED = re.compile(rf'"?\d+"?({_SEPARATOR.pattern})')
 _MOST_TITLE_LINES = 5
@@ -28,12 +28,14 @@ def columns_in(
     tops = (_SEPARATOR.split(line.strip().replace('"', "")) for line in opening[:_MOST_TITLE_LINES])
     named = [cells for cells in tops if len(cells) > 1 and names_text(cells, wanted)]
     is_counted = _nearly_all(sum(bool(_COUNTED.match(line)) for line in opening), len(opening))
-    header = header_of(path, encoding, wanted) if named or is_counted else []
+    header = header_of(path, encoding, wanted) if named or is_counted else None
     if header and (is_counted or names_text(header, wanted)):
         return "table"
     tabbed = [line for line in opening if "\t" in line.lstrip()]
     if not _nearly_all(len(tabbed), len(opening)):
-        return None
+        # Numbered rows with another separator, unlike a list of figures such as `1,5`.
+        is_table = is_counted and header is not None and is_prose([_COUNTED.sub("", line, 1) for line in opening])
+        return "table" if is_table else None
     rows = [line.strip().split("\t") for line in tabbed]
     width = Counter(map(len, rows)).most_common(1)[0][0]
     by_position = bool(wanted) and all(name.isdecimal() and 0 < int(name) <= width for name in wanted)
@@ -52,6 +54,9 @@ def _nearly_all(count: int, total: int) -> bool:
 
 
 def read_numbered(path: Path, encoding: str) -> Iterator[Record]:
-    """Each line without its id. Quotes and further tabs are text, and so is a line that has no id."""
-    lines = (_NUMBERED.sub("", line, 1) if _NUMBERED.match(line) else line for line in read_lines(path, encoding))
+    """Each line without its id. Quotes and tabs inside it are text, and so is a line that has no id."""
+    lines = (
+        line[number.end() :].rstrip("\t\n") if (number := _NUMBERED.match(line)) else line
+        for line in read_lines(path, encoding)
+    )
     return cut(path, enumerate(lines, 1), "line")

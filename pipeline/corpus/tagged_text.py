@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from itertools import dropwhile
 from pathlib import Path
+from xml.sax.saxutils import unescape
 
 from tokengraft.pipeline.corpus.decoding import LONGEST_RECORD, read_lines, too_long
 from tokengraft.pipeline.corpus.plain_text import Lines, cut
@@ -32,14 +33,14 @@ def holds_markup(opening: list[str]) -> bool:
 
 
 def read_articles(path: Path, encoding: str, unit: str, tally: Tally) -> Iterator[Record]:
-    """Without tags or titles. With the unit `auto`, each is one document."""
+    """Without tags, titles or the escapes of `&`, `<` and `>`. With the unit `auto`, each is one document."""
     for i, article in enumerate(_articles(path, enumerate(read_lines(path, encoding), 1))):
         if i == 0 and any(_TAG.fullmatch(line.rstrip()) or line.startswith("<seg") for _, line in article):
             tally.warn("markup", f"{path} has tags inside its <doc> tags, which are read as text; remove them.")
         if not article:
             yield 0, None
         for number, text in cut(path, iter(article), "file" if unit == "auto" else unit):
-            yield number, text.rstrip("\n") if isinstance(text, str) else text
+            yield number, unescape(text.rstrip("\n")) if isinstance(text, str) else text
 
 
 def _articles(path: Path, lines: Lines) -> Iterator[list[tuple[int, str]]]:
