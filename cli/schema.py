@@ -1,16 +1,19 @@
 """`schema`: the JSON Schema of a workflow file, for editors.
 
-It is the models' own schema, widened to what people may type: `16k`, `yes`, one value for a list, dotted keys.
+It is pydantic's schema of the models, widened to what people may type: `16k`, `yes`, one value for a list, dotted keys.
 Rules that span keys are left to `run`.
 """
 
 import re
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, get_args, get_origin
+
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from tokengraft.cli.options import OUTPUTS, AsJson, Outputs
 from tokengraft.cli.terminal import print_json
-from tokengraft.pipeline.catalog import METHODS
-from tokengraft.pipeline.config.section import Section
+from tokengraft.pipeline.config.section import Section, section_in
+from tokengraft.pipeline.config.typed import TRUTHS
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.json_files import Json
 
@@ -34,9 +37,8 @@ MEANINGS = {
     "seed": "for every random choice",
 }
 """Of the keys that `new` writes, in its order."""
-_CHOICES = {"init.method": [*METHODS, "auto"], "init.candidates": list(METHODS)}
 _QUANTITY = r"^\s*\+?[0-9.][0-9.,_' \u00a0\u202f]*([eE][+-]?[0-9]+)? ?([kKmMgGtTbB][iIbB]?|%)?\s*$"
-_TRUTHS = ["true", "false", "yes", "no", "on", "off"]
+_NULL = {"type": "null"}
 
 
 def schema(outputs: Outputs = OUTPUTS, as_json: AsJson = False) -> None:
@@ -45,19 +47,60 @@ def schema(outputs: Outputs = OUTPUTS, as_json: AsJson = False) -> None:
 
 
 def workflow_schema() -> Json:
-    strict = Workflow.model_json_schema()
-    widener = _Widener(strict["$defs"])
-    whole = widener.section(strict, "")
-    del whole["required"]  # --model may give it
-    whole["properties"]["matrix"] = {
-        "description": "a run for each combination of these keys' values"
-    } | widener.matrix("")
+    definitions = models_json_schema([(Workflow, "validation")], schema_generator=_AsTyped)[1]["$defs"]
+    objects = {section: definitions[section.__name__]["anyOf"][0] for section in Section.__subclasses__()}
+    for section, model in objects.items():
+        # As patterns, dotted keys are accepted without crowding the suggestions.
+        model["patternProperties"] = {_pattern(key): value for key, value in _keys(section) if "." in key}
+    for key, meaning in MEANINGS.items():
+        outer, _, name = key.rpartition(".")
+        objects[Workflow.types_by_key().get(outer, Workflow)]["properties"][name]["description"] = meaning
+    del objects[Workflow]["required"]  # --model may give it
+    about = {"description": "a run for each combination of these keys' values"}
+    objects[Workflow]["properties"]["matrix"] = about | _matrix(dict(_keys(Workflow)))
     head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "tokengraft workflow"}
-    return head | whole | {"definitions": widener.definitions}
+    return head | {"allOf": [{"$ref": "#/$defs/Workflow"}], "$defs": definitions}
 
 
-def _reference(key: str) -> Json:
-    return {"$ref": f"#/definitions/{key}"}
+class _AsTyped(GenerateJsonSchema):
+    """Each value as `typed.as_meant` takes it. The strict form comes first, where `_keys` points."""
+
+    def int_schema(self, schema: Any) -> Json:
+        return _any_of(super().int_schema(schema), {"type": "string", "pattern": _QUANTITY})
+
+    def float_schema(self, schema: Any) -> Json:
+        return _any_of(super().float_schema(schema), {"type": "string", "pattern": _QUANTITY})
+
+    def bool_schema(self, schema: Any) -> Json:
+        return _any_of(super().bool_schema(schema), _words(list(TRUTHS)))
+
+    def str_schema(self, schema: Any) -> Json:
+        return super().str_schema(schema) | ({} if "pattern" in schema else {"type": ["string", "number"]})
+
+    def literal_schema(self, schema: Any) -> Json:
+        words = [choice for choice in schema["expected"] if isinstance(choice, str)]
+        return _any_of({"enum": schema["expected"]}, _words([*words, *TRUTHS] if True in schema["expected"] else words))
+
+    def nullable_schema(self, schema: Any) -> Json:
+        return _any_of(self.generate_inner(schema["schema"]), _words(["none"]))
+
+    def list_schema(self, schema: Any) -> Json:
+        item, choices = self.generate_inner(schema["items_schema"]), schema["items_schema"].get("expected")
+        joined = [_words(choices, several=True)] if choices else []
+        return _any_of({"type": "array", "items": _any_of(item, _NULL)}, item, *joined)
+
+    def model_field_schema(self, schema: Any) -> Json:
+        field = super().model_field_schema(schema)
+        default = None if "$ref" in field else field.pop("default", None)
+        return _any_of(field, _NULL) | ({} if default is None else {"default": default})
+
+    def model_schema(self, schema: Any) -> Json:
+        model, short = super().model_schema(schema), schema["cls"].shorthand
+        return _any_of(model, model["properties"][short]) if short else _any_of(model)
+
+
+def _any_of(*forms: Json) -> Json:
+    return {"anyOf": list(forms)}
 
 
 def _words(words: list[str], several: bool = False) -> Json:
@@ -67,86 +110,33 @@ def _words(words: list[str], several: bool = False) -> Json:
     return {"type": "string", "pattern": f"^{word}(,{word})*$" if several else f"^{word}$"}
 
 
-class _Widener:
-    def __init__(self, models: Json) -> None:
-        self.models = models
-        self.shorthands = {kind.__name__: kind.shorthand for kind in Section.__subclasses__()}
-        self.definitions: Json = {}
-        """By dotted key. `_` stands for a name of the user's own, and `-` for an item of a list."""
+def _keys(section: type[Section]) -> Iterator[tuple[str, Json]]:
+    """Each dotted key, with a reference to its values. `_` stands for a name of the user's own."""
+    for key, annotation in section.types_by_key().items():
+        pointer = f"#/$defs/{section.__name__}/anyOf/0/properties/{key}"
+        yield key, {"$ref": pointer}
+        if get_origin(annotation) is dict:
+            key, annotation = f"{key}._", get_args(annotation)[1]
+            yield key, {"$ref": f"{pointer}/anyOf/0/additionalProperties"}
+        if get_origin(annotation) is not list and (inner := section_in(annotation)):
+            yield from ((f"{key}.{rest}", reference) for rest, reference in _keys(inner))
 
-    def section(self, model: Json, prefix: str) -> Json:
-        for name, field in model["properties"].items():
-            key = prefix + name
-            about = {"description": MEANINGS.get(key), "default": None if "$ref" in field else field.get("default")}
-            forms = [*self.forms(field, key), {"type": "null"}]
-            self.definitions[key] = {word: value for word, value in about.items() if value is not None} | {
-                "anyOf": forms
-            }
-        return {
-            "type": "object",
-            "properties": {name: _reference(prefix + name) for name in model["properties"]},
-            # As patterns, dotted keys are accepted without crowding the suggestions.
-            "patternProperties": {
-                _pattern(rest): _reference(prefix + rest) for rest in self.under(prefix) if "." in rest
-            },
-            "additionalProperties": False,
-            "required": model.get("required", []),
-        }
 
-    def under(self, prefix: str) -> list[str]:
-        inside = [key.removeprefix(prefix) for key in self.definitions if key.startswith(prefix)]
-        return [rest for rest in inside if "-" not in rest.split(".")]
+def _matrix(keys: Json) -> Json:
+    def values(key: str) -> Json:
+        inside = {other.removeprefix(f"{key}."): keys[other] for other in keys if other.startswith(f"{key}.")}
+        nested = [_matrix(inside)] if inside else []
+        return _any_of({"type": "array", "items": keys[key], "minItems": 1}, *nested, keys[key])
 
-    def forms(self, node: Json, key: str) -> list[Json]:
-        """Each way in which a value of this strict schema may be typed."""
-        if branches := node.get("anyOf") or node.get("oneOf"):
-            return [form for branch in branches for form in self.forms(branch, key)]
-        if "$ref" in node:
-            name = node["$ref"].rpartition("/")[2]
-            section, short = self.section(self.models[name], f"{key}."), self.shorthands[name]
-            return [section, *([_reference(f"{key}.{short}")] if short else [])]
-        kind = node.get("type")
-        if kind == "array":
-            item = self.forms(node["items"], f"{key}.-")
-            joined = [_words(node["items"]["enum"], several=True)] if "enum" in node["items"] else []
-            return [{"type": "array", "items": {"anyOf": [*item, {"type": "null"}]}}, *item, *joined]
-        if kind == "object":
-            self.definitions[f"{key}._"] = {"anyOf": self.forms(node["additionalProperties"], f"{key}._")}
-            return [{"type": "object", "additionalProperties": _reference(f"{key}._")}]
-        return _scalar_forms(node, key)
-
-    def matrix(self, prefix: str) -> Json:
-        def values(rest: str) -> Json:
-            one = _reference(prefix + rest)
-            nested = [self.matrix(f"{prefix}{rest}.")] if self.under(f"{prefix}{rest}.") else []
-            return {"anyOf": [{"type": "array", "items": one, "minItems": 1}, *nested, one]}
-
-        keys = self.under(prefix)
-        return {
-            "type": ["object", "null"],
-            "properties": {rest: values(rest) for rest in keys if "_" not in rest.split(".")},
-            "patternProperties": {_pattern(rest): values(rest) for rest in keys if "_" in rest.split(".")},
-            "additionalProperties": False,
-        }
+    return {
+        "type": ["object", "null"],
+        "properties": {key: values(key) for key in keys if "_" not in key.split(".")},
+        "patternProperties": {_pattern(key): values(key) for key in keys if "_" in key.split(".")},
+        "additionalProperties": False,
+    }
 
 
 def _pattern(dotted: str) -> str:
     parts = dotted.split(".")
     own_name = ".+" if "overrides" in parts else "[^.]+"  # a token may hold dots
     return "^" + r"\.".join(own_name if part == "_" else part for part in parts) + "$"
-
-
-def _scalar_forms(node: Json, key: str) -> list[Json]:
-    kind = node.get("type")
-    choices: list[Any] = [node["const"]] if "const" in node else node.get("enum", [])
-    if choices:
-        words = [choice for choice in choices if isinstance(choice, str)]
-        return [{"enum": choices}, _words(words + (_TRUTHS if len(words) < len(choices) else []))]
-    if known := _CHOICES.get(key.removesuffix(".-")):
-        return [{"enum": known}]
-    strict = {word: value for word, value in node.items() if word not in ("title", "default", "description")}
-    if kind in ("integer", "number"):
-        return [strict, {"type": "string", "pattern": _QUANTITY}]
-    if kind == "string":
-        return [strict] if "pattern" in node else [strict, {"type": "number"}]
-    return [strict, _words(_TRUTHS)] if kind == "boolean" else [_words(["none"])]

@@ -8,7 +8,7 @@ from typing import Any, get_args, get_origin
 from pydantic import ValidationError
 
 from tokengraft.pipeline.config.credentials import without_credentials
-from tokengraft.pipeline.config.section import Section
+from tokengraft.pipeline.config.section import Section, section_in
 from tokengraft.pipeline.config.typed import alternatives
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.errors import InputError
@@ -43,26 +43,16 @@ def build_workflow(content: Json, overrides: Json) -> Workflow:
         raise InputError(without_credentials(_explain(error, nested))) from None
 
 
-def _section_in(annotation: Any) -> type[Section] | None:
-    """Also the section that a list is of."""
-    for kind in alternatives(annotation):
-        if get_origin(kind) is list:
-            return _section_in(get_args(kind)[0])
-        if isinstance(kind, type) and issubclass(kind, Section):
-            return kind
-    return None
-
-
 def _type_under(annotation: Any, key: str) -> Any:
     """None where the schema has no such key."""
-    if section := _section_in(annotation):
+    if section := section_in(annotation):
         return section.types_by_key().get(key)
     return next((get_args(kind)[1] for kind in alternatives(annotation) if get_origin(kind) is dict), None)
 
 
 def _nested(value: Any, annotation: Any) -> Any:
     """A copy, with shorthands spelled out and dotted keys turned into sections."""
-    if section := _section_in(annotation):
+    if section := section_in(annotation):
         value = section.spelled_out(value)
     if not isinstance(value, dict):
         return value
@@ -76,7 +66,7 @@ def _put(holder: Json, annotation: Any, key: str, value: Any, replace: bool) -> 
     first, _, rest = key.partition(".")
     inner = _type_under(annotation, first)
     # In a mapping of the user's own, such as init.overrides, a dot is part of the key.
-    if rest and (_section_in(inner) or _type_under(inner, rest)):
+    if rest and (section_in(inner) or _type_under(inner, rest)):
         first, rest = (key.part(first), key.part(rest)) if isinstance(key, Key) else (first, rest)
         if not isinstance(holder.get(first), dict):
             holder[first] = {}
@@ -113,7 +103,7 @@ def _explain(error: ValidationError, content: Json) -> str:
         return f"In {key or 'the workflow'}{where}, {problem['msg'].removeprefix('Value error, ')}."
     given = without_credentials(repr(problem["input"]))
     given = given if len(given) <= _LONGEST_QUOTE else given[:_LONGEST_QUOTE] + "…"
-    if kind == "model_type" and (section := _section_in(annotation)):
+    if kind == "model_type" and (section := section_in(annotation)):
         example = next(iter(section.types_by_key()))
         return f"{key}{where} is {given}, but it is a section; give it keys such as {key}.{example}."
     # Each branch of a union complains on its own.
@@ -139,7 +129,7 @@ def _follow(location: Sequence[str | int], content: Any) -> tuple[list[str], Any
 
 def _nearest(path: list[str], unknown: str, annotation: Any) -> str:
     """The right spelling in this section, or else the key in the section where it belongs."""
-    section = _section_in(annotation)
+    section = section_in(annotation)
     siblings = list(section.types_by_key()) if section else []
     name = unknown[:_LONGEST_QUOTE].lower().replace("-", "_")
     last = name.rpartition(".")[2]
@@ -163,5 +153,5 @@ def _nearest(path: list[str], unknown: str, annotation: Any) -> str:
 def _dotted_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
     for key, annotation in section.types_by_key().items():
         yield prefix + key
-        if inner := _section_in(annotation):
+        if inner := section_in(annotation):
             yield from _dotted_keys(inner, f"{prefix}{key}.")

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, WithJsonSchema, field_validator
 
 from tokengraft.pipeline.catalog import METHODS
 from tokengraft.pipeline.config.section import Count, Name, Positive, Section, Share
@@ -23,7 +23,7 @@ class OmpSettings(Section):
 
 
 class InitSettings(Section):
-    method: str = "fitted"
+    method: Annotated[str, WithJsonSchema({"enum": [*METHODS, "auto"]})] = "fitted"
     untie: bool = True
     signals: list[Literal["neighbours", "cooccurrence", "usage", "translations", "containers"]] = []
     """For `fitted`: further signals to blend in."""
@@ -33,7 +33,7 @@ class InitSettings(Section):
     overrides: dict[Name, Name] = {}
     tokenadapt: TokenAdaptSettings = TokenAdaptSettings()
     omp: OmpSettings = OmpSettings()
-    candidates: list[str] = []
+    candidates: list[Annotated[str, WithJsonSchema({"enum": list(METHODS)})]] = []
     probe_tokens: Annotated[int, Field(ge=0)] = 4096
 
     @field_validator("method", "candidates")

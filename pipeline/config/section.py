@@ -1,6 +1,6 @@
 """What every section of a workflow is built from."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
@@ -52,3 +52,13 @@ class Section(BaseModel):
             # A key left blank keeps its default, unless null means something to it.
             if value is not None or key not in types or type(None) in alternatives(types[key])
         }
+
+
+def section_in(annotation: Any) -> type[Section] | None:
+    """Also the section that a list is of."""
+    for kind in alternatives(annotation):
+        if get_origin(kind) is list:
+            return section_in(get_args(kind)[0])
+        if isinstance(kind, type) and issubclass(kind, Section):
+            return kind
+    return None

@@ -6,7 +6,7 @@ from os import PathLike, fspath
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _QUANTITY = re.compile(r"([+-]?(?:\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:e[+-]?\d{1,2})?) ?([a-z%]{0,3})")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:[,' \u00a0\u202f]\d{3})+")
 _COUNTS = {"": "1", "k": "1e3", "m": "1e6", "b": "1e9", "g": "1e9", "t": "1e12", "ki": "1024", "mi": "1048576"}
@@ -46,8 +46,8 @@ def as_meant(value: Any, annotation: Any, key: str) -> Any:
     word = value.strip().lower()
     if word in choices:
         return word
-    if takes_truth and word in _TRUTHS:
-        return _TRUTHS[word]
+    if takes_truth and word in TRUTHS:
+        return TRUTHS[word]
     if word == "none" and type(None) in types:
         return None
     if str not in types and (int in types or float in types):
