@@ -4,6 +4,7 @@ import bz2
 import codecs
 import gzip
 import io
+import json
 import lzma
 import re
 import zlib
@@ -32,14 +33,7 @@ _OPENERS: dict[bytes, Any] = {
         pa.CompressedInputStream(file, "zstd")
     ),
 }
-# UTF-32's little-endian mark begins with UTF-16's, so it goes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)
 _OPENING_BYTES = 1 << 16
 _OPENING_LINES = 200
 _ENCODING_MEND = "save the file as UTF-8, or set corpus.encoding (such as cp1251, cp1252 or utf-16-le)"
@@ -81,7 +75,7 @@ def open_text(path: Path, declared: str) -> Iterator[TextIO]:
     opening = opening_of(path)
     encoding = _encoding_of(opening, declared)
     # A mark beats the setting.
-    mend = "save the text again, as UTF-8" if opening.startswith(tuple(_MARKS)) else _ENCODING_MEND
+    mend = "save the text again, as UTF-8" if opening.startswith(_MARKS) else _ENCODING_MEND
     try:
         # UTF-16 without a mark is often valid UTF-8, with a NUL at every space. A stray NUL is only text.
         if b"\0" in opening and opening.decode(encoding, "replace").count("\0") > 2 + len(opening) / 500:
@@ -93,9 +87,8 @@ def open_text(path: Path, declared: str) -> Iterator[TextIO]:
 
 
 def _encoding_of(opening: bytes, declared: str) -> str:
-    for mark, encoding in _MARKS.items():
-        if opening.startswith(mark):
-            return encoding
+    if opening.startswith(_MARKS):
+        return json.detect_encoding(opening)
     # One setting serves all of a workflow's files, and a legacy encoding would garble those that are UTF-8.
     whole_characters = opening.decode(errors="replace").removesuffix("\ufffd")
     is_utf8 = not whole_characters.isascii() and not re.search("[\ufffd\0]", whole_characters)
