@@ -1,16 +1,15 @@
 """What this machine has.
 
-GPUs are asked of nvidia-smi: precision is part of cache keys, which cannot wait for torch to load, and a process that
+GPUs are asked of NVML: precision is part of cache keys, which cannot wait for torch to load, and a process that
 has touched CUDA cannot fork workers that use it.
 """
 
 import os
 import runpy
-import shutil
-import subprocess
+from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Precision = Literal["fp32", "bf16"]
 
@@ -22,43 +21,58 @@ def choose_precision(device: str) -> Precision:
 
 
 def has_bf16_gpu(device: str) -> bool:
-    majors = [capability.partition(".")[0] for _, capability in _ask_gpus(device, "compute_cap")]
-    return bool(majors) and all(major.isdigit() and int(major) >= _FIRST_BF16_CAPABILITY for major in majors)
+    return min((gpu.capability for gpu in _gpus(device)), default=0) >= _FIRST_BF16_CAPABILITY
 
 
 def gpu_memories(device: str) -> tuple[float, ...]:
     """In bytes."""
-    return tuple(int(size) * 2**20 for _, size in _ask_gpus(device, "memory.total") if size.isdigit())
+    return tuple(gpu.memory for gpu in _gpus(device) if gpu.memory)
 
 
 def visible_gpus(device: str) -> list[str]:
     """As CUDA_VISIBLE_DEVICES would name them; none if `device` rules them out or picks one itself."""
-    return [name for name, _ in _ask_gpus(device, "name")] if device in ("auto", "cuda") else []
+    return [gpu.name for gpu in _gpus(device)] if device in ("auto", "cuda") else []
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _ask_gpus(device: str, field: str) -> list[tuple[str, str]]:
-    """The name and this field of each GPU that `device` may use."""
-    if device in ("cpu", "mps") or not shutil.which("nvidia-smi") or not _torch_has_cuda():
-        return []
-    query = ["nvidia-smi", f"--query-gpu=index,uuid,{field}", "--format=csv,noheader,nounits"]
-    lines = [line.split(", ", 2) for line in subprocess.run(query, capture_output=True, text=True).stdout.splitlines()]
-    listed = [line for line in lines if len(line) == 3]
-    gpus = [(uuid, value) for _, uuid, value in listed]
+class _Gpu(NamedTuple):
+    name: str
+    capability: int
+    memory: int = 0
+    """Zero if the driver does not say, as for memory that is shared with the host."""
+
+
+def _gpus(device: str) -> list[_Gpu]:
+    """Those that `device` may use."""
+    gpus = installed = _installed_gpus() if device not in ("cpu", "mps") and _torch_has_cuda() else []
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         names = [name.strip() for name in visible.split(",") if name.strip()]
-        # nvidia-smi does not list a MIG slice here, so the first GPU answers for it.
+        # A MIG slice is not listed, so the first GPU answers for it.
         gpus = [
-            (name, value)
+            gpu._replace(name=name)
             for name in names
-            for index, uuid, value in listed
-            if name == index or uuid.startswith(name) or (name.startswith("MIG-") and index == listed[0][0])
+            for index, gpu in enumerate(installed)
+            if name == str(index) or gpu.name.startswith(name) or (name.startswith("MIG-") and index == 0)
         ]
     chosen = device.partition(":")[2]
     return gpus[int(chosen) : int(chosen) + 1] if chosen else gpus
+
+
+def _installed_gpus() -> list[_Gpu]:
+    import pynvml as nvml
+
+    gpus = []
+    with suppress(nvml.NVMLError), ExitStack() as session:  # no driver, no GPUs
+        nvml.nvmlInit()
+        session.callback(nvml.nvmlShutdown)
+        for handle in map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount())):
+            gpus.append(_Gpu(nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetCudaComputeCapability(handle)[0]))
+            with suppress(nvml.NVMLError):
+                gpus[-1] = gpus[-1]._replace(memory=nvml.nvmlDeviceGetMemoryInfo(handle).total)
+    return gpus
 
 
 def _torch_has_cuda() -> bool:

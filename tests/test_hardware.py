@@ -1,27 +1,31 @@
-import os
-import sys
+from types import SimpleNamespace
 
+import pynvml
 import pytest
 
 from tokengraft.pipeline import hardware
 
-NVIDIA_SMI = """
-import sys
-gpus = [
-    {"index": "0", "uuid": "GPU-aaaa", "name": "Tesla T4", "compute_cap": "7.5", "memory.total": "15360"},
-    {"index": "1", "uuid": "GPU-bbbb", "name": "NVIDIA H100", "compute_cap": "9.0", "memory.total": "81920"},
-]
-for gpu in gpus:
-    print(", ".join(gpu[field] for field in sys.argv[1].partition("=")[2].split(",")))
-"""
+
+def failing(code):
+    def call(*_):
+        raise pynvml.NVMLError(code)
+
+    return call
 
 
 @pytest.fixture
-def two_gpus(tmp_path, monkeypatch):
-    program = tmp_path / "nvidia-smi"
-    program.write_text(f"#!{sys.executable}{NVIDIA_SMI}")
-    program.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+def two_gpus(monkeypatch):
+    driver = {
+        "nvmlInit": lambda: None,
+        "nvmlShutdown": lambda: None,
+        "nvmlDeviceGetCount": lambda: 2,
+        "nvmlDeviceGetHandleByIndex": lambda i: i,
+        "nvmlDeviceGetUUID": lambda i: ["GPU-aaaa", "GPU-bbbb"][i],
+        "nvmlDeviceGetCudaComputeCapability": lambda i: [(7, 5), (9, 0)][i],
+        "nvmlDeviceGetMemoryInfo": lambda i: SimpleNamespace(total=[15, 80][i] * 2**30),
+    }
+    for name, answer in driver.items():
+        monkeypatch.setattr(pynvml, name, answer)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(hardware, "_torch_has_cuda", lambda: True)
 
@@ -45,6 +49,17 @@ def test_only_the_gpus_in_use_count(two_gpus, monkeypatch, device, visible, prec
     assert hardware.choose_precision(device) == precision
     assert [size / 2**30 for size in hardware.gpu_memories(device)] == gibibytes
     assert hardware.visible_gpus(device) == names
+
+
+def test_a_machine_without_the_driver_has_no_gpus(two_gpus, monkeypatch):
+    monkeypatch.setattr(pynvml, "nvmlInit", failing(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
+    assert (hardware.has_bf16_gpu("cuda:1"), hardware.visible_gpus("auto")) == (False, [])
+
+
+def test_gpus_that_do_not_tell_their_memory_still_count(two_gpus, monkeypatch):
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", failing(pynvml.NVML_ERROR_NOT_SUPPORTED))
+    assert hardware.has_bf16_gpu("cuda:1")
+    assert (hardware.gpu_memories("auto"), hardware.visible_gpus("auto")) == ((), ["GPU-aaaa", "GPU-bbbb"])
 
 
 def test_a_torch_built_without_cuda_has_no_gpus(two_gpus, monkeypatch):
