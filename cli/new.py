@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tokengraft.cli.options import OUTPUTS, AsJson, Outputs
+from tokengraft.cli.options import OUTPUTS, AsJson, Corpus, Language, Outputs
 from tokengraft.cli.schema import MEANINGS, workflow_schema
 from tokengraft.cli.summary import short
 from tokengraft.cli.terminal import print_json, say, visible
@@ -35,10 +35,8 @@ _TAIL = """\
 def new(
     file: Annotated[Path, typer.Argument(help="The file to write; it must not exist.")] = Path("workflow.yaml"),
     model: Annotated[str, typer.Option(metavar="M", help="A Hub id or a folder.")] = _MODEL,
-    language: Annotated[str | None, typer.Option(metavar="L", help="A language code, or a label for a domain.")] = None,
-    corpus: Annotated[
-        list[str] | None, typer.Option(metavar="PATH", help="A file, folder or glob; repeatable.")
-    ] = None,
+    language: Language = None,
+    corpus: Corpus = None,
     outputs: Outputs = OUTPUTS,
     as_json: AsJson = False,
 ) -> None:

@@ -29,3 +29,5 @@ def complete_stage(incomplete: str) -> list[str]:
 Outputs = Annotated[Path, typer.Option("--outputs", metavar="DIR", help="Where runs and artifacts are kept.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 RunName = Annotated[str, typer.Argument(metavar="NAME", help="A run's name.", autocompletion=complete_name)]
+Language = Annotated[str | None, typer.Option(metavar="L", help="A language code, or a label for a domain.")]
+Corpus = Annotated[list[str] | None, typer.Option(metavar="PATH", help="A file, folder or glob; repeatable.")]

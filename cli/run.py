@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from tokengraft.cli.errors import BAD_INPUT, FAILED
-from tokengraft.cli.options import OUTPUTS, AsJson, Outputs, RunName, complete_stage
+from tokengraft.cli.options import OUTPUTS, AsJson, Corpus, Language, Outputs, RunName, complete_stage
 from tokengraft.cli.progress import Display
 from tokengraft.cli.report.command import attach_reports
 from tokengraft.cli.summary import print_summary, short
@@ -38,10 +38,8 @@ Scheduler = Annotated[str | None, typer.Option(metavar="URL", help="A central lu
 def run(
     workflow: Annotated[str | None, typer.Argument(help="A workflow file, or the name of a shipped recipe.")] = None,
     model: Annotated[str | None, typer.Option(metavar="M", help="A Hub id or a folder.")] = None,
-    language: Annotated[str | None, typer.Option(metavar="L", help="A language code, or a label for a domain.")] = None,
-    corpus: Annotated[
-        list[str] | None, typer.Option(metavar="PATH", help="A file, folder or glob; repeatable.")
-    ] = None,
+    language: Language = None,
+    corpus: Corpus = None,
     settings: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any dotted workflow key; repeatable.")
     ] = None,

@@ -1,10 +1,10 @@
 """JSON files, read with a clear error and written whole or not at all."""
 
 import json
-import uuid
 from pathlib import Path
 from typing import Any
 
+from tokengraft.pipeline.atomic import replacing
 from tokengraft.pipeline.errors import InputError
 
 Json = dict[str, Any]
@@ -21,7 +21,6 @@ def read_json(path: Path) -> Json:
 
 
 def write_json(path: Path, content: Json) -> None:
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    # backslashreplace spells the lone surrogates of undecodable file names as JSON escapes.
-    draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8", "backslashreplace")
-    draft.replace(path)
+    with replacing(path) as draft:
+        # backslashreplace spells the lone surrogates of undecodable file names as JSON escapes.
+        draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8", "backslashreplace")

@@ -7,7 +7,7 @@ from typing import Any, get_args, get_origin
 
 from pydantic import ValidationError
 
-from tokengraft.pipeline.config.credentials import without_credentials
+from tokengraft.pipeline.config.credentials import redact
 from tokengraft.pipeline.config.section import Section, section_in
 from tokengraft.pipeline.config.typed import alternatives
 from tokengraft.pipeline.config.workflow import Workflow
@@ -40,7 +40,7 @@ def build_workflow(content: Json, overrides: Json) -> Workflow:
         return Workflow.model_validate(nested)
     except ValidationError as error:
         # Not chained: pydantic's message quotes the input.
-        raise InputError(without_credentials(_explain(error, nested))) from None
+        raise InputError(redact(_explain(error, nested))) from None
 
 
 def _type_under(annotation: Any, key: str) -> Any:
@@ -101,7 +101,7 @@ def _explain(error: ValidationError, content: Json) -> str:
         return f"The workflow has no {key}{where}; set it{' with --model' if key == 'model' else ''}."
     if kind == "value_error":
         return f"In {key or 'the workflow'}{where}, {problem['msg'].removeprefix('Value error, ')}."
-    given = without_credentials(repr(problem["input"]))
+    given = redact(repr(problem["input"]))
     given = given if len(given) <= _LONGEST_QUOTE else given[:_LONGEST_QUOTE] + "…"
     if kind == "model_type" and (section := section_in(annotation)):
         example = next(iter(section.types_by_key()))

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from tokengraft.pipeline.config.credentials import without_credentials
+from tokengraft.pipeline.config.credentials import redact
 from tokengraft.pipeline.errors import InputError
 
 LARGEST_BYTES = 1_000_000
@@ -65,7 +65,7 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         # An unclosed quotation is only noticed at the end of the file.
         mark = (error.context_mark if "while scanning" in (error.context or "") else None) or error.problem_mark
         line = f", line {mark.line + 1}" if mark else ""
-        cause = without_credentials(str(error.problem))[:200]
+        cause = redact(str(error.problem))[:200]
         mend = "correct its indentation, or put the value in single quotes" if error.note is None else error.note
         # Not chained: the library's message quotes the line, which may hold a password.
         raise InputError(f"{origin}{line} is not valid YAML ({cause}); {mend}.") from None

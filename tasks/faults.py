@@ -1,26 +1,14 @@
 """Errors as one sentence that names the cause and the mend, with no secret in it."""
 
 import errno
-import os
 import re
 
-from tokengraft.pipeline.config.credentials import without_credentials
+from tokengraft.pipeline.config.credentials import redact
 from tokengraft.pipeline.errors import InputError, first_line
 
-_SECRET_NAME = re.compile(r"TOKEN$|SECRET|PASSWORD|PASSWD|API_KEY|ACCESS_KEY", re.IGNORECASE)
-# Beyond `without_credentials`, which also decides what settings are refused and so must be narrower.
-_SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/\s@]+(?=@)|(?<=Bearer )\S+")
-_SHORTEST_SECRET = 8
 # Libraries in Rust and C++ pass the system's errors on as text.
 _FULL = re.compile(r"No space left|Disk quota|File too large|file write failed|unexpected pos", re.IGNORECASE)
 _OUT_OF_MEMORY = re.compile(r"out of memory|can(no|')t allocate memory|bad_alloc|Unable to allocate", re.IGNORECASE)
-
-
-def redact(text: str) -> str:
-    for name, value in os.environ.items():
-        if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET:
-            text = text.replace(value, "***")
-    return without_credentials(_SECRET_TEXT.sub("***", text))
 
 
 def explain(error: BaseException) -> str:

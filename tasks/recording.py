@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from tokengraft.tasks.faults import redact
+from tokengraft.pipeline.config.credentials import redact
 
 _SAMPLE_SECONDS = 0.05
 _SAMPLES_PER_CENSUS = 20

@@ -16,9 +16,9 @@ import luigi.scheduler
 import luigi.worker
 import psutil
 
+from tokengraft.pipeline.config.credentials import redact
 from tokengraft.pipeline.errors import InputError
 from tokengraft.tasks.commission import Commission
-from tokengraft.tasks.faults import redact
 from tokengraft.tasks.luigi_tasks import BuildStep, has_just_failed
 from tokengraft.tasks.runs import Run
 from tokengraft.tasks.step import Step

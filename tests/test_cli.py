@@ -11,7 +11,8 @@ from running import built, invoke, invoke_json, states, write_jsonl, write_yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tokengraft.cli.terminal import visible
-from tokengraft.tasks.faults import explain, redact
+from tokengraft.pipeline.config.credentials import redact
+from tokengraft.tasks.faults import explain
 
 
 @pytest.fixture
@@ -171,7 +172,10 @@ def test_secrets_reach_no_log_or_record(flow, outputs, monkeypatch):
         "https://me:s3'cret@host/a",
         "https://me:s3cret?x@host/a",
         'https://me:s3"cret@host/a',
-        "hf_s3cret" + "x" * 14,
+        "hf_s3cret" + "x" * 10,
+        "https://me:s3 cret@host/a",
+        "https://me:s3/token=cret@host/a",
+        "model?access_token=s3cret",
     ],
 )
 def test_secrets_are_masked_however_they_are_spelled(text):

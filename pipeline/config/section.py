@@ -4,13 +4,13 @@ from typing import Annotated, Any, ClassVar, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from tokengraft.pipeline.config.credentials import without_credentials
+from tokengraft.pipeline.config.credentials import holds_credentials
 from tokengraft.pipeline.config.typed import alternatives, as_meant
 
 
 def _no_credentials(name: str) -> str:
     # Refused here because settings are stored with every run.
-    if without_credentials(name) != name:
+    if holds_credentials(name):
         raise ValueError("the value holds a password or token; remove it, and use `hf auth login` or a local copy")
     return name
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokengraft.pipeline.config.corpus import HubDataset
-from tokengraft.pipeline.config.credentials import without_credentials
+from tokengraft.pipeline.config.credentials import redact
 from tokengraft.pipeline.corpus.conversations import ROLES
 from tokengraft.pipeline.corpus.decoding import LARGE_FILE_BYTES, open_bytes, opening_of
 from tokengraft.pipeline.corpus.documents import CERTAIN_NAMES
@@ -89,7 +89,7 @@ def read_hub_dataset(
     except Exception as error:  # those of the client, its transport and the readers share no base class
         # Only what is about the data is quoted: a message from the transport may hold a token.
         if type(error) in (ValueError, KeyError) or isinstance(error, pa.ArrowException | FileNotFoundError):
-            fault = f"{without_credentials(first_line(error))}; check its config and split"
+            fault = f"{redact(first_line(error))}; check its config and split"
         else:
             fault = hub_fault(error)
         instead = "--corpus" if key == "corpus.train" else key

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from tokengraft.pipeline.config.corpus import CorpusSettings, HubDataset
-from tokengraft.pipeline.config.credentials import without_credentials
+from tokengraft.pipeline.config.credentials import redact
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.json_files import read_json
 
@@ -76,7 +76,7 @@ def anchored(settings: CorpusSettings, folder: Path) -> CorpusSettings:
 
 def expand(pattern: str, key: str) -> list[Path]:
     """A file, the text files under a folder, or a glob's matches, in a fixed order."""
-    named = f"{key} names {without_credentials(pattern)}"
+    named = f"{key} names {redact(pattern)}"
     try:
         matches = _matches(Path(pattern))
         files = list(dict.fromkeys(file for match in matches for file in _files_in(match, key)))

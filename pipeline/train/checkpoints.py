@@ -5,7 +5,6 @@ another strategy. A frozen body is not in them.
 """
 
 import logging
-import os
 import shutil
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -16,6 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from tokengraft.pipeline.atomic import publish_folder
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.json_files import Json, read_json, write_json
 from tokengraft.pipeline.train.ranks import Ranks, placed_like, whole
@@ -69,12 +69,9 @@ class Checkpoints:
         draft.mkdir(parents=True)
         save_file(tensors, draft / "state.safetensors")
         write_json(draft / "history.json", asdict(history))
-        for path in draft.iterdir():
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
         destination = self.folder / f"step-{history.step}"
         shutil.rmtree(destination, ignore_errors=True)  # a damaged one that could not be resumed from
-        draft.rename(destination)
+        publish_folder(draft, destination)
         for path in set(older) - {destination}:
             shutil.rmtree(path)
 
