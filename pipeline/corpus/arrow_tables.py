@@ -22,7 +22,7 @@ from tokengraft.pipeline.corpus.documents import CERTAIN_NAMES
 from tokengraft.pipeline.corpus.records import Record, folded
 from tokengraft.pipeline.errors import InputError, first_line
 from tokengraft.pipeline.hub import Pin
-from tokengraft.pipeline.hub_faults import hub_fault
+from tokengraft.pipeline.hub_faults import hub_fault, retried
 from tokengraft.pipeline.progress import track
 
 datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
@@ -80,8 +80,10 @@ def read_hub_dataset(
 ) -> Iterator[Record]:
     """With a seed, shards come in mixed order, so that the start of the stream is not all of one kind."""
     try:
-        rows = datasets.load_dataset(
-            pin.reference, dataset.config, split=dataset.split, revision=pin.revision, streaming=True
+        rows = retried(
+            lambda: datasets.load_dataset(
+                pin.reference, dataset.config, split=dataset.split, revision=pin.revision, streaming=True
+            )
         )
         yield from _records(_tables(rows), wanted) if seed is None else enumerate(_mixed(rows, wanted, seed), 1)
     except MemoryError:
