@@ -17,6 +17,8 @@ from tokengraft.pipeline.json_files import read_json
 log = logging.getLogger(__name__)
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+SENTENCEPIECE_FILES = ("tokenizer.model", "tokenizer.model.v*", "spiece.model", "sentencepiece*.model", "spm.model")
+TEKKEN_FILE = "tekken.json"
 TOKENIZER_FILES = (
     *PROCESSOR_FILES,
     "config.json",
@@ -27,7 +29,8 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
-    "tokenizer.model",
+    *SENTENCEPIECE_FILES,
+    TEKKEN_FILE,
     "vocab.json",
     "vocab.txt",
     "merges.txt",
@@ -35,7 +38,7 @@ TOKENIZER_FILES = (
 LICENCE_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "USE_POLICY.md")
 _SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _CARD_FILES = ("README.md", *LICENCE_FILES)
-_VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"}
+_VOCABULARY_FILES = ("tokenizer.json", *SENTENCEPIECE_FILES, TEKKEN_FILE, "vocab.json", "vocab.txt")
 _VOCABULARY_TENSOR = re.compile(r"embed|wte|lm_head|predictions|output\.weight$")
 _TIMEOUT_SECONDS = 15
 _TIMEOUT_SECONDS_IF_CACHED = 3
@@ -94,7 +97,7 @@ def pin_model(reference: str, key: str) -> Pin:
             with suppress(InputError):  # only an export reads them, and it says so if it finds no licence
                 _download(repository, revision, [name for name in _CARD_FILES if name in sizes])
             _remember(folder, wanted or "main")
-    if not _VOCABULARY_FILES & set(sizes):
+    if not any(fnmatch(name, pattern) for name in sizes for pattern in _VOCABULARY_FILES):
         raise InputError(
             f"{key} is {reference}, which holds no tokenizer; name a folder or Hub id with tokenizer.json."
         )
@@ -213,7 +216,7 @@ def _cached_snapshot(repository: str, revision: str | None) -> Path | None:
     if (reference := cache / "refs" / commit).is_file():
         commit = reference.read_text().strip()
     snapshot = cache / "snapshots" / commit
-    return snapshot if any((snapshot / name).exists() for name in _VOCABULARY_FILES) else None
+    return snapshot if any(any(snapshot.glob(pattern)) for pattern in _VOCABULARY_FILES) else None
 
 
 def _remember(snapshot: Path, branch: str) -> None:

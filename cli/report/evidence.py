@@ -13,7 +13,7 @@ from tokengraft.pipeline.corpus.split_files import read_groups, sizes_of
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.evaluate.passages import choose_passages, opening
 from tokengraft.pipeline.json_files import Json
-from tokengraft.pipeline.vocab.files import load_vocabulary
+from tokengraft.pipeline.vocab.files import read_vocabulary
 from tokengraft.pipeline.vocab.shared import match_shared
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 from tokengraft.tasks.stages.init import WEIGHTS
@@ -36,7 +36,7 @@ class Evidence:
         assert self.subject.run
         try:
             folder = self.subject.run.plan.inputs.folder("model", "tokenizer")
-            return load_vocabulary(folder) if (folder / "tokenizer.json").exists() else None
+            return read_vocabulary(folder) if (folder / "tokenizer.json").exists() else None
         except (InputError, OSError):
             return None
 

@@ -11,7 +11,7 @@ from tokengraft.pipeline.audit.inventory import describe_vocabulary, listing
 from tokengraft.pipeline.checkpoint.kinds import model_kind
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.json_files import Json, read_json
-from tokengraft.pipeline.vocab.files import load_vocabulary
+from tokengraft.pipeline.vocab.files import read_vocabulary
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 _MOST_VERIFIED = 256
@@ -26,7 +26,7 @@ def audit_model(
 ) -> Json:
     if verify and model_kind(read_json(folder / "config.json")) != "causal":
         raise InputError(f"--verify prompts a causal model, which {folder} is not; use --weights alone.")
-    vocabulary = load_vocabulary(folder)
+    vocabulary = read_vocabulary(folder)
     report = describe_vocabulary(vocabulary)
     trials = try_transplants(vocabulary, texts)
     if texts:

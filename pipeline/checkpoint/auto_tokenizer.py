@@ -65,6 +65,7 @@ def _difference(folder: Path, strictly: bool = False) -> tuple[str | None, Json]
     saved = Tokenizer.from_file(str(folder / "tokenizer.json"))
     saved.no_padding()
     saved.no_truncation()
+    saved.encode_special_tokens = bool(read_json(folder / "tokenizer_config.json").get("split_special_tokens"))
     size = saved.get_vocab_size()
     try:
         loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

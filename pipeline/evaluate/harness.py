@@ -61,10 +61,10 @@ def run_harness(model: "PreTrainedModel", tokenizer_folder: Path, tasks: list[st
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerFast
 
-    from tokengraft.pipeline.vocab.files import load_vocabulary
+    from tokengraft.pipeline.vocab.files import read_vocabulary
 
     # Not AutoTokenizer, which would give some sources other ids than the rest of the run uses.
-    vocabulary = load_vocabulary(tokenizer_folder)
+    vocabulary = read_vocabulary(tokenizer_folder)
     roles = {f"{role}_token": vocabulary.names[i] for role, i in ({"eos": vocabulary.end} | vocabulary.roles).items()}
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(vocabulary.tokenizer.to_str()), **roles)
     manager = TaskManager(include_defaults=not all(map(is_task_file, tasks)))

@@ -3,16 +3,36 @@
 import copy
 import logging
 
+from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.tokenizer.framing import drops_space_before, framed_like
 from tokengraft.pipeline.vocab.chat import template_markers
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
+MODEL_OPTIONS = ("model_input_names", "padding_side", "truncation_side")
+"""Settings that suit the model, whatever its vocabulary."""
+
 
 def adopt_tokenizer(source: Vocabulary, adopted: Vocabulary) -> Vocabulary:
-    """The model was trained on the source's chat template, so that one is kept if its markers exist."""
+    """The adopted tokens, in the inputs that the model was trained on."""
+    target = _with_roles_and_options(source, adopted)
+    changes: Json = {"post_processor": framed_like(source, target)}
+    mask = target.roles.get("mask")
+    if "mask" in source.roles and drops_space_before(source, [source.names[source.roles["mask"]]]):
+        changes["added_tokens"] = [
+            token | {"lstrip": True} if i == mask else token for i, token in target.added.items()
+        ]
+    return target.redefined(target.definition | changes)
+
+
+def _with_roles_and_options(source: Vocabulary, adopted: Vocabulary) -> Vocabulary:
+    """The source's chat template is kept if its markers exist."""
     target = copy.copy(adopted)
-    target.options = adopted.options | {key: source.options[key] for key in {"model_max_length"} & set(source.options)}
+    target.options = {key: value for key, value in adopted.options.items() if key not in MODEL_OPTIONS}
+    target.options |= {
+        key: value for key, value in source.options.items() if key in (*MODEL_OPTIONS, "model_max_length")
+    }
     for role in ("eos", "bos"):
         if role in source.roles and role not in adopted.roles:
             namesake = adopted.tokenizer.token_to_id(source.names[source.roles[role]])

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.json_files import Json
 from tokengraft.pipeline.tokenizer.editing import renumbered
+from tokengraft.pipeline.tokenizer.framing import drops_space_before
 from tokengraft.pipeline.tokenizer.words import count_words
 from tokengraft.pipeline.vocab.spelling import BYTE_LEVEL
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
@@ -26,7 +27,12 @@ def carried_markers(source: Vocabulary) -> list[Json]:
         survives_decoding = BYTE_LEVEL.to_bytes(name) == name.encode()
         return survives_decoding and len(name.strip("▁ \t\r\n")) > 1 and not re.fullmatch(r"<unused\d+>", name)
 
-    return [token for i, token in sorted(known.items()) if source.special[i] or is_marker(token["content"])]
+    declared = {*source.listed_tokens, *source.named_tokens.values()}
+    return [
+        token
+        for i, token in sorted(known.items())
+        if source.special[i] or token["content"] in declared or is_marker(token["content"])
+    ]
 
 
 def check_room(source: Vocabulary, size: int | None) -> None:
@@ -76,7 +82,11 @@ def blank_wordpiece(source: Vocabulary, texts: Sequence[str], size: int | None) 
 
 def _assemble(source: Vocabulary, parts: Json, alphabet: list[str], new_roles: dict[str, str]) -> Vocabulary:
     markers = {name: _SPECIAL | {"content": name} for name in new_roles.values() if "unk" not in source.roles}
-    markers = {token["content"]: token for token in carried_markers(source)} | markers
+    carried = carried_markers(source)
+    # New tokens begin with their space, so one that the source drops before a marker would be a token by itself.
+    spaceless = drops_space_before(source, [token["content"] for token in carried if token["special"]])
+    carried = [token | {"lstrip": True} if token["content"] in spaceless else token for token in carried]
+    markers = {token["content"]: token for token in carried} | markers
     ids = {name: i for i, name in enumerate(dict.fromkeys([*markers, *alphabet]))}
     definition = parts | {
         "model": parts["model"] | {"vocab": ids},
@@ -84,4 +94,6 @@ def _assemble(source: Vocabulary, parts: Json, alphabet: list[str], new_roles: d
         "post_processor": renumbered(source.definition["post_processor"], ids),
     }
     roles = {role: source.names[i] for role, i in source.roles.items()} | new_roles
-    return Vocabulary(json.dumps(definition), roles, source.options)
+    # A clean-up would take from decoded text the spaces that the new tokens hold.
+    options = {key: value for key, value in source.options.items() if key != "clean_up_tokenization_spaces"}
+    return Vocabulary(json.dumps(definition), roles, options)

@@ -10,6 +10,7 @@ from tokengraft.pipeline.export.gguf_pretokenizers import llama_cpp_pretokenizer
 from tokengraft.pipeline.json_files import Json, read_json, write_json
 from tokengraft.pipeline.tokenizer.adopt import adopt_tokenizer
 from tokengraft.pipeline.tokenizer.extend import extend_tokenizer
+from tokengraft.pipeline.tokenizer.fidelity import check_fidelity
 from tokengraft.pipeline.tokenizer.mixture import sample_texts, size_in_bytes
 from tokengraft.pipeline.tokenizer.order import Made, Order
 from tokengraft.pipeline.tokenizer.plan import check_tokenizers
@@ -44,6 +45,7 @@ def build_tokenizer(
 
     out.mkdir(parents=True, exist_ok=True)
     save_vocabulary(made.target, out)
+    check_fidelity(source_folder, adopted_folder if adopted else None, out, settings)
     if made.curve:
         write_json(out / CURVE_FILE, made.curve)
     return _report(order, made, size_in_bytes(texts.train))

@@ -12,9 +12,9 @@ def with_tokens(base: Vocabulary, names: Sequence[str], pairs: Sequence[tuple[in
     """With these names after the last id, and for BPE these merges of ids after the last merge."""
     if not names:
         return base
-    every = [*base.names, *names]
+    every, holes = [*base.names, *names], set(base.holes)
     # Added tokens go into the model too: on loading they would otherwise be numbered after the new ones.
-    model = base.definition["model"] | {"vocab": {name: i for i, name in enumerate(every) if name}}
+    model = base.definition["model"] | {"vocab": {name: i for i, name in enumerate(every) if i not in holes}}
     if "merges" in model:
         model["merges"] = [*model["merges"], *([every[left], every[right]] for left, right in pairs)]
     return base.redefined(base.definition | {"model": model})
@@ -34,7 +34,8 @@ def with_pretokenizer(base: Vocabulary, pretokenizer: Json | None) -> Vocabulary
 
 def rearranged(base: Vocabulary, order: Sequence[int]) -> Vocabulary:
     """Only the tokens `order`, numbered in that order. Merges of the others go with them."""
-    ids = {base.names[old]: new for new, old in enumerate(order) if base.names[old]}
+    holes = set(base.holes)
+    ids = {base.names[old]: new for new, old in enumerate(order) if old not in holes}
     model = dict(base.definition["model"])
     if model["type"] == "Unigram":
         pieces = model["vocab"]

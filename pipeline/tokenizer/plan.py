@@ -10,7 +10,7 @@ from tokengraft.pipeline.tokenizer.blank import blank_bpe, check_room
 from tokengraft.pipeline.tokenizer.extend import EXTENDABLE, check_extendable, extension_base
 from tokengraft.pipeline.tokenizer.pretokenizers import choose_pretokenizer
 from tokengraft.pipeline.tokenizer.prune import check_prunable, pruning_base
-from tokengraft.pipeline.vocab.files import load_vocabulary
+from tokengraft.pipeline.vocab.files import read_vocabulary
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 _FAMILIES = {
@@ -23,8 +23,8 @@ def check_tokenizer_plan(source_folder: Path, adopted_folder: Path | None, workf
     """Raises InputError. Reading a tokenizer takes a good part of a second, so skip this for a cached stage."""
     # Only transformers can read a folder without tokenizer.json; the stage makes the same checks.
     if all((folder / "tokenizer.json").exists() for folder in (source_folder, adopted_folder) if folder):
-        adopted = load_vocabulary(adopted_folder) if adopted_folder else None
-        check_tokenizers(load_vocabulary(source_folder), adopted, workflow)
+        adopted = read_vocabulary(adopted_folder) if adopted_folder else None
+        check_tokenizers(read_vocabulary(source_folder), adopted, workflow)
 
 
 def check_tokenizers(source: Vocabulary, adopted: Vocabulary | None, workflow: Workflow) -> None:

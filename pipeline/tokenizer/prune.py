@@ -40,7 +40,9 @@ def prune_tokenizer(order: Order) -> Made:
 
 
 def pruning_base(source: Vocabulary) -> Vocabulary:
-    """The source, with any byte that it would drop from valid text."""
+    """The source without holes in its ids, and with any byte that it would drop from valid text."""
+    if holes := source.holes:
+        source = rearranged(source, np.delete(np.arange(len(source)), holes).tolist())
     if source.family != "byte-level BPE":
         return source
     return with_bytes(source, [byte for byte in source.missing_bytes if byte not in NEVER_IN_UTF8])

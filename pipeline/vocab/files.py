@@ -1,13 +1,40 @@
-"""Tokenizer folders: read as their files say, and written so that transformers 4 and 5 load them unchanged."""
+"""Tokenizer folders: read as users get them, and written so that transformers 4 and 5 load them unchanged."""
 
+import hashlib
+from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from tokenizers import AddedToken, Tokenizer
+
 from tokengraft.pipeline.errors import InputError, first_line
+from tokengraft.pipeline.hub import tokenizer_paths
 from tokengraft.pipeline.json_files import Json, read_json, write_json
+from tokengraft.pipeline.vocab.loaded import load_tokenizer
 from tokengraft.pipeline.vocab.vocabulary import ROLES, Vocabulary
 
-_CARRIED_OPTIONS = ("chat_template", "model_max_length", "padding_side", "truncation_side")
+_DEFAULT_OPTIONS: Json = {
+    "chat_template": None,
+    "model_max_length": int(1e30),
+    "padding_side": "right",
+    "truncation_side": "right",
+    "model_input_names": ["input_ids", "attention_mask"],
+    "clean_up_tokenization_spaces": False,
+    "split_special_tokens": False,
+    "additional_special_tokens": [],
+    "response_template": None,
+}
+"""What tokenizer_config.json carries over, and what the plain class does where it is silent."""
+# transformers 4 has other defaults for these, and a model's own class would add its default tokens.
+_ALWAYS_WRITTEN: Json = {
+    "tokenizer_class": "PreTrainedTokenizerFast",
+    **{key: _DEFAULT_OPTIONS[key] for key in ("model_input_names", "clean_up_tokenization_spaces")},
+    **dict.fromkeys(("bos_token", "eos_token", "unk_token", "pad_token")),
+}
+_EVER_WRITTEN = {*_ALWAYS_WRITTEN, *_DEFAULT_OPTIONS, *(f"{role}_token" for role in ROLES)}
+_EVER_WRITTEN |= {"extra_special_tokens", "auto_map"}
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _MASKED_LM_ROLES = (
     {"cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]", "pad": "[PAD]", "unk": "[UNK]"},
     {"cls": "<s>", "sep": "</s>", "mask": "<mask>", "pad": "<pad>", "unk": "<unk>", "bos": "<s>", "eos": "</s>"},
@@ -15,41 +42,77 @@ _MASKED_LM_ROLES = (
 
 
 def load_vocabulary(folder: Path) -> Vocabulary:
-    """Reads tokenizer.json itself, because AutoTokenizer rebuilds some pipelines from its own defaults."""
+    """The tokenizer that AutoTokenizer gives for the folder. One that we wrote is read without transformers."""
+    config = read_json(folder / "tokenizer_config.json")
+    is_plain = config.get("tokenizer_class") == _ALWAYS_WRITTEN["tokenizer_class"]
+    if is_plain and _ALWAYS_WRITTEN.keys() <= config.keys() <= _EVER_WRITTEN and _is_self_contained(folder):
+        return read_vocabulary(folder)
+    digests = tuple((path.name, hashlib.sha256(path.read_bytes()).digest()) for path in tokenizer_paths(folder))
+    return with_implied_roles(Vocabulary(*deepcopy(_loaded(folder, digests))), folder)
+
+
+def read_vocabulary(folder: Path) -> Vocabulary:
+    """As the files say, without what the tokenizer's class would change, and without importing transformers."""
     if not (folder / "tokenizer.json").exists():
-        return _convert_slow_tokenizer(folder)
-    config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-    options = {key: config[key] for key in _CARRIED_OPTIONS if config.get(key) is not None}
+        return load_vocabulary(folder)
+    config = _config(folder)
+    options = {key: config[key] for key in _DEFAULT_OPTIONS if config.get(key) is not None}
     if (template := folder / "chat_template.jinja").exists():
         options["chat_template"] = template.read_text("utf-8")
     if further := sorted(folder.glob("additional_chat_templates/*.jinja")):
         default = {"default": options["chat_template"]} if "chat_template" in options else {}
         options["chat_template"] = default | {path.stem: path.read_text("utf-8") for path in further}
-    options = _as_saved(options, config)
-    named = {role: config.get(f"{role}_token") for role in ROLES}
-    roles = {role: token["content"] if isinstance(token, dict) else token for role, token in named.items() if token}
+    roles = {role: _content(token) for role in ROLES if (token := config.get(f"{role}_token"))}
     try:
-        vocabulary = Vocabulary((folder / "tokenizer.json").read_text("utf-8-sig"), roles, options)
+        vocabulary = Vocabulary((folder / "tokenizer.json").read_text("utf-8-sig"), roles, _as_saved(options, config))
     except Exception as error:  # tokenizers raises bare Exceptions
         raise InputError(f"{folder}/tokenizer.json is no tokenizer ({first_line(error)}); save it again.") from error
-    # GPT-2's tokenizer files name no roles; its model config does.
-    model_config = read_json(folder / "config.json")
-    for role in ("eos", "bos"):
-        i = model_config.get(f"{role}_token_id")
-        if f"{role}_token" not in config and isinstance(i, int) and i in vocabulary.added:
-            vocabulary.roles[role] = i
-    for role, i in _conventional_roles(vocabulary).items():
-        if f"{role}_token" not in config:
-            vocabulary.roles.setdefault(role, i)
-    vocabulary.roles = {role: vocabulary.roles[role] for role in ROLES if role in vocabulary.roles}
-    vocabulary.special[list(vocabulary.roles.values())] = True
-    return vocabulary
+    declared = _declared_tokens(folder, config)
+    if absent := [token for token in declared if vocabulary.tokenizer.token_to_id(token.content) is None]:
+        tokenizer = Tokenizer.from_str(vocabulary.tokenizer.to_str())
+        tokenizer.add_tokens(absent)
+        vocabulary = Vocabulary(tokenizer.to_str(), roles, vocabulary.options)
+    return with_implied_roles(vocabulary, folder)
+
+
+def _is_self_contained(folder: Path) -> bool:
+    beside = ("special_tokens_map.json", "added_tokens.json")
+    return (folder / "tokenizer.json").exists() and not any((folder / name).exists() for name in beside)
+
+
+@lru_cache(maxsize=4)
+def _loaded(folder: Path, digests: object) -> tuple[str, dict[str, str], Json]:
+    """`digests` tells a folder from what it held before. A run asks for its source many times."""
+    if (folder / "tokenizer.json").exists():
+        read_vocabulary(folder)  # it names a damaged file, and at once
+    tokenizer, serialized = load_tokenizer(folder)
+    return serialized, *_roles_and_options(tokenizer)
+
+
+def _config(folder: Path) -> Json:
+    return read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+
+
+def _content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _declared_tokens(folder: Path, config: Json) -> list[AddedToken]:
+    """The added tokens that files other than tokenizer.json list, in the order of their ids."""
+    listed = config.get("added_tokens_decoder")
+    if listed is None:
+        listed = {i: {"content": name} for name, i in read_json(folder / "added_tokens.json").items()}
+    tokens = (listed[i] for i in sorted(listed, key=int))
+    return [AddedToken(token["content"], **{key: token[key] for key in _FLAGS if key in token}) for token in tokens]
 
 
 def _as_saved(options: Json, config: Json) -> Json:
-    """With several templates and the named tokens in the one form that transformers 4 and 5 both read."""
+    """With templates and special tokens in the one form that transformers 4 and 5 both read."""
+    options = dict(options)
     if isinstance(templates := options.get("chat_template"), dict):
-        options = options | {"chat_template": [{"name": name, "template": text} for name, text in templates.items()]}
+        options["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
+    if listed := options.get("additional_special_tokens"):
+        options["additional_special_tokens"] = list(map(_content, listed))
     groups = (config, config.get("extra_special_tokens"), config.get("model_specific_special_tokens"))
     named = {
         key: name
@@ -57,9 +120,21 @@ def _as_saved(options: Json, config: Json) -> Json:
         if isinstance(group, dict)
         for key, token in group.items()
         if key.endswith("_token") and key.removesuffix("_token") not in ROLES
-        if isinstance(name := token.get("content") if isinstance(token, dict) else token, str)
+        if isinstance(name := _content(token), str)
     }
     return options | ({"extra_special_tokens": named} if named else {})
+
+
+def with_implied_roles(vocabulary: Vocabulary, folder: Path) -> Vocabulary:
+    """Roles that no tokenizer file names, not even as absent. GPT-2's are in its model's config."""
+    config, model_config = _config(folder), read_json(folder / "config.json")
+    ids = {role: model_config.get(f"{role}_token_id") for role in ("eos", "bos")}
+    implied = _conventional_roles(vocabulary)
+    implied |= {role: i for role, i in ids.items() if isinstance(i, int) and i in vocabulary.added}
+    roles = {role: i for role, i in implied.items() if f"{role}_token" not in config} | vocabulary.roles
+    vocabulary.roles = {role: roles[role] for role in ROLES if role in roles}
+    vocabulary.special[list(roles.values())] = True
+    return vocabulary
 
 
 def _conventional_roles(vocabulary: Vocabulary) -> dict[str, int]:
@@ -71,36 +146,25 @@ def _conventional_roles(vocabulary: Vocabulary) -> dict[str, int]:
     return {}
 
 
-def _convert_slow_tokenizer(folder: Path) -> Vocabulary:
-    from transformers import AutoTokenizer
-
-    try:
-        return as_vocabulary(AutoTokenizer.from_pretrained(folder))
-    except Exception as error:
-        raise InputError(
-            f"{folder} has no tokenizer.json and transformers cannot make one ({first_line(error)}); add that file."
-        ) from error
-
-
 def as_vocabulary(tokenizer: Any) -> Vocabulary:
     """From a transformers tokenizer in memory."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise InputError(f"A {type(tokenizer).__name__} is not a fast tokenizer; pass one that AutoTokenizer loaded.")
-    roles = {role: str(name) for role in ROLES if (name := tokenizer.special_tokens_map.get(f"{role}_token"))}
-    options = {key: value for key in _CARRIED_OPTIONS if (value := getattr(tokenizer, key, None)) is not None}
-    return Vocabulary(tokenizer.backend_tokenizer.to_str(), roles, _as_saved(options, tokenizer.special_tokens_map))
+    return Vocabulary(tokenizer.backend_tokenizer.to_str(), *_roles_and_options(tokenizer))
+
+
+def _roles_and_options(tokenizer: Any) -> tuple[dict[str, str], Json]:
+    named = tokenizer.special_tokens_map
+    roles = {role: str(name) for role in ROLES if (name := named.get(f"{role}_token"))}
+    options = {key: value for key in _DEFAULT_OPTIONS if (value := getattr(tokenizer, key, None)) is not None}
+    options["additional_special_tokens"] = list(map(str, tokenizer.extra_special_tokens))
+    return roles, _as_saved({key: value for key, value in options.items() if value != _DEFAULT_OPTIONS[key]}, named)
 
 
 def save_vocabulary(vocabulary: Vocabulary, folder: Path) -> None:
     vocabulary.tokenizer.save(str(folder / "tokenizer.json"))
-    # Absent roles are written as null: a model's own tokenizer class would otherwise add its default tokens.
-    roles: Json = dict.fromkeys(("bos_token", "eos_token", "unk_token", "pad_token"))
-    roles |= {f"{role}_token": vocabulary.names[i] for role, i in vocabulary.roles.items()}
-    fixed = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_input_names": ["input_ids", "attention_mask"],
-        "clean_up_tokenization_spaces": False,
-    }
-    # transformers would add a named token that the vocabulary lacks.
-    named = {"extra_special_tokens": vocabulary.named_tokens} if "extra_special_tokens" in vocabulary.options else {}
-    write_json(folder / "tokenizer_config.json", fixed | roles | vocabulary.options | named)
+    roles = {f"{role}_token": vocabulary.names[i] for role, i in vocabulary.roles.items()}
+    # transformers would add a named or listed token that the vocabulary lacks.
+    present = {"extra_special_tokens": vocabulary.named_tokens, "additional_special_tokens": vocabulary.listed_tokens}
+    options = {key: present.get(key, value) for key, value in vocabulary.options.items()}
+    write_json(folder / "tokenizer_config.json", _ALWAYS_WRITTEN | roles | options)

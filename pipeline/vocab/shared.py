@@ -16,6 +16,8 @@ def match_shared(source: Vocabulary, target: Vocabulary) -> np.ndarray:
         namesake = source.tokenizer.token_to_id(target.names[i])
         if namesake is not None and source.tokens[namesake] == target.tokens[i]:
             shared[i] = namesake
+    if None not in (empty := (source.tokenizer.token_to_id(""), target.tokenizer.token_to_id(""))):
+        shared[empty[1]] = empty[0]
     for i in np.flatnonzero(target.special):
         name = target.names[i]
         roles = [role for role, holder in target.roles.items() if holder == i]

@@ -62,6 +62,18 @@ class Vocabulary:
         named = self.options.get("extra_special_tokens", {})
         return {key: name for key, name in named.items() if self.tokenizer.token_to_id(name) in self.added}
 
+    @property
+    def listed_tokens(self) -> list[str]:
+        """Special tokens with neither a role nor a name, which transformers lists as additional."""
+        listed = self.options.get("additional_special_tokens", [])
+        return [name for name in listed if self.tokenizer.token_to_id(name) in self.added]
+
+    @property
+    def holes(self) -> list[int]:
+        """Ids that no token has. Whisper's empty token is a token."""
+        empty = self.tokenizer.token_to_id("")
+        return [i for i in np.flatnonzero(self.lengths == 0).tolist() if not self.names[i] and i != empty]
+
     def redefined(self, definition: Json) -> "Vocabulary":
         """Another tokenizer.json with the same roles and options."""
         return Vocabulary(json.dumps(definition), {role: self.names[i] for role, i in self.roles.items()}, self.options)

@@ -55,13 +55,14 @@ def _score(job: Job) -> Json:
     from tokengraft.pipeline.evaluate.reader import reader_for
     from tokengraft.pipeline.evaluate.score import score_model
     from tokengraft.pipeline.runtime import Runtime
-    from tokengraft.pipeline.vocab.files import load_vocabulary
+    from tokengraft.pipeline.vocab.files import read_vocabulary
 
     settings, folder = job.workflow.eval, job.parents.get("model") or job.inputs.folder("model", "weights")
     model = load_model(folder, Runtime.choose(job.workflow.device, job.inputs.scoring_precision))
     test, retain = _test_of(job.parents["corpus"]), _test_of(job.parents.get("retain"))
     languages = read_test_by_language(job.parents["corpus"])
-    scores = score_model(reader_for(model, load_vocabulary(folder)), test, retain, languages, settings)
+    # As tokenizer.json has it, so that a score does not hang on a tokenizer class's defaults.
+    scores = score_model(reader_for(model, read_vocabulary(folder)), test, retain, languages, settings)
     if settings.tasks:
         from tokengraft.pipeline.evaluate.harness import run_harness
 

@@ -15,7 +15,7 @@ def step(inputs: Inputs, text: Text) -> Step:
         "tokenizer",
         "tokenizer",
         _build,
-        version=2,
+        version=3,
         settings=settings | weights_of(inputs) | {"export.gguf": "gguf" in inputs.workflow.export},
         inputs=inputs.fingerprint("model.tokenizer", "tokenizer.from.tokenizer"),
         parents=text.needs("corpus", "retain"),

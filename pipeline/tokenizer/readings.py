@@ -1,0 +1,116 @@
+"""What a tokenizer in transformers makes of a text, in a form that is the same however the text is cut."""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+from tokengraft.pipeline.vocab.files import as_vocabulary, with_implied_roles
+from tokengraft.pipeline.vocab.loaded import load_tokenizer
+
+Reading = list[tuple[Any, ...]]
+"""An input's parts in order: a marker's name or a stretch of text's bytes, then its mask and type id if returned."""
+
+
+class Reader:
+    def __init__(self, folder: Path) -> None:
+        self.tokenizer = load_tokenizer(folder)[0]
+        self.vocabulary = with_implied_roles(as_vocabulary(self.tokenizer), folder)
+        self.ids: dict[str, int] = self.tokenizer.get_vocab()
+        added = self.vocabulary.added.values()
+        self.markers: list[str] = [token["content"] for token in added]
+        self.special: set[str] = {token["content"] for token in added if token["special"]}
+        model = self.vocabulary.definition["model"]
+        by_id = model.get("unk_id")
+        self.unknown: str | None = model.get("unk_token") if by_id is None else self.vocabulary.names[by_id]
+
+    @cached_property
+    def words(self) -> tuple[str, str]:
+        """Two words that this tokenizer can write, whatever its script."""
+        vocabulary = self.vocabulary
+        texts = (token.decode(errors="replace").strip() for token in vocabulary.tokens)
+        words = (word for word in texts if word.isalpha() and word == word.lower() and self.is_plain(word))
+        writable = (word for word in words if self._writes(word) and self._writes(f"{word} {word}"))
+        first, second, *_ = (*islice(writable, 2), "a", "b")
+        return first, second
+
+    def _writes(self, text: str) -> bool:
+        return self.vocabulary.decode(self.vocabulary.encode([text])[0]).replace(" ", "") == text.replace(" ", "")
+
+    def is_plain(self, text: str) -> bool:
+        """Whether the text spells no special token."""
+        return not any(name in text for name in self.special)
+
+    def sample(self, markers: Sequence[str], count: int) -> list[str]:
+        """Those with a role, and about `count` of the others: Llama 3 reserves hundreds."""
+        with_role = set(self.tokenizer.special_tokens_map.values())
+        return list(dict.fromkeys([*(m for m in markers if m in with_role), *markers[:: len(markers) // count + 1]]))
+
+    def markers_in(self, text: str, markers: Collection[str]) -> list[str]:
+        names = self.tokenizer.convert_ids_to_tokens(self.tokenizer.encode(text, add_special_tokens=False))
+        return [name for name in names if name in markers and name != self.unknown]
+
+    def finds_markers(self, text: str, markers: Collection[str]) -> bool:
+        found = self.markers_in(text, markers)
+        return all(found.count(name) == text.count(name) for name in markers if name in text)
+
+    def reads_space_before(self, marker: str) -> bool:
+        word = self.words[0]
+        alone, ids = (self.tokenizer.encode(text, add_special_tokens=False) for text in (word, f"{word} {marker}"))
+        return ids != [*alone, self.ids[marker]] and not self.tokenizer.split_special_tokens
+
+    def chats(self) -> dict[str, str]:
+        """A conversation under each template that accepts it."""
+        templates = self.tokenizer.chat_template or {}
+        turns = zip(("user", "assistant", "user"), self.words * 2, strict=False)
+        messages = [{"role": role, "content": word} for role, word in turns]
+        rendered = {}
+        for name, template in (templates if isinstance(templates, dict) else {"default": templates}).items():
+            with suppress(Exception):  # a template may raise anything, as one that needs tools does
+                rendered[name] = self.tokenizer.apply_chat_template(
+                    messages, chat_template=template, tokenize=False, add_generation_prompt=True
+                )
+        return rendered
+
+    def decode(self, names: Sequence[str], skip_special_tokens: bool) -> str:
+        return self.tokenizer.decode([self.ids[name] for name in names], skip_special_tokens=skip_special_tokens)
+
+    def compare(
+        self, other: "Reader", markers: Collection[str], exact: bool, *texts: list[str], **options: Any
+    ) -> tuple[list[Reading], list[Reading]]:
+        """Both tokenizers' readings of a batch. Unless `exact`, any stretch of text is like any other."""
+        sides = [(side, side.tokenizer(*texts, verbose=False, **options)) for side in (self, other)]
+        unknown = {self.unknown, other.unknown}
+        used = {side.vocabulary.names[i] for side, batch in sides for ids in batch["input_ids"] for i in ids}
+        # The other may have gained the bytes and characters that this one drops.
+        exact = exact and not unknown & used and self._keeps("".join(text for part in texts for text in part), other)
+        named = (set(markers) - unknown) & used
+        ours, theirs = (
+            [side._reading(row, named, exact) for row in zip(*map(batch.get, sorted(batch, key=_order)), strict=True)]
+            for side, batch in sides
+        )
+        return ours, theirs
+
+    def _keeps(self, text: str, other: "Reader") -> bool:
+        spelled = set(self.vocabulary.spelling.to_name(text.encode()))
+        return not any(name in other.ids and name not in self.ids for name in spelled)
+
+    def _reading(self, columns: Sequence[Sequence[int]], markers: Collection[str], exact: bool) -> Reading:
+        names, tokens = self.vocabulary.names, self.vocabulary.tokens
+        reading: Reading = []
+        for (is_marker, *rest), run in groupby(zip(*columns, strict=True), lambda t: (names[t[0]] in markers, *t[1:])):
+            ids = [token[0] for token in run]
+            text = b"".join(tokens[i] for i in ids)
+            if is_marker:  # how much padding there is hangs on how the longest text is cut
+                is_padding = "attention_mask" in self.tokenizer.model_input_names and rest[0] == 0
+                reading += [(names[i], *rest) for i in ids[: 1 if is_padding else None]]
+            elif exact or text.strip():
+                reading.append((text if exact else b"text", *rest))
+        return reading
+
+
+def _order(key: str) -> tuple[bool, str]:
+    """The ids, the mask, the type ids."""
+    return key != "input_ids", key
