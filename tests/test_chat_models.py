@@ -68,13 +68,11 @@ def test_every_template_and_named_token_and_the_processor_come_along(workflow, t
     assert json.loads((out / "preprocessor_config.json").read_text()) == {"size": 8}
 
 
-def test_a_named_token_that_the_new_tokenizer_lacks_is_not_added(
-    workflow, tmp_path, target_tokenizer, source_tokenizer
-):
-    adopted = tiny.save(tmp_path / "adopted", target_tokenizer)
-    edit_json(adopted / "tokenizer_config.json", image_token="<image>")
-    workflow["tokenizer"] = {"mode": "adopt", "from": str(adopted)}
-    assert len(AutoTokenizer.from_pretrained(exported(workflow, tmp_path, source_tokenizer))) == len(target_tokenizer)
+def test_a_named_token_that_the_new_tokenizer_lacks_is_not_added(workflow, tmp_path, target_tokenizer, english):
+    source = tiny.byte_level(english, eos_token=tiny.END, extra_special_tokens={"image_token": "<image>"})
+    source.chat_template = "{{ messages[0].content }}"
+    workflow["tokenizer"] = {"mode": "adopt", "from": str(tiny.save(tmp_path / "adopted", target_tokenizer))}
+    assert len(AutoTokenizer.from_pretrained(exported(workflow, tmp_path, source))) == len(target_tokenizer)
 
 
 def test_gguf_keeps_a_stop_token_that_is_not_the_tokenizers_eos(workflow, tmp_path, english):

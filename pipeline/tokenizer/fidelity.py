@@ -7,6 +7,7 @@ from typing import Any
 
 from tokengraft.pipeline.checkpoint.auto_tokenizer import PROBES
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
+from tokengraft.pipeline.export.gguf_pretokenizers import llama_cpp_pretokenizer
 from tokengraft.pipeline.tokenizer.adopt import MODEL_OPTIONS
 from tokengraft.pipeline.tokenizer.blank import carried_markers
 from tokengraft.pipeline.tokenizer.framing import frames, translated_frames
@@ -47,10 +48,14 @@ def _derived(source: Reader, result: Reader, settings: TokenizerSettings) -> Ite
     yield from _settings(source, result, (*MODEL_OPTIONS, "model_max_length", "split_special_tokens"))
     yield from _tokens(source, result, markers)
     for key, name in source.tokenizer.special_tokens_map.items():
-        yield key, name or None, name and result.tokenizer.special_tokens_map.get(key) or None
+        if name:
+            yield key, name, result.tokenizer.special_tokens_map.get(key)
     if settings.mode == "extend":
         yield from _ids(source, result, every=not settings.keep_size)
-    # Another pre-tokenizer may put no space in front, and another vocabulary has no normalizer.
+    if all(side.vocabulary.spelling.byte_level for side in (source, result)):
+        is_preset = llama_cpp_pretokenizer(result.vocabulary.definition) == "qwen35"  # which adds no space
+        yield "adding a space before a text", source.opens_with_space() and not is_preset, result.opens_with_space()
+    # Another pre-tokenizer may read spaces otherwise, and another vocabulary has no normalizer.
     exact = not replaced and not settings.supertokens and settings.pretokenizer in ("auto", "source")
     yield from _encodings(source, result, markers, exact, framed=True)
     yield from _chats(source, result, markers, exact)
@@ -89,8 +94,8 @@ def _settings(source: Reader, result: Reader, keys: Sequence[str]) -> Iterator[F
 def _tokens(source: Reader, result: Reader, markers: Sequence[str]) -> Iterator[Finding]:
     yield "the added tokens that it lacks", [], sorted(set(markers) - set(result.markers))
     yield "the special tokens that it lacks", [], sorted(source.special - result.special)
-    listed = (set(side.tokenizer.all_special_tokens) - {""} for side in (source, result))
-    yield "the listed special tokens that it lacks", [], sorted(next(listed) - next(listed))
+    unlisted = set(source.tokenizer.all_special_tokens) - {"", *result.tokenizer.all_special_tokens}
+    yield "the listed special tokens that it lacks", [], sorted(unlisted)
 
 
 def _ids(source: Reader, result: Reader, every: bool) -> Iterator[Finding]:
@@ -140,7 +145,7 @@ def _decodings(source: Reader, result: Reader) -> Iterator[Finding]:
     a, b = source.words
     marked = (f"{a} {name} {b}" for name in source.sample(sorted(source.special), _MOST_MARKERS))
     for text in (f"{a} {b} .", f" {a}", *PROBES, *marked):
-        spellings = (side.tokenizer.tokenize(text) for side in (source, result))
+        spellings = (side.cut(text) for side in (source, result))
         shared = (names for names in spellings if all(name in source.ids and name in result.ids for name in names))
         for names in islice(shared, 1):
             for skip in (False, True):

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.json_files import Json
-from tokengraft.pipeline.vocab.spelling import components
+from tokengraft.pipeline.vocab.spelling import adds_space, components
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 # Zero-width joiners sit inside Persian and Indic words, as marks do.
@@ -20,6 +20,8 @@ _QWEN35 = (
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+# ByteLevel's own add_prefix_space would put one before every word that an earlier step has cut.
+_PREFIX_SPACE = {"type": "Metaspace", "replacement": " ", "prepend_scheme": "always", "split": False}
 _MARKED_WORDS = ("नमस्ते", "தமிழ்", "ที่นี่", "cafe\u0301s")
 _MARK_HEAVY_SHARE = 0.005
 _AWKWARD_TEXT = "  Two words,\tand 12345 more.\r\n\n 歯 "
@@ -33,12 +35,13 @@ def choose_pretokenizer(source: Vocabulary, name: str) -> Json:
             raise InputError(f"pretokenizer: source needs a byte-level source, not {source.family}; set it to auto.")
         return source.definition["pre_tokenizer"]
     # Cutting where the source does keeps the most tokens shared, and its digit groups.
-    steps = [step for part in components(source.definition["pre_tokenizer"]) for step in _with_marks(part)]
+    own = source.definition["pre_tokenizer"]
+    steps = [step for part in components(own) for step in _with_marks(part)]
     # A source may have single digits by its merges alone, which new merges would undo.
     same_digits = (len(_cut(_sequence(steps), "1234567")) > 1) == (digit_groups(source) is not None)
     if source.spelling.byte_level and same_digits and _is_sound(_sequence(steps)):
-        return _sequence(steps)
-    return _sequence([_split(_words(_digit_pattern(source))), _BYTES])
+        return _opening_like(own, steps)
+    return _opening_like(own, [_split(_words(_digit_pattern(source))), _BYTES])
 
 
 def across_words(source: Vocabulary, pretokenizer: Json) -> Json:
@@ -50,7 +53,7 @@ def across_words(source: Vocabulary, pretokenizer: Json) -> Json:
         phrase += rf"(?:(?<![{_LETTER}])[\r\n]+)?|\s*[\r\n]+"
     else:  # only where no indentation follows, and not after a letter, as in a chat template's "assistant\n"
         phrase += rf"(?:(?<![{_LETTER}])\n+(?=\S))?"
-    return _sequence([_split(rf"{_digit_pattern(source)}|{phrase}|\s+(?!\S)|\s+"), _BYTES])
+    return _opening_like(pretokenizer, [_split(rf"{_digit_pattern(source)}|{phrase}|\s+(?!\S)|\s+"), _BYTES])
 
 
 def within_words(source: Vocabulary) -> Json:
@@ -103,7 +106,7 @@ def _words(digits: str) -> str:
 
 
 def _with_marks(part: Json) -> list[Json]:
-    if part["type"] == "Sequence":
+    if part["type"] == "Sequence" or part == _PREFIX_SPACE:
         return []
     if part["type"] == "ByteLevel":
         return [_split(_words(r" ?\p{N}+")), _BYTES] if part["use_regex"] else [_BYTES]
@@ -128,6 +131,10 @@ def _cut(pretokenizer: Json | None, text: str) -> list[str]:
 
 def _split(pattern: str) -> Json:
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+def _opening_like(pretokenizer: Json | None, steps: list[Json]) -> Json:
+    return _sequence([_PREFIX_SPACE, *steps] if adds_space(pretokenizer) else steps)
 
 
 def _sequence(steps: list[Json]) -> Json:

@@ -48,9 +48,16 @@ class Reader:
         with_role = set(self.tokenizer.special_tokens_map.values())
         return list(dict.fromkeys([*(m for m in markers if m in with_role), *markers[:: len(markers) // count + 1]]))
 
+    def cut(self, text: str) -> list[str]:
+        """As a batch, since Code Llama's class takes a single text that spells <FILL_ME> for a gap to fill."""
+        (ids,) = self.tokenizer([text], add_special_tokens=False, verbose=False).input_ids
+        return [self.vocabulary.names[i] for i in ids]
+
     def markers_in(self, text: str, markers: Collection[str]) -> list[str]:
-        names = self.tokenizer.convert_ids_to_tokens(self.tokenizer.encode(text, add_special_tokens=False))
-        return [name for name in names if name in markers and name != self.unknown]
+        return [name for name in self.cut(text) if name in markers and name != self.unknown]
+
+    def opens_with_space(self) -> bool:
+        return self.vocabulary.tokens[self.ids[self.cut(self.words[0])[0]]].startswith(b" ")
 
     def finds_markers(self, text: str, markers: Collection[str]) -> bool:
         found = self.markers_in(text, markers)
@@ -58,8 +65,7 @@ class Reader:
 
     def reads_space_before(self, marker: str) -> bool:
         word = self.words[0]
-        alone, ids = (self.tokenizer.encode(text, add_special_tokens=False) for text in (word, f"{word} {marker}"))
-        return ids != [*alone, self.ids[marker]] and not self.tokenizer.split_special_tokens
+        return self.cut(f"{word} {marker}") != [*self.cut(word), marker] and not self.tokenizer.split_special_tokens
 
     def chats(self) -> dict[str, str]:
         """A conversation under each template that accepts it."""
@@ -99,13 +105,14 @@ class Reader:
 
     def _reading(self, columns: Sequence[Sequence[int]], markers: Collection[str], exact: bool) -> Reading:
         names, tokens = self.vocabulary.names, self.vocabulary.tokens
+        has_mask = "attention_mask" in self.tokenizer.model_input_names
         reading: Reading = []
         for (is_marker, *rest), run in groupby(zip(*columns, strict=True), lambda t: (names[t[0]] in markers, *t[1:])):
             ids = [token[0] for token in run]
             text = b"".join(tokens[i] for i in ids)
             if is_marker:  # how much padding there is hangs on how the longest text is cut
-                is_padding = "attention_mask" in self.tokenizer.model_input_names and rest[0] == 0
-                reading += [(names[i], *rest) for i in ids[: 1 if is_padding else None]]
+                is_padding = rest[0] == 0 if has_mask else self.tokenizer.pad_token_id in ids
+                reading += [(names[i], *rest) for i in (dict.fromkeys(ids) if is_padding else ids)]
             elif exact or text.strip():
                 reading.append((text if exact else b"text", *rest))
         return reading

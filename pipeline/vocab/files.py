@@ -33,7 +33,7 @@ _ALWAYS_WRITTEN: Json = {
     **dict.fromkeys(("bos_token", "eos_token", "unk_token", "pad_token")),
 }
 _EVER_WRITTEN = {*_ALWAYS_WRITTEN, *_DEFAULT_OPTIONS, *(f"{role}_token" for role in ROLES)}
-_EVER_WRITTEN |= {"extra_special_tokens", "auto_map"}
+_EVER_WRITTEN |= {"extra_special_tokens", "add_prefix_space", "auto_map"}
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _MASKED_LM_ROLES = (
     {"cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]", "pad": "[PAD]", "unk": "[UNK]"},
@@ -167,4 +167,6 @@ def save_vocabulary(vocabulary: Vocabulary, folder: Path) -> None:
     # transformers would add a named or listed token that the vocabulary lacks.
     present = {"extra_special_tokens": vocabulary.named_tokens, "additional_special_tokens": vocabulary.listed_tokens}
     options = {key: present.get(key, value) for key, value in vocabulary.options.items()}
+    if (vocabulary.definition["pre_tokenizer"] or {}).get("add_prefix_space"):
+        options["add_prefix_space"] = True  # transformers 4 would turn it off
     write_json(folder / "tokenizer_config.json", _ALWAYS_WRITTEN | roles | options)

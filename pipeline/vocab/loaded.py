@@ -10,8 +10,8 @@ from tokenizers import Tokenizer
 
 from tokengraft.pipeline.errors import InputError, first_line
 from tokengraft.pipeline.hub import SENTENCEPIECE_FILES, TEKKEN_FILE, tokenizer_paths
-from tokengraft.pipeline.json_files import Json, read_json, write_json
-from tokengraft.pipeline.vocab.spelling import Spelling, components, family_of
+from tokengraft.pipeline.json_files import read_json, write_json
+from tokengraft.pipeline.vocab.spelling import Spelling, adds_space, family_of
 
 # A tekken.json before version 7 lists no special tokens, and has these.
 _EARLY_TEKKEN_MARKERS = (
@@ -67,9 +67,11 @@ def _copy_for_transformers(folder: Path, copy: Path) -> str:
 
 
 def _convert(folder: Path) -> tuple[Any, str]:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    needs_remote_code = "auto_map" in read_json(folder / "tokenizer_config.json")
+    loader = PreTrainedTokenizerFast if needs_remote_code else AutoTokenizer
+    tokenizer = loader.from_pretrained(folder, trust_remote_code=False)
     if type(tokenizer).__name__ == "MistralCommonBackend":  # chosen wherever mistral-common is installed
         from transformers.integrations.mistral import convert_tekken_tokenizer
 
@@ -108,11 +110,7 @@ def _with_saved_cuts(built: Tokenizer, saved: Tokenizer) -> str | None:
         return None
     added = {token["content"]: token for definition in (ours, theirs) for token in definition["added_tokens"]}
     merged = theirs | {"model": ours["model"], "added_tokens": list(added.values())}
-    if Spelling.of(ours).byte_level and _adds_space(ours) == _adds_space(theirs):
+    if Spelling.of(ours).byte_level and adds_space(ours["pre_tokenizer"]) == adds_space(theirs["pre_tokenizer"]):
         merged["pre_tokenizer"] = ours["pre_tokenizer"]
     result = Tokenizer.from_str(json.dumps(merged))
     return result.to_str() if built.get_vocab().items() <= result.get_vocab().items() else None
-
-
-def _adds_space(definition: Json) -> bool:
-    return any(part.get("add_prefix_space") for part in components(definition["pre_tokenizer"]))

@@ -24,6 +24,11 @@ def components(part: Any) -> Iterator[Json]:
             yield from components(child)
 
 
+def adds_space(pretokenizer: Json | None) -> bool:
+    """Whether a byte-level pre-tokenizer puts a space before each text, as `add_prefix_space` asks."""
+    return any(part.get("add_prefix_space") or part.get("replacement") == " " for part in components(pretokenizer))
+
+
 def family_of(definition: Json) -> str:
     """The name that messages use for this kind of tokenizer.json."""
     model = definition["model"]
