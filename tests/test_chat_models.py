@@ -6,7 +6,6 @@ import logging
 import pytest
 import tiny
 import torch
-from grafting import edit_json
 from running import invoke_json
 from transformers import AutoModelForCausalLM, AutoTokenizer
 

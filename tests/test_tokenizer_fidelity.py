@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import families
 import layouts
@@ -24,6 +26,7 @@ from tokengraft.pipeline.vocab.files import load_vocabulary, read_vocabulary, sa
 TEXTS = Texts(CYRILLIC[:10], CYRILLIC[50:52])
 MODES = {"replace": 300, "extend": 30, "prune": -5}
 """With the change in size that each is asked for."""
+QUICK = {"init": {"method": "retok"}, "train": {"tokens": 0}, "eval": {"passages": 2, "samples": 0}}
 
 
 @pytest.fixture(scope="module")
@@ -159,6 +162,13 @@ def test_a_source_that_changed_in_place_is_read_again(stage, tmp_path):
     assert load_vocabulary(folder).options["padding_side"] == "left"
 
 
+@pytest.mark.parametrize("declared", [{"pad_token": "<new>"}, {"additional_special_tokens": ["<new>"]}], ids=str)
+def test_a_token_declared_by_editing_a_result_is_kept(stage, declared):
+    size = len(stage("byte_level", TEXTS, mode="replace", vocab_size=300))
+    edit(stage.out / "tokenizer_config.json", **declared)
+    assert stage(stage.out, TEXTS, mode="extend", vocab_size=size + 10).names[size] == "<new>"
+
+
 def test_a_config_with_a_byte_order_mark_is_read(stage, tmp_path):
     config = shutil.copytree(stage.folders["qwen2_vl"], tmp_path / "source") / "tokenizer_config.json"
     config.write_text(config.read_text(), "utf-8-sig")
@@ -266,14 +276,35 @@ def test_a_difference_fails_the_stage(workflow, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "architecture"),
-    [("split", "llama"), ("qwen2_vl", "qwen2"), ("whisper", "llama"), ("only_sentencepiece", "llama"), ("only_tekken", "mistral")],
+    [
+        ("split", "llama"),
+        ("qwen2_vl", "qwen2"),
+        ("whisper", "llama"),
+        ("only_sentencepiece", "llama"),
+        ("only_tekken", "mistral"),
+    ],
 )
 def test_an_export_has_the_tokenizer_that_the_source_had(stage, workflow, tmp_path, name, architecture):
     source = shutil.copytree(stage.folders[name], tmp_path / "source")
     tiny.model(AutoTokenizer.from_pretrained(source), architecture).save_pretrained(source)
     old = AutoTokenizer.from_pretrained(source)
-    workflow |= {"model": str(source), "tokenizer": {"mode": "extend", "vocab_size": len(old) + 30}}
+    workflow |= QUICK | {"model": str(source), "tokenizer": {"mode": "extend", "vocab_size": len(old) + 30}}
     invoke_json("run", write_yaml(tmp_path / "r.yaml", workflow), "--name", "r", "--outputs", tmp_path / "o")
     invoke_json("export", "r", tmp_path / "out", "--outputs", tmp_path / "o")
     text = " the cat".join(old.get_added_vocab())
     assert AutoTokenizer.from_pretrained(tmp_path / "out")(text).data == old(text).data
+
+
+def test_a_cached_run_does_not_ask_transformers_for_the_source(stage, workflow, tmp_path):
+    source = shutil.copytree(stage.folders["only_sentencepiece"], tmp_path / "source")
+    tiny.model(AutoTokenizer.from_pretrained(source)).save_pretrained(source)
+    workflow |= QUICK | {"model": str(source)}
+    workflow["tokenizer"] = {"mode": "adopt", "from": str(stage.folders["only_tekken"])}
+    words = ["run", write_yaml(tmp_path / "r.yaml", workflow), "--outputs", tmp_path / "o"]
+    invoke_json(*words)
+    script = (
+        "import sys; from tokengraft.cli.main import app\n"
+        "assert not app(sys.argv[1:], standalone_mode=False)\n"
+        "assert not {'torch', 'transformers'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script, *words], check=True, capture_output=True)

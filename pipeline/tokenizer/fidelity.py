@@ -16,6 +16,7 @@ from tokengraft.pipeline.vocab.chat import template_markers
 
 Finding = tuple[str, Any, Any]
 """What was compared, what it should be, and what the result gives."""
+_UNFRAMED = {"add_special_tokens": False, "return_token_type_ids": False, "return_attention_mask": True}
 _MOST_MARKERS = 64
 _SHOWN_CHARACTERS = 60
 
@@ -117,7 +118,7 @@ def _encodings(source: Reader, result: Reader, markers: Sequence[str], exact: bo
     calls: list[tuple[str, tuple[Any, ...]]] = [(f"encoding {text!r}", ([text],)) for text in (*texts, *marked)]
     if framed:
         calls.append((f"encoding the pair {a!r}, {b!r}", ([a], [b])))
-    bare = {} if framed else {"add_special_tokens": False, "return_token_type_ids": False, "return_attention_mask": True}
+    bare = {} if framed else _UNFRAMED
     for subject, arguments in calls:
         yield subject, *source.compare(result, markers, exact, *arguments, **bare)
     if framed and source.tokenizer.pad_token:

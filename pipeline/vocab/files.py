@@ -32,8 +32,6 @@ _ALWAYS_WRITTEN: Json = {
     **{key: _DEFAULT_OPTIONS[key] for key in ("model_input_names", "clean_up_tokenization_spaces")},
     **dict.fromkeys(("bos_token", "eos_token", "unk_token", "pad_token")),
 }
-_EVER_WRITTEN = {*_ALWAYS_WRITTEN, *_DEFAULT_OPTIONS, *(f"{role}_token" for role in ROLES)}
-_EVER_WRITTEN |= {"extra_special_tokens", "add_prefix_space", "auto_map"}
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _MASKED_LM_ROLES = (
     {"cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]", "pad": "[PAD]", "unk": "[UNK]"},
@@ -44,9 +42,11 @@ _MASKED_LM_ROLES = (
 def load_vocabulary(folder: Path) -> Vocabulary:
     """The tokenizer that AutoTokenizer gives for the folder. One that we wrote is read without transformers."""
     config = read_json(folder / "tokenizer_config.json")
-    is_plain = config.get("tokenizer_class") == _ALWAYS_WRITTEN["tokenizer_class"]
-    if is_plain and _ALWAYS_WRITTEN.keys() <= config.keys() <= _EVER_WRITTEN and _is_self_contained(folder):
-        return read_vocabulary(folder)
+    config.pop("auto_map", None)  # its code is never run
+    if _ALWAYS_WRITTEN.keys() <= config.keys() and _is_self_contained(folder):
+        vocabulary = read_vocabulary(folder)
+        if config.items() <= _config_to_save(vocabulary).items():  # an edit may have declared a new token
+            return vocabulary
     digests = tuple((path.name, hashlib.sha256(path.read_bytes()).digest()) for path in tokenizer_paths(folder))
     return with_implied_roles(Vocabulary(*deepcopy(_loaded(folder, digests))), folder)
 
@@ -163,10 +163,14 @@ def _roles_and_options(tokenizer: Any) -> tuple[dict[str, str], Json]:
 
 def save_vocabulary(vocabulary: Vocabulary, folder: Path) -> None:
     vocabulary.tokenizer.save(str(folder / "tokenizer.json"))
+    write_json(folder / "tokenizer_config.json", _config_to_save(vocabulary))
+
+
+def _config_to_save(vocabulary: Vocabulary) -> Json:
     roles = {f"{role}_token": vocabulary.names[i] for role, i in vocabulary.roles.items()}
     # transformers would add a named or listed token that the vocabulary lacks.
     present = {"extra_special_tokens": vocabulary.named_tokens, "additional_special_tokens": vocabulary.listed_tokens}
     options = {key: present.get(key, value) for key, value in vocabulary.options.items()}
     if (vocabulary.definition["pre_tokenizer"] or {}).get("add_prefix_space"):
         options["add_prefix_space"] = True  # transformers 4 would turn it off
-    write_json(folder / "tokenizer_config.json", _ALWAYS_WRITTEN | roles | options)
+    return _ALWAYS_WRITTEN | roles | options
