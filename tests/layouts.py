@@ -84,7 +84,9 @@ def only_tekken(lists_markers):
     def save(folder):
         source = as_vocabulary(tiny.byte_level(ENGLISH))
         tokens = [bytes([byte]) for byte in range(256)] + [token for token in source.tokens[1:] if len(token) > 1]
-        markers = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]"]
+        markers = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"]
+        markers += ["[TOOL_RESULTS]", "[/TOOL_RESULTS]", "[TOOL_CALLS]", "<pad>", "[PREFIX]", "[MIDDLE]", "[SUFFIX]"]
+        markers += ["[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[TOOL_CONTENT]"]
         tekken = {
             "config": {
                 "pattern": r" ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+",

@@ -138,7 +138,7 @@ def _chats(source: Reader, result: Reader, markers: Sequence[str], exact: bool) 
         if exact:
             yield "encoding a chat", *source.compare(result, markers, True, [text], add_special_tokens=False)
         elif source.finds_markers(text, markers):
-            yield "a chat's markers", *(side.markers_in(text, markers) for side in (source, result))
+            yield "a chat's markers", source.markers_in(text, markers), result.markers_in(text, markers)
 
 
 def _decodings(source: Reader, result: Reader) -> Iterator[Finding]:
@@ -150,7 +150,7 @@ def _decodings(source: Reader, result: Reader) -> Iterator[Finding]:
         shared = (names for names in spellings if all(name in source.ids and name in result.ids for name in names))
         for names in islice(shared, 1):
             for skip in (False, True):
-                yield f"decoding {text!r}", *(side.decode(names, skip) for side in (source, result))
+                yield f"decoding {text!r}", source.decode(names, skip), result.decode(names, skip)
 
 
 def _short(value: Any) -> str:

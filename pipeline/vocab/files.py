@@ -170,7 +170,7 @@ def _config_to_save(vocabulary: Vocabulary) -> Json:
     roles = {f"{role}_token": vocabulary.names[i] for role, i in vocabulary.roles.items()}
     # transformers would add a named or listed token that the vocabulary lacks.
     present = {"extra_special_tokens": vocabulary.named_tokens, "additional_special_tokens": vocabulary.listed_tokens}
-    options = {key: present.get(key, value) for key, value in vocabulary.options.items()}
+    options: Json = {key: present.get(key, value) for key, value in vocabulary.options.items()}
     if (vocabulary.definition["pre_tokenizer"] or {}).get("add_prefix_space"):
         options["add_prefix_space"] = True  # transformers 4 would turn it off
     return _ALWAYS_WRITTEN | roles | options

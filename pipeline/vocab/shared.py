@@ -16,8 +16,9 @@ def match_shared(source: Vocabulary, target: Vocabulary) -> np.ndarray:
         namesake = source.tokenizer.token_to_id(target.names[i])
         if namesake is not None and source.tokens[namesake] == target.tokens[i]:
             shared[i] = namesake
-    if None not in (empty := (source.tokenizer.token_to_id(""), target.tokenizer.token_to_id(""))):
-        shared[empty[1]] = empty[0]
+    old_empty, new_empty = source.tokenizer.token_to_id(""), target.tokenizer.token_to_id("")  # as Whisper has
+    if old_empty is not None and new_empty is not None:
+        shared[new_empty] = old_empty
     for i in np.flatnonzero(target.special):
         name = target.names[i]
         roles = [role for role, holder in target.roles.items() if holder == i]
