@@ -69,6 +69,7 @@ def _difference(folder: Path, loader: str = "AutoTokenizer", strictly: bool = Fa
     saved = Tokenizer.from_file(str(folder / "tokenizer.json"))
     saved.no_padding()
     saved.no_truncation()
+    saved.encode_special_tokens = bool(read_json(folder / "tokenizer_config.json").get("split_special_tokens"))
     size = saved.get_vocab_size()
     try:
         loaded = getattr(transformers, loader).from_pretrained(folder, trust_remote_code=False)
