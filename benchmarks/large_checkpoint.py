@@ -25,8 +25,9 @@ from tokengraft.pipeline.align.signal import Pairing, compute_signal
 from tokengraft.pipeline.checkpoint.architecture import skeleton
 from tokengraft.pipeline.checkpoint.layout import read_layout
 from tokengraft.pipeline.checkpoint.surgery import write_grafted
-from tokengraft.pipeline.checkpoint.tensor_files import INDEX, NewTensor, write_tensors
+from tokengraft.pipeline.checkpoint.tensor_files import NewTensor, write_tensors
 from tokengraft.pipeline.corpus.texts import Texts
+from tokengraft.pipeline.hub import INDEX
 from tokengraft.pipeline.init.apply import initialize
 from tokengraft.pipeline.init.graft import Graft
 from tokengraft.pipeline.json_files import Json, write_json

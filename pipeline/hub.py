@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Literal
 
 from tokengraft.pipeline.checkpoint.kinds import config_problem, model_kind
+from tokengraft.pipeline.config.credentials import redact
 from tokengraft.pipeline.errors import InputError, Unavailable
-from tokengraft.pipeline.hub_faults import hub_fault, retried, without_secrets
+from tokengraft.pipeline.hub_faults import hub_fault, retried
 from tokengraft.pipeline.json_files import read_json
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ TOKENIZER_FILES = (
     "merges.txt",
 )
 LICENCE_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "USE_POLICY.md")
-_SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _CARD_FILES = ("README.md", *LICENCE_FILES)
 _VOCABULARY_FILES = ("tokenizer.json", *SENTENCEPIECE_FILES, TEKKEN_FILE, "vocab.json", "vocab.txt")
 _VOCABULARY_TENSOR = re.compile(r"embed|wte|lm_head|predictions|output\.weight$")
@@ -77,16 +78,14 @@ def pin_model(reference: str, key: str) -> Pin:
     else:
         repository, _, wanted = reference.partition("@")
         if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", repository) or Path(reference).exists() or "hf_" in wanted:
-            raise InputError(
-                f"{key} is {without_secrets(reference)}, which is neither a folder nor a Hub id; check the path."
-            )
+            raise InputError(f"{key} is {redact(reference)}, which is neither a folder nor a Hub id; check the path.")
         reference, cached = repository, _cached_snapshot(repository, wanted or None)
         try:
             revision, sizes = _ask_hub(repository, wanted or None, hurry=cached is not None)
         except Exception as error:  # the client's errors share no base class with those of its transport
             if cached is None:
                 raise InputError(
-                    f"{key} is {without_secrets(repository)}, which is no folder, and {hub_fault(error)}."
+                    f"{key} is {redact(repository)}, which is no folder, and {hub_fault(error)}."
                 ) from None  # the client's own message may quote a URL with a password in it
             log.info("Using the cached %s, because %s.", repository, hub_fault(error))
             folder, revision, sizes = cached, cached.name, _sizes(cached)
@@ -102,10 +101,10 @@ def pin_model(reference: str, key: str) -> Pin:
             f"{key} is {reference}, which holds no tokenizer; name a folder or Hub id with tokenizer.json."
         )
     config = read_json(folder / "config.json")
-    has_weights = bool(config) and bool({_SINGLE_FILE, _INDEX} & set(sizes))
+    has_weights = bool(config) and bool({SINGLE_FILE, INDEX} & set(sizes))
     problem = config_problem(config)
     kind = None if problem else model_kind(config)
-    weight_bytes = sizes.get(_SINGLE_FILE) or sum(
+    weight_bytes = sizes.get(SINGLE_FILE) or sum(
         size for name, size in sizes.items() if fnmatch(name, "*model*.safetensors")
     )
     problem = problem or (None if has_weights else no_weights)
@@ -129,7 +128,7 @@ def pin_dataset(name: str) -> Pin:
         if known.is_file():
             return Pin(repository, known.read_text())
         raise InputError(
-            f"The dataset {without_secrets(name)} cannot be read: {hub_fault(error)}, or give local text with --corpus."
+            f"The dataset {redact(name)} cannot be read: {hub_fault(error)}, or give local text with --corpus."
         ) from None
     with suppress(OSError):
         known.parent.mkdir(parents=True, exist_ok=True)
@@ -147,12 +146,12 @@ def fetch(pin: Pin, part: Literal["tokenizer", "rows", "weights"]) -> Path:
             raise InputError(f"The folder {pin.reference} is gone; restore it, or run again with its new path.")
         return Path(pin.reference)
     files = pin.files or _list_again(pin.reference, pin.revision, needs_weights=part != "tokenizer")
-    weights = () if part == "tokenizer" else (_SINGLE_FILE,) if _SINGLE_FILE in files else (_INDEX,)
+    weights = () if part == "tokenizer" else (SINGLE_FILE,) if SINGLE_FILE in files else (INDEX,)
     folder = _download(
         pin.reference, pin.revision, [name for name in files if _is_tokenizer_file(name) or name in weights]
     )
-    if _INDEX in weights:
-        shards = read_json(folder / _INDEX).get("weight_map", {})
+    if INDEX in weights:
+        shards = read_json(folder / INDEX).get("weight_map", {})
         wanted = {file for name, file in shards.items() if part == "weights" or _VOCABULARY_TENSOR.search(name)}
         _download(pin.reference, pin.revision, sorted(wanted))
     return folder
@@ -173,10 +172,18 @@ def tokenizer_paths(folder: Path) -> list[Path]:
     return sorted(path for pattern in TOKENIZER_FILES for path in folder.glob(pattern))
 
 
+def listed_files(folder: Path) -> list[Path]:
+    """The weight files that the folder should hold."""
+    return [folder / SINGLE_FILE] if (folder / SINGLE_FILE).exists() else _shards(folder)
+
+
 def weight_paths(folder: Path) -> list[Path]:
     """Those that are there. Shards may have any name, and a folder may hold a second copy that is never read."""
-    names = {_SINGLE_FILE, _INDEX, *read_json(folder / _INDEX).get("weight_map", {}).values()}
-    return sorted(folder / name for name in names if (folder / name).exists())
+    return sorted(filter(Path.exists, {folder / SINGLE_FILE, folder / INDEX, *_shards(folder)}))
+
+
+def _shards(folder: Path) -> list[Path]:
+    return [folder / name for name in sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))]
 
 
 def _is_tokenizer_file(name: str) -> bool:
@@ -195,7 +202,7 @@ def _ask_hub(repository: str, revision: str | None, hurry: bool = False) -> tupl
 
 def _list_again(repository: str, revision: str, needs_weights: bool) -> list[str]:
     cached = _cached_snapshot(repository, revision)
-    if cached and (not needs_weights or (cached / _SINGLE_FILE).exists() or (cached / _INDEX).exists()):
+    if cached and (not needs_weights or (cached / SINGLE_FILE).exists() or (cached / INDEX).exists()):
         return _ours(_sizes(cached))
     try:
         return _ours(_ask_hub(repository, revision)[1])
@@ -251,4 +258,4 @@ def _sizes(folder: Path) -> dict[str, int]:
 
 
 def _ours(sizes: dict[str, int]) -> list[str]:
-    return sorted(name for name in sizes if _is_tokenizer_file(name) or name in (_SINGLE_FILE, _INDEX))
+    return sorted(name for name in sizes if _is_tokenizer_file(name) or name in (SINGLE_FILE, INDEX))

@@ -73,8 +73,3 @@ def hub_fault(error: BaseException) -> str:
             return "the Hub's cache folder is full or read-only; free some space, or set HF_HOME to another folder"
         cause = cause.__cause__
     return f"the Hub's answer could not be used ({type(error).__name__}); check HF_ENDPOINT, or try again later"
-
-
-def without_secrets(reference: str) -> str:
-    """For quoting what the user typed, which may be a URL with a password or token in it."""
-    return re.sub(r"(?<=://)[^/]*(?=@)|\bhf_[A-Za-z0-9]{16,}|(?<=token=)[^&]+", "***", reference)

@@ -10,10 +10,10 @@ import psutil
 import torch
 
 from tokengraft.pipeline.checkpoint.architecture import skeleton
-from tokengraft.pipeline.checkpoint.tensor_files import listed_files
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.hardware import choose_precision, gpu_memories, has_bf16_gpu
+from tokengraft.pipeline.hub import listed_files
 from tokengraft.pipeline.json_files import Json
 
 _GB = 1e9

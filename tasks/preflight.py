@@ -1,12 +1,15 @@
 """Every refusal that can be made before any stage runs, the quickest first."""
 
 from importlib.util import find_spec
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.json_files import Json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.plan import Plan
+
+if TYPE_CHECKING:
+    from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 _LIKELY_SIZE = 32768
 """Of a vocabulary whose size is yet to be chosen."""
@@ -16,6 +19,7 @@ _TRACKERS = ("tensorboard", "wandb", "mlflow", "aim", "comet_ml", "clearml", "dv
 def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     """Returns the estimate of memory and disk, if the model's weights will be needed."""
     from tokengraft.pipeline.tokenizer.plan import check_tokenizer_plan
+    from tokengraft.pipeline.vocab.files import load_vocabulary
 
     inputs, workflow = plan.inputs, plan.inputs.workflow
     steps = [step for step in plan.goals(until) if not plan.artifact(step)]
@@ -27,7 +31,10 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     adopted = inputs.folder("tokenizer.from", "tokenizer") if workflow.tokenizer.origin else None
     check_tokenizer_plan(source, adopted, workflow)
     _check_settings(inputs)
-    _check_target(plan, adopted)
+    built = plan.artifact(plan.finals["tokenizer"])
+    folder = adopted or (built.folder if built else None)
+    target = load_vocabulary(folder) if folder else None
+    _check_target(inputs, target)
     if due <= {"corpus"}:
         return {}
 
@@ -38,11 +45,10 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     from tokengraft.pipeline.export.formats import check_exportable
     from tokengraft.pipeline.resources import check_resources
     from tokengraft.pipeline.runtime import Runtime
-    from tokengraft.pipeline.vocab.files import load_vocabulary
 
     check_model(source)
-    if adopted:
-        position_shift(skeleton(source), load_vocabulary(adopted).roles.get("pad"))
+    if adopted and target:
+        position_shift(skeleton(source), target.roles.get("pad"))
     check_exportable(source, [*workflow.export])
     device = Runtime.choose(workflow.device, inputs.precision).device.type
     if workflow.train.processes > 1 and any(step.kind == "train" for step in steps):
@@ -52,7 +58,7 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     work = {step.name if step.name == "generated" else step.stage for step in steps}
     if not work & {"generated", "init", "train", "eval"}:
         return {}
-    rows = len(load_vocabulary(adopted or source))
+    rows = len(target if adopted and target else load_vocabulary(source))
     rows = workflow.tokenizer.size or (min(rows, _LIKELY_SIZE) if workflow.tokenizer.mode == "replace" else rows)
     rows = workflow.init.embedding_rows or rows
     teacher = inputs.folder("train.teacher", "tokenizer") if workflow.train.teacher else None
@@ -98,17 +104,16 @@ def _check_processes(device: str, workers: int) -> None:
         raise InputError("With --workers each step gets one GPU; drop it, or set train.processes to 1.")
 
 
-def _check_target(plan: Plan, adopted: Path | None) -> None:
+def _check_target(inputs: Inputs, target: "Vocabulary | None") -> None:
     """Against the new tokenizer if it is adopted or already built, and otherwise against the size asked for."""
     from tokengraft.pipeline.init.padding import embedding_rows
     from tokengraft.pipeline.vocab.files import load_vocabulary
     from tokengraft.pipeline.vocab.same import check_same_vocabulary
 
-    inputs, workflow = plan.inputs, plan.inputs.workflow
+    workflow = inputs.workflow
     named = {"train.teacher": workflow.train.teacher, "train.from": workflow.train.origin}
     others = {key: load_vocabulary(inputs.folder(key, "tokenizer")) for key, given in named.items() if given}
-    built = plan.artifact(plan.finals["tokenizer"])
-    if not (folder := adopted or (built.folder if built else None)):
+    if target is None:
         if size := workflow.tokenizer.size:
             embedding_rows(size, workflow.init)
             # A small corpus may give fewer tokens than were asked for, but never more.
@@ -117,7 +122,6 @@ def _check_target(plan: Plan, adopted: Path | None) -> None:
                     f"train.from has {theirs} tokens, but tokenizer.vocab_size is {size}; make them equal."
                 )
         return
-    target = load_vocabulary(folder)
     embedding_rows(len(target), workflow.init)
     for token in workflow.init.overrides:
         from tokengraft.pipeline.init.overrides import overridden_id  # it loads torch
@@ -125,5 +129,5 @@ def _check_target(plan: Plan, adopted: Path | None) -> None:
         overridden_id(target, token)
     for key, other in others.items():
         check_same_vocabulary(target, other, key)
-    if adopted and inputs.pin("model").is_masked and "mask" not in target.roles:
+    if workflow.tokenizer.origin and inputs.pin("model").is_masked and "mask" not in target.roles:
         raise InputError("A masked model needs a mask token, and tokenizer.from has none; adopt another tokenizer.")

@@ -9,7 +9,7 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from tokengraft.pipeline.config.workflow import Workflow
+from tokengraft.pipeline.config.workflow import Workflow, dotted
 from tokengraft.pipeline.corpus.paths import anchored, kind_of, sources_of
 from tokengraft.pipeline.corpus.ready_made import WIKIPEDIA_MB, wikipedia
 from tokengraft.pipeline.errors import InputError
@@ -76,7 +76,7 @@ def _read_matrix(given: Any, overrides: Json) -> dict[str, list[Any]]:
     given = overrides.pop("matrix", given) or {}
     if not isinstance(given, dict):
         raise InputError("matrix should map workflow keys to lists, such as `init.method: [retok, fitted]`.")
-    given = _dotted(given) | {
+    given = dotted(given) | {
         key.removeprefix("matrix."): overrides.pop(key) for key in list(overrides) if key.startswith("matrix.")
     }
     matrix = {key: values if isinstance(values, list) else [values] for key, values in given.items()}
@@ -86,13 +86,6 @@ def _read_matrix(given: Any, overrides: Json) -> dict[str, list[Any]]:
     if (cells := prod(map(len, matrix.values()))) > _MOST_CELLS:
         raise InputError(f"matrix has {cells} cells, and the most is {_MOST_CELLS}; split it into several sweeps.")
     return matrix
-
-
-def _dotted(section: dict[Any, Any], prefix: str = "") -> Json:
-    flat: Json = {}
-    for key, value in section.items():
-        flat |= _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
 
 
 def resolved(workflow: Workflow, file_folder: Path, overridden: set[str]) -> Workflow:

@@ -13,6 +13,7 @@ from pathlib import Path
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from tokengraft.pipeline.atomic import replacing
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.hub import Pin
@@ -229,9 +230,8 @@ class Run:
 
     def _store_workflow(self) -> None:
         if not self._has_stored_workflow():
-            draft = self.folder / f".{WORKFLOW}"
-            draft.write_text(_as_yaml(self.workflow.model_dump(mode="json")), "utf-8")
-            draft.replace(self.folder / WORKFLOW)
+            with replacing(self.folder / WORKFLOW) as draft:
+                draft.write_text(_as_yaml(self.workflow.model_dump(mode="json")), "utf-8")
 
     def save(self) -> None:
         """Bring the folder up to date with the store. It writes nothing if nothing has changed."""
@@ -346,6 +346,5 @@ def _link(link: Path, target: Path | None) -> None:
     if target is None:
         link.unlink(missing_ok=True)
         return
-    draft = link.with_name(f".{link.name}.{uuid.uuid4().hex}")
-    draft.symlink_to(os.path.relpath(target, link.parent), target_is_directory=True)
-    draft.replace(link)
+    with replacing(link) as draft:
+        draft.symlink_to(os.path.relpath(target, link.parent), target_is_directory=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
+from tokengraft.pipeline.atomic import publish_folder
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.json_files import Json, read_json, write_json
 from tokengraft.tasks.hashing import FileHashes, digest
@@ -129,32 +130,21 @@ class Store:
         return None
 
     def publish(self, name: str, manifest: Json) -> None:
-        """By one rename, once the files are on the disk. The caller holds the workshop's lock."""
+        """The caller holds the workshop's lock."""
         workshop, destination = self.workshop(name), self.artifacts / name
         files = {}
         for path in sorted(path for path in workshop.out.rglob("*") if path.is_file()):
-            _flush(path)
             entry = {"bytes": path.stat().st_size, "sha256": self.hashes.of(path)}
             files[path.relative_to(workshop.out).as_posix()] = entry
         manifest = {"format": FORMAT} | manifest | {"files": files}
         write_json(workshop.out / MANIFEST, manifest | {"checksum": _checksum(manifest)})
-        _flush(workshop.out / MANIFEST)
         self.artifacts.mkdir(exist_ok=True)
         if os.path.lexists(destination):
             shutil.rmtree(workshop.folder / "damaged", ignore_errors=True)
             destination.rename(workshop.folder / "damaged")
-        workshop.out.rename(destination)
-        _flush(self.artifacts)  # before the checkpoints go
+        publish_folder(workshop.out, destination)
         workshop.clear()
         self.hashes.save()
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _checksum(manifest: Json) -> str:

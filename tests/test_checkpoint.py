@@ -17,8 +17,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tokengraft.pipeline.checkpoint.layout import check_model, read_layout
 from tokengraft.pipeline.checkpoint.models import device_map
 from tokengraft.pipeline.checkpoint.surgery import write_trained
-from tokengraft.pipeline.checkpoint.tensor_files import INDEX, NewTensor, read_header, write_tensors
+from tokengraft.pipeline.checkpoint.tensor_files import NewTensor, read_header, write_tensors
 from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.hub import INDEX
 from tokengraft.pipeline.json_files import read_json
 from tokengraft.pipeline.runtime import Runtime
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary

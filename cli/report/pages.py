@@ -4,7 +4,6 @@ import base64
 import hashlib
 import os
 import shlex
-import uuid
 from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ from tokengraft.cli.report.subjects import Subject
 from tokengraft.cli.report.token_table import token_table
 from tokengraft.cli.report.verdict import judge
 from tokengraft.cli.terminal import format_bytes, format_seconds
+from tokengraft.pipeline.atomic import replacing
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.json_files import Json
 from tokengraft.pipeline.train.course import LOSSES
@@ -159,10 +159,6 @@ def _write(template: str, content: Json, path: Path) -> Path:
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.html")
-    try:
+    with replacing(path) as draft:
         draft.write_text(page, "utf-8", newline="")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
     return path

@@ -11,8 +11,9 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from tokengraft.pipeline.checkpoint.architecture import bias_names, check_supported, module_name, skeleton
 from tokengraft.pipeline.checkpoint.rows import Rows
-from tokengraft.pipeline.checkpoint.tensor_files import FLOATS, StoredTensor, listed_files, read_header
+from tokengraft.pipeline.checkpoint.tensor_files import FLOATS, StoredTensor, read_header
 from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.hub import listed_files
 
 __all__ = ["Layout", "check_model", "check_supported", "read_layout", "skeleton"]
 

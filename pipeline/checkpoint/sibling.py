@@ -15,8 +15,9 @@ from tokengraft.pipeline.checkpoint.positions import shifted
 from tokengraft.pipeline.checkpoint.rows import Rows, weighted_rows
 from tokengraft.pipeline.checkpoint.surgery import write_grafted
 from tokengraft.pipeline.checkpoint.tensor_files import StoredTensor
+from tokengraft.pipeline.checkpoint.token_ids import stop_ids
 from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.json_files import Json, read_json
+from tokengraft.pipeline.json_files import Json
 from tokengraft.pipeline.vocab.chat import template_markers
 from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.pipeline.vocab.shared import match_shared
@@ -118,8 +119,7 @@ def _check_related(source: Layout, sibling: Layout, old: Vocabulary, own: Vocabu
 
 def _markers(old: Vocabulary, new: Vocabulary, own: Vocabulary, folder: Path) -> list[int]:
     """The sibling's tokens that the adaptation has no row for: new ones, new roles, and those of its chats."""
-    stops = read_json(folder / "generation_config.json").get("eos_token_id")
-    used = {*own.roles.values(), *(stops if isinstance(stops, list) else [stops])}
+    used = {*own.roles.values(), *stop_ids(folder)}
     written = template_markers(own)
     return [
         i

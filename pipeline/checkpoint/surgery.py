@@ -15,18 +15,15 @@ from tokengraft.pipeline.checkpoint.positions import position_shift, shifted
 from tokengraft.pipeline.checkpoint.rows import Rows
 from tokengraft.pipeline.checkpoint.tensor_files import (
     FLOATS,
-    INDEX,
-    SINGLE_FILE,
     AnyTensor,
     NewTensor,
     StoredTensor,
     copy_file,
-    listed_files,
     read_header,
     write_tensors,
 )
 from tokengraft.pipeline.checkpoint.token_ids import TokenIds, with_default_ids
-from tokengraft.pipeline.hub import PROCESSOR_FILES
+from tokengraft.pipeline.hub import INDEX, PROCESSOR_FILES, SINGLE_FILE, listed_files
 from tokengraft.pipeline.json_files import read_json, write_json
 from tokengraft.pipeline.progress import track
 from tokengraft.pipeline.vocab.files import load_vocabulary, save_vocabulary

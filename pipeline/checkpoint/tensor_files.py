@@ -16,10 +16,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tokengraft.pipeline.errors import InputError, first_line
-from tokengraft.pipeline.json_files import read_json
 
-SINGLE_FILE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _BLOCK_BYTES = 1 << 22
 
@@ -71,13 +68,6 @@ class NewTensor:
 
 
 AnyTensor = StoredTensor | NewTensor
-
-
-def listed_files(folder: Path) -> list[Path]:
-    """The weight files that the folder should hold."""
-    if (folder / SINGLE_FILE).exists():
-        return [folder / SINGLE_FILE]
-    return [folder / name for name in sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))]
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:

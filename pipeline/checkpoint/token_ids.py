@@ -1,11 +1,12 @@
 """Token ids in a model's config and generation config."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.json_files import Json, read_json
 from tokengraft.pipeline.vocab.shared import match_shared
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -21,6 +22,12 @@ def with_default_ids(declared: Json, full: Json) -> Json:
     if isinstance(full.get("text_config"), dict):
         spelled["text_config"] = with_default_ids(declared.get("text_config") or {}, full["text_config"])
     return spelled
+
+
+def stop_ids(folder: Path) -> list[int]:
+    """The tokens that end the model's generation."""
+    stops = read_json(folder / "generation_config.json").get("eos_token_id")
+    return [stops] if isinstance(stops, int) else stops or []
 
 
 class TokenIds:

@@ -36,13 +36,13 @@ class Workflow(Section):
         """The values at these dotted keys; a section's key stands for every key inside it."""
         return {
             name: value
-            for name, value in _flatten(self.model_dump(mode="json")).items()
+            for name, value in dotted(self.model_dump(mode="json")).items()
             if any(name == key or name.startswith(f"{key}.") for key in keys)
         }
 
 
-def _flatten(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def dotted(section: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in section.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat

@@ -12,12 +12,13 @@ from torch import Tensor
 from tokengraft.pipeline.checkpoint.architecture import skeleton
 from tokengraft.pipeline.checkpoint.layout import Layout, read_layout
 from tokengraft.pipeline.checkpoint.tensor_files import FLOATS, NewTensor, StoredTensor
+from tokengraft.pipeline.checkpoint.token_ids import stop_ids
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.export.card import source_licence, source_name, write_card
 from tokengraft.pipeline.export.folder import export_folder, file_sizes
 from tokengraft.pipeline.export.gguf_pretokenizers import llama_cpp_pretokenizer
 from tokengraft.pipeline.export.gguf_vocabulary import add_vocabulary
-from tokengraft.pipeline.json_files import Json, read_json
+from tokengraft.pipeline.json_files import Json
 from tokengraft.pipeline.progress import track
 from tokengraft.pipeline.vocab.files import load_vocabulary
 
@@ -71,9 +72,7 @@ def export_gguf(model_folder: Path, out: Path, facts: Json) -> Json:
             writer.add_license(licence)
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "F32" else f"MOSTLY_{dtype}"])
         _add_shape(writer, config)
-        stops = read_json(model_folder / "generation_config.json").get("eos_token_id")
-        stops = [stops] if isinstance(stops, int) else stops or []
-        add_vocabulary(writer, vocabulary, pretokenizer, config.vocab_size, stops)
+        add_vocabulary(writer, vocabulary, pretokenizer, config.vocab_size, stop_ids(model_folder))
         _write(writer, tensors)
         write_card(model_folder, draft, facts, "gguf", _USAGE.format(pretokenizer=pretokenizer))
     return {

@@ -5,11 +5,11 @@ from pathlib import Path
 from tokengraft.pipeline.checkpoint.architecture import auto_class
 from tokengraft.pipeline.checkpoint.auto_tokenizer import PLAIN_TOKENIZER_FILE, check_loads_faithfully, keep_pipeline
 from tokengraft.pipeline.checkpoint.layout import read_layout
-from tokengraft.pipeline.checkpoint.tensor_files import INDEX, copy_file, listed_files
+from tokengraft.pipeline.checkpoint.tensor_files import copy_file
 from tokengraft.pipeline.export.card import write_card
 from tokengraft.pipeline.export.folder import export_folder, file_sizes
 from tokengraft.pipeline.export.gguf_pretokenizers import llama_cpp_pretokenizer
-from tokengraft.pipeline.hub import PROCESSOR_FILES
+from tokengraft.pipeline.hub import INDEX, PROCESSOR_FILES, listed_files
 from tokengraft.pipeline.json_files import Json, read_json, write_json
 from tokengraft.pipeline.progress import track
 from tokengraft.pipeline.vocab.files import load_vocabulary
