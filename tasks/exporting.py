@@ -1,8 +1,8 @@
 """A run's model, written outside `outputs/` as a folder that stands by itself."""
 
 import shutil
-import uuid
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.hub import fetch, pin_model
@@ -26,22 +26,21 @@ def export_run(run: Record, destination: Path, format_name: str, sibling: str | 
     from tokengraft.pipeline.export.gguf import export_gguf
     from tokengraft.pipeline.export.hf import export_hf
 
-    draft = destination.with_name(f".{destination.name}.{uuid.uuid4().hex[:8]}")
-    (draft / "export").mkdir(parents=True)
-    try:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=f".{destination.name}.", dir=destination.parent) as scratch:
+        draft = Path(scratch)
         report: Json = {"training_is_unfinished": not run.has("train")}
         if sibling:
             report["sibling"], facts = _adapt_sibling(run, model, sibling, draft / "sibling", facts)
             model = draft / "sibling"
         report["has_source"] = facts["source_folder"] is not None
         report |= (export_hf if format_name == "hf" else export_gguf)(model, draft / "export", facts)
+        report["files"] = {path.name: path.stat().st_size for path in sorted((draft / "export").iterdir())}
         if destination.exists():  # moved into, since it may be a mount or the working folder
             for path in (draft / "export").iterdir():
                 shutil.move(path, destination)
         else:
             (draft / "export").rename(destination)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
     return {"folder": str(destination), "format": format_name} | report
 
 

@@ -120,8 +120,18 @@ def test_users_text_stays_text_on_the_terminal(outputs):
     assert visible("a\u202eb\x9b") == "a\\u202eb\\x9b"
 
 
+def test_an_export_that_fails_halfway_leaves_nothing(outputs, tmp_path, monkeypatch):
+    def fill_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("tokengraft.pipeline.export.hf.write_card", fill_disk)
+    refusal = invoke_json("export", "first", tmp_path / "shared/model", "--outputs", outputs, status=1)
+    assert "disk is full" in refusal["error"] and not list((tmp_path / "shared").iterdir())
+
+
 def test_export_stands_alone_and_overwrites_nothing(outputs, tmp_path):
-    invoke_json("export", "first", tmp_path / "model", "--outputs", outputs)
+    report = invoke_json("export", "first", tmp_path / "model", "--outputs", outputs)
+    assert report["files"] == {path.name: path.stat().st_size for path in (tmp_path / "model").iterdir()}
     assert (
         "already holds" in invoke_json("export", "first", tmp_path / "model", "--outputs", outputs, status=2)["error"]
     )

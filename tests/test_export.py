@@ -81,7 +81,7 @@ def test_the_folder_stands_alone_and_tells_its_story(tmp_path, source_folder, ta
     shutil.rmtree(model)
     assert_close(load(out)(ids).logits, logits)
     assert report["llama_cpp_pretokenizer"] == "gpt-2"
-    assert set(report["files"]) == {
+    assert {path.name for path in out.iterdir()} == {
         *("LICENSE", "README.md", "config.json", "generation_config.json", "model.safetensors"),
         *("tokenizer.json", "tokenizer_config.json"),
     }
@@ -89,8 +89,6 @@ def test_the_folder_stands_alone_and_tells_its_story(tmp_path, source_folder, ta
     for fact in ("license: apache-2.0", "language:\n- uk", "| Initializer | retok |", "| Source | 1.500 | 2.000 |"):
         assert fact in card
     assert not any(str(tmp_path).encode() in path.read_bytes() for path in out.iterdir())
-    with pytest.raises(InputError, match="not an empty folder"):
-        export_hf(out, source, FACTS)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,6 @@ from tokengraft.pipeline.checkpoint.tensor_files import FLOATS, NewTensor, Store
 from tokengraft.pipeline.checkpoint.token_ids import stop_ids
 from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.export.card import source_licence, source_name, write_card
-from tokengraft.pipeline.export.folder import export_folder, file_sizes
 from tokengraft.pipeline.export.gguf_pretokenizers import llama_cpp_pretokenizer
 from tokengraft.pipeline.export.gguf_vocabulary import add_vocabulary
 from tokengraft.pipeline.json_files import Json
@@ -65,23 +64,17 @@ def export_gguf(model_folder: Path, out: Path, facts: Json) -> Json:
     architecture = _ARCHITECTURES[config.model_type]
     tensors = _tensors(layout, architecture)
     dtype = tensors["token_embd.weight"].dtype
-    with export_folder(out) as draft:
-        writer = gguf.GGUFWriter(draft / FILE, architecture)
-        writer.add_name(source_name(facts).rpartition("/")[2])
-        if isinstance(licence := source_licence(facts).get("license"), str):
-            writer.add_license(licence)
-        writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "F32" else f"MOSTLY_{dtype}"])
-        _add_shape(writer, config)
-        add_vocabulary(writer, vocabulary, pretokenizer, config.vocab_size, stop_ids(model_folder))
-        _write(writer, tensors)
-        write_card(model_folder, draft, facts, "gguf", _USAGE.format(pretokenizer=pretokenizer))
-    return {
-        "format": "gguf",
-        "files": file_sizes(out),
-        "architecture": architecture,
-        "dtype": dtype,
-        "llama_cpp_pretokenizer": pretokenizer,
-    }
+    out.mkdir()
+    writer = gguf.GGUFWriter(out / FILE, architecture)
+    writer.add_name(source_name(facts).rpartition("/")[2])
+    if isinstance(licence := source_licence(facts).get("license"), str):
+        writer.add_license(licence)
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "F32" else f"MOSTLY_{dtype}"])
+    _add_shape(writer, config)
+    add_vocabulary(writer, vocabulary, pretokenizer, config.vocab_size, stop_ids(model_folder))
+    _write(writer, tensors)
+    write_card(model_folder, out, facts, "gguf", _USAGE.format(pretokenizer=pretokenizer))
+    return {"format": "gguf", "architecture": architecture, "dtype": dtype, "llama_cpp_pretokenizer": pretokenizer}
 
 
 def _head_size(config: Any) -> int:

@@ -7,7 +7,6 @@ from tokengraft.pipeline.checkpoint.auto_tokenizer import PLAIN_TOKENIZER_FILE, 
 from tokengraft.pipeline.checkpoint.layout import read_layout
 from tokengraft.pipeline.checkpoint.tensor_files import copy_file
 from tokengraft.pipeline.export.card import write_card
-from tokengraft.pipeline.export.folder import export_folder, file_sizes
 from tokengraft.pipeline.export.gguf_pretokenizers import llama_cpp_pretokenizer
 from tokengraft.pipeline.hub import INDEX, PROCESSOR_FILES, listed_files
 from tokengraft.pipeline.json_files import Json, read_json, write_json
@@ -32,15 +31,15 @@ def export_hf(model_folder: Path, out: Path, facts: Json) -> Json:
         *listed_files(model_folder),
         *(model_folder / name for name in (INDEX, "generation_config.json", *_TOKENIZER)),
     ]
-    with export_folder(out) as draft:
-        for path in track([path for path in files if path.exists()], "copying files"):
-            copy_file(path, draft / path.name)
-        write_json(draft / "config.json", _for_both_versions(read_json(model_folder / "config.json")))
-        keep_pipeline(draft)
-        checked = check_loads_faithfully(draft)
-        write_card(model_folder, draft, facts, "transformers", _USAGE.format(auto=auto_class(model_folder).__name__))
+    out.mkdir()
+    for path in track([path for path in files if path.exists()], "copying files"):
+        copy_file(path, out / path.name)
+    write_json(out / "config.json", _for_both_versions(read_json(model_folder / "config.json")))
+    keep_pipeline(out)
+    checked = check_loads_faithfully(out)
+    write_card(model_folder, out, facts, "transformers", _USAGE.format(auto=auto_class(model_folder).__name__))
     pretokenizer = llama_cpp_pretokenizer(vocabulary.definition)
-    return {"format": "hf", "files": file_sizes(out), "auto_tokenizer": checked, "llama_cpp_pretokenizer": pretokenizer}
+    return {"format": "hf", "auto_tokenizer": checked, "llama_cpp_pretokenizer": pretokenizer}
 
 
 def _for_both_versions(config: Json) -> Json:
