@@ -11,7 +11,8 @@ from running import built, invoke, invoke_json, states, write_jsonl, write_yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tokengraft.cli.terminal import visible
-from tokengraft.tasks.faults import explain, redact
+from tokengraft.pipeline.config.credentials import redact
+from tokengraft.tasks.faults import explain
 
 
 @pytest.fixture
@@ -119,8 +120,18 @@ def test_users_text_stays_text_on_the_terminal(outputs):
     assert visible("a\u202eb\x9b") == "a\\u202eb\\x9b"
 
 
+def test_an_export_that_fails_halfway_leaves_nothing(outputs, tmp_path, monkeypatch):
+    def fill_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("tokengraft.pipeline.export.hf.write_card", fill_disk)
+    refusal = invoke_json("export", "first", tmp_path / "shared/model", "--outputs", outputs, status=1)
+    assert "disk is full" in refusal["error"] and not list((tmp_path / "shared").iterdir())
+
+
 def test_export_stands_alone_and_overwrites_nothing(outputs, tmp_path):
-    invoke_json("export", "first", tmp_path / "model", "--outputs", outputs)
+    report = invoke_json("export", "first", tmp_path / "model", "--outputs", outputs)
+    assert report["files"] == {path.name: path.stat().st_size for path in (tmp_path / "model").iterdir()}
     assert (
         "already holds" in invoke_json("export", "first", tmp_path / "model", "--outputs", outputs, status=2)["error"]
     )
@@ -171,7 +182,10 @@ def test_secrets_reach_no_log_or_record(flow, outputs, monkeypatch):
         "https://me:s3'cret@host/a",
         "https://me:s3cret?x@host/a",
         'https://me:s3"cret@host/a',
-        "hf_s3cret" + "x" * 14,
+        "hf_s3cret" + "x" * 10,
+        "https://me:s3 cret@host/a",
+        "https://me:s3/token=cret@host/a",
+        "model?access_token=s3cret",
     ],
 )
 def test_secrets_are_masked_however_they_are_spelled(text):

@@ -11,6 +11,7 @@ from tokengraft.pipeline.json_files import Json, read_json, write_json
 from tokengraft.pipeline.teacher.passages import Surprisal
 from tokengraft.pipeline.tokenizer.adopt import adopt_tokenizer
 from tokengraft.pipeline.tokenizer.extend import extend_tokenizer
+from tokengraft.pipeline.tokenizer.fidelity import check_fidelity
 from tokengraft.pipeline.tokenizer.mixture import sample_texts, size_in_bytes
 from tokengraft.pipeline.tokenizer.order import Made, Order
 from tokengraft.pipeline.tokenizer.plan import check_tokenizers
@@ -51,6 +52,7 @@ def build_tokenizer(
 
     out.mkdir(parents=True, exist_ok=True)
     save_vocabulary(made.target, out)
+    check_fidelity(source_folder, adopted_folder if adopted else None, out, settings)
     if made.curve:
         write_json(out / CURVE_FILE, made.curve)
     if made.trade:

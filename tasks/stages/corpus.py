@@ -54,10 +54,15 @@ def steps(inputs: Inputs) -> Text:
     own = retain = parallel = None
     if inputs.has_corpus:
         read = inputs.fingerprint(*(key for key in sources_of(corpus) if key != "corpus.retain"))
-        own = Step("corpus", "corpus", _corpus, settings=settings(CORPUS_SETTINGS), inputs=read)
+        own = Step("corpus", "corpus", _corpus, version=2, settings=settings(CORPUS_SETTINGS), inputs=read)
     if corpus.retain:
         retain = Step(
-            "retain", "corpus", _retain, settings=settings(RETAIN_SETTINGS), inputs=inputs.fingerprint("corpus.retain")
+            "retain",
+            "corpus",
+            _retain,
+            version=2,
+            settings=settings(RETAIN_SETTINGS),
+            inputs=inputs.fingerprint("corpus.retain"),
         )
     started = start.step(inputs, own or retain) if inputs.pin("model").is_causal else None
     if started and not retain:
@@ -76,6 +81,7 @@ def steps(inputs: Inputs) -> Text:
             "parallel",
             "corpus",
             _parallel,
+            version=2,
             settings=settings(PARALLEL_SETTINGS) | {f"corpus.parallel.{side}": name for side, name in columns.items()},
             inputs=inputs.fingerprint("corpus.parallel"),
         )
@@ -86,6 +92,7 @@ def steps(inputs: Inputs) -> Text:
         "corpus",
         "corpus",
         _stand_in,
+        version=2,
         settings=settings(CORPUS_SETTINGS),
         inputs=inputs.fingerprint("corpus.test"),
         parents={"retain": Need(retain)},

@@ -60,12 +60,14 @@ def _score(job: Job) -> Json:
     from tokengraft.pipeline.evaluate.reader import reader_for
     from tokengraft.pipeline.evaluate.score import score_model, score_passages
     from tokengraft.pipeline.runtime import Runtime
+    from tokengraft.pipeline.vocab.files import read_vocabulary
 
     settings, folder = job.workflow.eval, job.parents.get("model") or job.inputs.folder("model", "weights")
     model = load_model(folder, Runtime.choose(job.workflow.device, job.inputs.scoring_precision))
     test, retain = _test_of(job.parents["corpus"]), _test_of(job.parents.get("retain"))
     languages = read_test_by_language(job.parents["corpus"])
-    reader = reader_for(model, start.vocabulary_of(job, folder))
+    # As tokenizer.json has it, so that a score does not hang on a tokenizer class's defaults.
+    reader = reader_for(model, read_vocabulary(folder).starting_with(start.text_of(job)))
     scores = score_model(reader, test, retain, languages, settings)
     scores["start"] = reader.vocabulary.label(reader.vocabulary.start)
     if "validation" in job.parents and (validation := read_test(job.parents["validation"], "validation")):
