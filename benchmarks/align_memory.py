@@ -24,11 +24,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import BertConfig, BertModel
 
 from tokengraft.pipeline.align.signal import Pairing, compute_signal
-from tokengraft.pipeline.catalog import SIGNALS
 from tokengraft.pipeline.config.align import AlignSettings
-from tokengraft.pipeline.corpus.texts import Texts
+from tokengraft.pipeline.config.catalog import SIGNALS
+from tokengraft.pipeline.config.workflow_file import build_workflow
+from tokengraft.pipeline.corpus.sample import Texts
 from tokengraft.pipeline.vocab.files import load_vocabulary
-from tokengraft.pipeline.workflow_file import build_workflow
 
 LIMIT_GB = 6
 SOURCE_TOKENS, TARGET_TOKENS = 256_000, 128_000

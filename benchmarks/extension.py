@@ -21,7 +21,9 @@ def _table(bench: Bench, model: str, language: str, cases: dict[str, Json]) -> N
         folder, newline = result.model if result else model, model == GRANITE
         own = bench.referee(folder, bench.text(language), quick=False, newline=newline)
         texts = bench.text(language, "other"), bench.text("en")
-        others = [bench.referee(folder, text, newline=newline)["bits_per_byte"] if text.exists() else "" for text in texts]
+        others = [
+            bench.referee(folder, text, newline=newline)["bits_per_byte"] if text.exists() else "" for text in texts
+        ]
         costs = [round(result.seconds), f"{result.gigabytes:.1f}"] if result else ["", ""]
         return [title, own["bytes_per_token"], own["bits_per_byte"], own["echo"], *others, *costs]
 

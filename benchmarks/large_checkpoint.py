@@ -20,20 +20,20 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from tokengraft.pipeline.align.links import load_links, save_links
 from tokengraft.pipeline.align.signal import Pairing, compute_signal
 from tokengraft.pipeline.checkpoint.architecture import skeleton
 from tokengraft.pipeline.checkpoint.layout import read_layout
 from tokengraft.pipeline.checkpoint.surgery import write_grafted
 from tokengraft.pipeline.checkpoint.tensor_files import NewTensor, write_tensors
-from tokengraft.pipeline.corpus.texts import Texts
-from tokengraft.pipeline.hub import INDEX
+from tokengraft.pipeline.config.workflow_file import build_workflow
+from tokengraft.pipeline.corpus.sample import Texts
+from tokengraft.pipeline.hub.repository import INDEX
 from tokengraft.pipeline.init.apply import initialize
 from tokengraft.pipeline.init.graft import Graft
-from tokengraft.pipeline.json_files import Json, write_json
+from tokengraft.pipeline.system.json_files import Json, write_json
 from tokengraft.pipeline.vocab.files import load_vocabulary, save_vocabulary
+from tokengraft.pipeline.vocab.links import load_links, save_links
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
-from tokengraft.pipeline.workflow_file import build_workflow
 
 SOURCE_TOKENS, TARGET_TOKENS = 128256, 65536
 SHARD_BYTES = 5e9

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from runner import COMMAND, SMOL, Bench, main, print_table
 
-from tokengraft.pipeline.checkpoint.models import final_hidden
+from tokengraft.pipeline.model.loading import final_hidden
 from tokengraft.pipeline.train.course import Course
 from tokengraft.pipeline.train.ranks import Ranks
 from tokengraft.pipeline.train.trainer import Trainer
@@ -54,7 +54,7 @@ def step(bench: Bench) -> None:
     trainer = Trainer(course, Ranks(run.workflow, ""))
     whole = _best_of(4, lambda: trainer.step(trainer.schedule.steps - 1))
 
-    from tokengraft.pipeline.checkpoint.models import load_model
+    from tokengraft.pipeline.model.loading import load_model
 
     model = load_model(course.start, trainer.ranks.runtime)
     embedded = model.get_input_embeddings()(torch.from_numpy(trainer.windows.training(range(2)))).requires_grad_()

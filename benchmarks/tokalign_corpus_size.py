@@ -15,18 +15,18 @@ from pathlib import Path
 import numpy as np
 
 from tokengraft.pipeline.align.cooccurrence import learn_space, map_spaces
-from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.align.signal import Pairing
 from tokengraft.pipeline.checkpoint.layout import read_layout
-from tokengraft.pipeline.checkpoint.models import load_model
 from tokengraft.pipeline.checkpoint.surgery import write_grafted
+from tokengraft.pipeline.config.workflow_file import build_workflow
+from tokengraft.pipeline.corpus.sample import Texts
 from tokengraft.pipeline.corpus.split import hold_out
-from tokengraft.pipeline.corpus.texts import Texts
-from tokengraft.pipeline.hub import fetch, pin_model
+from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.init.apply import initialize
 from tokengraft.pipeline.init.graft import Graft
+from tokengraft.pipeline.model.loading import load_model
 from tokengraft.pipeline.vocab.files import load_vocabulary
-from tokengraft.pipeline.workflow_file import build_workflow
+from tokengraft.pipeline.vocab.links import Links
 
 ASSIGNMENTS = ("nearest", "one_to_one")
 

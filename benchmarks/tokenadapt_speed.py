@@ -12,14 +12,14 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 from tokengraft.pipeline.align.signal import Pairing, compute_signal
-from tokengraft.pipeline.catalog import signals_of
 from tokengraft.pipeline.checkpoint.layout import read_layout
-from tokengraft.pipeline.checkpoint.models import load_model
-from tokengraft.pipeline.hub import fetch, pin_model
+from tokengraft.pipeline.config.catalog import signals_of
+from tokengraft.pipeline.config.workflow_file import build_workflow
+from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.init.apply import initialize
 from tokengraft.pipeline.init.graft import Graft
+from tokengraft.pipeline.model.loading import load_model
 from tokengraft.pipeline.vocab.files import load_vocabulary
-from tokengraft.pipeline.workflow_file import build_workflow
 
 BATCH = 16
 

@@ -11,14 +11,14 @@ from typing import Any
 
 from tokengraft.pipeline.audit.fit import token_premiums
 from tokengraft.pipeline.audit.inputs import read_parallel
-from tokengraft.pipeline.corpus.texts import Language, Texts
-from tokengraft.pipeline.hub import fetch, pin_model
+from tokengraft.pipeline.config.workflow_file import build_workflow
+from tokengraft.pipeline.corpus.sample import Language, Texts
+from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.tokenizer.build import build_tokenizer
 from tokengraft.pipeline.tokenizer.mixture import within_budget
 from tokengraft.pipeline.tokenizer.statistics import bytes_per_token
 from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
-from tokengraft.pipeline.workflow_file import build_workflow
 
 LANGUAGES = ("en", "de", "uk", "hi", "ja", "zh")
 

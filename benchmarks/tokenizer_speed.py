@@ -15,8 +15,8 @@ import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
-from tokengraft.pipeline.corpus.texts import Texts
-from tokengraft.pipeline.hub import fetch, pin_model
+from tokengraft.pipeline.corpus.sample import Texts
+from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.tokenizer.extend import extend_tokenizer
 from tokengraft.pipeline.tokenizer.mixture import sample_texts
 from tokengraft.pipeline.tokenizer.order import Order

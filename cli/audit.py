@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json
 
 _SCRIPTS_SHOWN = 6
 _EXAMPLES_SHOWN = 5
@@ -40,7 +40,7 @@ def audit(
     """Measure how well tokenizers fit your text, and say whether a transplant is worth it."""
     from tokengraft.pipeline.audit.inputs import read_corpus, read_parallel
     from tokengraft.pipeline.audit.report import audit_model
-    from tokengraft.pipeline.hub import fetch, pin_model
+    from tokengraft.pipeline.hub.repository import fetch, pin_model
 
     if language and not parallel:
         raise InputError("--language names columns of --parallel; give that too, or measure one text with --corpus.")

@@ -13,8 +13,8 @@ from tokengraft.cli.report.command import Names, write_comparison
 from tokengraft.cli.report.subjects import find_subjects
 from tokengraft.cli.summary import short
 from tokengraft.cli.terminal import print_json, print_table, say, visible, warn
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.store import Store
 
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")

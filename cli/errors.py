@@ -8,8 +8,8 @@ from typing import Any
 import typer
 
 from tokengraft.cli.terminal import print_json, warn
-from tokengraft.pipeline.errors import InputError
-from tokengraft.tasks.faults import explain, is_system_fault
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.tasks.error_messages import explain, is_system_fault
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 

@@ -9,7 +9,7 @@ import typer
 from tokengraft.cli.options import OUTPUTS, AsJson, Outputs, RunName, complete_stage
 from tokengraft.cli.summary import print_metrics, short
 from tokengraft.cli.terminal import format_bytes, print_json, print_table, say
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.inspection import inspect_stage, inspect_token
 from tokengraft.tasks.records import Record
 from tokengraft.tasks.step import STAGES

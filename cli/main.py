@@ -11,7 +11,7 @@ import typer
 from tokengraft.cli import audit, compare, export, gc, inspect, new, run, schema, status
 from tokengraft.cli.errors import with_exit_statuses
 from tokengraft.cli.report.command import report
-from tokengraft.pipeline.quiet import quiet_libraries
+from tokengraft.pipeline.system.quiet import quiet_libraries
 
 app = typer.Typer(
     help="Give a pretrained language model a new tokenizer, and keep what it knows.",

@@ -13,9 +13,9 @@ from tokengraft.cli.options import OUTPUTS, AsJson, Corpus, Language, Outputs
 from tokengraft.cli.schema import MEANINGS, workflow_schema
 from tokengraft.cli.summary import short
 from tokengraft.cli.terminal import print_json, say, visible
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.json_files import Json, write_json
-from tokengraft.pipeline.workflow_file import build_workflow, parse_yaml
+from tokengraft.pipeline.config.workflow_file import build_workflow, parse_yaml
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json, write_json
 
 SCHEMA_FILE = "workflow.schema.json"
 _MODEL = "HuggingFaceTB/SmolLM2-135M"

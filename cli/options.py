@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.system.errors import InputError
 from tokengraft.tasks.runs import run_names
 from tokengraft.tasks.step import STAGES
 from tokengraft.tasks.store import Store

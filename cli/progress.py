@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tokengraft.cli.terminal import console, format_seconds, visible, warn
-from tokengraft.pipeline.json_files import Json
-from tokengraft.pipeline.progress import Listener, listener
+from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.progress import Listener, listener
 from tokengraft.tasks.commission import Observer
 from tokengraft.tasks.step import Step
 

@@ -14,9 +14,9 @@ from tokengraft.cli.progress import Display
 from tokengraft.cli.report.command import attach_reports
 from tokengraft.cli.summary import print_summary, short
 from tokengraft.cli.terminal import print_json, say, warn
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.json_files import Json
-from tokengraft.pipeline.workflow_file import parse_yaml
+from tokengraft.pipeline.config.workflow_file import parse_yaml
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks import api
 from tokengraft.tasks.commission import Commission
 from tokengraft.tasks.request import read_request

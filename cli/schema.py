@@ -15,7 +15,7 @@ from tokengraft.cli.terminal import print_json
 from tokengraft.pipeline.config.section import Section, section_in
 from tokengraft.pipeline.config.typed import TRUTHS
 from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.json_files import Json
 
 MEANINGS = {
     "model": "a Hub id or a folder",

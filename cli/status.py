@@ -7,8 +7,8 @@ import typer
 from tokengraft.cli.options import OUTPUTS, AsJson, Outputs, complete_name
 from tokengraft.cli.summary import print_runs, print_summary
 from tokengraft.cli.terminal import print_json, say
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks import api
 from tokengraft.tasks.runs import run_names
 from tokengraft.tasks.states import describe_refusal

@@ -7,7 +7,7 @@ from typing import Any
 from rich.text import Text
 
 from tokengraft.cli.terminal import format_bytes, format_seconds, print_table, say
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.json_files import Json
 
 _COLOURS = {"done": "green", "failed": "red", "stale": "yellow", "running": "cyan", "pending": "dim"}
 _MODELS = ("source", "init", "trained", "control", "bigram")

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.system.errors import InputError
 
 if TYPE_CHECKING:
-    from tokengraft.pipeline.in_memory import transplant
+    from tokengraft.pipeline.api import transplant
 
 __all__ = ["InputError", "transplant"]
 
@@ -13,7 +13,7 @@ __all__ = ["InputError", "transplant"]
 def __getattr__(name: str) -> Any:
     # Lazy, so that planning a run does not import torch.
     if name == "transplant":
-        from tokengraft.pipeline.in_memory import transplant
+        from tokengraft.pipeline.api import transplant
 
         return transplant
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,10 +11,10 @@ import torch
 
 from tokengraft.pipeline.checkpoint.architecture import skeleton
 from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.hardware import choose_precision, gpu_memories, has_bf16_gpu
-from tokengraft.pipeline.hub import listed_files
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.hub.repository import listed_files
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.hardware import choose_precision, gpu_memories, has_bf16_gpu
+from tokengraft.pipeline.system.json_files import Json
 
 _GB = 1e9
 _LIBRARIES = 0.6 * _GB

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.commission import Commission
-from tokengraft.tasks.faults import explain
+from tokengraft.tasks.error_messages import explain
 from tokengraft.tasks.preflight import preflight
 from tokengraft.tasks.request import Given, Request, read_request
 from tokengraft.tasks.runs import Run, run_folder

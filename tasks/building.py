@@ -9,10 +9,10 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
 
-from tokengraft.pipeline.errors import InputError, Unavailable
-from tokengraft.pipeline.json_files import Json, write_json
-from tokengraft.pipeline.progress import listener
-from tokengraft.tasks.faults import explain, is_system_fault
+from tokengraft.pipeline.system.errors import InputError, Unavailable
+from tokengraft.pipeline.system.json_files import Json, write_json
+from tokengraft.pipeline.system.progress import listener
+from tokengraft.tasks.error_messages import explain, is_system_fault
 from tokengraft.tasks.inputs import check_unchanged
 from tokengraft.tasks.plan import Plan
 from tokengraft.tasks.recording import record

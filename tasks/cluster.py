@@ -9,10 +9,10 @@ import sys
 import time
 from pathlib import Path
 
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.quiet import quiet_libraries
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.quiet import quiet_libraries
 from tokengraft.tasks.building import build_step, job_for
-from tokengraft.tasks.faults import explain
+from tokengraft.tasks.error_messages import explain
 from tokengraft.tasks.runs import Run, command
 from tokengraft.tasks.store import Store
 

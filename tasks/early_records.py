@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.store import Artifact, Store
 
 _STAGES = ("corpus", "tokenizer", "align", "init", "train", "eval")

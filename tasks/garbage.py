@@ -6,7 +6,7 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
-from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.system.errors import InputError
 from tokengraft.tasks.runs import Run, is_active, read_record, run_names
 from tokengraft.tasks.store import Store
 

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.json_files import read_json, write_json
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import read_json, write_json
 
 _REMEMBERED = 200_000
 # A file written again within one tick of the file system's clock would keep its times.

@@ -6,17 +6,17 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from tokengraft.pipeline.catalog import METHODS, needs_of
+from tokengraft.pipeline.config.catalog import METHODS, needs_of
 from tokengraft.pipeline.config.corpus import HubDataset
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.corpus.paths import expand, kind_of, sources_of
 from tokengraft.pipeline.corpus.ready_made import UA_GEC, ua_gec_version
-from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.evaluate.harness import data_files, is_task_file
-from tokengraft.pipeline.hardware import choose_precision, has_bf16_gpu
-from tokengraft.pipeline.hub import Pin, fetch, pin_dataset, pin_model, tokenizer_paths, weight_paths
-from tokengraft.pipeline.json_files import Json
-from tokengraft.pipeline.methods import methods_to_run
+from tokengraft.pipeline.hub.repository import Pin, fetch, pin_dataset, pin_model, tokenizer_paths, weight_paths
+from tokengraft.pipeline.init.candidates import methods_to_run
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.hardware import choose_precision, has_bf16_gpu
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.hashing import FileHashes, digest
 
 

@@ -1,7 +1,7 @@
 """What a run's artifacts hold, as JSON."""
 
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.json_files import Json, read_json
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.tasks.records import Record
 from tokengraft.tasks.stages.init import WEIGHTS
 
@@ -19,8 +19,8 @@ def inspect_stage(record: Record, stage: str) -> Json:
 def inspect_token(record: Record, text: str) -> Json:
     """The target token that `text` spells, or each of the tokens that it splits into."""
     from tokengraft.pipeline.align.explain import explain_tokens
-    from tokengraft.pipeline.align.links import load_links
     from tokengraft.pipeline.vocab.files import load_vocabulary
+    from tokengraft.pipeline.vocab.links import load_links
 
     if not text:
         raise InputError("--token is empty; give a token's text, with its leading space if it has one.")

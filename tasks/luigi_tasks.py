@@ -6,7 +6,7 @@ from typing import Any
 
 import luigi
 
-from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.system.errors import InputError
 from tokengraft.tasks import api
 from tokengraft.tasks.building import build_step, describe_failure
 from tokengraft.tasks.commission import Commission

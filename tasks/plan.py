@@ -2,7 +2,7 @@
 
 from functools import cache, cached_property
 
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.hashing import digest
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages import align, corpus, evaluate, init, tokenizer, train

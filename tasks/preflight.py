@@ -3,8 +3,8 @@
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.plan import Plan
 
@@ -44,7 +44,7 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     from tokengraft.pipeline.evaluate.harness import check_harness
     from tokengraft.pipeline.export.formats import check_exportable
     from tokengraft.pipeline.resources import check_resources
-    from tokengraft.pipeline.runtime import Runtime
+    from tokengraft.pipeline.system.runtime import Runtime
 
     check_model(source)
     if adopted and target:

@@ -3,10 +3,10 @@
 from contextlib import suppress
 from pathlib import Path
 
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.hub import Pin
-from tokengraft.pipeline.json_files import Json
-from tokengraft.pipeline.workflow_file import build_workflow
+from tokengraft.pipeline.config.workflow_file import build_workflow
+from tokengraft.pipeline.hub.repository import Pin
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.preflight import refuse_missing
 from tokengraft.tasks.runs import Run, command, existing_record, run_folder
 from tokengraft.tasks.source_copy import source_folder

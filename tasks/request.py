@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from tokengraft.pipeline.config.workflow import Workflow, dotted
+from tokengraft.pipeline.config.workflow_file import build_workflow, read_workflow_file
 from tokengraft.pipeline.corpus.paths import anchored, kind_of, sources_of
 from tokengraft.pipeline.corpus.ready_made import WIKIPEDIA_MB, wikipedia
-from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.evaluate.harness import is_task_file
-from tokengraft.pipeline.json_files import Json
-from tokengraft.pipeline.workflow_file import build_workflow, read_workflow_file
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json
 
 Given = str | Path | Mapping[str, Any] | None
 

@@ -13,12 +13,12 @@ from pathlib import Path
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from tokengraft.pipeline.atomic import replacing
 from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.hub import Pin
-from tokengraft.pipeline.json_files import Json, read_json, write_json
-from tokengraft.pipeline.workflow_file import build_workflow, read_workflow_file
+from tokengraft.pipeline.config.workflow_file import build_workflow, read_workflow_file
+from tokengraft.pipeline.hub.repository import Pin
+from tokengraft.pipeline.system.atomic import replacing
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json, read_json, write_json
 from tokengraft.tasks.early_records import completed
 from tokengraft.tasks.inputs import read_inputs
 from tokengraft.tasks.plan import Plan

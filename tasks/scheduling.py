@@ -17,7 +17,7 @@ import luigi.worker
 import psutil
 
 from tokengraft.pipeline.config.credentials import redact
-from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.system.errors import InputError
 from tokengraft.tasks.commission import Commission
 from tokengraft.tasks.luigi_tasks import BuildStep, has_just_failed
 from tokengraft.tasks.runs import Run

@@ -4,7 +4,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from tokengraft.pipeline.hub import Pin, card_paths, folder_at_hand, tokenizer_paths, weight_paths
+from tokengraft.pipeline.hub.repository import Pin, card_paths, folder_at_hand, tokenizer_paths, weight_paths
 from tokengraft.tasks.early_records import fingerprinted
 from tokengraft.tasks.hashing import digest
 from tokengraft.tasks.inputs import content_of

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.json_files import Json, read_json
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.pipeline.train.resume_point import latest_checkpoint
 from tokengraft.tasks.runs import Run, is_active
 from tokengraft.tasks.step import STAGES, Step

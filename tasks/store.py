@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
-from tokengraft.pipeline.atomic import publish_folder
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.json_files import Json, read_json, write_json
+from tokengraft.pipeline.system.atomic import publish_folder
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json, read_json, write_json
 from tokengraft.tasks.hashing import FileHashes, digest
 from tokengraft.tasks.locks import Locks
 

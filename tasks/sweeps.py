@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.json_files import read_json, write_json
-from tokengraft.pipeline.workflow_file import build_workflow
+from tokengraft.pipeline.config.workflow_file import build_workflow
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import read_json, write_json
 from tokengraft.tasks.request import Request
 from tokengraft.tasks.runs import RECORD, read_record, run_folder
 from tokengraft.tasks.store import FORMAT, Store, check_format

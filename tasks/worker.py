@@ -13,10 +13,10 @@ from contextlib import contextmanager
 from itertools import cycle
 from pathlib import Path
 
-from tokengraft.pipeline.hardware import usable_cores, visible_gpus
-from tokengraft.pipeline.json_files import write_json
-from tokengraft.pipeline.lifeline import PARENT_VARIABLE, die_with_parent
-from tokengraft.pipeline.quiet import quiet_libraries
+from tokengraft.pipeline.system.hardware import usable_cores, visible_gpus
+from tokengraft.pipeline.system.json_files import write_json
+from tokengraft.pipeline.system.parent_process import PARENT_VARIABLE, die_with_parent
+from tokengraft.pipeline.system.quiet import quiet_libraries
 from tokengraft.tasks.building import build_step, describe_failure
 from tokengraft.tasks.commission import Commission
 from tokengraft.tasks.runs import Run

@@ -7,11 +7,11 @@ from pathlib import Path
 import tiny
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from tokengraft.pipeline.corpus.texts import Texts
-from tokengraft.pipeline.export.gguf_pretokenizers import PRETOKENIZERS
+from tokengraft.pipeline.config.workflow_file import build_workflow
+from tokengraft.pipeline.corpus.sample import Texts
 from tokengraft.pipeline.tokenizer.build import build_tokenizer
 from tokengraft.pipeline.vocab.files import load_vocabulary
-from tokengraft.pipeline.workflow_file import build_workflow
+from tokengraft.pipeline.vocab.gguf_pretokenizers import PRETOKENIZERS
 
 ENGLISH = [*tiny.documents(tiny.ENGLISH), "é a 0 1 2 3 4 5 6 7 8 9"]
 CHAT_TEMPLATE = "{% for m in messages %}<think>{{ m.content }}<|im_end|>{% endfor %}"

@@ -8,15 +8,15 @@ from safetensors.torch import load_file
 
 from tokengraft.pipeline.align.signal import Pairing, compute_signal
 from tokengraft.pipeline.checkpoint.layout import read_layout
-from tokengraft.pipeline.checkpoint.models import load_model
 from tokengraft.pipeline.checkpoint.surgery import write_grafted
-from tokengraft.pipeline.corpus.texts import Texts
+from tokengraft.pipeline.config.workflow_file import build_workflow
+from tokengraft.pipeline.corpus.sample import Texts
 from tokengraft.pipeline.init.apply import initialize
 from tokengraft.pipeline.init.graft import Graft
-from tokengraft.pipeline.runtime import Runtime
+from tokengraft.pipeline.model.loading import load_model
+from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
-from tokengraft.pipeline.workflow_file import build_workflow
 
 
 def load(folder):

@@ -7,7 +7,7 @@ import typer.main
 
 from tokengraft import pipeline, tasks
 from tokengraft.cli.main import app
-from tokengraft.pipeline.catalog import METHODS
+from tokengraft.pipeline.config.catalog import METHODS
 from tokengraft.pipeline.config.section import Section
 from tokengraft.pipeline.config.workflow import Workflow
 

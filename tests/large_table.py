@@ -6,8 +6,8 @@ import numpy as np
 import tiny
 
 from tokengraft.cli.report.evidence import Evidence
-from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.vocab.files import as_vocabulary
+from tokengraft.pipeline.vocab.links import Links
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 LINKS = {"pieces": 5, "neighbours": 3, "cooccurrence": 1, "input weights": 8, "head weights": 8}

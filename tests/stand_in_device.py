@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch.utils import backend_registration
 
-from tokengraft.pipeline.runtime import Runtime
+from tokengraft.pipeline.system.runtime import Runtime
 
 NAME = "standin"
 aten = torch.ops.aten

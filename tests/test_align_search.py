@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tokengraft.pipeline.align import assignment, search
-from tokengraft.pipeline.align.links import Links, load_links, save_links
+from tokengraft.pipeline.vocab.links import Links, load_links, save_links
 
 
 def vectors(count, seed):

@@ -9,11 +9,11 @@ import pytest
 import tiny
 
 from tokengraft.pipeline.align import translations, word_aligner
-from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.align.signal import compute_signal
 from tokengraft.pipeline.align.translations import token_counts
 from tokengraft.pipeline.align.words import split_words
 from tokengraft.pipeline.vocab.files import as_vocabulary
+from tokengraft.pipeline.vocab.links import Links
 
 
 def chances(pairing, token):

@@ -13,11 +13,11 @@ from tokenizers import normalizers
 
 from tokengraft.pipeline.align import cbow, glove
 from tokengraft.pipeline.align.cooccurrence import Space, bleu_1, map_spaces
-from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.align.signal import compute_signal
 from tokengraft.pipeline.align.stream import Stream
 from tokengraft.pipeline.align.usage import rank_shared, sparsemax
 from tokengraft.pipeline.vocab.files import as_vocabulary
+from tokengraft.pipeline.vocab.links import Links
 
 
 def test_rare_tokens_are_cut_from_the_stream():

@@ -10,12 +10,12 @@ from torch.testing import assert_close
 
 from tokengraft.pipeline.checkpoint.auto_tokenizer import check_loads_faithfully
 from tokengraft.pipeline.checkpoint.layout import check_model, read_layout
-from tokengraft.pipeline.checkpoint.logits import LogitRule
-from tokengraft.pipeline.checkpoint.models import context_limit, final_hidden, is_masked
 from tokengraft.pipeline.checkpoint.positions import move_pad
 from tokengraft.pipeline.checkpoint.rows import Rows, install_rows
 from tokengraft.pipeline.checkpoint.surgery import write_trained
-from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.model.loading import context_limit, final_hidden, is_masked
+from tokengraft.pipeline.model.logits import LogitRule
+from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
 
 IDS = torch.arange(6, 46).reshape(2, 20)

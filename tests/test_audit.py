@@ -15,10 +15,10 @@ from tokengraft.cli.audit import audit
 from tokengraft.pipeline.audit.fit import measure_fit, renyi_efficiency, token_premiums
 from tokengraft.pipeline.audit.inventory import describe_vocabulary, script_of
 from tokengraft.pipeline.audit.report import audit_model
-from tokengraft.pipeline.audit.under_trained import under_trained
 from tokengraft.pipeline.checkpoint.rows import Rows
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.hub import fetch, pin_model
+from tokengraft.pipeline.checkpoint.under_trained import under_trained
+from tokengraft.pipeline.hub.repository import fetch, pin_model
+from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.tokenizer.editing import with_tokens
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
 from tokengraft.pipeline.vocab.spelling import NEVER_IN_UTF8
@@ -154,8 +154,8 @@ def test_weights_are_checked_and_verified_by_prompting(source_tokenizer, tmp_pat
 @pytest.mark.slow
 def test_gpt2s_known_glitch_tokens_are_flagged_and_cannot_be_repeated():
     from tokengraft.pipeline.audit.verify import UNREPEATABLE, repeat_probability
-    from tokengraft.pipeline.checkpoint.models import load_model
-    from tokengraft.pipeline.runtime import Runtime
+    from tokengraft.pipeline.model.loading import load_model
+    from tokengraft.pipeline.system.runtime import Runtime
 
     folder = fetch(pin_model("openai-community/gpt2", "model"), "weights")
     vocabulary, model = load_vocabulary(folder), load_model(folder, Runtime.choose("cpu", "fp32"))

@@ -10,7 +10,7 @@ from running import invoke_json
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tokengraft import tasks
-from tokengraft.pipeline.corpus.generated import generate_documents
+from tokengraft.pipeline.teacher.generated_text import generate_documents
 from tokengraft.pipeline.vocab.chat import ChatEncoder
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
 

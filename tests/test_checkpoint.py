@@ -15,13 +15,13 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tokengraft.pipeline.checkpoint.layout import check_model, read_layout
-from tokengraft.pipeline.checkpoint.models import device_map
 from tokengraft.pipeline.checkpoint.surgery import write_trained
 from tokengraft.pipeline.checkpoint.tensor_files import NewTensor, read_header, write_tensors
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.hub import INDEX
-from tokengraft.pipeline.json_files import read_json
-from tokengraft.pipeline.runtime import Runtime
+from tokengraft.pipeline.hub.repository import INDEX
+from tokengraft.pipeline.model.loading import device_map
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import read_json
+from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
 
 
@@ -166,7 +166,7 @@ def test_a_model_is_spread_over_gpus_only_if_one_is_too_small(tmp_path, monkeypa
 @pytest.mark.slow
 def test_new_rows_leave_gpt2s_english_alone(tmp_path):
     """Pitfall 20: GPT-2's logits are far below zero, so a small random head row outscores every real token."""
-    from tokengraft.pipeline.hub import fetch, pin_model
+    from tokengraft.pipeline.hub.repository import fetch, pin_model
     from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
     folder = fetch(pin_model("openai-community/gpt2", "model"), "weights")

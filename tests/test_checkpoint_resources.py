@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 from transformers import AutoConfig
 
-from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.config.workflow_file import build_workflow, read_workflow_file
 from tokengraft.pipeline.resources import Machine, check_resources
-from tokengraft.pipeline.workflow_file import build_workflow, read_workflow_file
+from tokengraft.pipeline.system.errors import InputError
 
 GB = 1e9
 LAPTOP, ONE_GPU = Machine(12 * GB, (), 500 * GB), Machine(128 * GB, (80 * GB,), 500 * GB)

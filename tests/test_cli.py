@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tokengraft.cli.terminal import visible
 from tokengraft.pipeline.config.credentials import redact
-from tokengraft.tasks.faults import explain
+from tokengraft.tasks.error_messages import explain
 
 
 @pytest.fixture

@@ -15,10 +15,11 @@ from corpora import json_lines, table_text
 
 from tokengraft.pipeline.audit.inputs import read_corpus
 from tokengraft.pipeline.config.corpus import CorpusSettings
-from tokengraft.pipeline.corpus import decoding, json_text, plain_text, read, tagged_text
+from tokengraft.pipeline.corpus import read
 from tokengraft.pipeline.corpus.build import build_parallel
+from tokengraft.pipeline.corpus.readers import decoding, json_text, plain_text, tagged_text
 from tokengraft.pipeline.corpus.split import SPLITS
-from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.system.errors import InputError
 
 TEXTS = [f"Це речення під номером {i}, і воно ціле." for i in range(5)]
 LINES = "\n".join(TEXTS) + "\n"

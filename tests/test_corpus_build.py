@@ -17,8 +17,8 @@ from tokengraft.pipeline.corpus.build import build_corpus, build_parallel, build
 from tokengraft.pipeline.corpus.folder import read_test, read_test_by_language, read_texts, stream_training
 from tokengraft.pipeline.corpus.ready_made import WIKIPEDIA, wikipedia
 from tokengraft.pipeline.corpus.split import SPLITS, hold_out
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.hub import Pin, pin_dataset
+from tokengraft.pipeline.hub.repository import Pin, pin_dataset
+from tokengraft.pipeline.system.errors import InputError
 
 
 def prose(count, seed=0, words=30):

@@ -10,7 +10,7 @@ from corpora import documents_in, json_lines, table_text
 from tokengraft.pipeline.audit.inputs import read_corpus
 from tokengraft.pipeline.config.corpus import CorpusSettings
 from tokengraft.pipeline.corpus.read import read_documents
-from tokengraft.pipeline.corpus.records import Tally
+from tokengraft.pipeline.corpus.readers.records import Tally
 
 RULE, ASK, GIVEN, ANSWER = "Be brief, and be kind.", "Is this sentence true?", "The Dnipro is a river.", "так"
 

@@ -20,12 +20,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokengraft.pipeline.config.corpus import CorpusSettings
-from tokengraft.pipeline.corpus import arrow_tables, decoding, json_text, plain_text, read
+from tokengraft.pipeline.corpus import read
 from tokengraft.pipeline.corpus.paths import anchored, expand, sources_of
 from tokengraft.pipeline.corpus.read import read_columns, read_documents, read_files
-from tokengraft.pipeline.corpus.records import Tally
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.progress import listener
+from tokengraft.pipeline.corpus.readers import arrow_tables, decoding, json_text, plain_text
+from tokengraft.pipeline.corpus.readers.records import Tally
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.progress import listener
 
 AWKWARD = [
     'Привіт, світе; "так" | ні',

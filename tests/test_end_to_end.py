@@ -11,7 +11,7 @@ from running import write_jsonl
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
 from tokengraft import tasks
-from tokengraft.pipeline.catalog import METHODS
+from tokengraft.pipeline.config.catalog import METHODS
 
 
 def assert_learns(result, auto=AutoModelForCausalLM):

@@ -13,12 +13,12 @@ from grafting import edit_json, load, stored, transplant
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from tokengraft.pipeline.checkpoint.auto_tokenizer import PROBES
-from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.export.formats import check_exportable
 from tokengraft.pipeline.export.gguf import export_gguf
-from tokengraft.pipeline.export.gguf_pretokenizers import PRETOKENIZERS, llama_cpp_pretokenizer
-from tokengraft.pipeline.hub import fetch, pin_model
+from tokengraft.pipeline.hub.repository import fetch, pin_model
+from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
+from tokengraft.pipeline.vocab.gguf_pretokenizers import PRETOKENIZERS, llama_cpp_pretokenizer
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 gguf = pytest.importorskip("gguf")

@@ -9,7 +9,7 @@ from tokengraft.pipeline import InputError, transplant
 from tokengraft.pipeline.evaluate.reader import Reader
 from tokengraft.pipeline.evaluate.score import score_passages
 from tokengraft.pipeline.init.fitted.choice import fit_weights
-from tokengraft.pipeline.statistics.states import constant_direction
+from tokengraft.pipeline.model.states import constant_direction
 from tokengraft.pipeline.vocab.files import as_vocabulary
 
 UNSEEN = {"uk": tiny.documents(tiny.UKRAINIAN, 6, seed=1), "en": tiny.documents(tiny.ENGLISH, 6, seed=1)}

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from tokengraft.pipeline import hardware
+from tokengraft.pipeline.system import hardware
 
 
 def failing(code):

@@ -8,9 +8,9 @@ from grafting import load, transplant
 from running import invoke_json
 
 from tokengraft import tasks
-from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.evaluate import harness
 from tokengraft.pipeline.evaluate.harness import check_harness, run_harness
+from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
 
 pytest.importorskip("lm_eval")

@@ -12,9 +12,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import HfApi
 
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.hub import Pin, fetch, pin_model
-from tokengraft.pipeline.hub_faults import retried
+from tokengraft.pipeline.hub.errors import retried
+from tokengraft.pipeline.hub.repository import Pin, fetch, pin_model
+from tokengraft.pipeline.system.errors import InputError
 
 COMMIT = "c" * 40
 TOKEN, PASSWORD = "hf_" + "madeupfortests" * 2, "made-up-password"
@@ -31,7 +31,8 @@ FILES = {
 SCRIPT = """
 import json, sys, traceback
 from dataclasses import asdict
-from tokengraft.pipeline import hub, hub_faults
+from tokengraft.pipeline.hub import repository as hub
+from tokengraft.pipeline.hub import errors as hub_faults
 hub_faults._WAITS_SECONDS = (0.01,) * 4
 hub._TIMEOUT_SECONDS_IF_CACHED = 0.3
 answers = []

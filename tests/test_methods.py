@@ -13,12 +13,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.align.signal import compute_signal
 from tokengraft.pipeline.checkpoint.rows import Rows
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.init import omp
 from tokengraft.pipeline.init.apply import initialize
+from tokengraft.pipeline.init.methods import omp
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.vocab.links import Links
 
 
 def paper_graft(source, target, settings=None, links=None, untrained=(), **inputs):

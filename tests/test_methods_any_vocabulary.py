@@ -9,11 +9,11 @@ from transformers import BertConfig, BertModel, PreTrainedTokenizerFast
 
 from tokengraft.pipeline.align.encoder import embed_texts
 from tokengraft.pipeline.align.signal import Pairing, compute_signal
-from tokengraft.pipeline.catalog import METHODS, SIGNALS, signals_of
 from tokengraft.pipeline.checkpoint.rows import Rows
-from tokengraft.pipeline.corpus.texts import Texts
+from tokengraft.pipeline.config.catalog import METHODS, SIGNALS, signals_of
+from tokengraft.pipeline.corpus.sample import Texts
 from tokengraft.pipeline.init.apply import initialize
-from tokengraft.pipeline.runtime import Runtime
+from tokengraft.pipeline.system.runtime import Runtime
 
 PUBLISHED = [method for method in METHODS if method != "fitted"]
 QUICK = {"align.cooccurrence.dimensions": 8, "align.cooccurrence.epochs": 1, "align.translations.min_count": 2}

@@ -17,22 +17,22 @@ from tokengraft import tasks
 from tokengraft.pipeline import InputError, transplant
 from tokengraft.pipeline.align.signal import compute_signal
 from tokengraft.pipeline.audit.verify import repeat_probability
-from tokengraft.pipeline.catalog import signals_of
-from tokengraft.pipeline.checkpoint.models import device_map, load_model
 from tokengraft.pipeline.checkpoint.rows import Rows
+from tokengraft.pipeline.config.catalog import signals_of
 from tokengraft.pipeline.config.eval import EvalSettings
-from tokengraft.pipeline.corpus.generated import generate_documents
+from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.evaluate.reader import reader_for
 from tokengraft.pipeline.evaluate.score import score_model
 from tokengraft.pipeline.init.apply import initialize
-from tokengraft.pipeline.json_files import read_json
-from tokengraft.pipeline.runtime import Runtime
+from tokengraft.pipeline.model.loading import device_map, load_model
+from tokengraft.pipeline.system.json_files import read_json
+from tokengraft.pipeline.system.runtime import Runtime
+from tokengraft.pipeline.teacher.generated_text import generate_documents
 from tokengraft.pipeline.train import launch
 from tokengraft.pipeline.train.course import Course
 from tokengraft.pipeline.train.ranks import fast_products
 from tokengraft.pipeline.train.trainer import Trainer
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
-from tokengraft.pipeline.workflow_file import build_workflow
 
 ENGLISH, UKRAINIAN = tiny.documents(tiny.ENGLISH), tiny.documents(tiny.UKRAINIAN)
 TOLERANCE = {"fp32": 1e-3, "bf16": 0.03}

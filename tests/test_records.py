@@ -18,7 +18,7 @@ from running import built, invoke, invoke_json, same_weights, tiny_workflow, wri
 
 from tokengraft import tasks
 from tokengraft.cli.report import charts
-from tokengraft.pipeline import hub
+from tokengraft.pipeline.hub import repository as hub
 from tokengraft.tasks import plan
 from tokengraft.tasks.step import Need, Step
 

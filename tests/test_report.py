@@ -20,8 +20,8 @@ from tokengraft.cli.report.labels import readable, stretches, token_label
 from tokengraft.cli.report.remaining_loss import remaining_loss
 from tokengraft.cli.report.subjects import find_subjects
 from tokengraft.cli.report.verdict import judge
+from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
-from tokengraft.pipeline.workflow_file import build_workflow
 from tokengraft.tasks.store import Store
 
 

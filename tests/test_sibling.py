@@ -13,8 +13,8 @@ from tokengraft.pipeline.checkpoint.layout import read_layout
 from tokengraft.pipeline.checkpoint.rows import Rows
 from tokengraft.pipeline.checkpoint.sibling import write_sibling
 from tokengraft.pipeline.checkpoint.surgery import write_trained
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.json_files import read_json
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import read_json
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
 
 TEMPLATE = "{% for m in messages %}<|turn|>{{ m.content }}<|done|>{% endfor %}"

@@ -9,8 +9,8 @@ from families import CYRILLIC, ENGLISH, WITH_MERGES, Stage, ids_of, pieces_of, r
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokengraft.pipeline.corpus.texts import Texts
-from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.corpus.sample import Texts
+from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.tokenizer.merges import learn_merges
 from tokengraft.pipeline.tokenizer.mixture import Mixture
 from tokengraft.pipeline.tokenizer.words import spell

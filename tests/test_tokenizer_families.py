@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
-from tokengraft.pipeline.corpus.texts import Texts
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.tokenizer.stochastic import RandomSplitter
+from tokengraft.pipeline.corpus.sample import Texts
+from tokengraft.pipeline.data.random_splits import RandomSplitter
+from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.vocab.merge_graph import unreachable
 from tokengraft.pipeline.vocab.shared import match_shared
 

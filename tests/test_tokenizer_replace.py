@@ -8,12 +8,12 @@ from families import CYRILLIC, ENGLISH, Stage, babble, ids_of, pieces_of, round_
 from tokenizers import pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from tokengraft.pipeline.corpus.texts import Language, Texts
-from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.config.workflow_file import build_workflow
+from tokengraft.pipeline.corpus.sample import Language, Texts
+from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.tokenizer.plan import check_tokenizer_plan
 from tokengraft.pipeline.tokenizer.sizing import FEWEST_EXAMPLES, ModelCost, choose_size
 from tokengraft.pipeline.vocab.shared import match_shared
-from tokengraft.pipeline.workflow_file import build_workflow
 
 HINDI = Texts(["नमस्ते தமிழ் " * 30] * 3, ["नमस्ते தமிழ்"])
 CODE = Texts(["def f(x):\n    if x is not None:\n        return x + 12345\n    return 2024 of the\n"] * 40)

@@ -16,14 +16,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tokengraft import tasks
 from tokengraft.pipeline import InputError
+from tokengraft.pipeline.config.workflow_file import build_workflow
+from tokengraft.pipeline.data.examples import make_examples, with_repeated_span
+from tokengraft.pipeline.data.token_files import TokenFiles
+from tokengraft.pipeline.data.windows import Windows
 from tokengraft.pipeline.train import loss
-from tokengraft.pipeline.train.examples import make_examples, with_repeated_span
 from tokengraft.pipeline.train.objectives.teacher import Teacher
-from tokengraft.pipeline.train.token_files import TokenFiles
-from tokengraft.pipeline.train.windows import Windows
 from tokengraft.pipeline.vocab.chat import ChatEncoder
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
-from tokengraft.pipeline.workflow_file import build_workflow
 
 CHAT = "{% for m in messages %}<|user|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
 CHAT += "{% if add_generation_prompt %}<|user|>assistant\n{% endif %}"

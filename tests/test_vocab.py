@@ -5,7 +5,7 @@ from families import FAMILIES, Stage
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
 from tokengraft.pipeline.vocab.shared import match_shared
 from tokengraft.pipeline.vocab.spelling import BYTE_LEVEL

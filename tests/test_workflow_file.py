@@ -8,8 +8,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.workflow_file import build_workflow, parse_yaml, read_workflow_file
+from tokengraft.pipeline.config.workflow_file import build_workflow, parse_yaml, read_workflow_file
+from tokengraft.pipeline.system.errors import InputError
 
 TYPED = "model: m\nlanguage: українська\ncorpus:\n  train:\n    - a.txt\n  max_mb: 5\nseed: 3\n"
 

@@ -8,10 +8,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from tokengraft.pipeline.align.signal import Pairing, compute_signal
 from tokengraft.pipeline.checkpoint.rows import Rows
-from tokengraft.pipeline.corpus.texts import Texts
+from tokengraft.pipeline.config.workflow_file import build_workflow
+from tokengraft.pipeline.corpus.sample import Texts
 from tokengraft.pipeline.init.graft import Graft
 from tokengraft.pipeline.vocab.files import as_vocabulary
-from tokengraft.pipeline.workflow_file import build_workflow
 
 END = "<|endoftext|>"
 ENGLISH = [

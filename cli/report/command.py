@@ -11,8 +11,8 @@ from tokengraft.cli.options import OUTPUTS, AsJson, Outputs, complete_name
 from tokengraft.cli.report.subjects import Subject, find_subjects
 from tokengraft.cli.summary import short
 from tokengraft.cli.terminal import print_json, say, warn
-from tokengraft.pipeline.errors import first_line
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.errors import first_line
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.hashing import digest
 from tokengraft.tasks.runs import PAGE, run_folder
 from tokengraft.tasks.store import Store

@@ -7,7 +7,7 @@ from tokengraft.cli.report.subjects import Subject
 from tokengraft.cli.report.verdict import speed_up, tokens_saved
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.evaluate.costs import Costs
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.json_files import Json
 
 COLUMNS = {
     "bits_per_byte": ("bits per byte", "{:.3f}"),

@@ -4,7 +4,7 @@ import numpy as np
 
 from tokengraft.cli.report.evidence import Evidence
 from tokengraft.pipeline.evaluate.passages import choose_passages
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 _PASSAGES = 100

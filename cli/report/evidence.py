@@ -7,13 +7,13 @@ import numpy as np
 
 from tokengraft.cli.report.labels import stretches
 from tokengraft.cli.report.subjects import Subject
-from tokengraft.pipeline.align.links import Links, load_links
 from tokengraft.pipeline.corpus.folder import read_test, read_test_by_language
 from tokengraft.pipeline.corpus.split_files import read_groups, sizes_of
-from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.evaluate.passages import choose_passages, opening
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.vocab.files import read_vocabulary
+from tokengraft.pipeline.vocab.links import Links, load_links
 from tokengraft.pipeline.vocab.shared import match_shared
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 from tokengraft.tasks.stages.init import WEIGHTS

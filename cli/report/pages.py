@@ -22,9 +22,9 @@ from tokengraft.cli.report.subjects import Subject
 from tokengraft.cli.report.token_table import token_table
 from tokengraft.cli.report.verdict import judge, quality_lost, tokens_saved
 from tokengraft.cli.terminal import format_bytes, format_seconds
-from tokengraft.pipeline.atomic import replacing
 from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.atomic import replacing
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.tokenizer.trade import TRADE_FILE
 from tokengraft.pipeline.train.course import LOSSES
 from tokengraft.pipeline.vocab.files import load_vocabulary

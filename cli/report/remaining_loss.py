@@ -6,7 +6,7 @@ import numpy as np
 
 from tokengraft.cli.report.evidence import Evidence
 from tokengraft.cli.report.labels import labels_of
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.stages.evaluate import TOKEN_COSTS
 
 _BANDS = {"never": 0, "1–9": 1, "10–99": 10, "100–999": 100, "1,000+": 1000}

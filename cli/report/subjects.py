@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.json_files import Json, read_json
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.tasks.records import Record
 from tokengraft.tasks.runs import RECORD, Run, run_folder
 from tokengraft.tasks.states import describe_made, describe_refusal

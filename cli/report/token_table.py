@@ -8,8 +8,8 @@ import numpy as np
 from tokengraft.cli.report.evidence import Evidence
 from tokengraft.cli.report.labels import labels_of
 from tokengraft.cli.report.remaining_loss import token_bits
-from tokengraft.pipeline.align.links import Links
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.vocab.links import Links
 
 _TITLES = {
     "pieces": "pieces",

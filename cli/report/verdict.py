@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.json_files import Json
 
 Tone = Literal["good", "mixed", "bad", "plain"]
 

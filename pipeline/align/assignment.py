@@ -4,7 +4,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.system.progress import track
 
 SCORES_PER_BLOCK = 1 << 25
 

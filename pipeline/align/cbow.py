@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.align.stream import Stream
-from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.system.progress import track
+from tokengraft.pipeline.vocab.links import Links
 
 _DIMENSIONS = 100
 _EPOCHS = 3

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.align.signal import Pairing, Signal
 from tokengraft.pipeline.align.substrings import tokens_within
+from tokengraft.pipeline.vocab.links import Links
 
 
 def compute(pairing: Pairing) -> Signal:

@@ -12,10 +12,10 @@ from torch.nn.functional import normalize
 
 from tokengraft.pipeline.align.assignment import assign
 from tokengraft.pipeline.align.glove import count_pairs, fit_glove
-from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.align.search import SPARES, nearest_links
 from tokengraft.pipeline.align.signal import Pairing, Signal
 from tokengraft.pipeline.align.stream import Stream
+from tokengraft.pipeline.vocab.links import Links
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)

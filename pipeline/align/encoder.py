@@ -9,8 +9,8 @@ import torch
 from tokenizers import Tokenizer
 from transformers import AutoModel
 
-from tokengraft.pipeline.progress import track
-from tokengraft.pipeline.runtime import Runtime
+from tokengraft.pipeline.system.progress import track
+from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.vocab.files import load_vocabulary
 
 _TOKENS_PER_BATCH = 2048

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tokengraft.pipeline.align.links import Links
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.vocab.links import Links
 from tokengraft.pipeline.vocab.shared import match_shared
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tokengraft.pipeline.align.stream import Stream
-from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.system.progress import track
 
 WINDOW = 15
 _SATURATION = 10

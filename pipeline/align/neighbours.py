@@ -5,9 +5,9 @@ import torch
 
 from tokengraft.pipeline.align import pieces as piece_signal
 from tokengraft.pipeline.align.encoder import embed_texts
-from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.align.search import KEY_BLOCK, SPARES, nearest_links
 from tokengraft.pipeline.align.signal import Pairing, Signal
+from tokengraft.pipeline.vocab.links import Links
 
 
 def compute(pairing: Pairing) -> Signal:

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokengraft.pipeline.align.links import Links
-from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.system.progress import track
+from tokengraft.pipeline.vocab.links import Links
 
 SPARES = 16
 """Signals do not see the source's weights, so they rank this many more tokens to stand in for under-trained ones."""

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.pipeline.corpus.texts import Texts
-from tokengraft.pipeline.json_files import Json
-from tokengraft.pipeline.runtime import Runtime
+from tokengraft.pipeline.corpus.sample import Texts
+from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.runtime import Runtime
+from tokengraft.pipeline.vocab.links import Links
 from tokengraft.pipeline.vocab.shared import match_shared
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 import scipy.sparse as sp
 
-from tokengraft.pipeline.align.links import Links, positions_in
 from tokengraft.pipeline.align.signal import Pairing, Signal
 from tokengraft.pipeline.align.substrings import tokens_within
 from tokengraft.pipeline.align.word_aligner import LONGEST_SENTENCE, align_words
 from tokengraft.pipeline.align.words import split_words
+from tokengraft.pipeline.vocab.links import Links, positions_in
 
 log = logging.getLogger(__name__)
 

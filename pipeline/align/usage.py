@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from tokengraft.pipeline.align.cbow import fit_cbow
-from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.align.search import SPARES, nearest_links
 from tokengraft.pipeline.align.signal import Pairing, Signal
 from tokengraft.pipeline.align.stream import Stream
+from tokengraft.pipeline.vocab.links import Links
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokengraft.pipeline.align.links import Links, positions_in
-from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.system.progress import track
+from tokengraft.pipeline.vocab.links import Links, positions_in
 
 _ITERATIONS = 7
 _NULL_CHANCE = 0.08

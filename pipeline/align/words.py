@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokengraft.pipeline.align.links import Links, positions_in
+from tokengraft.pipeline.vocab.links import Links, positions_in
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 # The first bytes of scripts that put no spaces between words: Thai to Tibetan, Myanmar, Khmer, kana and Han.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.tokenizer.blank import blank_bpe
 from tokengraft.pipeline.tokenizer.extend import EXTENDABLE, extension_base, with_characters
 from tokengraft.pipeline.tokenizer.grow import grow

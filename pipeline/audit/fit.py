@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.tokenizer.mixture import size_in_bytes
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 

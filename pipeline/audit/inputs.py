@@ -5,12 +5,12 @@ from itertools import islice
 from pathlib import Path
 
 from tokengraft.pipeline.config.corpus import CorpusSettings
-from tokengraft.pipeline.corpus.delimited import read_table
-from tokengraft.pipeline.corpus.documents import COLUMN_FLAG
-from tokengraft.pipeline.corpus.json_text import read_json_records
 from tokengraft.pipeline.corpus.paths import expand, kind_of
 from tokengraft.pipeline.corpus.read import read_columns, read_files
-from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.corpus.readers.delimited import read_table
+from tokengraft.pipeline.corpus.readers.documents import COLUMN_FLAG
+from tokengraft.pipeline.corpus.readers.json_text import read_json_records
+from tokengraft.pipeline.system.errors import InputError
 
 CORPUS_BYTES = 1_000_000
 _MOST_SENTENCES = 2000
@@ -51,7 +51,7 @@ def read_parallel(pattern: str, languages: Sequence[str] = ()) -> dict[str, list
 def _text_columns(path: Path) -> list[str]:
     kind = kind_of(path)
     if kind in ("parquet", "arrow"):
-        from tokengraft.pipeline.corpus.arrow_tables import read_arrow_file
+        from tokengraft.pipeline.corpus.readers.arrow_tables import read_arrow_file
 
         records = read_arrow_file(path, kind, [])
     else:

@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.vocab.merge_graph import unreachable
 from tokengraft.pipeline.vocab.spelling import NEVER_IN_UTF8
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary

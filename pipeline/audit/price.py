@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tokengraft.pipeline.audit.advice import NEW_TOKENS, extension_start, split_for_trial
-from tokengraft.pipeline.checkpoint.kinds import is_bf16
-from tokengraft.pipeline.checkpoint.models import load_model
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
-from tokengraft.pipeline.json_files import Json, read_json
-from tokengraft.pipeline.runtime import Runtime
+from tokengraft.pipeline.hub.model_config import is_bf16
+from tokengraft.pipeline.model.loading import load_model
+from tokengraft.pipeline.system.json_files import Json, read_json
+from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.teacher.start import choose_start
 from tokengraft.pipeline.teacher.surprisal import measure_surprisal
 from tokengraft.pipeline.tokenizer.mixture import Mixture

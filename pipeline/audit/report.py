@@ -8,9 +8,9 @@ import numpy as np
 from tokengraft.pipeline.audit.advice import recommend, try_transplants
 from tokengraft.pipeline.audit.fit import measure_fit, token_premiums
 from tokengraft.pipeline.audit.inventory import describe_vocabulary, listing
-from tokengraft.pipeline.checkpoint.kinds import model_kind
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.json_files import Json, read_json
+from tokengraft.pipeline.hub.model_config import model_kind
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.pipeline.vocab.files import read_vocabulary
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -49,11 +49,11 @@ def audit_model(
 
 
 def _audit_weights(folder: Path, vocabulary: Vocabulary, verify: bool) -> Json:
-    from tokengraft.pipeline.audit.under_trained import under_trained
     from tokengraft.pipeline.audit.verify import UNREPEATABLE, repeat_probability
     from tokengraft.pipeline.checkpoint.layout import read_layout
-    from tokengraft.pipeline.checkpoint.models import load_model
-    from tokengraft.pipeline.runtime import Runtime
+    from tokengraft.pipeline.checkpoint.under_trained import under_trained
+    from tokengraft.pipeline.model.loading import load_model
+    from tokengraft.pipeline.system.runtime import Runtime
 
     rows = read_layout(folder).stored_rows()
     ids = np.flatnonzero(under_trained(vocabulary, rows))

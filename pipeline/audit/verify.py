@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 UNREPEATABLE = 0.01

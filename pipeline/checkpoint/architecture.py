@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, PreTrainedModel
 
-from tokengraft.pipeline.checkpoint.kinds import config_problem, model_kind
-from tokengraft.pipeline.errors import InputError, first_line
-from tokengraft.pipeline.json_files import read_json
+from tokengraft.pipeline.hub.model_config import config_problem, model_kind
+from tokengraft.pipeline.system.errors import InputError, first_line
+from tokengraft.pipeline.system.json_files import read_json
 
 
 def auto_class(folder: Path) -> type[AutoModelForCausalLM | AutoModelForMaskedLM]:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from tokengraft.pipeline.errors import InputError, first_line
-from tokengraft.pipeline.json_files import Json, read_json, write_json
+from tokengraft.pipeline.system.errors import InputError, first_line
+from tokengraft.pipeline.system.json_files import Json, read_json, write_json
 
 PLAIN_TOKENIZER_FILE = "tokenization_plain.py"
 _PLAIN_TOKENIZER = '''"""Loads tokenizer.json as it is. Read only with trust_remote_code=True."""

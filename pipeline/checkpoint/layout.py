@@ -12,8 +12,8 @@ from transformers.core_model_loading import revert_weight_conversion
 from tokengraft.pipeline.checkpoint.architecture import bias_names, check_supported, module_name, skeleton
 from tokengraft.pipeline.checkpoint.rows import Rows
 from tokengraft.pipeline.checkpoint.tensor_files import FLOATS, StoredTensor, read_header
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.hub import listed_files
+from tokengraft.pipeline.hub.repository import listed_files
+from tokengraft.pipeline.system.errors import InputError
 
 __all__ = ["Layout", "check_model", "check_supported", "read_layout", "skeleton"]
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from tokengraft.pipeline.checkpoint.architecture import pad_relative_positions, rebuilt
-from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.system.errors import InputError
 
 
 def position_shift(model: PreTrainedModel, pad: int | None) -> int:

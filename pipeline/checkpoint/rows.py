@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.checkpoint.architecture import bias_names
+from tokengraft.pipeline.vocab.links import Links
 
 # Few enough that a block's fp32 copy stays in the processor's cache.
 BLOCK_ROWS = 128

@@ -8,7 +8,6 @@ import torch
 from tokenizers import AddedToken, Tokenizer
 from torch import Tensor
 
-from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.checkpoint.architecture import pad_relative_positions
 from tokengraft.pipeline.checkpoint.layout import Layout, check_model, read_layout
 from tokengraft.pipeline.checkpoint.positions import shifted
@@ -16,10 +15,11 @@ from tokengraft.pipeline.checkpoint.rows import Rows, weighted_rows
 from tokengraft.pipeline.checkpoint.surgery import write_grafted
 from tokengraft.pipeline.checkpoint.tensor_files import StoredTensor
 from tokengraft.pipeline.checkpoint.token_ids import stop_ids
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.vocab.chat import template_markers
 from tokengraft.pipeline.vocab.files import load_vocabulary
+from tokengraft.pipeline.vocab.links import Links
 from tokengraft.pipeline.vocab.shared import match_shared
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 

@@ -10,7 +10,6 @@ from torch import Tensor
 from tokengraft.pipeline.checkpoint.architecture import bias_names, module_name, pad_relative_positions
 from tokengraft.pipeline.checkpoint.auto_tokenizer import keep_pipeline
 from tokengraft.pipeline.checkpoint.layout import Layout, read_layout
-from tokengraft.pipeline.checkpoint.models import is_masked
 from tokengraft.pipeline.checkpoint.positions import position_shift, shifted
 from tokengraft.pipeline.checkpoint.rows import Rows
 from tokengraft.pipeline.checkpoint.tensor_files import (
@@ -23,9 +22,10 @@ from tokengraft.pipeline.checkpoint.tensor_files import (
     write_tensors,
 )
 from tokengraft.pipeline.checkpoint.token_ids import TokenIds, with_default_ids
-from tokengraft.pipeline.hub import INDEX, PROCESSOR_FILES, SINGLE_FILE, listed_files
-from tokengraft.pipeline.json_files import read_json, write_json
-from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.hub.model_config import model_kind
+from tokengraft.pipeline.hub.repository import INDEX, PROCESSOR_FILES, SINGLE_FILE, listed_files
+from tokengraft.pipeline.system.json_files import read_json, write_json
+from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.vocab.files import load_vocabulary, save_vocabulary
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -65,7 +65,7 @@ def write_grafted(
         config["max_position_embeddings"] = body[written].shape[0]
     _write_weights(layout, rows, body, out)
     write_json(out / "config.json", config)
-    if not is_masked(layout.model):
+    if model_kind(declared) == "causal":
         generation = read_json(source_folder / "generation_config.json") or {
             key: value for key, value in declared.items() if key in ("bos_token_id", "eos_token_id", "pad_token_id")
         }

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tokengraft.pipeline.json_files import Json, read_json
+from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.pipeline.vocab.shared import match_shared
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 

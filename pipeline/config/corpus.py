@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Discriminator, Field, Tag, field_validator, model_validator
 
 from tokengraft.pipeline.config.section import Name, Positive, Section
-from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.system.errors import InputError
 
 
 def _no_address(path: str, otherwise: str = ", or name a Hub dataset as {dataset: OWNER/NAME}") -> str:

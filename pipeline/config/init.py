@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, WithJsonSchema, field_validator
 
-from tokengraft.pipeline.catalog import METHODS
+from tokengraft.pipeline.config.catalog import METHODS
 from tokengraft.pipeline.config.section import Count, Name, Positive, Section, Share
 
 

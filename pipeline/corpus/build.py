@@ -10,13 +10,13 @@ from tokengraft.pipeline.corpus.overlap import count_overlapping
 from tokengraft.pipeline.corpus.parallel import write_pairs
 from tokengraft.pipeline.corpus.paths import expand
 from tokengraft.pipeline.corpus.read import cleaned, read_columns, read_sources
-from tokengraft.pipeline.corpus.records import Tally
+from tokengraft.pipeline.corpus.readers.records import Tally
 from tokengraft.pipeline.corpus.split import Part, write_splits
 from tokengraft.pipeline.corpus.split_files import read_groups
-from tokengraft.pipeline.corpus.texts import Conversation
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.hub import Pin
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.hub.repository import Pin
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.vocab.chat import Conversation
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,9 @@ import pyarrow as pa
 
 from tokengraft.pipeline.config.corpus import CorpusSettings
 from tokengraft.pipeline.corpus.parallel import read_pairs
+from tokengraft.pipeline.corpus.sample import Language, Texts
 from tokengraft.pipeline.corpus.split_files import read_groups, rows_by_language, sizes_of
-from tokengraft.pipeline.corpus.texts import Conversation, Language, Texts
+from tokengraft.pipeline.vocab.chat import Conversation
 
 log = logging.getLogger(__name__)
 

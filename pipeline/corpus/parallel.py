@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from tokengraft.pipeline.corpus.records import Tally
+from tokengraft.pipeline.corpus.readers.records import Tally
 from tokengraft.pipeline.corpus.split_files import read_groups
 
 FILE = "parallel.parquet"

@@ -6,20 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from tokengraft.pipeline.config.corpus import CorpusSettings, HubDataset
-from tokengraft.pipeline.corpus.columns import choose_columns
-from tokengraft.pipeline.corpus.conversations import Document, text_of
-from tokengraft.pipeline.corpus.decoding import opening_lines, opening_of
-from tokengraft.pipeline.corpus.delimited import read_table
-from tokengraft.pipeline.corpus.documents import COLUMN_KEY, Columns, document_in, naming
-from tokengraft.pipeline.corpus.json_text import holds_json_lines, read_json_records
 from tokengraft.pipeline.corpus.paths import RECORD_KINDS, expand, kind_of
-from tokengraft.pipeline.corpus.plain_text import read_plain, unit_of
+from tokengraft.pipeline.corpus.readers.columns import choose_columns
+from tokengraft.pipeline.corpus.readers.conversations import Document, text_of
+from tokengraft.pipeline.corpus.readers.decoding import opening_lines, opening_of
+from tokengraft.pipeline.corpus.readers.delimited import read_table
+from tokengraft.pipeline.corpus.readers.documents import COLUMN_KEY, Columns, document_in, naming
+from tokengraft.pipeline.corpus.readers.json_text import holds_json_lines, read_json_records
+from tokengraft.pipeline.corpus.readers.plain_text import read_plain, unit_of
+from tokengraft.pipeline.corpus.readers.records import Broken, Record, Tally
+from tokengraft.pipeline.corpus.readers.tabbed_text import columns_in, read_numbered
+from tokengraft.pipeline.corpus.readers.tagged_text import holds_articles, holds_markup, read_articles
 from tokengraft.pipeline.corpus.ready_made import UA_GEC, read_ua_gec
-from tokengraft.pipeline.corpus.records import Broken, Record, Tally
-from tokengraft.pipeline.corpus.tabbed_text import columns_in, read_numbered
-from tokengraft.pipeline.corpus.tagged_text import holds_articles, holds_markup, read_articles
-from tokengraft.pipeline.hub import Pin
-from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.hub.repository import Pin
+from tokengraft.pipeline.system.progress import track
 
 LARGEST_DOCUMENT_MB = 32
 _RECORDS_SAMPLED = 100
@@ -98,7 +98,7 @@ def _read_dataset(
 ) -> Iterator[Document | None]:
     if dataset.dataset == UA_GEC:
         return map(cleaned, read_ua_gec())
-    from tokengraft.pipeline.corpus.arrow_tables import read_hub_dataset
+    from tokengraft.pipeline.corpus.readers.arrow_tables import read_hub_dataset
 
     records = read_hub_dataset(dataset, key, pins[dataset.dataset], settings.columns, seed)
     rows = _take(records, [settings.columns], f"The dataset {dataset.dataset}", "row", COLUMN_KEY, tally)
@@ -152,7 +152,7 @@ def _counted_in(kind: str) -> str:
 def _records(path: Path, kind: str, encoding: str, wanted: Sequence[str]) -> Iterator[Record]:
     if kind in ("parquet", "arrow"):
         # Imported late: `datasets` takes a second to load, and most corpora do without it.
-        from tokengraft.pipeline.corpus.arrow_tables import read_arrow_file
+        from tokengraft.pipeline.corpus.readers.arrow_tables import read_arrow_file
 
         return read_arrow_file(path, kind, wanted)
     return read_json_records(path, encoding) if kind in ("json", "jsonl") else read_table(path, encoding, wanted)

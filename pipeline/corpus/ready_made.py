@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from importlib import metadata
 
 from tokengraft.pipeline.config.corpus import HubDataset
-from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.system.errors import InputError
 
 UA_GEC = "ua-gec"
 """As a `dataset`: the corpus in the package of that name (Grammarly, CC BY 4.0)."""

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.system.progress import track
 
 _IN_MEMORY_BYTES = 32 << 20
 _BITS_A_PASS = 6

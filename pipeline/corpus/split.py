@@ -16,13 +16,13 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from tokengraft.pipeline.corpus.conversations import text_of
-from tokengraft.pipeline.corpus.records import Tally
+from tokengraft.pipeline.corpus.readers.conversations import text_of
+from tokengraft.pipeline.corpus.readers.records import Tally
 from tokengraft.pipeline.corpus.shuffle import by_rank, drain
 from tokengraft.pipeline.corpus.split_files import COLUMNS, GROUP_BYTES, SplitWriter, rows_by_language, sizes_of
-from tokengraft.pipeline.corpus.texts import Conversation
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.vocab.chat import Conversation
 
 SPLITS = ("train", "validation", "test")
 _RANKED = COLUMNS.append(pa.field("rank", pa.uint64()))

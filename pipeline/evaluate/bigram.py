@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tokengraft.pipeline.data.bigrams import Bigrams, count_following
 from tokengraft.pipeline.evaluate.costs import Costs
-from tokengraft.pipeline.statistics.pairs import Bigrams, count_following
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 

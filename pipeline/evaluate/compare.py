@@ -4,11 +4,11 @@ import logging
 from collections.abc import Sequence
 
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
-from tokengraft.pipeline.corpus.texts import Texts
+from tokengraft.pipeline.corpus.sample import Texts
 from tokengraft.pipeline.evaluate.bigram import bigram_costs
 from tokengraft.pipeline.evaluate.costs import Costs
 from tokengraft.pipeline.evaluate.passages import choose_passages
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ import numpy as np
 from tokengraft.pipeline.evaluate.costs import Costs
 from tokengraft.pipeline.evaluate.passages import opening
 from tokengraft.pipeline.evaluate.reader import Reader
-from tokengraft.pipeline.json_files import Json
-from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.progress import track
 
 _ECHO_BYTES = 300
 _RECALL_BYTES = 400

@@ -7,8 +7,8 @@ import torch
 
 from tokengraft.pipeline.evaluate.passages import choose_passages
 from tokengraft.pipeline.evaluate.reader import Reader
-from tokengraft.pipeline.json_files import Json
-from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.progress import track
 
 _PROMPT_BYTES = 120
 _NEW_TOKENS = 24

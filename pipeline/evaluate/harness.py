@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from tokengraft.pipeline.errors import InputError, first_line
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.errors import InputError, first_line
+from tokengraft.pipeline.system.json_files import Json
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.checkpoint.logits import LogitRule
-from tokengraft.pipeline.checkpoint.models import context_limit, final_hidden, is_masked
-from tokengraft.pipeline.train.examples import MASK_STRIDE
+from tokengraft.pipeline.data.examples import MASK_STRIDE
+from tokengraft.pipeline.model.loading import context_limit, final_hidden, is_masked
+from tokengraft.pipeline.model.logits import LogitRule
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 

@@ -14,8 +14,8 @@ from tokengraft.pipeline.evaluate import context, generation
 from tokengraft.pipeline.evaluate.costs import Costs
 from tokengraft.pipeline.evaluate.passages import choose_passages
 from tokengraft.pipeline.evaluate.reader import MaskedReader, Reader
-from tokengraft.pipeline.json_files import Json
-from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.tokenizer.statistics import count_lossy
 
 log = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import yaml
 
-from tokengraft.pipeline.checkpoint.kinds import model_kind
-from tokengraft.pipeline.hub import LICENCE_FILES
-from tokengraft.pipeline.json_files import Json, read_json
+from tokengraft.pipeline.hub.model_config import model_kind
+from tokengraft.pipeline.hub.repository import LICENCE_FILES
+from tokengraft.pipeline.system.json_files import Json, read_json
 
 _MODELS = {"source": "Source", "init": "Transplanted", "trained": "Trained", "bigram": "Bigram baseline"}
 _COLUMNS = {"bits_per_byte": "Bits per byte", "bytes_per_token": "Bytes per token"}

@@ -13,13 +13,13 @@ from tokengraft.pipeline.checkpoint.architecture import skeleton
 from tokengraft.pipeline.checkpoint.layout import Layout, read_layout
 from tokengraft.pipeline.checkpoint.tensor_files import FLOATS, NewTensor, StoredTensor
 from tokengraft.pipeline.checkpoint.token_ids import stop_ids
-from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.export.card import source_licence, source_name, write_card
-from tokengraft.pipeline.export.gguf_pretokenizers import llama_cpp_pretokenizer
 from tokengraft.pipeline.export.gguf_vocabulary import add_vocabulary
-from tokengraft.pipeline.json_files import Json
-from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.vocab.files import load_vocabulary
+from tokengraft.pipeline.vocab.gguf_pretokenizers import llama_cpp_pretokenizer
 
 log = logging.getLogger(__name__)
 

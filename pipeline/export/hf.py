@@ -7,11 +7,11 @@ from tokengraft.pipeline.checkpoint.auto_tokenizer import PLAIN_TOKENIZER_FILE, 
 from tokengraft.pipeline.checkpoint.layout import read_layout
 from tokengraft.pipeline.checkpoint.tensor_files import copy_file
 from tokengraft.pipeline.export.card import write_card
-from tokengraft.pipeline.export.gguf_pretokenizers import llama_cpp_pretokenizer
-from tokengraft.pipeline.hub import INDEX, PROCESSOR_FILES, listed_files
-from tokengraft.pipeline.json_files import Json, read_json, write_json
-from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.hub.repository import INDEX, PROCESSOR_FILES, listed_files
+from tokengraft.pipeline.system.json_files import Json, read_json, write_json
+from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.vocab.files import load_vocabulary
+from tokengraft.pipeline.vocab.gguf_pretokenizers import llama_cpp_pretokenizer
 
 # Copied and not saved again, so that a later release exports the tokenizer that the run was scored with.
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", PLAIN_TOKENIZER_FILE, *PROCESSOR_FILES)

@@ -16,7 +16,7 @@ def initialize(method: str, graft: Graft) -> Initialized:
     if rowless:
         log.warning("%d source tokens have no embedding row; nothing is taken from them.", rowless)
     overrides = override_links(graft)
-    result: Initialized = import_module(f"tokengraft.pipeline.init.{method}").initialize(graft)
+    result: Initialized = import_module(f"tokengraft.pipeline.init.methods.{method}").initialize(graft)
     if len(overrides.sources):
         result = apply_overrides(result, graft, overrides)
     # A NaN or infinity shows in the extremes, which take no memory to find.

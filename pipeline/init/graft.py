@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.align.signal import Pairing
-from tokengraft.pipeline.audit.under_trained import under_trained
 from tokengraft.pipeline.checkpoint.rows import BLOCK_ROWS, Rows, weighted_rows
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.checkpoint.under_trained import under_trained
+from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.vocab.links import Links
 
 # A row this much shorter than a typical one tells its token from no other.
 _VANISHED_NORM = 1e-3

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.checkpoint.rows import weighted_rows
-from tokengraft.pipeline.errors import InputError
 from tokengraft.pipeline.init.graft import Graft, Initialized
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.vocab.links import Links
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 

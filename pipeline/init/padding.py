@@ -5,8 +5,8 @@ import math
 from pathlib import Path
 
 from tokengraft.pipeline.config.init import InitSettings
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.json_files import read_json
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import read_json
 
 log = logging.getLogger(__name__)
 

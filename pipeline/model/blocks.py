@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.checkpoint.models import final_hidden
+from tokengraft.pipeline.model.loading import final_hidden
 
 
 def blocks_of(model: PreTrainedModel) -> nn.ModuleList:

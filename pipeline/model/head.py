@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.checkpoint.logits import LogitRule
+from tokengraft.pipeline.model.logits import LogitRule
 from tokengraft.pipeline.model.products import linear
 
 _LOGITS_PER_BLOCK = 1 << 24

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from tokengraft.pipeline.hardware import prefers_onednn
+from tokengraft.pipeline.system.hardware import prefers_onednn
 
 # Below these, converting to oneDNN's layout costs more than it saves.
 _FEWEST_ROWS = 32

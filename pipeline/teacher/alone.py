@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.checkpoint.models import context_limit
 from tokengraft.pipeline.model.blocks import low_depth, low_states
-from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.model.loading import context_limit
+from tokengraft.pipeline.system.progress import track
 
 _TOKENS_PER_BATCH = 768
 

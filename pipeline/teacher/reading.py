@@ -15,11 +15,11 @@ from numpy.lib.format import open_memmap
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.checkpoint.models import context_limit, final_hidden
-from tokengraft.pipeline.json_files import Json
 from tokengraft.pipeline.model.blocks import low_depth, watching
 from tokengraft.pipeline.model.head import OutputHead
-from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.model.loading import context_limit, final_hidden
+from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.teacher.retokenize import Retokenized, Retokenizer
 from tokengraft.pipeline.teacher.surprisal import padded
 from tokengraft.pipeline.teacher.translation import Translation

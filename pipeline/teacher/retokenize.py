@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokengraft.pipeline.statistics.boundaries import shared_ends
+from tokengraft.pipeline.vocab.boundaries import shared_ends
 from tokengraft.pipeline.vocab.shared import match_shared
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.teacher.surprisal import sample_passages, surprisal
 from tokengraft.pipeline.vocab.chat import ChatEncoder
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.checkpoint.models import context_limit, final_hidden
 from tokengraft.pipeline.model.head import OutputHead
-from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.model.loading import context_limit, final_hidden
+from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.teacher.passages import Passage, Surprisal
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse as sp
 
-from tokengraft.pipeline.statistics.pairs import count_pairs
+from tokengraft.pipeline.data.bigrams import count_pairs
 from tokengraft.pipeline.teacher.retokenize import Retokenizer
 
 _STRETCH = 4096

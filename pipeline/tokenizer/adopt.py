@@ -3,7 +3,7 @@
 import copy
 import logging
 
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.tokenizer.framing import drops_space_before, framed_like
 from tokengraft.pipeline.vocab.chat import template_markers
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary

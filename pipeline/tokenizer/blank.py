@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.tokenizer.editing import renumbered
 from tokengraft.pipeline.tokenizer.framing import drops_space_before
 from tokengraft.pipeline.tokenizer.words import count_words

@@ -4,10 +4,9 @@ import logging
 from pathlib import Path
 
 from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.pipeline.corpus.texts import Texts
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.export.gguf_pretokenizers import llama_cpp_pretokenizer
-from tokengraft.pipeline.json_files import Json, read_json, write_json
+from tokengraft.pipeline.corpus.sample import Texts
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json, read_json, write_json
 from tokengraft.pipeline.teacher.passages import Surprisal
 from tokengraft.pipeline.tokenizer.adopt import adopt_tokenizer
 from tokengraft.pipeline.tokenizer.extend import extend_tokenizer
@@ -21,6 +20,7 @@ from tokengraft.pipeline.tokenizer.replace import replace_tokenizer
 from tokengraft.pipeline.tokenizer.statistics import compare_by_text, compare_tokenizers, trace_markers
 from tokengraft.pipeline.tokenizer.trade import TRADE_FILE
 from tokengraft.pipeline.vocab.files import load_vocabulary, save_vocabulary
+from tokengraft.pipeline.vocab.gguf_pretokenizers import llama_cpp_pretokenizer
 
 log = logging.getLogger(__name__)
 

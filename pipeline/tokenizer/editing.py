@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.vocab.spelling import components
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 

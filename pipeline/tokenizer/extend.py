@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.tokenizer.editing import rearranged, with_bytes, with_pretokenizer, with_tokens
 from tokengraft.pipeline.tokenizer.grow import grow, word_cutter
 from tokengraft.pipeline.tokenizer.merges import LONGEST_TOKEN_BYTES

@@ -7,12 +7,12 @@ from typing import Any
 
 from tokengraft.pipeline.checkpoint.auto_tokenizer import PROBES
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
-from tokengraft.pipeline.export.gguf_pretokenizers import llama_cpp_pretokenizer
 from tokengraft.pipeline.tokenizer.adopt import MODEL_OPTIONS
 from tokengraft.pipeline.tokenizer.blank import carried_markers
 from tokengraft.pipeline.tokenizer.framing import frames, translated_frames
 from tokengraft.pipeline.tokenizer.readings import Reader
 from tokengraft.pipeline.vocab.chat import template_markers
+from tokengraft.pipeline.vocab.gguf_pretokenizers import llama_cpp_pretokenizer
 
 Finding = tuple[str, Any, Any]
 """What was compared, what it should be, and what the result gives."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tokenizers import Encoding, Tokenizer, models
 
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.vocab.spelling import components
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 

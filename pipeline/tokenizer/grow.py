@@ -1,6 +1,6 @@
 """Growing a vocabulary by merges. `replace` starts from an alphabet, `extend` from the source's tokens."""
 
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.tokenizer.editing import with_tokens
 from tokengraft.pipeline.tokenizer.merges import Merges, Rule, learn_merges
 from tokengraft.pipeline.tokenizer.mixture import Mixture, size_in_bytes

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.tokenizer.mixture import Mixture
 from tokengraft.pipeline.tokenizer.pairs import PairTable
 from tokengraft.pipeline.tokenizer.prices import Prices

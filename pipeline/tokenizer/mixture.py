@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tokengraft.pipeline.corpus.texts import Language, Texts
+from tokengraft.pipeline.corpus.sample import Language, Texts
 
 _MOST_HELD_OUT_BYTES = 2_000_000
 _CONTENT_SAMPLE_BYTES = 400_000

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
-from tokengraft.pipeline.corpus.texts import Texts
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.corpus.sample import Texts
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.teacher.passages import Surprisal
 from tokengraft.pipeline.tokenizer.grow import grow_to_knee
 from tokengraft.pipeline.tokenizer.mixture import Mixture

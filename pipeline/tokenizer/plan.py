@@ -4,13 +4,13 @@ from pathlib import Path
 
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
 from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.export.gguf_pretokenizers import llama_cpp_pretokenizer
+from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.tokenizer.blank import blank_bpe, check_room
 from tokengraft.pipeline.tokenizer.extend import EXTENDABLE, check_extendable, extension_base
 from tokengraft.pipeline.tokenizer.pretokenizers import choose_pretokenizer
 from tokengraft.pipeline.tokenizer.prune import check_prunable, pruning_base
 from tokengraft.pipeline.vocab.files import read_vocabulary
+from tokengraft.pipeline.vocab.gguf_pretokenizers import llama_cpp_pretokenizer
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 _FAMILIES = {

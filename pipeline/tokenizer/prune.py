@@ -6,8 +6,8 @@ from itertools import chain
 
 import numpy as np
 
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.tokenizer.editing import rearranged, with_bytes
 from tokengraft.pipeline.tokenizer.mixture import size_in_bytes, within_budget
 from tokengraft.pipeline.tokenizer.order import Made, Order

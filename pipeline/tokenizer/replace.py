@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 
-from tokengraft.pipeline.export.gguf_pretokenizers import llama_cpp_pretokenizer
 from tokengraft.pipeline.tokenizer.blank import blank_bpe, blank_wordpiece, check_room
 from tokengraft.pipeline.tokenizer.grow import grow, grow_to_knee
 from tokengraft.pipeline.tokenizer.loading import overrides_pretokenizer
@@ -11,6 +10,7 @@ from tokengraft.pipeline.tokenizer.order import Made, Order, grow_as_ordered, or
 from tokengraft.pipeline.tokenizer.pretokenizers import choose_pretokenizer, digit_groups, is_mark_heavy
 from tokengraft.pipeline.tokenizer.statistics import bytes_per_token
 from tokengraft.pipeline.tokenizer.unigram import train_unigram
+from tokengraft.pipeline.vocab.gguf_pretokenizers import llama_cpp_pretokenizer
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.tokenizer.editing import with_pretokenizer
 from tokengraft.pipeline.tokenizer.mixture import Mixture
 from tokengraft.pipeline.tokenizer.trade import Priced, Pricing, grow_by_price

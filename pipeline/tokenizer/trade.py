@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.teacher.passages import Surprisal
 from tokengraft.pipeline.tokenizer.grow import grow, merge_rule, spelled_words, with_merges, word_cutter
 from tokengraft.pipeline.tokenizer.merges import Merges, learn_merges

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tokengraft.pipeline.json_files import Json
-from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.tokenizer.grow import grow
 from tokengraft.pipeline.tokenizer.mixture import Mixture
 from tokengraft.pipeline.tokenizer.words import count_words, spell

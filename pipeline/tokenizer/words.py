@@ -8,8 +8,8 @@ from itertools import chain
 import numpy as np
 from tokenizers import Tokenizer, trainers
 
-from tokengraft.pipeline.json_files import Json
-from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.progress import track
 
 _DOCUMENTS_PER_BATCH = 256
 _WORDS_PER_BATCH = 16384

@@ -15,9 +15,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from tokengraft.pipeline.atomic import publish_folder
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.json_files import Json, read_json, write_json
+from tokengraft.pipeline.system.atomic import publish_folder
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json, read_json, write_json
 from tokengraft.pipeline.train.ranks import Ranks, placed_like, whole
 from tokengraft.pipeline.train.resume_point import latest_checkpoint
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel
 
 from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.pipeline.json_files import read_json
+from tokengraft.pipeline.system.json_files import read_json
 
 if TYPE_CHECKING:
     from tokengraft.pipeline.align.signal import Pairing
-    from tokengraft.pipeline.train.token_files import TokenFiles
-    from tokengraft.pipeline.train.windows import Windows
+    from tokengraft.pipeline.data.token_files import TokenFiles
+    from tokengraft.pipeline.data.windows import Windows
     from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 LOSSES = "losses.json"
@@ -49,7 +49,7 @@ class Course(BaseModel):
 
     def windows(self, files: "TokenFiles", vocabulary: "Vocabulary", longest: int) -> "Windows":
         """Going on from an earlier run, it reads other windows than that run did."""
-        from tokengraft.pipeline.train.windows import Windows
+        from tokengraft.pipeline.data.windows import Windows
 
         length = min(self.workflow.train.sequence_length, longest)
         return Windows(files, vocabulary, length, self.workflow, self.workflow.seed + self.earlier_steps())

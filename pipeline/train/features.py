@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokengraft.pipeline.align.links import Links
+from tokengraft.pipeline.align.families import Families
 from tokengraft.pipeline.align.signal import Pairing
 from tokengraft.pipeline.checkpoint.rows import Rows, weighted_rows
-from tokengraft.pipeline.statistics.families import Families
-from tokengraft.pipeline.statistics.pairs import context_vectors
-from tokengraft.pipeline.train.token_files import TokenFiles
+from tokengraft.pipeline.data.bigrams import context_vectors
+from tokengraft.pipeline.data.token_files import TokenFiles
+from tokengraft.pipeline.vocab.links import Links
 
 _CONTEXT_WEIGHT = 2.0
 _HIDDEN_UNITS = 512

@@ -6,11 +6,11 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.hardware import usable_cores
-from tokengraft.pipeline.json_files import Json, read_json
-from tokengraft.pipeline.lifeline import PARENT_VARIABLE
-from tokengraft.pipeline.progress import listener
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.hardware import usable_cores
+from tokengraft.pipeline.system.json_files import Json, read_json
+from tokengraft.pipeline.system.parent_process import PARENT_VARIABLE
+from tokengraft.pipeline.system.progress import listener
 from tokengraft.pipeline.train.course import Course
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ import math
 import time
 
 from tokengraft.pipeline.checkpoint.surgery import write_trained
-from tokengraft.pipeline.json_files import Json, write_json
-from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.system.json_files import Json, write_json
+from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.train.body import changed_weights
 from tokengraft.pipeline.train.checkpoints import Checkpoints, History
 from tokengraft.pipeline.train.course import LOSSES, Course

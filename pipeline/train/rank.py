@@ -6,10 +6,10 @@ import sys
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
-from tokengraft.pipeline.errors import InputError, first_line
-from tokengraft.pipeline.json_files import write_json
-from tokengraft.pipeline.lifeline import die_with_parent
-from tokengraft.pipeline.progress import listener
+from tokengraft.pipeline.system.errors import InputError, first_line
+from tokengraft.pipeline.system.json_files import write_json
+from tokengraft.pipeline.system.parent_process import die_with_parent
+from tokengraft.pipeline.system.progress import listener
 from tokengraft.pipeline.train.course import Course
 from tokengraft.pipeline.train.launch import OUTCOME, PROGRESS
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.runtime import Runtime
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.runtime import Runtime
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from tokengraft.pipeline.checkpoint.rows import Rows
-from tokengraft.pipeline.json_files import Json
 from tokengraft.pipeline.model.products import linear
-from tokengraft.pipeline.statistics.states import constant_direction, covariance_power
+from tokengraft.pipeline.model.states import constant_direction, covariance_power
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.train.features import Features
 
 # Multiples of train.learning_rate. The input's are also scaled by the spread of its rows.

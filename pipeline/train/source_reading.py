@@ -6,14 +6,14 @@ import numpy as np
 
 from tokengraft.pipeline.align.pieces import new_or_piece
 from tokengraft.pipeline.align.signal import compute_signal
-from tokengraft.pipeline.checkpoint.models import context_limit, load_model
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.data.token_files import TokenFiles
+from tokengraft.pipeline.model.loading import context_limit, load_model
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.teacher.alone import read_alone
 from tokengraft.pipeline.teacher.reading import write_reading
 from tokengraft.pipeline.teacher.retokenize import Retokenizer
 from tokengraft.pipeline.teacher.translation import Translation
 from tokengraft.pipeline.train.course import Course
-from tokengraft.pipeline.train.token_files import TokenFiles
 
 _HELD_OUT_TOKENS = 1024
 

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.checkpoint.logits import LogitRule
-from tokengraft.pipeline.checkpoint.models import final_hidden
 from tokengraft.pipeline.config.train import TrainSettings
+from tokengraft.pipeline.data.examples import Examples
 from tokengraft.pipeline.model.blocks import watching
-from tokengraft.pipeline.runtime import Runtime
-from tokengraft.pipeline.train.examples import Examples
+from tokengraft.pipeline.model.loading import final_hidden
+from tokengraft.pipeline.model.logits import LogitRule
+from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.train.loss import Lesson, next_token_loss
 from tokengraft.pipeline.train.objectives.low_states import SelfDistillation
 from tokengraft.pipeline.train.objectives.teacher import Teacher

@@ -8,21 +8,21 @@ import torch
 from accelerate.utils import set_seed
 from torch import Tensor
 
-from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.align.pieces import new_or_piece
 from tokengraft.pipeline.align.signal import Pairing, compute_signal
 from tokengraft.pipeline.checkpoint.architecture import skeleton
 from tokengraft.pipeline.checkpoint.layout import read_layout
-from tokengraft.pipeline.checkpoint.models import context_limit, is_masked, load_model
-from tokengraft.pipeline.errors import InputError
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.data.examples import Examples, make_examples
+from tokengraft.pipeline.data.token_files import TokenFiles
 from tokengraft.pipeline.model.blocks import blocks_of
-from tokengraft.pipeline.runtime import Runtime
+from tokengraft.pipeline.model.loading import context_limit, is_masked, load_model
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.teacher.reading import Reading
 from tokengraft.pipeline.teacher.retokenize import Retokenizer
 from tokengraft.pipeline.train import body, warm_start
 from tokengraft.pipeline.train.course import Course
-from tokengraft.pipeline.train.examples import Examples, make_examples
 from tokengraft.pipeline.train.features import Describer
 from tokengraft.pipeline.train.objectives.low_states import SelfDistillation
 from tokengraft.pipeline.train.objectives.source import SourceLessons, mixture_weight
@@ -31,8 +31,8 @@ from tokengraft.pipeline.train.ranks import Ranks, whole
 from tokengraft.pipeline.train.row_changes import RowChanges
 from tokengraft.pipeline.train.schedule import Schedule
 from tokengraft.pipeline.train.student import Student, hidden_states
-from tokengraft.pipeline.train.token_files import TokenFiles
 from tokengraft.pipeline.vocab.files import load_vocabulary
+from tokengraft.pipeline.vocab.links import Links
 from tokengraft.pipeline.vocab.same import check_same_vocabulary
 
 _MOST_TEACHER_WEIGHT = 0.8

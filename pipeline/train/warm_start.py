@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.data.examples import Examples
 from tokengraft.pipeline.model.blocks import low_depth, low_states
-from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.teacher.reading import Reading
-from tokengraft.pipeline.train.examples import Examples
 from tokengraft.pipeline.train.loss import next_token_loss
 from tokengraft.pipeline.train.objectives.low_states import state_distance
 from tokengraft.pipeline.train.objectives.source import SourceLessons

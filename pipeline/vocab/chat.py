@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tokengraft.pipeline.corpus.texts import Conversation
-from tokengraft.pipeline.errors import InputError, first_line
+from tokengraft.pipeline.system.errors import InputError, first_line
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
+Conversation = list[dict[str, str]]
+"""Messages, each with a `role` and a `content`."""
 # Noncharacters, which no template holds, stand in for a marker's spelling inside a message.
 _ESCAPE = "\ufdd0"
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from tokengraft.pipeline.errors import InputError, first_line
-from tokengraft.pipeline.hub import tokenizer_paths
-from tokengraft.pipeline.json_files import Json, read_json, write_json
+from tokengraft.pipeline.hub.repository import tokenizer_paths
+from tokengraft.pipeline.system.errors import InputError, first_line
+from tokengraft.pipeline.system.json_files import Json, read_json, write_json
 from tokengraft.pipeline.vocab.loaded import load_tokenizer
 from tokengraft.pipeline.vocab.vocabulary import ROLES, Vocabulary
 

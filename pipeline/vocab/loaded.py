@@ -8,9 +8,9 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from tokengraft.pipeline.errors import InputError, first_line
-from tokengraft.pipeline.hub import SENTENCEPIECE_FILES, TEKKEN_FILE, tokenizer_paths
-from tokengraft.pipeline.json_files import read_json, write_json
+from tokengraft.pipeline.hub.repository import SENTENCEPIECE_FILES, TEKKEN_FILE, tokenizer_paths
+from tokengraft.pipeline.system.errors import InputError, first_line
+from tokengraft.pipeline.system.json_files import read_json, write_json
 from tokengraft.pipeline.vocab.spelling import Spelling, adds_space, family_of
 
 # A tekken.json before version 7 lists no special tokens, and has these.

@@ -1,6 +1,6 @@
 """Whether two models read the same ids."""
 
-from tokengraft.pipeline.errors import InputError
+from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 

@@ -3,8 +3,8 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tokengraft.pipeline.catalog import SIGNALS, Entry, signals_of
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.config.catalog import SIGNALS, Entry, signals_of
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages.corpus import Text, texts_of, weights_of
 from tokengraft.tasks.stages.start import vocabulary_of
@@ -61,8 +61,8 @@ def pairing_of(job: Job) -> "Pairing":
 def _compute(name: str, job: Job) -> Json:
     from safetensors.numpy import load_file
 
-    from tokengraft.pipeline.align.links import save_links
     from tokengraft.pipeline.align.signal import compute_signal
+    from tokengraft.pipeline.vocab.links import save_links
 
     pairing = pairing_of(job)
     if "vectors" in job.parents:
@@ -77,7 +77,7 @@ def _embed_source(job: Job) -> Json:
     from safetensors.numpy import save_file
 
     from tokengraft.pipeline.align.encoder import embed_texts
-    from tokengraft.pipeline.runtime import Runtime
+    from tokengraft.pipeline.system.runtime import Runtime
     from tokengraft.pipeline.vocab.files import load_vocabulary
 
     texts = load_vocabulary(job.inputs.folder("model", "tokenizer")).texts

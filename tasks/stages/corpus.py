@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from tokengraft.pipeline.corpus.paths import sources_of
-from tokengraft.pipeline.corpus.texts import Texts
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.corpus.sample import Texts
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages import start
 from tokengraft.tasks.step import Job, Need, Step
@@ -130,10 +130,10 @@ def _parallel(job: Job) -> Json:
 
 
 def _generate(job: Job) -> Json:
-    from tokengraft.pipeline.checkpoint.models import load_model
     from tokengraft.pipeline.corpus.build import write_generated
-    from tokengraft.pipeline.corpus.generated import generate_documents
-    from tokengraft.pipeline.runtime import Runtime
+    from tokengraft.pipeline.model.loading import load_model
+    from tokengraft.pipeline.system.runtime import Runtime
+    from tokengraft.pipeline.teacher.generated_text import generate_documents
 
     workflow, folder = job.workflow, job.inputs.folder("model", "weights")
     model = load_model(folder, Runtime.choose(workflow.device, workflow.precision))

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tokengraft.pipeline.json_files import Json, read_json, write_json
+from tokengraft.pipeline.system.json_files import Json, read_json, write_json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages import start, train
 from tokengraft.tasks.stages.corpus import LEARNED_FROM, Text, texts_of, weights_of
@@ -54,12 +54,12 @@ def _test_of(folder: Path | None) -> list[str]:
 
 
 def _score(job: Job) -> Json:
-    from tokengraft.pipeline.checkpoint.models import load_model
     from tokengraft.pipeline.corpus.folder import read_test, read_test_by_language
     from tokengraft.pipeline.evaluate.passages import choose_passages
     from tokengraft.pipeline.evaluate.reader import reader_for
     from tokengraft.pipeline.evaluate.score import score_model, score_passages
-    from tokengraft.pipeline.runtime import Runtime
+    from tokengraft.pipeline.model.loading import load_model
+    from tokengraft.pipeline.system.runtime import Runtime
     from tokengraft.pipeline.vocab.files import read_vocabulary
 
     settings, folder = job.workflow.eval, job.parents.get("model") or job.inputs.folder("model", "weights")

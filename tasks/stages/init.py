@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from tokengraft.pipeline.catalog import METHODS, signals_of
-from tokengraft.pipeline.json_files import Json, read_json, write_json
+from tokengraft.pipeline.config.catalog import METHODS, signals_of
+from tokengraft.pipeline.system.json_files import Json, read_json, write_json
 from tokengraft.pipeline.train.course import LOSSES
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages import train
@@ -49,14 +49,14 @@ def _method_step(name: str, method: str, inputs: Inputs, text: Text, target: Ste
 
 
 def _initialize(method: str, has_donor: bool, job: Job) -> Json:
-    from tokengraft.pipeline.align.links import load_links, save_links
     from tokengraft.pipeline.checkpoint.auto_tokenizer import check_loads_faithfully
     from tokengraft.pipeline.checkpoint.layout import read_layout
-    from tokengraft.pipeline.checkpoint.models import load_model
     from tokengraft.pipeline.checkpoint.surgery import write_grafted
     from tokengraft.pipeline.init.apply import initialize
     from tokengraft.pipeline.init.graft import Graft
     from tokengraft.pipeline.init.padding import embedding_rows
+    from tokengraft.pipeline.model.loading import load_model
+    from tokengraft.pipeline.vocab.links import load_links, save_links
 
     pairing, folder = pairing_of(job), job.inputs.folder("model", "weights")
     adopted = job.inputs.folder("tokenizer.from", "tokenizer") if job.workflow.tokenizer.origin else None

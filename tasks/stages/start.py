@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tokengraft.pipeline.catalog import METHODS
-from tokengraft.pipeline.json_files import Json, read_json, write_json
+from tokengraft.pipeline.config.catalog import METHODS
+from tokengraft.pipeline.system.json_files import Json, read_json, write_json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.step import Job, Need, Step
 
@@ -54,10 +54,10 @@ def vocabulary_of(job: Job, folder: Path) -> "Vocabulary":
 
 
 def _choose(job: Job) -> Json:
-    from tokengraft.pipeline.checkpoint.models import load_model
     from tokengraft.pipeline.config.corpus import CorpusSettings
     from tokengraft.pipeline.corpus.folder import read_texts
-    from tokengraft.pipeline.runtime import Runtime
+    from tokengraft.pipeline.model.loading import load_model
+    from tokengraft.pipeline.system.runtime import Runtime
     from tokengraft.pipeline.teacher.start import choose_start
 
     folder = job.inputs.folder("model", "weights")

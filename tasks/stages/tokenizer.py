@@ -1,6 +1,6 @@
 """The `tokenizer` stage."""
 
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages.corpus import Text, texts_of, weights_of
 from tokengraft.tasks.stages.start import vocabulary_of
@@ -43,8 +43,8 @@ def needs_tokenizer(target: Step) -> dict[str, Need]:
 
 
 def _measure_surprisal(job: Job) -> Json:
-    from tokengraft.pipeline.checkpoint.models import load_model
-    from tokengraft.pipeline.runtime import Runtime
+    from tokengraft.pipeline.model.loading import load_model
+    from tokengraft.pipeline.system.runtime import Runtime
     from tokengraft.pipeline.teacher.surprisal import measure_surprisal
 
     workflow, folder, texts = job.workflow, job.inputs.folder("model", "weights"), texts_of(job, _PRICED_FROM_MB)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages import start
 from tokengraft.tasks.stages.corpus import Text, weights_of
@@ -102,7 +102,7 @@ def _training_step(name: str, stage: str, inputs: Inputs, workflow: Workflow, pa
 
 
 def _tokenize(most: int, job: Job) -> Json:
-    from tokengraft.pipeline.train.token_files import write_token_files
+    from tokengraft.pipeline.data.token_files import write_token_files
 
     tokenizer = job.parents.get("tokenizer") or job.inputs.folder("model", "tokenizer")
     corpus, retain = job.parents["corpus"], job.parents.get("retain")

@@ -11,11 +11,11 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
+from tokengraft.pipeline.data.bigrams import Bigrams, times
 from tokengraft.pipeline.init.fitted.evidence import Evidence
 from tokengraft.pipeline.init.fitted.probe import States
 from tokengraft.pipeline.init.fitted.signals import Signal
-from tokengraft.pipeline.statistics.pairs import Bigrams, times
-from tokengraft.pipeline.statistics.states import covariance_power
+from tokengraft.pipeline.model.states import covariance_power
 
 
 def bigram_signals(evidence: Evidence, states: States, ids: np.ndarray) -> dict[str, Signal]:

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.align.search import nearest
+from tokengraft.pipeline.vocab.links import Links
 
 _NEIGHBOURS = 32
 _RIDGE = 0.3

@@ -7,10 +7,10 @@ import numpy as np
 import scipy.sparse as sp
 from torch import Tensor
 
+from tokengraft.pipeline.data.bigrams import context_vectors, count_following, count_pairs
+from tokengraft.pipeline.data.examples import with_repeated_span
 from tokengraft.pipeline.init.graft import Graft
-from tokengraft.pipeline.statistics.boundaries import shared_ends
-from tokengraft.pipeline.statistics.pairs import context_vectors, count_following, count_pairs
-from tokengraft.pipeline.train.examples import with_repeated_span
+from tokengraft.pipeline.vocab.boundaries import shared_ends
 from tokengraft.pipeline.vocab.chat import ChatEncoder
 
 _ALIGNED_TOKENS = 600_000

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.init.fitted.bigram_signals import bigram_signals
 from tokengraft.pipeline.init.fitted.calibration import calibrated_levels
 from tokengraft.pipeline.init.fitted.choice import draw_choices, fit_weights
 from tokengraft.pipeline.init.fitted.probe import States
 from tokengraft.pipeline.init.fitted.signals import Side, Signal, swing_limit
-from tokengraft.pipeline.json_files import Json
 from tokengraft.pipeline.model.products import linear
-from tokengraft.pipeline.progress import track
+from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.progress import track
+from tokengraft.pipeline.vocab.links import Links
 
 _GROUPS = ("shared", "new", "shared, per log frequency", "new, per log frequency", "retained")
 # Where the fit starts, and stays if there is too little text: the weight for shared tokens, and for new ones.

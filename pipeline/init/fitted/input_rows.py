@@ -6,12 +6,12 @@ import numpy as np
 import scipy.sparse as sp
 from torch import Tensor
 
-from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.init.fitted.assembled import assembled
 from tokengraft.pipeline.init.fitted.head_rows import HeadFitter
 from tokengraft.pipeline.init.fitted.probe import Probe, States
 from tokengraft.pipeline.init.fitted.signals import Side
-from tokengraft.pipeline.json_files import Json
+from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.vocab.links import Links
 
 Blend = dict[str, float]
 

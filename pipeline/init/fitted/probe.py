@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokengraft.pipeline.checkpoint.logits import LogitRule
-from tokengraft.pipeline.checkpoint.models import context_limit, final_hidden, is_masked
 from tokengraft.pipeline.checkpoint.positions import move_pad
+from tokengraft.pipeline.data.examples import make_examples
 from tokengraft.pipeline.init.fitted.evidence import Evidence
 from tokengraft.pipeline.init.graft import Graft
+from tokengraft.pipeline.model.loading import context_limit, final_hidden, is_masked
+from tokengraft.pipeline.model.logits import LogitRule
 from tokengraft.pipeline.model.products import linear
-from tokengraft.pipeline.progress import track
-from tokengraft.pipeline.statistics.states import constant_direction
-from tokengraft.pipeline.train.examples import make_examples
+from tokengraft.pipeline.model.states import constant_direction
+from tokengraft.pipeline.system.progress import track
 
 _LENGTH = 128
 _WINDOWS_PER_BATCH = 4

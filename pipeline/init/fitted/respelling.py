@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.init.graft import Graft
+from tokengraft.pipeline.vocab.links import Links
 
 
 def respelled(graft: Graft, shared_too: bool) -> Graft:

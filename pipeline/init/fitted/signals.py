@@ -9,11 +9,11 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
-from tokengraft.pipeline.align.links import Links
 from tokengraft.pipeline.checkpoint.rows import weighted_rows
 from tokengraft.pipeline.init.fitted.donor import local_weights
 from tokengraft.pipeline.init.fitted.evidence import Evidence
 from tokengraft.pipeline.init.graft import Graft
+from tokengraft.pipeline.vocab.links import Links
 
 _FEWEST_OCCURRENCES = 6
 _ENOUGH_OCCURRENCES = 200

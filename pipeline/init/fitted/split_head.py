@@ -7,11 +7,11 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
+from tokengraft.pipeline.align.families import Families
 from tokengraft.pipeline.init.fitted.head_rows import HeadFitter, Origin
 from tokengraft.pipeline.init.fitted.probe import States
 from tokengraft.pipeline.init.fitted.signals import Side, Signal
-from tokengraft.pipeline.statistics.families import Families
-from tokengraft.pipeline.statistics.states import discriminant
+from tokengraft.pipeline.model.states import discriminant
 
 _PRIOR_USES = 0.5
 _PRIOR_RETAINED_USES = 5

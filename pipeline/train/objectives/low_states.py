@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.checkpoint.models import context_limit
 from tokengraft.pipeline.model.blocks import blocks_of, low_depth, low_states
+from tokengraft.pipeline.model.loading import context_limit
 from tokengraft.pipeline.teacher.retokenize import Retokenizer
 
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.checkpoint.logits import LogitRule
-from tokengraft.pipeline.checkpoint.models import final_hidden
-from tokengraft.pipeline.train.examples import Examples
+from tokengraft.pipeline.data.examples import Examples
+from tokengraft.pipeline.model.loading import final_hidden
+from tokengraft.pipeline.model.logits import LogitRule
 from tokengraft.pipeline.train.loss import Lesson
 
 

@@ -1,0 +1,139 @@
+"""The transplant for models that are already loaded."""
+
+import copy
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+
+from tokengraft.pipeline.align.signal import Pairing, compute_signal
+from tokengraft.pipeline.checkpoint.layout import check_supported
+from tokengraft.pipeline.checkpoint.positions import move_pad
+from tokengraft.pipeline.checkpoint.rows import Rows, install_rows
+from tokengraft.pipeline.checkpoint.token_ids import TokenIds
+from tokengraft.pipeline.config.catalog import METHODS, needs_of, signals_of
+from tokengraft.pipeline.config.workflow_file import build_workflow
+from tokengraft.pipeline.corpus.sample import Texts
+from tokengraft.pipeline.corpus.split import hold_out
+from tokengraft.pipeline.hub.repository import fetch, pin_model
+from tokengraft.pipeline.init.apply import initialize
+from tokengraft.pipeline.init.graft import Graft
+from tokengraft.pipeline.init.padding import embedding_rows
+from tokengraft.pipeline.model.loading import is_masked
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.runtime import Runtime
+from tokengraft.pipeline.teacher.generated_text import generate_documents
+from tokengraft.pipeline.teacher.start import choose_start
+from tokengraft.pipeline.vocab.files import as_vocabulary
+
+_ARGUMENTS = {"corpus": "texts", "donor": "donor", "parallel": "parallel"}
+
+
+def transplant(
+    model: PreTrainedModel,
+    source_tokenizer: Any,
+    target_tokenizer: Any,
+    method: str = "fitted",
+    texts: Iterable[str] | None = None,
+    *,
+    retain: Iterable[str] | None = None,
+    parallel: Iterable[tuple[str, str]] | None = None,
+    donor: PreTrainedModel | None = None,
+    settings: Json | None = None,
+) -> PreTrainedModel:
+    """A copy of `model` that reads `target_tokenizer`'s ids. The model passed in is left as it was.
+
+    Args:
+        texts: documents in the new language or domain.
+        retain: documents of what the model must not forget; by default, text that it generates.
+        parallel: pairs of a sentence in a language that the model knows and its translation.
+        donor: a model that was trained with the target tokenizer.
+        settings: dotted workflow keys, such as `{"init.untie": False}`.
+    """
+    given = {
+        "model": "in-memory",
+        "device": str(model.device) if model.device.type == "cuda" else model.device.type,
+        "init.method": method,
+    }
+    workflow = build_workflow({}, given | (settings or {}))
+    if (method := workflow.init.method) not in METHODS:
+        raise InputError("Method auto trains and caches its candidates; use tokengraft.tasks.run for it.")
+    documents, pairs = _documents(texts), list(parallel or ())
+    present = {"corpus": documents, "parallel": pairs, "donor": donor is not None, "encoder": True}
+    for need in needs_of(method, workflow.init.signals):
+        if not present[need]:
+            raise InputError(f"Method {method} needs the argument `{_ARGUMENTS[need]}`; pass it or choose another.")
+    check_supported(model)
+    source, target = as_vocabulary(source_tokenizer), as_vocabulary(target_tokenizer)
+    if donor is not None and len(donor.get_input_embeddings().weight) < len(target) - len(target.added):
+        raise InputError("The donor has fewer rows than the target tokenizer has tokens; pass that tokenizer's model.")
+    size = embedding_rows(len(target), workflow.init)
+    runtime = Runtime.choose(workflow.device, workflow.precision, model.dtype == torch.bfloat16)
+
+    def load_model() -> PreTrainedModel:
+        duplicate = copy.deepcopy(model).to(runtime.device).eval().requires_grad_(False)
+        for parameter in duplicate.parameters():  # not the buffers: rotary frequencies must stay in fp32
+            parameter.data = parameter.data.to(runtime.dtype)
+        return duplicate
+
+    kept = _documents(retain)
+    if METHODS[method].reads("start") and not is_masked(model):
+        start = choose_start(load_model(), source, documents or kept)["text"]
+        source, target = source.starting_with(start), target.starting_with(start)
+    if not kept and METHODS[method].reads("retain") and (workflow.corpus.retain_share or not documents):
+        if not is_masked(model):
+            generated = generate_documents(load_model(), source, workflow.corpus.generated_tokens, workflow.seed)
+            kept = [one if isinstance(one, str) else "\n".join(turn["content"] for turn in one) for one in generated]
+        elif not documents:
+            raise InputError("A masked model cannot write text to stand in for a corpus; pass `texts`.")
+    corpus = Texts(*hold_out(documents or kept, workflow.seed), *hold_out(kept, workflow.seed), pairs)
+    encoder = _fetch_encoder(workflow.align.encoder) if "encoder" in needs_of(method, workflow.init.signals) else None
+    pairing = Pairing(source, target, workflow, corpus, encoder)
+    links = {
+        name: part
+        for signal in signals_of(method, workflow.init.signals)
+        for name, part in compute_signal(signal, pairing).links.items()
+    }
+    graft = Graft(
+        source,
+        target,
+        workflow,
+        corpus,
+        stored_rows=Rows.of(model),
+        links=links,
+        load_model=load_model,
+        donor=None if donor is None else Rows.of(donor).fitted_to(len(target)),
+    )
+    return _grafted_copy(model, initialize(method, graft).rows.padded(size), TokenIds(source, target))
+
+
+def _documents(texts: Iterable[str] | None) -> list[str]:
+    if isinstance(texts, str):
+        raise InputError("Text must be a list of documents, not one string; wrap it in a list.")
+    return [text for text in (() if texts is None else texts) if text.strip()]
+
+
+def _fetch_encoder(reference: str) -> Path:
+    return fetch(pin_model(reference, "align.encoder"), "weights")
+
+
+def _grafted_copy(model: PreTrainedModel, rows: Rows, ids: TokenIds) -> PreTrainedModel:
+    result = copy.deepcopy(model)
+    install_rows(result, rows)
+    _update_config(result.config, ids.config(model.config.to_dict(), len(rows), rows.tied))
+    if generation := getattr(model, "generation_config", None):
+        result.generation_config = GenerationConfig(**ids.generation_config(generation.to_diff_dict(), len(rows)))
+    move_pad(result, ids.target.roles.get("pad"))
+    return result
+
+
+def _update_config(config: PreTrainedConfig, values: Json) -> None:
+    before = config.to_dict()
+    for key, value in values.items():
+        if isinstance(getattr(config, key, None), PreTrainedConfig):
+            _update_config(getattr(config, key), value)
+        elif before.get(key) != value:
+            setattr(config, key, value)

@@ -1,0 +1,1 @@
+"""Text as training and counting take it: samples, token streams and windows."""

@@ -1,0 +1,79 @@
+"""Text as flat files of token ids, which training maps into memory."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tokengraft.pipeline.config.corpus import CorpusSettings
+from tokengraft.pipeline.corpus.folder import read_texts, stream_training
+from tokengraft.pipeline.system.json_files import Json, read_json, write_json
+from tokengraft.pipeline.vocab.chat import ChatEncoder, Conversation
+from tokengraft.pipeline.vocab.files import load_vocabulary
+
+_INDEX = "streams.json"
+_DTYPE = np.dtype("<u4")
+_VALIDATION_MB = 2
+_COUNTED_TOKENS = 1 << 24
+
+
+@dataclass(frozen=True)
+class TokenFiles:
+    corpus: list[np.ndarray]
+    """One stream for each language. A stream is documents end to end, each followed by the end token."""
+    weights: list[float]
+    retain: np.ndarray
+    validation: np.ndarray
+
+    def openings(self) -> list[np.ndarray]:
+        """As much of the corpus as is worth counting."""
+        return [np.asarray(stream[: _COUNTED_TOKENS // len(self.corpus)], np.int64) for stream in self.corpus]
+
+    @classmethod
+    def open(cls, folder: Path) -> "TokenFiles":
+        def stream(name: str) -> np.ndarray:
+            path = folder / f"{name}.tokens"
+            return np.memmap(path, _DTYPE, "r") if path.stat().st_size else np.zeros(0, _DTYPE)
+
+        weights = read_json(folder / _INDEX)["weights"]
+        return cls(
+            [stream(f"corpus-{i}") for i in range(len(weights))], weights, stream("retain"), stream("validation")
+        )
+
+
+def write_token_files(
+    tokenizer: Path, corpus: Path, retain: Path | None, settings: CorpusSettings, most: int, out: Path
+) -> Json:
+    """Up to about `most` tokens of each stream. Splits are shuffled, so a stream's opening is a fair sample."""
+    vocabulary = load_vocabulary(tokenizer)
+    chat = ChatEncoder(vocabulary)
+    weights: dict[str | None, float] = {name: one.weight for name, one in sorted(settings.languages.items())}
+    names = {language: f"corpus-{i}" for i, language in enumerate(weights or [None])}
+    written = dict.fromkeys([*names.values(), "retain", "validation"], 0)
+
+    def append(name: str, documents: Sequence[str | Conversation]) -> None:
+        texts = iter(vocabulary.encode([document for document in documents if isinstance(document, str)]))
+        encoded = (next(texts) if isinstance(document, str) else chat.encode(document) for document in documents)
+        ids = vocabulary.joined(encoded)
+        with (out / f"{name}.tokens").open("ab") as file:
+            written[name] += file.write(ids.astype(_DTYPE).tobytes()) // _DTYPE.itemsize
+
+    def fill(
+        batches: Iterable[tuple[str | None, Sequence[str | Conversation]]], streams: dict[str | None, str]
+    ) -> None:
+        for language, documents in batches:
+            if written[streams[language]] < most:
+                append(streams[language], documents)
+            if all(written[name] >= most for name in streams.values()):
+                return
+
+    for name in written:
+        append(name, [])
+    fill(stream_training(corpus, settings), names)
+    if retain:
+        fill(stream_training(retain, settings), {None: "retain"})
+    held = read_texts(corpus, None, None, settings, _VALIDATION_MB)
+    append("validation", [held.conversations.get(text, text) for text in held.validation])
+    write_json(out / _INDEX, {"weights": list(weights.values()) or [1.0]})
+    return {"tokens": written}

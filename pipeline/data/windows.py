@@ -1,0 +1,64 @@
+"""Training windows. Each is a function of the seed and its number, so resuming needs no sampler state."""
+
+import math
+
+import numpy as np
+
+from tokengraft.pipeline.config.workflow import Workflow
+from tokengraft.pipeline.data.examples import with_repeated_span
+from tokengraft.pipeline.data.random_splits import RandomSplitter
+from tokengraft.pipeline.data.token_files import TokenFiles
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+_GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+class Windows:
+    def __init__(self, files: TokenFiles, vocabulary: Vocabulary, length: int, workflow: Workflow, seed: int) -> None:
+        self.files, self.length, self.seed, self.settings = files, length, seed, workflow.train
+        self.replay_share = workflow.corpus.retain_share if len(files.retain) else 0.0
+        self.splitter = RandomSplitter(vocabulary) if workflow.train.random_splits else None
+
+    def replayed(self, count: int) -> int:
+        """How many of the first `count` windows are retained text."""
+        return int(count * self.replay_share)
+
+    def training(self, numbers: range) -> np.ndarray:
+        return np.stack([self._training_window(number) for number in numbers])
+
+    def validation(self, tokens: int) -> np.ndarray:
+        stream = self.files.validation
+        count = max(1, min(tokens, len(stream)) // self.length)
+        return np.stack([self._cut(stream, i * len(stream) // count) for i in range(count)])
+
+    def _training_window(self, number: int) -> np.ndarray:
+        rng, replays = np.random.default_rng([self.seed, number]), self.replayed(number)
+        if self.replayed(number + 1) > replays:
+            return self._window_at(self.files.retain, replays)
+        place = number - replays
+        window = self._window_at(*self._language_of(place))
+        if self.splitter:
+            window = self.splitter(window, self.settings.random_splits, rng)[: self.length]
+        share = self.settings.repeated_spans
+        return with_repeated_span(window, rng) if int((place + 1) * share) > int(place * share) else window
+
+    def _language_of(self, place: int) -> tuple[np.ndarray, int]:
+        """The stream that the corpus's window number `place` comes from, and its number within that stream."""
+        left = sum(self.files.weights)
+        for stream, weight in zip(self.files.corpus[:-1], self.files.weights, strict=False):
+            taken = int(place * weight / left)
+            if int((place + 1) * weight / left) > taken:
+                return stream, taken
+            place, left = place - taken, left - weight
+        return self.files.corpus[-1], place
+
+    def _window_at(self, stream: np.ndarray, place: int) -> np.ndarray:
+        slots = max(1, len(stream) // self.length)
+        epoch, slot = divmod(place, slots)
+        # Stepping through the slots by a stride near the golden ratio visits each once an epoch, well spread.
+        stride = next(n for n in range(int(slots * _GOLDEN) or 1, 2 * slots + 1) if math.gcd(n, slots) == 1)
+        shift = int(np.random.default_rng([self.seed, epoch, len(stream)]).integers(len(stream)))
+        return self._cut(stream, shift + slot * stride % slots * self.length)
+
+    def _cut(self, stream: np.ndarray, start: int) -> np.ndarray:
+        return np.asarray(stream[np.arange(start, start + self.length) % len(stream)], np.int64)

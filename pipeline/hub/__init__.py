@@ -1,0 +1,1 @@
+"""Models and datasets on the Hugging Face Hub, or in a folder."""

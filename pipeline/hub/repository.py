@@ -1,0 +1,263 @@
+"""Models and datasets by Hub id or folder, pinned to one revision."""
+
+import logging
+import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Literal
+
+from tokengraft.pipeline.config.credentials import redact
+from tokengraft.pipeline.hub.errors import hub_fault, retried
+from tokengraft.pipeline.hub.model_config import config_problem, is_bf16, model_kind
+from tokengraft.pipeline.system.errors import InputError, Unavailable
+from tokengraft.pipeline.system.json_files import read_json
+
+log = logging.getLogger(__name__)
+
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+SENTENCEPIECE_FILES = ("tokenizer.model", "tokenizer.model.v*", "spiece.model", "sentencepiece*.model", "spm.model")
+TEKKEN_FILE = "tekken.json"
+TOKENIZER_FILES = (
+    *PROCESSOR_FILES,
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+    *SENTENCEPIECE_FILES,
+    TEKKEN_FILE,
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+)
+LICENCE_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "USE_POLICY.md")
+SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_CARD_FILES = ("README.md", *LICENCE_FILES)
+_VOCABULARY_FILES = ("tokenizer.json", *SENTENCEPIECE_FILES, TEKKEN_FILE, "vocab.json", "vocab.txt")
+_VOCABULARY_TENSOR = re.compile(r"embed|wte|lm_head|predictions|output\.weight$")
+_TIMEOUT_SECONDS = 15
+_TIMEOUT_SECONDS_IF_CACHED = 3
+_PARALLEL_DOWNLOADS = 4
+
+
+@dataclass(frozen=True)
+class Pin:
+    reference: str
+    """A Hub id or an absolute folder."""
+    revision: str | None
+    """None for a folder."""
+    has_weights: bool = False
+    is_causal: bool = False
+    is_masked: bool = False
+    problem: str | None = None
+    """Why it is no usable language model, as the end of a sentence about it; its tokenizer may still serve."""
+    weight_bytes: int = field(default=0, compare=False)
+    """Zero if the Hub does not say."""
+    files: list[str] = field(default_factory=list, compare=False)
+    """Those of the repository's files that we read. Empty if the Hub could not be asked."""
+    is_bf16: bool = field(default=False, compare=False)
+
+    def require_model(self, key: str) -> None:
+        """Refuse all but a causal or masked LM with weights; `key` is the workflow key to blame."""
+        if self.problem:
+            raise InputError(f"{key} is {self.reference}, which {self.problem}.")
+
+
+def pin_model(reference: str, key: str) -> Pin:
+    """`reference` is a folder, a Hub id, or `id@revision`; `key` is the workflow key to blame."""
+    no_weights = "has no safetensors weights; convert them with save_pretrained, or choose another model"
+    listed: list[str] = []
+    if Path(reference).is_dir():
+        folder = Path(reference).absolute()
+        reference, revision, sizes = str(folder), None, _sizes(folder)
+    else:
+        repository, _, wanted = reference.partition("@")
+        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", repository) or Path(reference).exists() or "hf_" in wanted:
+            raise InputError(f"{key} is {redact(reference)}, which is neither a folder nor a Hub id; check the path.")
+        reference, cached = repository, _cached_snapshot(repository, wanted or None)
+        try:
+            revision, sizes = _ask_hub(repository, wanted or None, hurry=cached is not None)
+        except Exception as error:  # the client's errors share no base class with those of its transport
+            if cached is None:
+                raise InputError(
+                    f"{key} is {redact(repository)}, which is no folder, and {hub_fault(error)}."
+                ) from None  # the client's own message may quote a URL with a password in it
+            log.info("Using the cached %s, because %s.", repository, hub_fault(error))
+            folder, revision, sizes = cached, cached.name, _sizes(cached)
+            no_weights = f"has no weights in the cache, and {hub_fault(error)}"
+        else:
+            listed = _ours(sizes)
+            folder = _download(repository, revision, [name for name in listed if _is_tokenizer_file(name)])
+            with suppress(InputError):  # only an export reads them, and it says so if it finds no licence
+                _download(repository, revision, [name for name in _CARD_FILES if name in sizes])
+            _remember(folder, wanted or "main")
+    if not any(fnmatch(name, pattern) for name in sizes for pattern in _VOCABULARY_FILES):
+        raise InputError(
+            f"{key} is {reference}, which holds no tokenizer; name a folder or Hub id with tokenizer.json."
+        )
+    config = read_json(folder / "config.json")
+    has_weights = bool(config) and bool({SINGLE_FILE, INDEX} & set(sizes))
+    problem = config_problem(config)
+    kind = None if problem else model_kind(config)
+    weight_bytes = sizes.get(SINGLE_FILE) or sum(
+        size for name, size in sizes.items() if fnmatch(name, "*model*.safetensors")
+    )
+    problem = problem or (None if has_weights else no_weights)
+    kinds = kind == "causal", kind == "masked"
+    return Pin(reference, revision, has_weights, *kinds, problem, weight_bytes, listed, is_bf16(config))
+
+
+def pin_dataset(name: str) -> Pin:
+    if Path(name).is_dir():
+        return Pin(str(Path(name).absolute()), None)
+    from huggingface_hub import HfApi
+
+    repository, _, revision = name.partition("@")
+    # Kept where the client keeps revisions, so that a corpus built earlier is found again offline.
+    known = _repository_cache(repository, "datasets") / "refs" / (revision or "main").replace("/", "--")
+    try:
+        info = retried(
+            lambda: HfApi().dataset_info(repository, revision=revision or None, timeout=_TIMEOUT_SECONDS),
+            hurry=known.is_file(),
+        )
+    except Exception as error:
+        if known.is_file():
+            return Pin(repository, known.read_text())
+        raise InputError(
+            f"The dataset {redact(name)} cannot be read: {hub_fault(error)}, or give local text with --corpus."
+        ) from None
+    with suppress(OSError):
+        known.parent.mkdir(parents=True, exist_ok=True)
+        known.write_text(str(info.sha))
+    return Pin(repository, info.sha)
+
+
+def fetch(pin: Pin, part: Literal["tokenizer", "rows", "weights"]) -> Path:
+    """The folder, with the tokenizer and configs, and on request the embedding's shards or all the weights.
+
+    The Hub is asked only for what the cache lacks.
+    """
+    if pin.revision is None:
+        if not Path(pin.reference).is_dir():
+            raise InputError(f"The folder {pin.reference} is gone; restore it, or run again with its new path.")
+        return Path(pin.reference)
+    files = pin.files or _list_again(pin.reference, pin.revision, needs_weights=part != "tokenizer")
+    weights = () if part == "tokenizer" else (SINGLE_FILE,) if SINGLE_FILE in files else (INDEX,)
+    folder = _download(
+        pin.reference, pin.revision, [name for name in files if _is_tokenizer_file(name) or name in weights]
+    )
+    if INDEX in weights:
+        shards = read_json(folder / INDEX).get("weight_map", {})
+        wanted = {file for name, file in shards.items() if part == "weights" or _VOCABULARY_TENSOR.search(name)}
+        _download(pin.reference, pin.revision, sorted(wanted))
+    return folder
+
+
+def folder_at_hand(pin: Pin) -> Path | None:
+    """Without asking the Hub."""
+    if pin.revision:
+        return _cached_snapshot(pin.reference, pin.revision)
+    return Path(pin.reference) if Path(pin.reference).is_dir() else None
+
+
+def card_paths(folder: Path) -> list[Path]:
+    return [folder / name for name in _CARD_FILES if (folder / name).is_file()]
+
+
+def tokenizer_paths(folder: Path) -> list[Path]:
+    return sorted(path for pattern in TOKENIZER_FILES for path in folder.glob(pattern))
+
+
+def listed_files(folder: Path) -> list[Path]:
+    """The weight files that the folder should hold."""
+    return [folder / SINGLE_FILE] if (folder / SINGLE_FILE).exists() else _shards(folder)
+
+
+def weight_paths(folder: Path) -> list[Path]:
+    """Those that are there. Shards may have any name, and a folder may hold a second copy that is never read."""
+    return sorted(filter(Path.exists, {folder / SINGLE_FILE, folder / INDEX, *_shards(folder)}))
+
+
+def _shards(folder: Path) -> list[Path]:
+    return [folder / name for name in sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))]
+
+
+def _is_tokenizer_file(name: str) -> bool:
+    return ".." not in name and any(fnmatch(name, pattern) for pattern in TOKENIZER_FILES)
+
+
+def _ask_hub(repository: str, revision: str | None, hurry: bool = False) -> tuple[str, dict[str, int]]:
+    from huggingface_hub import HfApi
+
+    timeout = _TIMEOUT_SECONDS_IF_CACHED if hurry else _TIMEOUT_SECONDS
+    info = retried(
+        lambda: HfApi().model_info(repository, revision=revision, timeout=timeout, files_metadata=True), hurry
+    )
+    return str(info.sha), {file.rfilename: file.size or 0 for file in info.siblings or []}
+
+
+def _list_again(repository: str, revision: str, needs_weights: bool) -> list[str]:
+    cached = _cached_snapshot(repository, revision)
+    if cached and (not needs_weights or (cached / SINGLE_FILE).exists() or (cached / INDEX).exists()):
+        return _ours(_sizes(cached))
+    try:
+        return _ours(_ask_hub(repository, revision)[1])
+    except Exception as error:
+        raise Unavailable(f"{repository} is not in the cache, and {hub_fault(error)}.") from None
+
+
+def _download(repository: str, revision: str, names: list[str]) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    def download(name: str) -> None:
+        try:
+            retried(lambda: hf_hub_download(repository, name, revision=revision))
+        except Exception as error:
+            raise Unavailable(f"{name} of {repository} could not be downloaded: {hub_fault(error)}.") from None
+
+    folder = _repository_cache(repository) / "snapshots" / revision
+    pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
+    try:
+        list(pool.map(download, [name for name in names if not (folder / name).exists()]))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return folder
+
+
+def _repository_cache(repository: str, kind: str = "models") -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE) / f"{kind}--{repository.replace('/', '--')}"
+
+
+def _cached_snapshot(repository: str, revision: str | None) -> Path | None:
+    cache, commit = _repository_cache(repository), revision or "main"
+    if (reference := cache / "refs" / commit).is_file():
+        commit = reference.read_text().strip()
+    snapshot = cache / "snapshots" / commit
+    return snapshot if any(any(snapshot.glob(pattern)) for pattern in _VOCABULARY_FILES) else None
+
+
+def _remember(snapshot: Path, branch: str) -> None:
+    """Note the branch's commit for offline use, as the client does only for downloads by branch."""
+    if snapshot.is_dir() and not snapshot.name.startswith(branch) and ".." not in branch:
+        reference = snapshot.parent.parent / "refs" / branch
+        with suppress(OSError):  # a read-only cache
+            if not reference.exists() or reference.read_text() != snapshot.name:
+                reference.parent.mkdir(parents=True, exist_ok=True)
+                reference.write_text(snapshot.name)
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    paths = [*folder.iterdir(), *tokenizer_paths(folder)]
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths if path.is_file()}
+
+
+def _ours(sizes: dict[str, int]) -> list[str]:
+    return sorted(name for name in sizes if _is_tokenizer_file(name) or name in (SINGLE_FILE, INDEX))

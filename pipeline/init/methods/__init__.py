@@ -1,0 +1,1 @@
+"""The initializers, one to a file."""

@@ -1,0 +1,105 @@
+"""`fitted`: rows blended from every signal, with weights fitted on held-out text and no gradient through the body.
+
+docs/fitted.md explains the method.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from tokengraft.pipeline.align.pieces import new_or_piece
+from tokengraft.pipeline.init.fitted.evidence import gather_evidence
+from tokengraft.pipeline.init.fitted.head_rows import Head, HeadFitter
+from tokengraft.pipeline.init.fitted.input_rows import Table, fit_table
+from tokengraft.pipeline.init.fitted.probe import Probe
+from tokengraft.pipeline.init.fitted.respelling import respelled
+from tokengraft.pipeline.init.fitted.signals import Side
+from tokengraft.pipeline.init.fitted.split_head import SplitFitter
+from tokengraft.pipeline.init.graft import Graft, Initialized
+from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.vocab.links import Links
+
+_TIED_STRENGTHS = (0.0, 0.2, 0.4, 0.8)
+
+
+@torch.no_grad()
+def initialize(graft: Graft) -> Initialized:
+    keeps_rows = graft.extends or graft.workflow.tokenizer.mode == "prune"
+    if keeps_rows and graft.copied.all():
+        return graft.mix(graft.links["pieces"])
+    graft = respelled(graft, shared_too=not keeps_rows)
+    stays_tied = graft.stored_rows.tied and not graft.workflow.unties
+    if keeps_rows:
+        in_play = new_or_piece(graft, graft.links["pieces"]) | ~graft.copied
+        free = ~graft.copied if stays_tied or graft.workflow.train.rows == "new" else in_play
+    else:
+        in_play = np.ones(len(graft.target), bool)
+        # A chat model's markers are too rare in any sample to be fitted, and its answers end only while they work.
+        free = ~(graft.copied & graft.target.special & bool(graft.target.options.get("chat_template")))
+    ids, new = np.flatnonzero(in_play), np.flatnonzero(~graft.copied)
+    table, head, report = _fit(graft, ids, free, SplitFitter if keeps_rows else HeadFitter, stays_tied)
+
+    # Only now, with the model gone, is there a matrix of the vocabulary's size.
+    rows = graft.mix(graft.no_links(), None if stays_tied else graft.no_links()).rows
+    rows.input[new], rows.head[ids] = table.rows.cpu(), head.rows.cpu()
+    if rows.bias is not None and head.bias is not None:
+        rows.bias[ids] = head.bias.cpu()
+    return Initialized(rows, {"input": head.links if stays_tied else table.links, "head": head.links}, report)
+
+
+def _fit(
+    graft: Graft, ids: np.ndarray, free: np.ndarray, kind: type[HeadFitter], stays_tied: bool
+) -> tuple[Table, Head, Json]:
+    probe = Probe(graft, ids)
+    evidence = gather_evidence(graft, probe.windows, probe.length)
+    nearby: dict[int, Links] = {}
+    fitter = kind(Side(graft, evidence, "head", ids, nearby), free)
+    table = fit_table(Side(graft, evidence, "input", np.flatnonzero(~graft.copied), nearby), probe, fitter)
+    plain = fitter.plain()
+    if stays_tied:
+        head, loss = _tied(table, plain, probe, fitter)
+        losses = {"tied": loss}
+    else:
+        # The plain mean of pieces may do better on a handful of tokens.
+        heads = {"pieces": plain, "blend": fitter.fit(table.states, probe.table)}
+        losses = {name: table.states.loss(head.rows, head.bias) for name, head in heads.items()}
+        head = heads[min(losses, key=losses.__getitem__)]
+    report = {
+        "held_out_tokens": evidence.windows.size,
+        "input_weights": table.report,
+        "head_weights": head.report,
+        "at_source_level": head.at_source_level or (stays_tied and head.bias is None),
+        "held_out_nats_per_token": {name: round(loss, 3) for name, loss in losses.items()},
+    }
+    return table, head, report
+
+
+def _tied(table: Table, plain: Head, probe: Probe, fitter: HeadFitter) -> tuple[Head, float]:
+    """One matrix for both sides. Levels folded into it disturb the input too, so they go in only as far as helps."""
+    ids, evidence = fitter.side.ids, fitter.side.evidence
+    windows = np.arange(max(1, len(evidence.windows) // 4))
+    raced = fitter.side.own.clone()
+    raced[~fitter.side.graft.copied[ids]] = table.rows
+
+    def candidates() -> Iterator[Head]:
+        # The race was won under a head of its own, so its winner may make a poor head. The pieces' mean never does.
+        for rows, links in ((plain.rows, plain.links), (raced, table.links)):
+            probe.set_rows(ids, rows)
+            states = (
+                table.states
+                if rows is raced
+                else probe.states(evidence, np.arange(len(evidence.windows)), "tying rows")
+            )
+            levelled = fitter.fit_signals(states, {}, fixed=rows)
+            change = levelled.rows - rows
+            if fitter.free.all() and not states.remainder.numel():
+                change -= fitter.rates @ change  # a level that all tokens share changes no probability
+            for strength in _TIED_STRENGTHS if levelled.bias is None else (0.0,):
+                yield Head(rows + strength * change, levelled.bias, links, levelled.report, levelled.at_source_level)
+
+    def judged(head: Head) -> tuple[Head, float]:
+        probe.set_rows(ids, head.rows)
+        return head, probe.states(evidence, windows, "tying rows").loss(head.rows, head.bias)
+
+    return min(map(judged, candidates()), key=lambda candidate: candidate[1])

@@ -1,1 +1,0 @@
-"""What can be counted in a corpus or read off hidden states. Both `fitted` and training build on these."""

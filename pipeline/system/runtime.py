@@ -1,0 +1,32 @@
+"""Where tensors live and at what precision."""
+
+from dataclasses import dataclass
+
+import torch
+
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.hardware import choose_precision
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    dtype: torch.dtype
+    """For the model's body and large products. Trainable weights stay in fp32."""
+
+    @classmethod
+    def choose(cls, device: str = "auto", precision: str = "auto", stored_in_bf16: bool = False) -> "Runtime":
+        present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+        if device == "auto":
+            device = next(kind for kind, found in present.items() if found)
+        elif not present[torch.device(device).type]:
+            raise InputError(f"PyTorch sees no {device} device on this machine; set device to auto.")
+        elif device.startswith("cuda:") and int(device.removeprefix("cuda:")) >= torch.cuda.device_count():
+            raise InputError(f"There is no {device} among the {torch.cuda.device_count()} GPUs; set device to auto.")
+        if precision == "auto":
+            precision = choose_precision(device, stored_in_bf16)
+        return cls(torch.device(device), torch.bfloat16 if precision == "bf16" else torch.float32)
+
+    def autocast(self) -> torch.autocast:
+        """For a body that may hold trainable weights in fp32."""
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
