@@ -27,7 +27,7 @@ from tokengraft.pipeline.align.signal import Pairing, compute_signal
 from tokengraft.pipeline.config.align import AlignSettings
 from tokengraft.pipeline.config.catalog import SIGNALS
 from tokengraft.pipeline.config.workflow_file import build_workflow
-from tokengraft.pipeline.corpus.sample import Texts
+from tokengraft.pipeline.corpus.sample import CorpusSample
 from tokengraft.pipeline.vocab.files import load_vocabulary
 
 LIMIT_GB = 6
@@ -70,7 +70,7 @@ def measure(name: str, folder: Path) -> dict[str, float]:
     step = SENTENCES_PER_DOCUMENT
     documents = ["".join(sentences[i : i + step]) for i in range(0, len(sentences), step)]
     half = sentences[: len(sentences) // 2]
-    texts = Texts(documents, documents[:1000], parallel=list(zip(half, half, strict=True)))
+    texts = CorpusSample(documents, documents[:1000], parallel=list(zip(half, half, strict=True)))
     settings = {"device": "cpu", "align.cooccurrence.epochs": 1, "align.cooccurrence.assignment": "one_to_one"}
     vocabularies = load_vocabulary(folder / "source"), load_vocabulary(folder / "target")
     pairing = Pairing(*vocabularies, build_workflow({"model": "synthetic"}, settings), texts, folder / "source")

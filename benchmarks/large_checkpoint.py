@@ -26,7 +26,7 @@ from tokengraft.pipeline.checkpoint.layout import read_layout
 from tokengraft.pipeline.checkpoint.surgery import write_grafted
 from tokengraft.pipeline.checkpoint.tensor_files import NewTensor, write_tensors
 from tokengraft.pipeline.config.workflow_file import build_workflow
-from tokengraft.pipeline.corpus.sample import Texts
+from tokengraft.pipeline.corpus.sample import CorpusSample
 from tokengraft.pipeline.hub.repository import INDEX
 from tokengraft.pipeline.init.apply import initialize
 from tokengraft.pipeline.init.graft import Graft
@@ -86,7 +86,7 @@ def surgery(work: Path) -> None:
     """What the init stage does."""
     source, target = load_vocabulary(work / "source"), load_vocabulary(work / "target")
     rows, links = read_layout(work / "source").stored_rows(), load_links(work / "target")
-    graft = Graft(source, target, WORKFLOW, Texts(), stored_rows=rows, links=links, load_model=None)
+    graft = Graft(source, target, WORKFLOW, CorpusSample(), stored_rows=rows, links=links, load_model=None)
     write_grafted(work / "source", source, target, initialize("retok", graft).rows, work / "out")
 
 

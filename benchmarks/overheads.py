@@ -10,8 +10,8 @@ import torch
 from runner import COMMAND, SMOL, Bench, main, print_table
 
 from tokengraft.pipeline.model.loading import final_hidden
-from tokengraft.pipeline.train.course import Course
 from tokengraft.pipeline.train.ranks import Ranks
+from tokengraft.pipeline.train.spec import TrainingSpec
 from tokengraft.pipeline.train.trainer import Trainer
 from tokengraft.tasks.runs import Run
 from tokengraft.tasks.store import Store
@@ -50,7 +50,7 @@ def step(bench: Bench) -> None:
         "source": run.plan.inputs.folder("model", "weights"),
         "tokens": tokens.folder,
     }
-    course = Course(workflow=run.workflow, out=unused, checkpoints=unused, tracker_folder=unused, **folders)
+    course = TrainingSpec(workflow=run.workflow, out=unused, checkpoints=unused, tracker_folder=unused, **folders)
     trainer = Trainer(course, Ranks(run.workflow, ""))
     whole = _best_of(4, lambda: trainer.step(trainer.schedule.steps - 1))
 

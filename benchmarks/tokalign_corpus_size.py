@@ -19,7 +19,7 @@ from tokengraft.pipeline.align.signal import Pairing
 from tokengraft.pipeline.checkpoint.layout import read_layout
 from tokengraft.pipeline.checkpoint.surgery import write_grafted
 from tokengraft.pipeline.config.workflow_file import build_workflow
-from tokengraft.pipeline.corpus.sample import Texts
+from tokengraft.pipeline.corpus.sample import CorpusSample
 from tokengraft.pipeline.corpus.split import hold_out
 from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.init.apply import initialize
@@ -66,7 +66,7 @@ def main() -> None:
     print("| corpus, MB | new tokens with a vector |", " | ".join(columns), "|\n" + "|---" * 6 + "|")
     for megabytes in arguments.megabytes:
         count = max(1, int(np.searchsorted(sizes, megabytes)))
-        texts = Texts(train[:count], validation)
+        texts = CorpusSample(train[:count], validation)
         choices = ({"align.cooccurrence.assignment": name} for name in ASSIGNMENTS)
         pairings = [Pairing(source, target, build_workflow({"model": arguments.model}, c), texts) for c in choices]
         spaces = [learn_space(pairings[0], vocabulary, texts.train) for vocabulary in (source, target)]

@@ -12,7 +12,7 @@ from typing import Any
 from tokengraft.pipeline.audit.fit import token_premiums
 from tokengraft.pipeline.audit.inputs import read_parallel
 from tokengraft.pipeline.config.workflow_file import build_workflow
-from tokengraft.pipeline.corpus.sample import Language, Texts
+from tokengraft.pipeline.corpus.sample import CorpusSample, Language
 from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.tokenizer.build import build_tokenizer
 from tokengraft.pipeline.tokenizer.mixture import within_budget
@@ -32,12 +32,12 @@ class Bench:
     def read(self, language: str, split: str) -> list[str]:
         return [json.loads(line)["text"] for line in (self.corpora / language / f"{split}.jsonl").open("rb")]
 
-    def texts(self, language: str) -> Texts:
+    def texts(self, language: str) -> CorpusSample:
         documents = self.read(language, "train")
         cut = len(documents) * 19 // 20
-        return Texts(documents[:cut], documents[cut:])
+        return CorpusSample(documents[:cut], documents[cut:])
 
-    def build(self, texts: Texts, **settings: Any) -> Vocabulary:
+    def build(self, texts: CorpusSample, **settings: Any) -> Vocabulary:
         workflow = build_workflow({"model": "source", "tokenizer": settings}, {})
         with tempfile.TemporaryDirectory() as out:
             build_tokenizer(self.model_folder, None, texts, workflow, Path(out))
@@ -77,9 +77,9 @@ def parity(bench: Bench) -> None:
     flores = read_parallel(str(bench.corpora / "flores.jsonl"), LANGUAGES)
     for label, vocabulary in {
         "source": bench.source,
-        "pooled": bench.build(Texts(pooled, validation), vocab_size=16384),
-        "equal bytes": bench.build(Texts(equal, validation), vocab_size=16384),
-        "parity": bench.build(Texts(pooled, validation, languages=languages), vocab_size=16384, parity=True),
+        "pooled": bench.build(CorpusSample(pooled, validation), vocab_size=16384),
+        "equal bytes": bench.build(CorpusSample(equal, validation), vocab_size=16384),
+        "parity": bench.build(CorpusSample(pooled, validation, languages=languages), vocab_size=16384, parity=True),
     }.items():
         premiums = token_premiums(vocabulary, flores)
         tokens = sum(len(ids) for sentences in flores.values() for ids in vocabulary.encode(sentences))

@@ -15,7 +15,7 @@ import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
-from tokengraft.pipeline.corpus.sample import Texts
+from tokengraft.pipeline.corpus.sample import CorpusSample
 from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.tokenizer.extend import extend_tokenizer
 from tokengraft.pipeline.tokenizer.mixture import sample_texts
@@ -52,8 +52,8 @@ def stock(texts: Sequence[str]) -> None:
 def speed(source: Vocabulary, texts: Sequence[str], repeats: int) -> None:
     settings = TokenizerSettings(mode="extend", vocab_size=len(source) + ADDED)
     theirs = seconds(lambda: stock(texts), repeats)
-    whole = seconds(lambda: extend_tokenizer(Order(source, Texts(texts), settings)), repeats)
-    tenth = seconds(lambda: extend_tokenizer(Order(source, Texts(texts[::10]), settings)), repeats)
+    whole = seconds(lambda: extend_tokenizer(Order(source, CorpusSample(texts), settings)), repeats)
+    tenth = seconds(lambda: extend_tokenizer(Order(source, CorpusSample(texts[::10]), settings)), repeats)
     print(f"tokenizers trainer {theirs:.1f} s, extend {whole:.1f} s: {whole / theirs:.1f} times as long (at most 5)")
     print(f"a tenth of the text {tenth:.1f} s: ten times the text takes {whole / tenth:.1f} times as long (at most 12)")
 
@@ -67,7 +67,7 @@ def memory(source: Vocabulary, texts: Sequence[str]) -> None:
         "。".join("".join(letters[i : i + 4] for i in clause) for clause in rng.integers(len(letters), size=(50, 5)))
         for _ in range(int(2 * settings.sample_mb * 1e6 / 3000))
     ]
-    sample = sample_texts(Texts(documents, documents[:100]), settings.sample_mb * 1e6, 0)
+    sample = sample_texts(CorpusSample(documents, documents[:100]), settings.sample_mb * 1e6, 0)
     replace_tokenizer(Order(source, sample, settings))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"peak memory {peak / 1e9:.2f} GB (at most 4)")

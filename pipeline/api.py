@@ -15,7 +15,7 @@ from tokengraft.pipeline.checkpoint.rows import Rows, install_rows
 from tokengraft.pipeline.checkpoint.token_ids import TokenIds
 from tokengraft.pipeline.config.catalog import METHODS, needs_of, signals_of
 from tokengraft.pipeline.config.workflow_file import build_workflow
-from tokengraft.pipeline.corpus.sample import Texts
+from tokengraft.pipeline.corpus.sample import CorpusSample
 from tokengraft.pipeline.corpus.split import hold_out
 from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.init.apply import initialize
@@ -89,7 +89,7 @@ def transplant(
             kept = [one if isinstance(one, str) else "\n".join(turn["content"] for turn in one) for one in generated]
         elif not documents:
             raise InputError("A masked model cannot write text to stand in for a corpus; pass `texts`.")
-    corpus = Texts(*hold_out(documents or kept, workflow.seed), *hold_out(kept, workflow.seed), pairs)
+    corpus = CorpusSample(*hold_out(documents or kept, workflow.seed), *hold_out(kept, workflow.seed), pairs)
     encoder = _fetch_encoder(workflow.align.encoder) if "encoder" in needs_of(method, workflow.init.signals) else None
     pairing = Pairing(source, target, workflow, corpus, encoder)
     links = {

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json, read_json
-from tokengraft.pipeline.train.course import LOSSES
+from tokengraft.pipeline.train.spec import LOSSES
 from tokengraft.tasks.records import Record
 from tokengraft.tasks.source_copy import has_fingerprint
 

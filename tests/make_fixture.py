@@ -82,7 +82,7 @@ def make(commit, fixture, scratch):
     subprocess.run(["git", "archive", "--prefix=release/", "--output", scratch / "release.tar", commit], check=True)
     with tarfile.open(scratch / "release.tar") as archive:
         archive.extractall(scratch, filter="data")
-    sys.path[:0] = [str(scratch / "release" / folder) for folder in (".typing", "tests")]
+    sys.path[:0] = [str(scratch / "release" / folder) for folder in (".typing", "tests", "tests/helpers")]
     from interface import interface
     from running import invoke_json
 

@@ -26,7 +26,7 @@ from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.system.atomic import replacing
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.tokenizer.trade import TRADE_FILE
-from tokengraft.pipeline.train.course import LOSSES
+from tokengraft.pipeline.train.spec import LOSSES
 from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.tasks.runs import PAGE
 

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from tokengraft.pipeline.config.catalog import SIGNALS
 from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.pipeline.corpus.sample import Texts
+from tokengraft.pipeline.corpus.sample import CorpusSample
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.vocab.links import Links
@@ -27,7 +28,7 @@ class Pairing:
     source: Vocabulary
     target: Vocabulary
     workflow: Workflow
-    texts: Texts = field(default_factory=Texts)
+    texts: CorpusSample = field(default_factory=CorpusSample)
     encoder: Path | None = None
     source_vectors: Callable[[], np.ndarray] | None = None
     """The encoder's vectors for the source tokens, where they are cached."""
@@ -64,4 +65,4 @@ class Signal:
 
 
 def compute_signal(name: str, pairing: Pairing) -> Signal:
-    return import_module(f"tokengraft.pipeline.align.{name}").compute(pairing)
+    return import_module(f"tokengraft.pipeline.align.{SIGNALS[name].module or name}").compute(pairing)

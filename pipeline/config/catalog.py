@@ -22,6 +22,8 @@ class Entry:
     """For a method: the signals it reads besides `pieces`, which every method gets."""
     settings: tuple[str, ...] = ()
     """The dotted workflow keys that affect its result."""
+    module: str | None = None
+    """For a signal whose file has another name."""
 
     def reads(self, name: Input) -> bool:
         return name in self.needs or name in self.uses
@@ -31,9 +33,9 @@ SIGNALS = {
     "pieces": Entry(),
     "neighbours": Entry(needs=("encoder",), settings=("align.neighbours", "precision")),
     "cooccurrence": Entry(needs=("corpus",), settings=("align.cooccurrence", "align.sample_mb", "seed")),
-    "usage": Entry(needs=("corpus",), settings=("align.sample_mb", "seed")),
+    "usage": Entry(needs=("corpus",), settings=("align.sample_mb", "seed"), module="fasttext_neighbours"),
     "translations": Entry(needs=("parallel",), settings=("align.translations", "align.sample_mb")),
-    "containers": Entry(),
+    "containers": Entry(module="superstrings"),
 }
 
 METHODS = {

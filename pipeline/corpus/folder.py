@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from tokengraft.pipeline.config.corpus import CorpusSettings
 from tokengraft.pipeline.corpus.parallel import read_pairs
-from tokengraft.pipeline.corpus.sample import Language, Texts
+from tokengraft.pipeline.corpus.sample import CorpusSample, Language
 from tokengraft.pipeline.corpus.split_files import read_groups, rows_by_language, sizes_of
 from tokengraft.pipeline.vocab.chat import Conversation
 
@@ -21,7 +21,7 @@ _REPEATS_WORTH_A_WARNING = 10
 
 def read_texts(
     corpus: Path | None, retain: Path | None, parallel: Path | None, settings: CorpusSettings, max_mb: float | None
-) -> Texts:
+) -> CorpusSample:
     """Each split is sampled to the budget, which several languages share by weight."""
     budget = max_mb * 1e6 if max_mb else math.inf
     weights = {name: language.weight for name, language in sorted(settings.languages.items())}
@@ -34,7 +34,7 @@ def read_texts(
 
     whole: dict[str | None, float] = {None: 1.0}
     train, validation = (sample(corpus, split, shares or whole) for split in ("train", "validation"))
-    return Texts(
+    return CorpusSample(
         train=_mixed(train, shares, budget) if shares and corpus else train.get(None, []),
         validation=_interleaved(list(validation.values())),
         retain=sample(retain, "train", whole)[None],

@@ -14,7 +14,7 @@ class Language:
 
 
 @dataclass(frozen=True)
-class Texts:
+class CorpusSample:
     train: Sequence[str] = ()
     """Of several languages: their documents mixed, with bytes in proportion to their weights."""
     validation: Sequence[str] = ()

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
-from tokengraft.pipeline.corpus.sample import Texts
+from tokengraft.pipeline.corpus.sample import CorpusSample
 from tokengraft.pipeline.evaluate.bigram import bigram_costs
 from tokengraft.pipeline.evaluate.costs import Costs
 from tokengraft.pipeline.evaluate.passages import choose_passages
@@ -20,7 +20,7 @@ _ACCEPTABLE_LOSS = 0.1
 def compare_scores(
     scores: dict[str, Json],
     target: Vocabulary,
-    texts: Texts,
+    texts: CorpusSample,
     test: Sequence[str],
     retain: Sequence[str],
     count: int | str,

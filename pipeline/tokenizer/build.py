@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.pipeline.corpus.sample import Texts
+from tokengraft.pipeline.corpus.sample import CorpusSample
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json, read_json, write_json
 from tokengraft.pipeline.teacher.passages import Surprisal
@@ -32,7 +32,7 @@ _MODES = {"replace": replace_tokenizer, "extend": extend_tokenizer, "prune": pru
 def build_tokenizer(
     source_folder: Path,
     adopted_folder: Path | None,
-    texts: Texts,
+    texts: CorpusSample,
     workflow: Workflow,
     out: Path,
     surprisal: Surprisal | None = None,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tokengraft.pipeline.corpus.sample import Language, Texts
+from tokengraft.pipeline.corpus.sample import CorpusSample, Language
 
 _MOST_HELD_OUT_BYTES = 2_000_000
 _CONTENT_SAMPLE_BYTES = 400_000
@@ -27,7 +27,7 @@ def within_budget(texts: Sequence[str], budget: float, seed: int = 0) -> Sequenc
     return [*(texts[i] for i in order[:whole]), *filter(None, [rest])]
 
 
-def sample_texts(texts: Texts, budget: float, seed: int) -> Texts:
+def sample_texts(texts: CorpusSample, budget: float, seed: int) -> CorpusSample:
     """The texts within a budget of bytes, which the languages share equally."""
     each = budget / max(1, len(texts.languages))
     languages = {
@@ -61,7 +61,7 @@ class Mixture:
     """The source's tokens."""
 
     @classmethod
-    def of(cls, texts: Texts, retain_share: float, parity: bool, known: Container[bytes]) -> "Mixture":
+    def of(cls, texts: CorpusSample, retain_share: float, parity: bool, known: Container[bytes]) -> "Mixture":
         languages = [language.train for language in texts.languages.values() if language.train]
         voters = languages if parity and languages else [texts.train]
         return cls(voters, texts.retain if retain_share else (), texts.validation, retain_share, known)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
-from tokengraft.pipeline.corpus.sample import Texts
+from tokengraft.pipeline.corpus.sample import CorpusSample
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.teacher.passages import Surprisal
 from tokengraft.pipeline.tokenizer.grow import grow_to_knee
@@ -18,7 +18,7 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 @dataclass(frozen=True)
 class Order:
     source: Vocabulary
-    texts: Texts
+    texts: CorpusSample
     settings: TokenizerSettings
     model_config: Json = field(default_factory=dict)
     retain_share: float = 0.0

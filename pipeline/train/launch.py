@@ -11,7 +11,7 @@ from tokengraft.pipeline.system.hardware import usable_cores
 from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.pipeline.system.parent_process import PARENT_VARIABLE
 from tokengraft.pipeline.system.progress import listener
-from tokengraft.pipeline.train.course import Course
+from tokengraft.pipeline.train.spec import TrainingSpec
 
 log = logging.getLogger(__name__)
 
@@ -20,20 +20,20 @@ PROGRESS = "progress.json"
 _POLL_SECONDS = 0.5
 
 
-def run_course(course: Course) -> Json:
+def launch_training(spec: TrainingSpec) -> Json:
     """Under a cluster's launcher this process is already one of the ranks."""
-    if course.workflow.train.processes == 1 or "TORCHELASTIC_RUN_ID" in os.environ or "LOCAL_RANK" in os.environ:
+    if spec.workflow.train.processes == 1 or "TORCHELASTIC_RUN_ID" in os.environ or "LOCAL_RANK" in os.environ:
         from tokengraft.pipeline.train.loop import train
 
-        return train(course)
+        return train(spec)
     import torch
 
     torch.cuda.empty_cache()  # the memory of earlier steps' models, which no other process can use until then
-    folder = course.checkpoints
+    folder = spec.checkpoints
     folder.mkdir(parents=True, exist_ok=True)
     (folder / OUTCOME).unlink(missing_ok=True)
-    (folder / "course.json").write_text(course.model_dump_json(), "utf-8")
-    status = _torchrun(course)
+    (folder / "spec.json").write_text(spec.model_dump_json(), "utf-8")
+    status = _torchrun(spec)
     log.info("torchrun's output:\n%s", (folder / "torchrun.log").read_text("utf-8", "replace"))
     outcome = read_json(folder / OUTCOME)
     for note in outcome.get("notes", []):
@@ -44,10 +44,10 @@ def run_course(course: Course) -> Json:
     raise error(outcome.get("error", f"A training process died (status {status}), perhaps for lack of memory."))
 
 
-def _torchrun(course: Course) -> int:
-    processes, folder = course.workflow.train.processes, course.checkpoints
+def _torchrun(spec: TrainingSpec) -> int:
+    processes, folder = spec.workflow.train.processes, spec.checkpoints
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command += [f"--nproc-per-node={processes}", "-m", "tokengraft.pipeline.train.rank", str(folder / "course.json")]
+    command += [f"--nproc-per-node={processes}", "-m", "tokengraft.pipeline.train.rank", str(folder / "spec.json")]
     defaults = {"OMP_NUM_THREADS": str(max(1, usable_cores() // processes))}
     if sys.platform == "linux":  # the ranks are on one machine, whose host name may not resolve
         defaults["GLOO_SOCKET_IFNAME"] = "lo"

@@ -10,8 +10,8 @@ from tokengraft.pipeline.system.json_files import Json, write_json
 from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.train.body import changed_weights
 from tokengraft.pipeline.train.checkpoints import Checkpoints, History
-from tokengraft.pipeline.train.course import LOSSES, Course
 from tokengraft.pipeline.train.ranks import Ranks, fast_products
+from tokengraft.pipeline.train.spec import LOSSES, TrainingSpec
 from tokengraft.pipeline.train.stopping import deferred_stop
 from tokengraft.pipeline.train.trainer import Loss, Trainer
 
@@ -23,11 +23,11 @@ _MOST_VALIDATIONS = 10
 _TOKENS_PER_VALIDATION_TOKEN = 8
 
 
-def train(course: Course) -> Json:
+def train(spec: TrainingSpec) -> Json:
     """Write the trained model and its loss log, going on from a checkpoint if there is one."""
-    ranks = Ranks(course.workflow, str(course.tracker_folder))
+    ranks = Ranks(spec.workflow, str(spec.tracker_folder))
     with fast_products(ranks.runtime):
-        report = _train(course, ranks)
+        report = _train(spec, ranks)
     # DDP must go before its process group does. As the group's last owner it would wait for the group's threads
     # while holding the GIL, which they may need.
     if ranks.count > 1:
@@ -36,12 +36,12 @@ def train(course: Course) -> Json:
     return report
 
 
-def _train(course: Course, ranks: Ranks) -> Json:
-    trainer = Trainer(course, ranks)
-    checkpoints = Checkpoints(course.checkpoints, ranks, trainer.trained, trainer.optimizer)
+def _train(spec: TrainingSpec, ranks: Ranks) -> Json:
+    trainer = Trainer(spec, ranks)
+    checkpoints = Checkpoints(spec.checkpoints, ranks, trainer.trained, trainer.optimizer)
     history = checkpoints.resume()
     resumed_from = history.step
-    ranks.accelerator.init_trackers(course.workflow.train.tracker or "")
+    ranks.accelerator.init_trackers(spec.workflow.train.tracker or "")
     if not history.validation:
         _note_validation(trainer.start_loss, trainer, checkpoints, history)
         if trainer.lessons:
@@ -55,7 +55,7 @@ def _train(course: Course, ranks: Ranks) -> Json:
             "Training made validation worse (%.3f bits per byte), so the weights of step %d (%.3f) are kept.",
             *(_judged(history.validation[-1]), best["step"], _judged(best)),
         )
-    _write(course, trainer, history)
+    _write(spec, trainer, history)
     schedule = trainer.schedule
     return {
         "steps": history.step,
@@ -113,20 +113,20 @@ def _note_validation(loss: Loss, trainer: Trainer, checkpoints: Checkpoints, his
     log.info("step %d: %.4f bits per byte on validation", history.step, loss.bits_per_byte)
 
 
-def _write(course: Course, trainer: Trainer, history: History) -> None:
+def _write(spec: TrainingSpec, trainer: Trainer, history: History) -> None:
     is_first = trainer.ranks.is_first
-    if course.keep_model:
+    if spec.keep_model:
         changed = changed_weights(trainer.model, trainer.settings.body, keep=is_first)
         if is_first:
             rows = trainer.student.changes.folded(trainer.start)
-            write_trained(trainer.folder, rows, course.out, changed, add=trainer.settings.body == "lora")
+            write_trained(trainer.folder, rows, spec.out, changed, add=trainer.settings.body == "lora")
     if is_first:
         losses = {
-            "steps_in_all": course.earlier_steps() + history.step,
-            "tokens_in_all": course.earlier_tokens() + trainer.schedule.windows * trainer.schedule.length,
+            "steps_in_all": spec.earlier_steps() + history.step,
+            "tokens_in_all": spec.earlier_tokens() + trainer.schedule.windows * trainer.schedule.length,
             "tokens_per_step": trainer.schedule.windows_per_step * trainer.schedule.length,
             "training": history.losses,
             "training_bits_per_byte": history.bits_per_byte,
             "validation": history.validation,
         }
-        write_json(course.out / LOSSES, losses)
+        write_json(spec.out / LOSSES, losses)

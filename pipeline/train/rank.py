@@ -1,4 +1,4 @@
-"""One rank of the training that launch.py starts. It reports through files beside the course."""
+"""One rank of the training that launch.py starts. It reports through files beside the spec."""
 
 import logging
 import os
@@ -10,8 +10,8 @@ from tokengraft.pipeline.system.errors import InputError, first_line
 from tokengraft.pipeline.system.json_files import write_json
 from tokengraft.pipeline.system.parent_process import die_with_parent
 from tokengraft.pipeline.system.progress import listener
-from tokengraft.pipeline.train.course import Course
 from tokengraft.pipeline.train.launch import OUTCOME, PROGRESS
+from tokengraft.pipeline.train.spec import TrainingSpec
 
 
 def main(path: Path) -> None:
@@ -27,7 +27,7 @@ def main(path: Path) -> None:
             )
         )
     try:
-        report = train(Course.model_validate_json(path.read_bytes()))
+        report = train(TrainingSpec.model_validate_json(path.read_bytes()))
     except Exception as error:
         if not path.with_name(OUTCOME).exists():  # the first error is the cause of the others
             write_json(

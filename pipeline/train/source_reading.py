@@ -13,17 +13,17 @@ from tokengraft.pipeline.teacher.alone import read_alone
 from tokengraft.pipeline.teacher.reading import write_reading
 from tokengraft.pipeline.teacher.retokenize import Retokenizer
 from tokengraft.pipeline.teacher.translation import Translation
-from tokengraft.pipeline.train.course import Course
+from tokengraft.pipeline.train.spec import TrainingSpec
 
 _HELD_OUT_TOKENS = 1024
 
 
-def read_as_teacher(course: Course) -> Json:
-    """Of `course.start`, only the tokenizer is read."""
-    pairing, files = course.pairing(), TokenFiles.open(course.tokens)
-    model, retokenize = load_model(course.source, pairing.runtime), Retokenizer(pairing.source, pairing.target)
-    windows = course.windows(files, pairing.target, context_limit(model))
-    training, left = [], course.workflow.train.reading_size
+def read_as_teacher(spec: TrainingSpec) -> Json:
+    """Of `spec.start`, only the tokenizer is read."""
+    pairing, files = spec.pairing(), TokenFiles.open(spec.tokens)
+    model, retokenize = load_model(spec.source, pairing.runtime), Retokenizer(pairing.source, pairing.target)
+    windows = spec.windows(files, pairing.target, context_limit(model))
+    training, left = [], spec.workflow.train.reading_size
     for number in count():
         training.append(windows.training(range(number, number + 1)))
         if (left := left - max(windows.length, len(retokenize(training[-1][0]).ids))) <= 0:
@@ -41,7 +41,7 @@ def read_as_teacher(course: Course) -> Json:
         retokenize,
         Translation.count(retokenize, [*files.corpus, files.retain]),
         ~np.isin(np.arange(len(pairing.source)), kept),
-        course.out,
+        spec.out,
         windows=read,
         is_retained=(np.diff([windows.replayed(number) for number in range(len(read) + 1)]) > 0) & ~is_held_out,
         is_held_out=is_held_out,

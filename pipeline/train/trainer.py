@@ -1,4 +1,4 @@
-"""Setting a course up, and taking its steps."""
+"""Setting a spec up, and taking its steps."""
 
 import math
 from dataclasses import dataclass
@@ -22,7 +22,6 @@ from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.teacher.reading import Reading
 from tokengraft.pipeline.teacher.retokenize import Retokenizer
 from tokengraft.pipeline.train import body, warm_start
-from tokengraft.pipeline.train.course import Course
 from tokengraft.pipeline.train.features import Describer
 from tokengraft.pipeline.train.objectives.low_states import SelfDistillation
 from tokengraft.pipeline.train.objectives.source import SourceLessons, mixture_weight
@@ -30,6 +29,7 @@ from tokengraft.pipeline.train.objectives.teacher import Teacher
 from tokengraft.pipeline.train.ranks import Ranks, whole
 from tokengraft.pipeline.train.row_changes import RowChanges
 from tokengraft.pipeline.train.schedule import Schedule
+from tokengraft.pipeline.train.spec import TrainingSpec
 from tokengraft.pipeline.train.student import Student, hidden_states
 from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.pipeline.vocab.links import Links
@@ -58,13 +58,13 @@ class Loss:
 
 
 class Trainer:
-    def __init__(self, course: Course, ranks: Ranks) -> None:
-        workflow, runtime = course.workflow, ranks.runtime
-        self.settings, self.ranks, self.folder = workflow.train, ranks, course.earlier or course.start
-        pairing = course.pairing()
+    def __init__(self, spec: TrainingSpec, ranks: Ranks) -> None:
+        workflow, runtime = spec.workflow, ranks.runtime
+        self.settings, self.ranks, self.folder = workflow.train, ranks, spec.earlier or spec.start
+        pairing = spec.pairing()
         self.vocabulary = pairing.target
-        if course.earlier:
-            check_same_vocabulary(self.vocabulary, load_vocabulary(course.earlier), "train.from")
+        if spec.earlier:
+            check_same_vocabulary(self.vocabulary, load_vocabulary(spec.earlier), "train.from")
         set_seed(workflow.seed)
         # A model that is to be sharded waits on the CPU, since it may not fit one device.
         waiting = torch.device("cpu") if ranks.shards else runtime.device
@@ -78,11 +78,11 @@ class Trainer:
         self.trained = {f"body.{name}": part for name, part in body.trained_parameters(self.model).items()}
         self.body_parameters = list(self.trained.values())
 
-        files = TokenFiles.open(course.tokens)
+        files = TokenFiles.open(spec.tokens)
         limit = context_limit(self.model) - 2 * self.masked
-        if course.teacher:
-            limit = min(limit, context_limit(skeleton(course.teacher)))
-        self.windows = course.windows(files, self.vocabulary, limit)
+        if spec.teacher:
+            limit = min(limit, context_limit(skeleton(spec.teacher)))
+        self.windows = spec.windows(files, self.vocabulary, limit)
         self.schedule = Schedule(self.settings, self.windows.length)
         self.start = read_layout(self.folder).stored_rows()
         wanted = max(
@@ -91,7 +91,7 @@ class Trainer:
             min(self.settings.tokens // 64, _MOST_VALIDATION_TOKENS),
         )
         self.validation = self.windows.validation(wanted * (3 if self.masked else 1))
-        self._build_student(course, pairing, files)
+        self._build_student(spec, pairing, files)
 
     def _trained_tokens(self, pairing: Pairing, pieces: Links) -> tuple[np.ndarray, np.ndarray]:
         """Whose input rows are trained, and whose head rows. An extension keeps the old input rows."""
@@ -104,25 +104,25 @@ class Trainer:
         in_head = is_new if rows == "new" or self.start.tied else new_or_piece(pairing, pieces)
         return np.flatnonzero(is_new), np.flatnonzero(in_head)
 
-    def _build_student(self, course: Course, pairing: Pairing, files: TokenFiles) -> None:
+    def _build_student(self, spec: TrainingSpec, pairing: Pairing, files: TokenFiles) -> None:
         settings, runtime = self.settings, self.ranks.runtime
         pieces = compute_signal("pieces", pairing).links["pieces"]
         inputs, outputs = self._trained_tokens(pairing, pieces)
         hidden, labels = self._states(self.validation)
         if not hidden.isfinite().all():
             raise FloatingPointError("The model's states are not finite; check its weights, or set precision to fp32.")
-        reading = Reading.open(course.reading) if course.reading else None
-        describe = Describer(pairing, pieces, read_layout(course.source).stored_rows(), files)
+        reading = Reading.open(spec.reading) if spec.reading else None
+        describe = Describer(pairing, pieces, read_layout(spec.source).stored_rows(), files)
         features = describe.input(inputs, reading.alone if reading else None), describe.head(outputs, self.start)
         changes = RowChanges(self.start, *features, hidden.cpu(), runtime.dtype).to(runtime.device)
         teacher, source = None, None
-        if course.teacher:
+        if spec.teacher:
             teacher = Teacher(
-                load_model(course.teacher, runtime, spread=False), len(self.vocabulary), settings.teacher_weight
+                load_model(spec.teacher, runtime, spread=False), len(self.vocabulary), settings.teacher_weight
             )
         if settings.self_distillation:
             retokenize = Retokenizer(pairing.source, self.vocabulary)
-            source = SelfDistillation(load_model(course.source, runtime, spread=False), retokenize)
+            source = SelfDistillation(load_model(spec.source, runtime, spread=False), retokenize)
         self.student = Student(self.model, changes, settings, runtime, teacher, source)
         self.replicated = self.ranks.replicate(self.student)
         self.start_loss = self.validate() if teacher else self._loss_on(hidden, labels)

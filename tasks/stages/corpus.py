@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tokengraft.pipeline.corpus.paths import sources_of
-from tokengraft.pipeline.corpus.sample import Texts
+from tokengraft.pipeline.corpus.sample import CorpusSample
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages import start
@@ -31,7 +31,7 @@ class Text:
         return start.needs(self.start)
 
 
-def texts_of(job: Job, max_mb: float | None) -> Texts:
+def texts_of(job: Job, max_mb: float | None) -> CorpusSample:
     from tokengraft.pipeline.corpus.folder import read_texts
 
     corpus, retain, parallel = (job.parents.get(name) for name in ("corpus", "retain", "parallel"))

@@ -4,7 +4,7 @@ from functools import partial
 
 from tokengraft.pipeline.config.catalog import METHODS, signals_of
 from tokengraft.pipeline.system.json_files import Json, read_json, write_json
-from tokengraft.pipeline.train.course import LOSSES
+from tokengraft.pipeline.train.spec import LOSSES
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages import train
 from tokengraft.tasks.stages.align import needs_of_entry, pairing_of, settings_of_entry

@@ -13,7 +13,7 @@ from tokengraft.tasks.stages.tokenizer import TOKENIZER, needs_tokenizer
 from tokengraft.tasks.step import Job, Need, Step
 
 if TYPE_CHECKING:
-    from tokengraft.pipeline.train.course import Course
+    from tokengraft.pipeline.train.spec import TrainingSpec
 
 MODEL = ("*.safetensors*", "config.json", "generation_config.json", *TOKENIZER)
 _VERSION = 3
@@ -112,23 +112,23 @@ def _tokenize(most: int, job: Job) -> Json:
 def _read(job: Job) -> Json:
     from tokengraft.pipeline.train.source_reading import read_as_teacher
 
-    return read_as_teacher(_course(job.workflow, False, job))
+    return read_as_teacher(_spec(job.workflow, False, job))
 
 
 def _train(workflow: Workflow, keep_model: bool, job: Job) -> Json:
-    from tokengraft.pipeline.train.launch import run_course
+    from tokengraft.pipeline.train.launch import launch_training
 
-    return run_course(_course(workflow, keep_model, job))
+    return launch_training(_spec(workflow, keep_model, job))
 
 
-def _course(workflow: Workflow, keep_model: bool, job: Job) -> "Course":
-    from tokengraft.pipeline.train.course import Course
+def _spec(workflow: Workflow, keep_model: bool, job: Job) -> "TrainingSpec":
+    from tokengraft.pipeline.train.spec import TrainingSpec
 
     def folder(key: str, named: str | None) -> Path | None:
         return job.inputs.folder(key, "weights") if named else None
 
     source = job.inputs.folder("model", "weights")
-    return Course(
+    return TrainingSpec(
         workflow=workflow.model_copy(update={"precision": job.inputs.precision}),
         start=job.parents.get("init") or job.parents.get("tokenizer") or source,
         source=source,

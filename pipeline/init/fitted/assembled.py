@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.init.fitted.signals import Side, Signal
+from tokengraft.pipeline.init.fitted.signals import RowSignals, Signal
 from tokengraft.pipeline.teacher.alone import read_alone
 
 _ANCHORS = 4096
@@ -17,7 +17,7 @@ _ANCHORS = 4096
 _UNMAPPED = 0.08
 
 
-def assembled(side: Side, model: PreTrainedModel) -> Signal:
+def assembled(side: RowSignals, model: PreTrainedModel) -> Signal:
     """`model` must still have the source's rows."""
     graft, counts = side.graft, side.evidence.counts
     anchors = np.flatnonzero(side.anchors)

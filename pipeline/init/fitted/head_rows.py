@@ -15,7 +15,7 @@ from tokengraft.pipeline.init.fitted.bigram_signals import bigram_signals
 from tokengraft.pipeline.init.fitted.calibration import calibrated_levels
 from tokengraft.pipeline.init.fitted.choice import draw_choices, fit_weights
 from tokengraft.pipeline.init.fitted.probe import States
-from tokengraft.pipeline.init.fitted.signals import Side, Signal, swing_limit
+from tokengraft.pipeline.init.fitted.signals import RowSignals, Signal, swing_limit
 from tokengraft.pipeline.model.products import linear
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.system.progress import track
@@ -70,7 +70,7 @@ class HeadFitter:
 
     prior = _PRIOR
 
-    def __init__(self, side: Side, free: np.ndarray) -> None:
+    def __init__(self, side: RowSignals, free: np.ndarray) -> None:
         """Of the side's tokens, those that are not `free` keep their source rows exactly."""
         graft, evidence, ids = side.graft, side.evidence, side.ids
         self.side, self.free = side, torch.from_numpy(free[ids]).to(side.device)

@@ -9,7 +9,7 @@ from torch import Tensor
 from tokengraft.pipeline.init.fitted.assembled import assembled
 from tokengraft.pipeline.init.fitted.head_rows import HeadFitter
 from tokengraft.pipeline.init.fitted.probe import Probe, States
-from tokengraft.pipeline.init.fitted.signals import Side
+from tokengraft.pipeline.init.fitted.signals import RowSignals
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.vocab.links import Links
 
@@ -39,7 +39,7 @@ class Table:
     report: Json
 
 
-def fit_table(side: Side, probe: Probe, fitter: HeadFitter) -> Table:
+def fit_table(side: RowSignals, probe: Probe, fitter: HeadFitter) -> Table:
     """The side's tokens are the new ones. Shared tokens keep their rows."""
     signals = {
         "pieces": side.mixture(side.pieces_weighted(first=0.25, last=0.4, each=0.35)),

@@ -63,7 +63,7 @@ class Signal:
         return Signal(make, self.links)
 
 
-class Side:
+class RowSignals:
     """The signals for the input rows, or for the head's. They have a row for each of `ids`, and cost no more."""
 
     def __init__(

@@ -10,7 +10,7 @@ from torch import Tensor
 from tokengraft.pipeline.align.families import Families
 from tokengraft.pipeline.init.fitted.head_rows import HeadFitter, Origin
 from tokengraft.pipeline.init.fitted.probe import States
-from tokengraft.pipeline.init.fitted.signals import Side, Signal
+from tokengraft.pipeline.init.fitted.signals import RowSignals, Signal
 from tokengraft.pipeline.model.states import discriminant
 
 _PRIOR_USES = 0.5
@@ -20,7 +20,7 @@ _PRIOR_RETAINED_USES = 5
 class SplitFitter(HeadFitter):
     prior = {"language": (1.0, 1.0)}  # noqa: RUF012
 
-    def __init__(self, side: Side, free: np.ndarray) -> None:
+    def __init__(self, side: RowSignals, free: np.ndarray) -> None:
         super().__init__(side, free)
         uses = self._tensor(side.evidence.counts - side.evidence.retained_counts)[side.ids]
         self.families = Families.of(side.pieces.of_rows(side.ids), uses + _PRIOR_USES)

@@ -14,7 +14,7 @@ from tokengraft.pipeline.init.fitted.head_rows import Head, HeadFitter
 from tokengraft.pipeline.init.fitted.input_rows import Table, fit_table
 from tokengraft.pipeline.init.fitted.probe import Probe
 from tokengraft.pipeline.init.fitted.respelling import respelled
-from tokengraft.pipeline.init.fitted.signals import Side
+from tokengraft.pipeline.init.fitted.signals import RowSignals
 from tokengraft.pipeline.init.fitted.split_head import SplitFitter
 from tokengraft.pipeline.init.graft import Graft, Initialized
 from tokengraft.pipeline.system.json_files import Json
@@ -54,8 +54,8 @@ def _fit(
     probe = Probe(graft, ids)
     evidence = gather_evidence(graft, probe.windows, probe.length)
     nearby: dict[int, Links] = {}
-    fitter = kind(Side(graft, evidence, "head", ids, nearby), free)
-    table = fit_table(Side(graft, evidence, "input", np.flatnonzero(~graft.copied), nearby), probe, fitter)
+    fitter = kind(RowSignals(graft, evidence, "head", ids, nearby), free)
+    table = fit_table(RowSignals(graft, evidence, "input", np.flatnonzero(~graft.copied), nearby), probe, fitter)
     plain = fitter.plain()
     if stays_tied:
         head, loss = _tied(table, plain, probe, fitter)

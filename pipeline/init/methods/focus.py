@@ -1,6 +1,6 @@
 """FOCUS: a new row is a sparse blend of the shared tokens that the corpus uses most like it."""
 
-from tokengraft.pipeline.align.usage import sparsemax
+from tokengraft.pipeline.align.fasttext_neighbours import sparsemax
 from tokengraft.pipeline.init.graft import Graft, Initialized
 
 

@@ -1,0 +1,61 @@
+"""What one training run starts from and where it writes. It travels to worker processes as JSON."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel
+
+from tokengraft.pipeline.config.workflow import Workflow
+from tokengraft.pipeline.system.json_files import read_json
+
+if TYPE_CHECKING:
+    from tokengraft.pipeline.align.signal import Pairing
+    from tokengraft.pipeline.data.token_files import TokenFiles
+    from tokengraft.pipeline.data.windows import Windows
+    from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+LOSSES = "losses.json"
+
+
+class TrainingSpec(BaseModel):
+    workflow: Workflow
+    start: Path
+    """The initialized model."""
+    source: Path
+    """The model before the transplant."""
+    tokens: Path
+    """Token files, under `start`'s tokenizer."""
+    out: Path
+    checkpoints: Path
+    tracker_folder: Path
+    earlier: Path | None = None
+    """A trained model with `start`'s vocabulary, to go on from instead."""
+    teacher: Path | None = None
+    reading: Path | None = None
+    """The source's, of the first windows."""
+    start_text: str | None = None
+    """See `Vocabulary.starting_with`."""
+    keep_model: bool = True
+    """If not, only the losses are written."""
+
+    def pairing(self) -> "Pairing":
+        from tokengraft.pipeline.align.signal import Pairing
+        from tokengraft.pipeline.vocab.files import load_vocabulary
+
+        source, target = (
+            load_vocabulary(folder).starting_with(self.start_text) for folder in (self.source, self.start)
+        )
+        return Pairing(source, target, self.workflow)
+
+    def windows(self, files: "TokenFiles", vocabulary: "Vocabulary", longest: int) -> "Windows":
+        """Going on from an earlier run, it reads other windows than that run did."""
+        from tokengraft.pipeline.data.windows import Windows
+
+        length = min(self.workflow.train.sequence_length, longest)
+        return Windows(files, vocabulary, length, self.workflow, self.workflow.seed + self.earlier_steps())
+
+    def earlier_steps(self) -> int:
+        return read_json(self.earlier / LOSSES).get("steps_in_all", 1) if self.earlier else 0
+
+    def earlier_tokens(self) -> int:
+        return read_json(self.earlier / LOSSES).get("tokens_in_all", 0) if self.earlier else 0

@@ -1,0 +1,101 @@
+"""Scores, against cases worked out on paper."""
+
+import math
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from running import write_jsonl
+
+from tokengraft import tasks
+from tokengraft.pipeline.evaluate import context
+from tokengraft.pipeline.evaluate.bigram import bigram_costs
+from tokengraft.pipeline.evaluate.costs import Costs
+from tokengraft.pipeline.evaluate.passages import choose_passages
+from tokengraft.pipeline.evaluate.reader import Reader, reader_for
+from tokengraft.pipeline.evaluate.score import score_passages
+from tokengraft.pipeline.vocab.files import as_vocabulary
+
+
+def uniform_reader(tokenizer, size):
+    model = tiny.model(tokenizer, "gpt_neox", vocab_size=size)
+    torch.nn.init.zeros_(model.get_output_embeddings().weight)
+    return Reader(model, as_vocabulary(tokenizer))
+
+
+def test_bits_per_byte_compares_across_tokenizers_and_perplexity_does_not():
+    """Per token, the model with longer tokens looks worse."""
+    letters = score_passages(uniform_reader(tiny.listed("a", "b", "c", "d"), 256), ["abcd"])
+    word = score_passages(uniform_reader(tiny.listed("abcd"), 1024), ["abcd"])
+    assert (letters["bits_per_byte"], word["bits_per_byte"]) == (8.0, 2.5)
+    assert (letters["perplexity"], word["perplexity"]) == (256, 1024)
+
+
+def test_every_window_has_one_start_token_and_every_token_is_scored_once(source_tokenizer):
+    """A start token that is missing from later windows, or doubled."""
+    model, read = tiny.model(source_tokenizer, max_position_embeddings=8), []
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: read.append(inputs[0][0].tolist()))
+    costs = Reader(model, as_vocabulary(source_tokenizer)).token_nats(np.arange(1, 21))
+    assert read == [[0, *range(1, 8)], [0, *range(9, 16)], [0, 17, 18, 19]] and len(costs) == 20
+    ids = torch.tensor([[0, 17, 18, 19, 20]])
+    assert costs[16:].mean() == pytest.approx(model(ids, labels=ids).loss.item(), rel=1e-5)
+
+
+def test_a_masked_models_cost_is_that_of_each_hidden_token(english):
+    import architectures
+
+    tokenizer = architectures.tokenizer_for("roberta", english)
+    model, ids = architectures.build("roberta", tokenizer), np.arange(20, 25)
+    expected = []
+    for i in range(5):
+        read = torch.tensor([tokenizer.bos_token_id, *ids, tokenizer.eos_token_id])
+        read[i + 1] = tokenizer.mask_token_id
+        expected.append(-model(read[None]).logits[0, i + 1].log_softmax(-1)[ids[i]].item())
+    assert reader_for(model, as_vocabulary(tokenizer)).token_nats(ids) == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_bigram_floor_is_kneser_ney():
+    # The stream is END a b a b END, so `b` follows `a` twice, and each of the three tokens follows 1, 2 and 1 others.
+    costs = bigram_costs(as_vocabulary(tiny.listed("a", "b")), ["abab"], ["ab"])
+    first, second = 0.25 + 0.75 * 2.5 / 5.5, 1.25 / 2 + 0.75 / 2 * 1.5 / 5.5
+    assert costs.nats == [pytest.approx(-math.log(first * second))]
+
+
+def test_a_model_that_ignores_its_context_gains_nothing_from_it(source_tokenizer, english):
+    reader, passages = uniform_reader(source_tokenizer, len(source_tokenizer)), english[:4]
+    assert context.context_gain(reader, passages).bits_per_byte == pytest.approx(0, abs=1e-6)
+    mentioned, unmentioned = context.name_recall(reader, passages)
+    assert mentioned.nats == pytest.approx(unmentioned.nats)
+
+
+def test_an_interval_holds_the_score_and_narrows_with_more_text():
+    draws = np.random.default_rng(0).uniform(1, 2, 400).tolist()
+    few, many = Costs(draws[:10], [1] * 10), Costs(draws, [1] * 400)
+    assert few.interval()[0] < few.bits_per_byte < few.interval()[1]
+    assert np.ptp(many.interval()) < np.ptp(few.interval()) / 3
+
+
+def test_all_passages_cover_the_whole_text():
+    documents = ["слово " * 500 + "end", "x" * 2500]
+    passages = choose_passages(documents, "all")
+    assert "".join(passages) == "".join(documents) and max(len(text.encode()) for text in passages) <= 1000
+
+
+def test_test_documents_among_the_retained_ones_are_reported(workflow, outputs, tmp_path, ukrainian):
+    few = str(write_jsonl(tmp_path / "few.jsonl", ukrainian[:10]))
+    settings = {"corpus.test": few, "corpus.retain": few, "init.method": "mean", "train.tokens": 0}
+    notes = tasks.run(workflow, settings=settings, outputs=outputs)["stages"]["eval"]["notes"]
+    assert any("corpus.retain holds test documents" in note for note in notes)
+
+
+def test_the_control_is_the_source_given_the_same_training(workflow, outputs):
+    metrics = tasks.run(
+        workflow,
+        settings={"eval.control": True, "eval.long_context": 256, "train.sequence_length": 512, "train.tokens": 8192},
+        outputs=outputs,
+    )["metrics"]
+    assert metrics["control"]["bytes_per_token"] == metrics["source"]["bytes_per_token"]
+    assert metrics["control"]["bits_per_byte"] < metrics["source"]["bits_per_byte"]
+    assert metrics["trained"]["long_context"]["tokens"] == 256
+    assert len({metrics[name]["text_sha256"] for name in ("source", "init", "trained", "control")}) == 1

@@ -1,0 +1,155 @@
+"""The default initializer, on tiny models that have learned a grammar."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+
+from tokengraft.pipeline import InputError, transplant
+from tokengraft.pipeline.evaluate.reader import Reader
+from tokengraft.pipeline.evaluate.score import score_passages
+from tokengraft.pipeline.init.fitted.choice import fit_weights
+from tokengraft.pipeline.model.states import constant_direction
+from tokengraft.pipeline.vocab.files import as_vocabulary
+
+UNSEEN = {"uk": tiny.documents(tiny.UKRAINIAN, 6, seed=1), "en": tiny.documents(tiny.ENGLISH, 6, seed=1)}
+
+
+def cost(model, tokenizer, language="uk"):
+    return score_passages(Reader(model, as_vocabulary(tokenizer)), UNSEEN[language])["bits_per_byte"]
+
+
+@pytest.fixture
+def graft(source_model, source_tokenizer, target_tokenizer, english, ukrainian):
+    def make(method="fitted", texts=ukrainian, model=source_model, **options):
+        return transplant(model, source_tokenizer, target_tokenizer, method, texts, **({"retain": english} | options))
+
+    return make
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt_neox", "phi", "gemma2"])
+def test_it_beats_the_plain_methods(graft, source_tokenizer, target_tokenizer, english, ukrainian, architecture):
+    model = tiny.pretrained(source_tokenizer, [*english, *ukrainian[:10]], architecture, steps=60)
+    before = {name: part.clone() for name, part in model.state_dict().items()}
+    fitted, retok = (cost(graft(method, model=model), target_tokenizer) for method in ("fitted", "retok"))
+    assert fitted < 0.8 * retok
+    assert all(part.equal(before[name]) for name, part in model.state_dict().items())
+
+
+def test_the_head_predicts_tokens_about_as_often_as_they_occur(graft, target_tokenizer):
+    ids = torch.from_numpy(as_vocabulary(target_tokenizer).stream(UNSEEN["uk"]))[:1000]
+    observed = torch.bincount(ids, minlength=len(target_tokenizer)) / len(ids)
+    fitted, retok = (
+        (graft(method)(ids[None]).logits[0].softmax(-1).mean(0) - observed).abs().sum()
+        for method in ("fitted", "retok")
+    )
+    assert fitted < retok / 3
+
+
+def test_a_tied_model_may_stay_tied(graft, target_tokenizer):
+    tied, untied = graft(settings={"init.untie": False}), graft()
+    assert tied.lm_head.weight is tied.get_input_embeddings().weight and not untied.config.tie_word_embeddings
+    assert cost(untied, target_tokenizer) < cost(tied, target_tokenizer) < cost(graft("retok"), target_tokenizer)
+
+
+def test_retention_can_be_traded_away(graft, target_tokenizer):
+    kept, traded = (graft(settings={"corpus.retain_share": share}) for share in (0.3, 0))
+    assert cost(kept, target_tokenizer, "en") < 0.8 * cost(traded, target_tokenizer, "en")
+
+
+@pytest.mark.parametrize("texts", [["кіт бачить місто."], tiny.documents(tiny.UKRAINIAN, 3, 3)])
+def test_it_is_no_worse_than_chance_on_almost_no_text(graft, target_tokenizer, texts):
+    assert cost(graft(texts=texts), target_tokenizer) < cost(graft("random"), target_tokenizer)
+
+
+def test_it_works_with_no_text_at_all(graft, target_tokenizer):
+    fitted = graft(texts=None, retain=None, settings={"corpus.generated_tokens": 4096})
+    assert cost(fitted, target_tokenizer, "en") < cost(graft("retok"), target_tokenizer, "en")
+
+
+def test_it_works_with_no_shared_token(source_model, source_tokenizer, ukrainian):
+    target = tiny.listed(*sorted({" " + word for text in ukrainian for word in text.split()}))
+    fitted, retok = (
+        transplant(source_model, source_tokenizer, target, m, [" " + t for t in ukrainian], retain=[" кіт"])
+        for m in ("fitted", "retok")
+    )
+    ids = torch.from_numpy(as_vocabulary(target).stream(["", " " + UNSEEN["uk"][0]]))[None]
+    assert fitted(ids, labels=ids).loss < retok(ids, labels=ids).loss
+
+
+def test_the_same_vocabulary_gives_the_same_model(source_model, source_tokenizer, english):
+    ids = torch.arange(20)[None]
+    assert transplant(source_model, source_tokenizer, source_tokenizer, texts=english, retain=english)(
+        ids
+    ).logits.equal(source_model(ids).logits)
+
+
+def test_a_donor_and_further_signals_join_the_blend(graft, target_tokenizer, english, ukrainian):
+    donor = tiny.pretrained(target_tokenizer, [*ukrainian, *english], hidden_size=16, steps=60)
+    plain = graft()
+    for richer in (graft(donor=donor), graft(settings={"init.signals": ["containers"]})):
+        assert not richer.lm_head.weight.equal(plain.lm_head.weight)
+        assert cost(richer, target_tokenizer) < 1.1 * cost(plain, target_tokenizer)
+
+
+def test_bad_arguments_are_named(graft):
+    for options, message in (
+        ({"texts": "one string"}, "list"),
+        ({"method": "omp"}, "donor"),
+        ({"method": "best"}, "no method"),
+    ):
+        with pytest.raises(InputError, match=message):
+            graft(**options)
+
+
+def test_the_choice_model_recovers_known_weights():
+    generator, true = torch.Generator().manual_seed(0), torch.tensor([1.5, -0.7, 0.0])
+    terms = torch.randn(4000, 8, 3, generator=generator)
+    chosen = torch.multinomial((terms @ true).softmax(-1), 1, generator=generator)
+    terms = terms.gather(1, ((torch.arange(8) + chosen) % 8)[..., None].expand(-1, -1, 3))
+    assert fit_weights(terms, torch.zeros(4000, 8), torch.zeros(3)).tolist() == pytest.approx(true.tolist(), abs=0.08)
+
+
+def test_the_constant_direction_reads_one_off_unseen_states():
+    states = torch.from_numpy(np.random.default_rng(0).normal(3, 1, (2000, 64))).float()
+    assert (states[1000:] @ constant_direction(states[:1000]) - 1).abs().mean() < 0.05
+
+
+def test_a_chat_model_still_ends_its_turns(english, ukrainian):
+    """A marker that the corpus lacks would be calibrated to never occur."""
+    source, target = (
+        tiny.byte_level(texts, size, (tiny.END, "<|end|>"))
+        for texts, size in ((english, 330), ([*ukrainian, *english], 400))
+    )
+    source.chat_template = target.chat_template = "{% for m in messages %}{{ m.content }}!<|end|>{% endfor %}"
+    model = tiny.pretrained(source, english)
+    turns = torch.tensor([source(text[:60] + "!<|end|>")["input_ids"][-12:] for text in english])
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    for _ in range(40):
+        model(turns, labels=turns).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    result = transplant(model, source, target, texts=ukrainian, retain=english)
+    ids = target(tiny.END + "the cat sees the house!", return_tensors="pt")["input_ids"]
+    assert result(ids).logits[0, -1].argmax() == target.convert_tokens_to_ids("<|end|>")
+
+
+def test_logits_stay_at_the_sources_level_so_that_its_rows_fit_in(graft, source_tokenizer, target_tokenizer, english):
+    model, target = tiny.pretrained(source_tokenizer, english, "phi", steps=60), as_vocabulary(target_tokenizer)
+    ids, chances = torch.from_numpy(target.stream(UNSEEN["uk"]))[None, :200], []
+    for _ in range(2):
+        result = graft(model=model, settings={"init.overrides": {" бачить": " sees"}})
+        chances.append(result(ids).logits.softmax(-1)[0, :, target.index[" бачить".encode()]].mean().item())
+        model.lm_head.bias.data += 15  # changes no probability
+    assert chances[1] == pytest.approx(chances[0], rel=0.05) and chances[0] < 0.3
+
+
+def test_a_donor_with_another_vocabulary_is_refused(graft, source_model):
+    with pytest.raises(InputError, match="donor has fewer rows"):
+        graft("omp", donor=source_model)
+
+
+def test_a_level_too_high_for_bf16_is_dropped(graft, source_tokenizer, english):
+    model = tiny.pretrained(source_tokenizer, english, "phi", steps=60)
+    model.lm_head.bias.data += 1000
+    assert graft(model=model)(torch.arange(20)[None]).logits.max() < 30

@@ -1,0 +1,86 @@
+from pathlib import Path
+
+import pytest
+from transformers import AutoConfig
+
+from tokengraft.pipeline.config.workflow_file import build_workflow, read_workflow_file
+from tokengraft.pipeline.resources import Machine, check_resources
+from tokengraft.pipeline.system.errors import InputError
+
+GB = 1e9
+LAPTOP, ONE_GPU = Machine(12 * GB, (), 500 * GB), Machine(128 * GB, (80 * GB,), 500 * GB)
+SHARDED = {"train.body": "full", "train.processes": 4, "train.strategy": "fsdp"}
+
+
+@pytest.fixture
+def estimate(tmp_path):
+    """For Llama 3 8B, of which there is only the config."""
+    sizes = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8, "dtype": "bfloat16"}
+    AutoConfig.for_model("llama", **sizes).save_pretrained(tmp_path)
+
+    def estimate(machine, settings, stages=("init", "train", "eval"), content=None, teacher_folder=None):
+        workflow = build_workflow(content or {"model": "llama", "precision": "bf16"}, settings)
+        return check_resources(tmp_path, workflow, 65536, tmp_path / "outputs", stages, machine, teacher_folder)
+
+    return estimate
+
+
+def test_an_8b_model_fits_one_large_gpu(estimate):
+    report = estimate(ONE_GPU, {"train.body": "lora"})
+    assert report["parameters"] == 8_030_261_248
+    assert (report["download_gb"], report["stages"]["init"]["disk_gb"]) == (16.1, 15.0)
+    assert 16 < report["stages"]["eval"]["gpu_gb"] < report["stages"]["train"]["gpu_gb"] < 50
+
+
+def test_the_8b_recipe_fits_one_80_gb_gpu_with_room_to_spare(estimate):
+    recipe = read_workflow_file(Path(__file__).parents[2] / "workflows/8b.yaml")
+    assert recipe["tokenizer"]["vocab_size"] == 65536
+    assert estimate(ONE_GPU, {}, content=recipe)["gpu_gb"] < 60
+
+
+def test_a_teacher_is_counted(estimate, tmp_path):
+    small_gpu = Machine(128 * GB, (40 * GB,), 500 * GB)
+    alone, taught = (estimate(ONE_GPU, {}, ["train"], teacher_folder=folder)["gpu_gb"] for folder in (None, tmp_path))
+    assert taught - alone == pytest.approx(16.1, abs=0.11)
+    AutoConfig.for_model("llama", num_hidden_layers=80).save_pretrained(tmp_path / "teacher")
+    with pytest.raises(InputError, match=r"choose a smaller train\.teacher"):
+        estimate(small_gpu, {}, ["train"], teacher_folder=tmp_path / "teacher")
+
+
+def test_generating_text_needs_the_whole_model(estimate):
+    with pytest.raises(InputError, match=r"Generating text .* 16\.7 GB .* corpus\.retain"):
+        estimate(LAPTOP, {"init.method": "retok"}, ["generated", "init"])
+
+
+def test_surgery_alone_fits_a_laptop(estimate):
+    assert estimate(LAPTOP, {"init.method": "retok"}, ["init"])["host_gb"] < 6.3
+
+
+@pytest.mark.parametrize(
+    ("machine", "settings", "words"),
+    [
+        (LAPTOP, {}, "init stage needs about .* GB of memory but has 12.0 GB; set init.method to retok"),
+        (Machine(30 * GB, (), 500 * GB), {"precision": "fp32"}, "set precision to bf16"),
+        (ONE_GPU, {"train.body": "full"}, "GPU memory but has 80.0 GB; set train.body to lora"),
+        (ONE_GPU, {"train.sequence_length": 8192, "train.batch_size": 8}, "train.gradient_checkpointing"),
+        (ONE_GPU, {"train.processes": 8}, "there are 1 GPUs"),
+        (Machine(128 * GB, (80 * GB,) * 4, 900 * GB), SHARDED, "GB of memory .* train.body to lora"),
+        (Machine(128 * GB, (80 * GB,), 20 * GB), {}, "disk but 20.0 GB are free.*--outputs"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_the_setting_that_helps(estimate, machine, settings, words):
+    with pytest.raises(InputError, match=words):
+        estimate(machine, settings)
+
+
+def test_a_tiny_model_fits_this_machine(source_folder, tmp_path):
+    report = check_resources(source_folder, build_workflow({"model": "tiny"}, {}), 400, tmp_path / "not/yet")
+    assert (list(report["stages"]), report["download_gb"]) == (["init", "train", "eval"], 0)
+
+
+def test_fsdp_shares_out_what_ddp_repeats(estimate):
+    four_gpus = Machine(256 * GB, (80 * GB,) * 4, 900 * GB)
+    settings = {"train.body": "full", "train.processes": 4}
+    assert estimate(four_gpus, settings | {"train.strategy": "fsdp"})["gpu_gb"] < 50
+    with pytest.raises(InputError, match="GPU memory"):
+        estimate(four_gpus, settings)

@@ -1,0 +1,379 @@
+"""Training, judged by the files that it writes."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import architectures
+import numpy as np
+import pytest
+import tiny
+import torch
+from running import ONE_THREAD, built, invoke_json, states, weights, write_jsonl, write_yaml
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tokengraft import tasks
+from tokengraft.pipeline import InputError
+from tokengraft.pipeline.config.workflow_file import build_workflow
+from tokengraft.pipeline.data.examples import make_examples, with_repeated_span
+from tokengraft.pipeline.data.token_files import TokenFiles
+from tokengraft.pipeline.data.windows import Windows
+from tokengraft.pipeline.train import loss
+from tokengraft.pipeline.train.objectives.teacher import Teacher
+from tokengraft.pipeline.vocab.chat import ChatEncoder
+from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
+
+CHAT = "{% for m in messages %}<|user|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
+CHAT += "{% if add_generation_prompt %}<|user|>assistant\n{% endif %}"
+
+
+def trained(workflow, outputs, name="t", **settings):
+    dotted = {key.replace("__", ".") if "__" in key else f"train.{key}": value for key, value in settings.items()}
+    tasks.run(workflow, settings=dotted, name=name, outputs=outputs, until="train")
+    return outputs / "runs" / name
+
+
+def losses(run):
+    return json.loads((run / "train/losses.json").read_text())
+
+
+def validation_from_files(run, outputs):
+    """What the saved model scores on training's own validation windows."""
+    record = json.loads((run / "run.json").read_text())
+    settings, vocabulary = build_workflow(record["workflow"], {}), load_vocabulary(run / "model")
+    files = TokenFiles.open(outputs / "store" / record["artifacts"]["tokens"])
+    examples = make_examples(Windows(files, vocabulary, 32, settings, 0).validation(2048), vocabulary, False)
+    logits = AutoModelForCausalLM.from_pretrained(run / "model")(examples.inputs).logits.flatten(0, 1)
+    nats = torch.nn.functional.cross_entropy(logits, examples.labels, reduction="sum").item()
+    return nats / np.log(2) / vocabulary.lengths[examples.labels.numpy()].sum()
+
+
+@pytest.mark.parametrize("body", ["frozen", "lora", "full"])
+@pytest.mark.parametrize("untie", [True, False])
+def test_the_saved_model_is_the_one_that_was_trained(workflow, outputs, body, untie):
+    """Tied weights trained as two copies, of which one is then thrown away."""
+    run = trained(workflow, outputs, body=body, init__untie=untie)
+    curve = losses(run)["validation"]
+    assert curve[-1]["bits_per_byte"] < curve[0]["bits_per_byte"]
+    assert validation_from_files(run, outputs) == pytest.approx(curve[-1]["bits_per_byte"], rel=1e-3)
+    before, after = weights(run / "init"), weights(run / "train")
+    assert (
+        json.loads((run / "train/config.json").read_text())["tie_word_embeddings"]
+        == (not untie)
+        == ("lm_head.weight" not in after)
+    )
+    name = "model.layers.0.mlp.up_proj.weight"
+    assert before[name].equal(after[name]) == (body == "frozen")
+
+
+@pytest.mark.parametrize("architecture", ["llama", "phi"])
+def test_training_only_new_rows_leaves_old_ones_bit_identical(
+    workflow, tmp_path, source_tokenizer, english, architecture
+):
+    """Rows meant to be frozen move, or new ones stay still."""
+    source = tiny.pretrained(source_tokenizer, english, architecture, steps=30)
+    workflow["model"] = str(tiny.save(tmp_path / "source", source_tokenizer, source))
+    size = len(source_tokenizer)
+    run = trained(workflow, tmp_path / "o", rows="new", tokenizer__mode="extend", tokenizer__vocab_size=size + 40)
+    start, end = (AutoModelForCausalLM.from_pretrained(run / stage) for stage in ("init", "train"))
+    for (name, before), after in zip(start.named_parameters(), end.parameters(), strict=True):
+        original = source.state_dict()[name]
+        assert after[: len(original)].equal(original)
+        assert len(after) == len(original) or not after[size:].equal(before[size:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_checkpoints_train_and_keep_their_dtype(
+    workflow, tmp_path, source_folder, source_tokenizer, dtype
+):
+    """Weights trained in half precision stall or overflow."""
+    source = AutoModelForCausalLM.from_pretrained(source_folder, dtype=dtype)
+    workflow |= {"model": str(tiny.save(tmp_path / "half", source_tokenizer, source)), "precision": "bf16"}
+    run = trained(workflow, tmp_path / "o", body="frozen")
+    assert losses(run)["validation"][-1]["bits_per_byte"] < losses(run)["validation"][0]["bits_per_byte"]
+    assert {tensor.dtype for tensor in weights(run / "train").values()} == {dtype}
+    assert weights(run / "train")["model.norm.weight"].equal(source.model.norm.weight)
+
+
+def test_a_loss_that_is_not_finite_fails_and_caches_nothing(workflow, outputs):
+    before = set(outputs.glob("store/train-*"))
+    with pytest.raises(tasks.StageFailed, match="not finite") as failure:
+        trained(workflow, outputs, learning_rate=1e30)
+    assert states(failure.value.result)["train"] == "failed" and set(outputs.glob("store/train-*")) == before
+
+
+def test_training_that_makes_things_worse_keeps_the_best_weights(workflow, outputs):
+    run = trained(workflow, outputs, learning_rate=5.0)
+    assert "made validation worse" in invoke_json("status", "t", "--outputs", outputs)["stages"]["train"]["notes"][0]
+    assert all(tensor.equal(weights(run / "init")[name]) for name, tensor in weights(run / "train").items())
+
+
+def test_accumulation_and_recomputation_do_not_change_the_losses(workflow, outputs):
+    plain = losses(trained(workflow, outputs, "a", batch_size=4, body="lora"))["training"]
+    other = trained(workflow, outputs, "b", batch_size=2, accumulation=2, body="lora", gradient_checkpointing=True)
+    assert losses(other)["training"] == pytest.approx(plain, rel=1e-3)
+
+
+def test_a_damaged_checkpoint_starts_training_again(workflow, outputs, monkeypatch):
+    with monkeypatch.context() as broken, pytest.raises(tasks.StageFailed):
+        broken.setattr("tokengraft.pipeline.train.loop.write_trained", None)
+        trained(workflow, outputs, tokens=256, checkpoint_steps=2)
+    next(outputs.glob("work/train-*/checkpoints/step-*/state.safetensors")).write_bytes(b"half")
+    stage = invoke_json("rerun", "t", "--outputs", outputs)["stages"]["train"]
+    assert stage["resumed_from_step"] == 0 and "damaged" in stage["notes"][0]
+
+
+def test_a_finished_run_is_trained_further(workflow, outputs):
+    first = losses(outputs / "runs/first")
+    further = losses(
+        trained(workflow | {"train": workflow["train"] | {"from": str(outputs / "runs/first/model")}}, outputs)
+    )
+    assert further["validation"][0]["bits_per_byte"] == pytest.approx(
+        first["validation"][-1]["bits_per_byte"], rel=1e-3
+    )
+    assert further["validation"][-1]["bits_per_byte"] < first["validation"][-1]["bits_per_byte"]
+    assert (further["steps_in_all"], further["tokens_in_all"]) == (2 * first["steps_in_all"], 2048)
+
+
+def test_further_training_goes_on_after_outputs_has_moved(workflow, outputs, tmp_path):
+    settings = {"train.from": str(outputs / "runs/first/model")}
+    tasks.run(workflow, settings=settings, name="t", outputs=outputs, until="init")
+    moved = outputs.rename(tmp_path / "moved")
+    invoke_json("rerun", "t", "--until", "train", "--outputs", moved)
+    assert losses(moved / "runs/t")["tokens_in_all"] == 2048
+
+
+@pytest.mark.parametrize("size", [330, 350])
+def test_further_training_with_another_vocabulary_is_refused_before_init(workflow, outputs, size):
+    workflow["tokenizer"]["vocab_size"] = size
+    if size > 340:  # a small corpus might have given fewer tokens, so only the tokenizer itself can tell
+        tasks.run(workflow, outputs=outputs, until="tokenizer")
+    with pytest.raises(InputError, match=r"train\.from has"):
+        tasks.run(workflow, settings={"train.from": str(outputs / "runs/first/model")}, outputs=outputs, dry_run=True)
+
+
+@pytest.mark.parametrize("body", ["lora", "full"])
+def test_training_in_bf16_does_not_round_an_fp32_body(workflow, outputs, body):
+    run = trained(workflow | {"precision": "bf16"}, outputs, tokens=256, body=body, body_learning_rate=1e-6)
+    before, after = (weights(run / stage)["model.layers.0.mlp.up_proj.weight"] for stage in ("init", "train"))
+    assert 0 < (after - before).abs().max() < 1e-5
+
+
+def test_shards_of_any_name_are_part_of_the_cache_keys(workflow, tmp_path, source_tokenizer, source_model):
+    folder = tiny.save(tmp_path / "sharded", source_tokenizer, source_model, max_shard_size="40KB")
+    for path in list(folder.glob("model-*")):
+        path.rename(folder / f"part-{path.name}")
+    index = folder / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace('"model-0', '"part-model-0'))
+    workflow["model"] = str(folder)
+
+    def first_loss(method):
+        return losses(trained(workflow, tmp_path / "o", tokens=64, init__method=method))["training"][0]
+
+    retok = first_loss("retok")
+    assert first_loss("mean") != retok
+    shard = sorted(folder.glob("part-*"))[-1]
+    save_file({name: 2 * part for name, part in load_file(shard).items()}, shard)
+    assert first_loss("retok") != retok
+
+
+def test_a_student_learns_its_teachers_distribution_and_drafts_for_it(workflow, tmp_path, target_tokenizer, ukrainian):
+    teacher = tiny.pretrained(target_tokenizer, ukrainian, vocab_size=384)
+    folder = str(tiny.save(tmp_path / "teacher", target_tokenizer, teacher))
+    workflow["tokenizer"] = {"mode": "adopt", "from": folder}
+    ids = torch.tensor([[0, *target_tokenizer(ukrainian[-1])["input_ids"][:31]]])
+    wanted, divergences = teacher(ids).logits[..., :360].softmax(-1), []
+    for name, settings in (("plain", {}), ("taught", {"teacher": folder, "teacher_weight": 1.0})):
+        student = AutoModelForCausalLM.from_pretrained(
+            trained(workflow, tmp_path / "o", name, tokens=4096, **settings) / "model"
+        )
+        divergences.append(
+            torch.nn.functional.kl_div(student(ids).logits[..., :360].log_softmax(-1), wanted, reduction="sum")
+        )
+    assert divergences[1] < divergences[0]
+    options = {"max_new_tokens": 12, "do_sample": False}
+    assert teacher.generate(ids[:, :8], assistant_model=student, **options).equal(
+        teacher.generate(ids[:, :8], **options)
+    )
+
+
+def test_a_student_is_judged_by_its_teacher_and_within_its_context(workflow, tmp_path, target_tokenizer, english):
+    """This teacher knows no Ukrainian, so learning from it makes the student worse on the corpus."""
+    teacher = tiny.pretrained(target_tokenizer, english, "gpt2", steps=30, max_position_embeddings=48)
+    workflow["tokenizer"] = {"mode": "adopt", "from": str(tiny.save(tmp_path / "teacher", target_tokenizer, teacher))}
+    run = trained(workflow, tmp_path / "o", teacher="{tokenizer.from}", teacher_weight=1.0, sequence_length=64)
+    first, last = losses(run)["validation"]
+    assert last["taught"] < first["taught"] and last["bits_per_byte"] > first["bits_per_byte"]
+    assert json.loads((run / "train/report.json").read_text())["kept_step"] == last["step"]
+
+
+def test_a_lesson_mixes_the_divergence_with_the_ordinary_loss(source_model, source_tokenizer, english):
+    vocabulary = as_vocabulary(source_tokenizer)
+    examples = make_examples(vocabulary.stream(english)[None, :16], vocabulary, False)
+    theirs = source_model(examples.inputs).logits[0].softmax(-1)
+    ours, nats = torch.randn(theirs.shape).log_softmax(-1), torch.ones(len(theirs))
+    mixed = Teacher(source_model, len(vocabulary), 0.25).lesson(examples)(slice(None), ours, nats)
+    torch.testing.assert_close(mixed, 0.75 * nats.sum() + 0.25 * (theirs * (theirs.log() - ours)).sum())
+
+
+def test_self_distillation_changes_what_is_learned(workflow, outputs):
+    without, with_it = (losses(trained(workflow, outputs, self_distillation=weight))["training"] for weight in (0, 5))
+    assert without[0] == with_it[0] and without[1:] != with_it[1:]
+
+
+def test_a_chunked_loss_equals_the_whole(monkeypatch):
+    torch.manual_seed(0)
+    hidden, head = torch.randn(10, 4, requires_grad=True), torch.randn(7, 4)
+    labels, wanted = torch.randint(7, (10,)), torch.randn(10, 7).softmax(-1)
+    logs = (hidden @ head.T).log_softmax(-1)
+    expected = torch.stack([-logs[range(10), labels].sum(), (wanted * (wanted.log() - logs)).sum()])
+    monkeypatch.setattr(loss, "LOGITS_PER_CHUNK", 21)
+
+    def lesson(positions, own, nats):
+        return torch.nn.functional.kl_div(own, wanted[positions], reduction="sum")
+
+    chunked = loss.next_token_loss(hidden, labels, lambda states: states @ head.T, 7, lesson)
+    torch.testing.assert_close(chunked, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(value.sum(), hidden) for value in (chunked, expected)))
+
+
+def windows_of(vocabulary, corpus, weights=(1.0,), retain=(), **settings):
+    files = TokenFiles([np.asarray(stream) for stream in corpus], list(weights), np.asarray(retain), np.zeros(0))
+    return Windows(files, vocabulary, 16, build_workflow({"model": "m", "train": {"repeated_spans": 0}}, settings), 0)
+
+
+def test_every_documents_end_is_a_label(source_tokenizer):
+    """Where padding is the end token, masking by id teaches a model never to stop."""
+    vocabulary = as_vocabulary(source_tokenizer)
+    stream = vocabulary.stream(["the cat", "a dog sees the old house"] * 40)[:160]
+    labels = make_examples(windows_of(vocabulary, [stream]).training(range(10)), vocabulary, False).labels
+    assert sorted(labels.tolist()) == sorted(stream.tolist()) and vocabulary.end in stream
+
+
+def test_replay_and_languages_get_their_shares(source_tokenizer):
+    """Training on the new language alone."""
+    streams = [np.full(100, token) for token in (1, 2, 3)]
+    windows = windows_of(
+        as_vocabulary(source_tokenizer), streams[:2], (3, 1), streams[2], **{"corpus.retain_share": 0.2}
+    )
+    assert np.bincount(windows.training(range(100))[:, 0]).tolist() == [0, 60, 20, 20]
+
+
+def test_random_splits_keep_the_text(target_tokenizer, ukrainian):
+    vocabulary = as_vocabulary(target_tokenizer)
+    plain, split = (
+        windows_of(vocabulary, [vocabulary.stream(ukrainian)], **{"train.random_splits": rate}).training(range(1))[0]
+        for rate in (0, 0.5)
+    )
+    spelled = [b"".join(vocabulary.tokens[i] for i in ids) for ids in (plain, split)]
+    assert spelled[0].startswith(spelled[1]) and len(spelled[1]) < len(spelled[0])
+
+
+def test_a_repeated_span_is_an_earlier_stretch_of_the_window():
+    for seed in range(50):
+        window = with_repeated_span(np.arange(32), np.random.default_rng(seed))
+        assert len(window) == 32 and 4 <= 32 - len(set(window)) <= 12
+
+
+def test_conversations_are_trained_through_the_chat_template(workflow, tmp_path, english, ukrainian):
+    tokenizer = tiny.byte_level(english, specials=(tiny.END, "<|user|>", "<|end|>"))
+    tokenizer.chat_template = CHAT
+    chats = [
+        [{"role": "user", "content": text[:30] + "<|end|>"}, {"role": "assistant", "content": text}]
+        for text in ukrainian
+    ]
+    (tmp_path / "chat.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    workflow["model"] = str(tiny.save(tmp_path / "chat", tokenizer, tiny.model(tokenizer)))
+    run = trained(workflow, tmp_path / "o", corpus__train=str(tmp_path / "chat.jsonl"), init__method="retok")
+    vocabulary, stream = (
+        load_vocabulary(run / "model"),
+        TokenFiles.open(next((tmp_path / "o").glob("store/tokens-*"))).corpus[0],
+    )
+    assert (stream == vocabulary.tokenizer.token_to_id("<|end|>")).sum() == 2 * (stream == vocabulary.end).sum() > 0
+    plain = [{"role": "user", "content": "кіт"}]
+    expected = AutoTokenizer.from_pretrained(run / "model").apply_chat_template(plain, add_generation_prompt=True)[
+        "input_ids"
+    ]
+    assert ChatEncoder(vocabulary).encode(plain, prompt=True).tolist() == expected
+
+
+def test_several_languages_are_scored_apart(workflow, outputs, tmp_path, english):
+    languages = {
+        "uk": workflow["corpus"].pop("train"),
+        "en": {"train": str(write_jsonl(tmp_path / "en.jsonl", english)), "weight": 2},
+    }
+    metrics = tasks.run(workflow, settings={"corpus.languages": languages}, outputs=outputs)["metrics"]
+    before, after = (metrics[name]["languages"] for name in ("source", "trained"))
+    assert before["en"]["bits_per_byte"] < before["uk"]["bits_per_byte"] > after["uk"]["bits_per_byte"]
+
+
+def test_a_tracker_gets_the_losses(workflow, outputs):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run = trained(workflow, outputs, tokens=256, tracker="tensorboard")
+    logged = EventAccumulator(str(run / "logs/tensorboard")).Reload().Scalars("train/loss")
+    assert [event.value for event in logged] == pytest.approx(losses(run)["training"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("strategy", "body"), [("ddp", "lora"), ("fsdp", "lora"), ("fsdp", "full")])
+def test_two_processes_train_as_one_does_and_resume(workflow, outputs, tmp_path, strategy, body):
+    from running import spawn, wait_for
+
+    workflow["train"] |= {
+        "tokens": 32 * 3 * 60,
+        "batch_size": 3,
+        "body": body,
+        "body_start": 0.1,
+        "checkpoint_steps": 10,
+    }
+    other = shutil.copytree(outputs, tmp_path / "other", symlinks=True)
+    alone = trained(workflow, outputs)
+    workflow["train"] |= {"processes": 2, "strategy": strategy}
+    process = spawn("run", write_yaml(tmp_path / "t.yaml", workflow), "--until", "train", "--outputs", other)
+    wait_for(lambda: list(other.glob("work/train-*/checkpoints/step-*")), process)
+    process.kill()
+    process.communicate()
+    result = invoke_json("rerun", "t", "--until", "train", "--outputs", other)
+    assert 0 < result["stages"]["train"]["resumed_from_step"] < 60
+    assert json.loads((other / "runs/t/train/report.json").read_text())["processes"] == 2
+    assert losses(other / "runs/t")["training"] == pytest.approx(losses(alone)["training"], rel=5e-3)
+    assert validation_from_files(other / "runs/t", other) == pytest.approx(
+        validation_from_files(alone, outputs), rel=5e-3
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["gpt2", "bert"])
+def test_what_fsdp_began_one_process_finishes(workflow, tmp_path, english, ukrainian, architecture):
+    from running import spawn, wait_for
+
+    outputs = tmp_path / "o"
+    workflow["model"] = str(architectures.save(tmp_path / "source", architecture, [*english, *ukrainian]))
+    workflow["train"] |= {"tokens": 32 * 2 * 200, "body": "full", "body_start": 0, "checkpoint_steps": 5}
+    sharded = ("--set", "train.processes=2", "--set", "train.strategy=fsdp")
+    process = spawn("run", write_yaml(tmp_path / "t.yaml", workflow), *sharded, "--outputs", outputs)
+    wait_for(lambda: list(outputs.glob("work/train-*/checkpoints/step-*")), process)
+    process.kill()
+    process.communicate()
+    report = json.loads((trained(workflow, outputs) / "train/report.json").read_text())
+    assert report["processes"] == 1 and report["resumed_from_step"] >= 5
+
+
+@pytest.mark.slow
+def test_a_clusters_own_launcher_trains_and_publishes(workflow, outputs):
+    tasks.run(workflow, settings={"train.tokens": 512}, name="c", outputs=outputs, until="init")
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    command = [*launcher, "-m", "tokengraft.tasks.cluster", "c", "--outputs", outputs]
+    subprocess.run(command, env=ONE_THREAD | {"GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=300)
+    assert json.loads((outputs / "runs/c/train/report.json").read_text())["processes"] == 2
+    assert built(invoke_json("rerun", "c", "--outputs", outputs)) == ["eval"]

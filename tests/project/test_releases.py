@@ -1,0 +1,97 @@
+"""Both promises, for every release in fixtures/: its programs keep working, and what it stored opens whole."""
+
+import hashlib
+import json
+import runpy
+import tarfile
+from pathlib import Path
+
+import pytest
+from interface import interface
+from running import invoke, invoke_json, same_weights
+
+RELEASES = sorted(path.parent for path in Path(__file__).parents[1].glob("fixtures/*/project.tar.xz"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def expected(release, tmp_path, monkeypatch):
+    """With the release's project as the working folder. It has moved, so the inputs that its runs name are gone."""
+    with tarfile.open(release / "project.tar.xz") as archive:
+        archive.extractall(tmp_path / "project", filter="tar")
+    monkeypatch.chdir(tmp_path / "project")
+    return json.loads((release / "expected.json").read_text())
+
+
+def exported(name, format_name="hf"):
+    folder = Path(invoke_json("export", name, f"{name}.{format_name}", "--format", format_name)["folder"])
+    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in folder.iterdir()}
+
+
+def inspected(name):
+    return {
+        stage: sorted(Path(folder).name for folder in (shown["folder"], *shown["steps"].values()))
+        for stage, shown in invoke_json("inspect", name)["stages"].items()
+    }
+
+
+def test_the_first_release_has_its_fixture():
+    assert "0.1.0" in [folder.name for folder in RELEASES]
+
+
+def test_no_released_name_flag_or_workflow_key_is_gone(release):
+    assert set((release / "interface.txt").read_text().splitlines()) - interface() == set()
+
+
+def test_its_program_runs(release, expected):
+    runpy.run_path(str(release / "program.py"), run_name="__main__")
+    assert Path("outputs/runs/mine/model/model.safetensors").exists()
+
+
+def test_its_runs_export_the_same_bytes_even_after_status_and_gc(expected):
+    assert set(invoke_json("status", "--verify")["runs"]) == set(expected["runs"])
+    invoke_json("gc")
+    for name, run in expected["runs"].items():
+        assert inspected(name) == run["stages"], name
+        assert {one: exported(name, one) for one in run["exports"]} == run["exports"], name
+
+
+def test_its_runs_compare_and_report_as_they_did(expected):
+    names = ("replace", "extend", "sweep", "auto")
+    for now, then in zip(invoke_json("compare", *names)["runs"], expected["compare"], strict=True):
+        assert [now[key] for key in ("name", "state", "rank")] == [then[key] for key in ("name", "state", "rank")]
+        assert now["scores"].items() >= then["scores"].items() and now["settings"] == then["settings"]
+    pages = invoke_json("report", *names, "untrained")["runs"]
+    for run in expected["compare"]:
+        assert f"{run['scores']['bits_per_byte']:.3f} bits per byte" in Path(pages[run["name"]]).read_text()
+        assert invoke("inspect", run["name"]).exit_code == 0
+    assert len(invoke_json("inspect", "replace", "--token", "а")["tokens"][0]["pieces"]) == 2
+
+
+def test_its_runs_open_from_a_copy_that_lost_its_links(expected):
+    for link in [path for path in Path("outputs").rglob("*") if path.is_symlink()]:
+        link.unlink()
+    invoke_json("gc")
+    assert {name: inspected(name) for name in expected["runs"]} == {
+        name: run["stages"] for name, run in expected["runs"].items()
+    }
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "manifest.json"])
+def test_damage_to_its_runs_is_refused(expected, file):
+    Path("outputs/runs/replace/train", file).unlink()
+    assert file in invoke_json("export", "replace", "out", status=2)["error"]
+
+
+def test_its_workflow_files_run_and_keep_the_model_that_it_trained(expected):
+    trained = Path("outputs/runs/extend/model").resolve()
+    for name in ("replace", "sweep"):
+        invoke_json("run", f"{name}.yaml", "--dry-run")
+    stored = ("outputs/runs/extend/workflow.yaml", "--model", "source", "--corpus", "uk.jsonl")
+    result = invoke_json("run", *stored, "--set", "corpus.retain=en.jsonl", "--name", "extend", "--until", "train")
+    invoke_json("gc")
+    assert any(same_weights(Path(model), trained) for model in (result["model"], *result.get("earlier_models", [])))
