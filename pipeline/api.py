@@ -14,6 +14,7 @@ from tokengraft.pipeline.checkpoint.positions import move_pad
 from tokengraft.pipeline.checkpoint.rows import Rows, install_rows
 from tokengraft.pipeline.checkpoint.token_ids import TokenIds
 from tokengraft.pipeline.config.catalog import METHODS, needs_of, signals_of
+from tokengraft.pipeline.config.graft import GraftSettings
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.corpus.sample import CorpusSample
 from tokengraft.pipeline.corpus.split import hold_out
@@ -21,7 +22,7 @@ from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.init.apply import initialize
 from tokengraft.pipeline.init.graft import Graft
 from tokengraft.pipeline.init.padding import embedding_rows
-from tokengraft.pipeline.model.loading import is_masked
+from tokengraft.pipeline.model.kinds import kind_of
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.system.runtime import Runtime
@@ -79,19 +80,19 @@ def transplant(
             parameter.data = parameter.data.to(runtime.dtype)
         return duplicate
 
-    kept = _documents(retain)
-    if METHODS[method].reads("start") and not is_masked(model):
+    kept, generates = _documents(retain), kind_of(model).generates
+    if METHODS[method].reads("start") and generates:
         start = choose_start(load_model(), source, documents or kept)["text"]
         source, target = source.starting_with(start), target.starting_with(start)
     if not kept and METHODS[method].reads("retain") and (workflow.corpus.retain_share or not documents):
-        if not is_masked(model):
+        if generates:
             generated = generate_documents(load_model(), source, workflow.corpus.generated_tokens, workflow.seed)
             kept = [one if isinstance(one, str) else "\n".join(turn["content"] for turn in one) for one in generated]
         elif not documents:
             raise InputError("A masked model cannot write text to stand in for a corpus; pass `texts`.")
     corpus = CorpusSample(*hold_out(documents or kept, workflow.seed), *hold_out(kept, workflow.seed), pairs)
     encoder = _fetch_encoder(workflow.align.encoder) if "encoder" in needs_of(method, workflow.init.signals) else None
-    pairing = Pairing(source, target, workflow, corpus, encoder)
+    pairing = Pairing(source, target, GraftSettings.of(workflow), corpus, encoder)
     links = {
         name: part
         for signal in signals_of(method, workflow.init.signals)
@@ -100,7 +101,7 @@ def transplant(
     graft = Graft(
         source,
         target,
-        workflow,
+        pairing.settings,
         corpus,
         stored_rows=Rows.of(model),
         links=links,

@@ -44,16 +44,16 @@ def compute(pairing: Pairing) -> Signal:
 
 
 def learn_space(pairing: Pairing, vocabulary: Vocabulary, texts: Sequence[str]) -> Space:
-    settings, stream = pairing.workflow.align.cooccurrence, Stream.of(vocabulary, texts, _MIN_COUNT)
+    settings, stream = pairing.settings.align.cooccurrence, Stream.of(vocabulary, texts, _MIN_COUNT)
     if not len(stream.tokens):
         return Space(stream.tokens, stream.counts, torch.empty(0, settings.dimensions))
-    vectors = fit_glove(count_pairs(stream), settings.dimensions, settings.epochs, pairing.workflow.seed)
+    vectors = fit_glove(count_pairs(stream), settings.dimensions, settings.epochs, pairing.settings.seed)
     return Space(stream.tokens, stream.counts, vectors)
 
 
 def map_spaces(pairing: Pairing, source: Space, target: Space) -> Signal:
     anchors = target.tokens[np.isin(pairing.shared[target.tokens], source.tokens)]
-    anchors = np.random.default_rng(pairing.workflow.seed).permutation(anchors)[:_ANCHORS]
+    anchors = np.random.default_rng(pairing.settings.seed).permutation(anchors)[:_ANCHORS]
     if len(anchors) < _FEW_ANCHORS and pairing.new.any():
         log.warning(
             "Only %d shared tokens are common in the corpus, too few to align co-occurrences well; "
@@ -66,7 +66,7 @@ def map_spaces(pairing: Pairing, source: Space, target: Space) -> Signal:
     queries, askers = _relative(target, anchors)[asking].to(keys.device), target.tokens[asking]
 
     ranked = nearest_links(askers, queries, source.tokens, keys, SPARES, pairing.shape)
-    if pairing.workflow.align.cooccurrence.assignment == "one_to_one":
+    if pairing.settings.align.cooccurrence.assignment == "one_to_one":
         free = np.flatnonzero(~np.isin(source.tokens, pairing.shared))
         chosen, cosines = assign(queries, keys[free])
         found = Links.from_entries(askers[: len(chosen)], source.tokens[free[chosen]], cosines, pairing.shape)

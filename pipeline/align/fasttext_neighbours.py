@@ -28,7 +28,7 @@ def compute(pairing: Pairing) -> Signal:
     links = Links.empty(pairing.shape)
     if new.any() and not new.all():
         spellings = [pairing.target.tokens[i] for i in stream.tokens]
-        links = rank_shared(pairing, stream.tokens, fit_cbow(stream, spellings, pairing.workflow.seed))
+        links = rank_shared(pairing, stream.tokens, fit_cbow(stream, spellings, pairing.settings.seed))
     elif pairing.new.any():
         log.warning(
             "The corpus has no %s token that occurs %d times, so focus has nothing to go on; "

@@ -17,7 +17,7 @@ def compute(pairing: Pairing) -> Signal:
     queries, keys = (
         torch.from_numpy(rows).to(pairing.runtime.device, torch.float32) for rows in (target[asking], source[answering])
     )
-    wanted = pairing.workflow.align.neighbours
+    wanted = pairing.settings.align.neighbours
     ranked = nearest_links(asking, queries, answering, keys, wanted + SPARES, pairing.shape)
     links = {
         "neighbours": ranked.first(wanted),

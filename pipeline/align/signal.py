@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tokengraft.pipeline.config.catalog import SIGNALS
-from tokengraft.pipeline.config.workflow import Workflow
+from tokengraft.pipeline.config.graft import GraftSettings
 from tokengraft.pipeline.corpus.sample import CorpusSample
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.system.runtime import Runtime
@@ -27,7 +27,7 @@ class Pairing:
 
     source: Vocabulary
     target: Vocabulary
-    workflow: Workflow
+    settings: GraftSettings
     texts: CorpusSample = field(default_factory=CorpusSample)
     encoder: Path | None = None
     source_vectors: Callable[[], np.ndarray] | None = None
@@ -47,7 +47,7 @@ class Pairing:
     def extends(self) -> bool:
         """Whether the target is the source with tokens added, so that the old input rows are to stay as they are."""
         drops_nothing = np.isin(np.flatnonzero(self.source.lengths), self.shared).all()
-        return bool(drops_nothing) or self.workflow.tokenizer.mode == "extend"
+        return bool(drops_nothing) or self.settings.mode == "extend"
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -55,7 +55,7 @@ class Pairing:
 
     @cached_property
     def runtime(self) -> Runtime:
-        return Runtime.choose(self.workflow.device, self.workflow.precision)
+        return Runtime.choose(self.settings.device, self.settings.precision)
 
 
 @dataclass(frozen=True)

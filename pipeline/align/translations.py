@@ -22,10 +22,10 @@ _POOLED_SOURCES = 64
 
 def compute(pairing: Pairing) -> Signal:
     """Values are the chances of source tokens, given the target token."""
-    pairs = _sample(pairing.texts.parallel, pairing.workflow.align.sample_mb)
+    pairs = _sample(pairing.texts.parallel, pairing.settings.align.sample_mb)
     source = split_words(pairing.source, [known for known, _ in pairs])
     target = split_words(pairing.target, [new for _, new in pairs])
-    aligned = align_words(source.sentences, target.sentences, pairing.workflow.align.translations.min_count)
+    aligned = align_words(source.sentences, target.sentences, pairing.settings.align.translations.min_count)
     if not len(aligned.sources):
         log.warning(
             "No two words translate each other often enough in corpus.parallel; "

@@ -2,17 +2,19 @@
 
 import copy
 from pathlib import Path
+from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, PreTrainedModel
+import transformers
+from transformers import AutoConfig, PreTrainedModel
 
-from tokengraft.pipeline.hub.model_config import config_problem, model_kind
+from tokengraft.pipeline.hub.model_config import config_problem, kind_entry
 from tokengraft.pipeline.system.errors import InputError, first_line
 from tokengraft.pipeline.system.json_files import read_json
 
 
-def auto_class(folder: Path) -> type[AutoModelForCausalLM | AutoModelForMaskedLM]:
-    return AutoModelForMaskedLM if model_kind(read_json(folder / "config.json")) == "masked" else AutoModelForCausalLM
+def auto_class(folder: Path) -> Any:
+    return getattr(transformers, kind_entry(read_json(folder / "config.json")).auto_class)
 
 
 def skeleton(folder: Path) -> PreTrainedModel:

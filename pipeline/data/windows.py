@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 
-from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.pipeline.data.examples import with_repeated_span
+from tokengraft.pipeline.config.train import TrainSettings
 from tokengraft.pipeline.data.random_splits import RandomSplitter
 from tokengraft.pipeline.data.token_files import TokenFiles
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
@@ -14,10 +13,18 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 class Windows:
-    def __init__(self, files: TokenFiles, vocabulary: Vocabulary, length: int, workflow: Workflow, seed: int) -> None:
-        self.files, self.length, self.seed, self.settings = files, length, seed, workflow.train
-        self.replay_share = workflow.corpus.retain_share if len(files.retain) else 0.0
-        self.splitter = RandomSplitter(vocabulary) if workflow.train.random_splits else None
+    def __init__(
+        self,
+        files: TokenFiles,
+        vocabulary: Vocabulary,
+        length: int,
+        settings: TrainSettings,
+        retain_share: float,
+        seed: int,
+    ) -> None:
+        self.files, self.length, self.seed, self.settings = files, length, seed, settings
+        self.replay_share = retain_share if len(files.retain) else 0.0
+        self.splitter = RandomSplitter(vocabulary) if settings.random_splits else None
 
     def replayed(self, count: int) -> int:
         """How many of the first `count` windows are retained text."""
@@ -62,3 +69,12 @@ class Windows:
 
     def _cut(self, stream: np.ndarray, start: int) -> np.ndarray:
         return np.asarray(stream[np.arange(start, start + self.length) % len(stream)], np.int64)
+
+
+def with_repeated_span(window: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A stretch of the window is said again later. Ordinary text has too few repeats to keep copying in tune."""
+    length = len(window)
+    span = int(rng.integers(length // 8, 3 * length // 8 + 1))
+    first = int(rng.integers(length - 2 * span + 1))
+    second = int(rng.integers(first + span, length - span + 1))
+    return np.concatenate([window[:second], window[first : first + span], window[second:]])[:length]

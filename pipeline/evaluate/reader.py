@@ -2,19 +2,16 @@
 
 import numpy as np
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.data.examples import MASK_STRIDE
-from tokengraft.pipeline.model.loading import context_limit, final_hidden, is_masked
-from tokengraft.pipeline.model.logits import LogitRule
+from tokengraft.pipeline.model.kinds import kind_of
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 
 class Reader:
     def __init__(self, model: PreTrainedModel, vocabulary: Vocabulary) -> None:
-        self.model, self.vocabulary = model, vocabulary
-        self.window = context_limit(model)
+        self.model, self.vocabulary, self.kind = model, vocabulary, kind_of(model)
+        self.window = self.kind.longest_window(model)
 
     def encode(self, *texts: str) -> np.ndarray:
         """Each text by itself, then joined, so that a part's ids do not depend on its neighbours."""
@@ -32,32 +29,6 @@ class Reader:
         for start in range(first // self.window * self.window, len(ids), self.window):
             window, skipped = ids[start : start + self.window], max(0, first - start)
             if len(window) > skipped:
-                costs.append(self._window_nats(torch.from_numpy(window).to(self.model.device), skipped).cpu().numpy())
+                read = torch.from_numpy(window).to(self.model.device)
+                costs.append(self.kind.token_nats(self.model, self.vocabulary, read, skipped).cpu().numpy())
         return np.concatenate(costs)
-
-    def _window_nats(self, ids: Tensor, skipped: int) -> Tensor:
-        read, scored = torch.cat([ids.new_tensor([self.vocabulary.start]), ids[:-1]]), len(ids) - skipped
-        logits = self.model(input_ids=read[None], use_cache=False, logits_to_keep=scored).logits[0, -scored:]
-        return torch.nn.functional.cross_entropy(logits.float(), ids[skipped:].to(logits.device), reduction="none")
-
-
-class MaskedReader(Reader):
-    """Pseudo-likelihood: each token's cost given the text on both sides of it."""
-
-    def __init__(self, model: PreTrainedModel, vocabulary: Vocabulary) -> None:
-        super().__init__(model, vocabulary)
-        self.window -= 2
-
-    def _window_nats(self, ids: Tensor, skipped: int) -> Tensor:
-        vocabulary, head = self.vocabulary, self.model.get_output_embeddings()
-        places = torch.arange(len(ids))  # on the CPU, since a spread model's states may be on any GPU
-        read = torch.cat([ids.new_tensor([vocabulary.start]), ids, ids.new_tensor([vocabulary.end])])
-        read = read.repeat(min(MASK_STRIDE, len(ids)), 1)
-        read[places % MASK_STRIDE, places + 1] = vocabulary.roles["mask"]
-        hidden = final_hidden(self.model, input_ids=read)[places % MASK_STRIDE, places + 1]
-        logits = LogitRule.of(self.model)(hidden[skipped:].to(head.weight.device), head.weight, head.bias)
-        return torch.nn.functional.cross_entropy(logits, ids[skipped:].to(logits.device), reduction="none")
-
-
-def reader_for(model: PreTrainedModel, vocabulary: Vocabulary) -> Reader:
-    return (MaskedReader if is_masked(model) else Reader)(model, vocabulary)

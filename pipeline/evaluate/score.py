@@ -13,7 +13,7 @@ from tokengraft.pipeline.config.eval import EvalSettings
 from tokengraft.pipeline.evaluate import context, generation
 from tokengraft.pipeline.evaluate.costs import Costs
 from tokengraft.pipeline.evaluate.passages import choose_passages
-from tokengraft.pipeline.evaluate.reader import MaskedReader, Reader
+from tokengraft.pipeline.evaluate.reader import Reader
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.tokenizer.statistics import count_lossy
@@ -64,7 +64,7 @@ def score_model(
     scores["retain"] = aside(choose_passages(retain, settings.passages)) if retain else None
     if languages:
         scores["languages"] = {name: aside(choose_passages(own, settings.passages)) for name, own in languages.items()}
-    if isinstance(reader, MaskedReader):
+    if not reader.kind.generates:
         return scores | {"masked": True}
     scores |= context.echo(reader, passages[::3]).summary("echo")
     scores |= context.context_gain(reader, passages[::2]).summary("context_gain")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from tokengraft.pipeline.hub.model_config import model_kind
+from tokengraft.pipeline.hub.model_config import kind_entry
 from tokengraft.pipeline.hub.repository import LICENCE_FILES
 from tokengraft.pipeline.system.json_files import Json, read_json
 
@@ -38,8 +38,7 @@ def write_card(model_folder: Path, out: Path, facts: Json, library: str, usage: 
             shutil.copyfile(path, out / name)
     config, licence = read_json(model_folder / "config.json"), source_licence(facts)
     source, language = source_name(facts), facts.get("language")
-    task = "fill-mask" if model_kind(config) == "masked" else "text-generation"
-    header: Json = {"library_name": library, "pipeline_tag": task, "tags": ["tokengraft"]} | licence
+    header: Json = {"library_name": library, "pipeline_tag": kind_entry(config).task, "tags": ["tokengraft"]} | licence
     if facts.get("revision"):
         header["base_model"] = source
     if language and re.fullmatch("[a-z]{2,3}", language):  # else it labels a domain

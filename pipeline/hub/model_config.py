@@ -1,22 +1,48 @@
 """What a config.json says a model is. Planning imports this, so it must stay free of torch."""
 
 import re
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from tokengraft.pipeline.system.json_files import Json
-
-Kind = Literal["causal", "masked"]
 
 _ENCODERS = {"albert", "bert", "camembert", "distilbert", "electra", "modernbert", "roberta", "xlm-roberta"}
 
 
-def model_kind(config: Json) -> Kind | None:
+@dataclass(frozen=True)
+class KindEntry:
+    recognizes: Callable[[str, Json], bool]
+    """Given the names of the config's `architectures`, and the config."""
+    auto_class: str
+    """The one in transformers that loads it."""
+    task: str
+    """Its `pipeline_tag` on the Hub."""
+
+
+def _is_masked(classes: str, config: Json) -> bool:
+    is_encoder = config.get("model_type") in _ENCODERS and not config.get("is_decoder")
+    return "ForMaskedLM" in classes or (is_encoder and (not classes or "ForPreTraining" in classes))
+
+
+def _is_causal(classes: str, config: Json) -> bool:
+    return not classes or bool(re.search("CausalLM|LMHeadModel|ConditionalGeneration", classes))
+
+
+KINDS = {
+    "masked": KindEntry(_is_masked, "AutoModelForMaskedLM", "fill-mask"),
+    "causal": KindEntry(_is_causal, "AutoModelForCausalLM", "text-generation"),
+}
+"""The first that recognizes a config wins. Kind NAME is `KIND` in model/kinds/NAME.py."""
+
+
+def model_kind(config: Json) -> str | None:
     """None for a model without a language-model head."""
     classes = " ".join(config.get("architectures") or [])
-    is_encoder = config.get("model_type") in _ENCODERS and not config.get("is_decoder")
-    if "ForMaskedLM" in classes or (is_encoder and (not classes or "ForPreTraining" in classes)):
-        return "masked"
-    return "causal" if not classes or re.search("CausalLM|LMHeadModel|ConditionalGeneration", classes) else None
+    return next((name for name, entry in KINDS.items() if entry.recognizes(classes, config)), None)
+
+
+def kind_entry(config: Json) -> KindEntry:
+    return KINDS[model_kind(config) or "causal"]
 
 
 def is_bf16(config: Json) -> bool:

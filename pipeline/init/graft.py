@@ -124,7 +124,7 @@ class Graft(Pairing):
 
     def random_rows(self) -> Rows:
         """For every target token, a draw from the per-dimension Gaussian of the trained source rows."""
-        generator = torch.Generator().manual_seed(self.workflow.seed)
+        generator = torch.Generator().manual_seed(self.settings.seed)
 
         def draw(part: Tensor) -> Tensor:
             deviation, mean = torch.std_mean(part[self.trained], dim=0)

@@ -14,7 +14,7 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 def override_links(graft: Graft) -> Links:
     """For each overridden token, the source tokens of its text, in equal shares."""
     rows: list[list[int]] = [[] for _ in range(len(graft.target))]
-    for token, text in graft.workflow.init.overrides.items():
+    for token, text in graft.settings.init.overrides.items():
         i, marker = overridden_id(graft.target, token), _marker(graft.source, text)
         pieces_of_text = graft.source.split(text.encode()) if marker is None else [marker]
         rows[i] = [piece for piece in pieces_of_text if graft.trained[piece]]

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -52,3 +53,9 @@ def low_states(model: PreTrainedModel, ids: Tensor, depths: Sequence[int]) -> li
     with watching(model, depths) as states, deepest.register_forward_hook(leave), suppress(_DeepEnough):
         final_hidden(model, input_ids=ids)
     return [states[depth] for depth in depths]
+
+
+def state_distance(states: Tensor, wanted: Tensor) -> Tensor:
+    """Summed over places. It is relative and logarithmic, since a few places hold huge activations."""
+    wanted = wanted.to(states.device, torch.float32)
+    return ((states.float() - wanted).square().sum(1) / (wanted.square().sum(1) + 1e-12)).log1p().sum()

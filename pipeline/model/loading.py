@@ -48,10 +48,6 @@ def device_map(folder: Path, runtime: Runtime) -> str | dict[str, torch.device] 
     return {"": runtime.device}
 
 
-def is_masked(model: PreTrainedModel) -> bool:
-    return any(kind.__name__.endswith("ForMaskedLM") for kind in type(model).__mro__)
-
-
 def context_limit(model: PreTrainedModel) -> int:
     """The most tokens that the model reads at once, special ones included."""
     config = model.config.get_text_config()
@@ -77,7 +73,7 @@ def final_hidden(
         # The head gets no positions, so it computes no logits.
         return (inputs[0][..., :0, :].detach().to(next(head.parameters()).dtype),)
 
-    options = {} if is_masked(model) else {"use_cache": False}
+    options = {"use_cache": False} if model.can_generate() else {}
     with model.get_output_embeddings().register_forward_pre_hook(intercept):
         model(input_ids=input_ids, inputs_embeds=inputs_embeds, attention_mask=attention_mask, **options)
     return captured.pop()

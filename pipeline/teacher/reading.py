@@ -52,6 +52,8 @@ class Reading:
     """Of the draws, given that the target has a boundary here."""
     matrix: sp.csr_array
     """See `Translation.matrix`."""
+    changing: np.ndarray
+    """The target tokens whose head rows are in play: all, unless the target extends the source."""
     alone: np.ndarray
     """For each new token in order of id, what `read_alone` gives."""
 
@@ -73,11 +75,11 @@ def write_reading(
     model: PreTrainedModel,
     retokenize: Retokenizer,
     translation: Translation,
-    changing: np.ndarray,
+    in_total: np.ndarray,
     out: Path,
     **given: np.ndarray,
 ) -> Json:
-    """`changing` marks the source tokens whose head rows the result will not keep.
+    """`in_total` marks the source tokens whose head rows the result will keep.
 
     `given` are the arrays of a `Reading` that do not come of reading the windows, and those themselves.
     """
@@ -99,8 +101,8 @@ def write_reading(
         for name, (kind, *rest) in layout.items()
     }
     arrays["following"][:] = -1
-    is_kept = torch.from_numpy(~changing[: len(head.weight)]).to(head.weight.device, torch.float32)
-    drawn = np.zeros(len(changing), bool)
+    is_kept = torch.from_numpy(in_total[: len(head.weight)]).to(head.weight.device, torch.float32)
+    drawn = np.zeros(len(in_total), bool)
     for batch in track(_batches([len(one.ids) + 1 for one in spelled]), "reading as the teacher"):
         read = [np.append(retokenize.source.start, spelled[i].ids) for i in batch]
         with watching(model, [depth]) as lower:

@@ -31,7 +31,6 @@ class History:
     """Each step's next-token loss, in nats per token."""
     bits_per_byte: list[float] = field(default_factory=list)
     validation: list[Json] = field(default_factory=list)
-    warm_start: Json = field(default_factory=dict)
 
 
 class Checkpoints:

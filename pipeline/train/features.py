@@ -8,10 +8,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokengraft.pipeline.align.families import Families
-from tokengraft.pipeline.align.signal import Pairing
+from tokengraft.pipeline.align.pieces import new_or_piece
+from tokengraft.pipeline.align.signal import Pairing, compute_signal
+from tokengraft.pipeline.checkpoint.layout import read_layout
 from tokengraft.pipeline.checkpoint.rows import Rows, weighted_rows
 from tokengraft.pipeline.data.bigrams import context_vectors
 from tokengraft.pipeline.data.token_files import TokenFiles
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.teacher.reading import Reading
+from tokengraft.pipeline.train.spec import TrainingSpec
 from tokengraft.pipeline.vocab.links import Links
 
 _CONTEXT_WEIGHT = 2.0
@@ -27,7 +32,25 @@ class Features:
     others: list[Tensor]
 
 
-class Describer:
+def describe_trained_rows(
+    spec: TrainingSpec, pairing: Pairing, start: Rows, files: TokenFiles
+) -> tuple[Features, Features]:
+    """Of the input rows that are trained, and of the head rows. An extension keeps the old input rows."""
+    pieces, is_new, rows = compute_signal("pieces", pairing).links["pieces"], pairing.shared < 0, spec.settings.rows
+    extends = spec.mode == "extend" or (pairing.extends and is_new.any())
+    if rows == "all" or (rows == "auto" and not extends):
+        inputs = outputs = np.arange(min(len(is_new), len(start)))
+    elif is_new.any():
+        inputs = np.flatnonzero(is_new)
+        outputs = inputs if rows == "new" or start.tied else np.flatnonzero(new_or_piece(pairing, pieces))
+    else:
+        raise InputError("There are no new tokens to train; set train.rows to all, or train.tokens to 0.")
+    describe = _Describer(pairing, pieces, read_layout(spec.source).stored_rows(), files)
+    alone = Reading.open(spec.reading).alone if spec.reading else None
+    return describe.input(inputs, alone), describe.head(outputs, start)
+
+
+class _Describer:
     def __init__(self, pairing: Pairing, pieces: Links, source: Rows, files: TokenFiles) -> None:
         self.pairing, self.source, self.pieces = pairing, source, pieces.keep(pieces.sources < len(source))
         self.streams = files.openings()

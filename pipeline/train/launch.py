@@ -22,7 +22,7 @@ _POLL_SECONDS = 0.5
 
 def launch_training(spec: TrainingSpec) -> Json:
     """Under a cluster's launcher this process is already one of the ranks."""
-    if spec.workflow.train.processes == 1 or "TORCHELASTIC_RUN_ID" in os.environ or "LOCAL_RANK" in os.environ:
+    if spec.settings.processes == 1 or "TORCHELASTIC_RUN_ID" in os.environ or "LOCAL_RANK" in os.environ:
         from tokengraft.pipeline.train.loop import train
 
         return train(spec)
@@ -45,7 +45,7 @@ def launch_training(spec: TrainingSpec) -> Json:
 
 
 def _torchrun(spec: TrainingSpec) -> int:
-    processes, folder = spec.workflow.train.processes, spec.checkpoints
+    processes, folder = spec.settings.processes, spec.checkpoints
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command += [f"--nproc-per-node={processes}", "-m", "tokengraft.pipeline.train.rank", str(folder / "spec.json")]
     defaults = {"OMP_NUM_THREADS": str(max(1, usable_cores() // processes))}

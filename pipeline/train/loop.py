@@ -8,12 +8,14 @@ import time
 from tokengraft.pipeline.checkpoint.surgery import write_trained
 from tokengraft.pipeline.system.json_files import Json, write_json
 from tokengraft.pipeline.system.progress import track
+from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.train.body import changed_weights
 from tokengraft.pipeline.train.checkpoints import Checkpoints, History
 from tokengraft.pipeline.train.ranks import Ranks, fast_products
 from tokengraft.pipeline.train.spec import LOSSES, TrainingSpec
 from tokengraft.pipeline.train.stopping import deferred_stop
-from tokengraft.pipeline.train.trainer import Loss, Trainer
+from tokengraft.pipeline.train.trainer import Trainer
+from tokengraft.pipeline.train.validation import Loss
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +27,7 @@ _TOKENS_PER_VALIDATION_TOKEN = 8
 
 def train(spec: TrainingSpec) -> Json:
     """Write the trained model and its loss log, going on from a checkpoint if there is one."""
-    ranks = Ranks(spec.workflow, str(spec.tracker_folder))
+    ranks = Ranks(spec.settings, Runtime.choose(spec.device, spec.precision), str(spec.tracker_folder))
     with fast_products(ranks.runtime):
         report = _train(spec, ranks)
     # DDP must go before its process group does. As the group's last owner it would wait for the group's threads
@@ -41,11 +43,10 @@ def _train(spec: TrainingSpec, ranks: Ranks) -> Json:
     checkpoints = Checkpoints(spec.checkpoints, ranks, trainer.trained, trainer.optimizer)
     history = checkpoints.resume()
     resumed_from = history.step
-    ranks.accelerator.init_trackers(spec.workflow.train.tracker or "")
+    ranks.accelerator.init_trackers(spec.settings.tracker or "")
     if not history.validation:
         _note_validation(trainer.start_loss, trainer, checkpoints, history)
-        if trainer.lessons:
-            history.warm_start = trainer.warm_start()
+        trainer.warm_start()
     _run(trainer, checkpoints, history)
     best = min(history.validation, key=_judged)
     if best["step"] != history.step:
@@ -64,8 +65,7 @@ def _train(spec: TrainingSpec, ranks: Ranks) -> Json:
         "body": trainer.settings.body,
         "processes": ranks.count,
         "kept_step": best["step"],
-        "source_weight": trainer.source_weight,
-        "warm_start": history.warm_start,
+        **{key: value for one in trainer.student.objectives for key, value in one.report().items()},
         "validation": history.validation,
         "resumed_from_step": resumed_from,
     }
@@ -116,7 +116,7 @@ def _note_validation(loss: Loss, trainer: Trainer, checkpoints: Checkpoints, his
 def _write(spec: TrainingSpec, trainer: Trainer, history: History) -> None:
     is_first = trainer.ranks.is_first
     if spec.keep_model:
-        changed = changed_weights(trainer.model, trainer.settings.body, keep=is_first)
+        changed = changed_weights(trainer.student.model, trainer.settings.body, keep=is_first)
         if is_first:
             rows = trainer.student.changes.folded(trainer.start)
             write_trained(trainer.folder, rows, spec.out, changed, add=trainer.settings.body == "lora")

@@ -1,4 +1,4 @@
-"""One rank of the training that launch.py starts. It reports through files beside the spec."""
+"""One rank of the training that launch.py starts. It reports through files beside the spec's."""
 
 import logging
 import os

@@ -10,7 +10,7 @@ from accelerate.state import AcceleratorState
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from tokengraft.pipeline.config.workflow import Workflow
+from tokengraft.pipeline.config.train import TrainSettings
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.runtime import Runtime
 
@@ -41,8 +41,7 @@ def fast_products(runtime: Runtime) -> Iterator[None]:
 
 
 class Ranks:
-    def __init__(self, workflow: Workflow, tracker_folder: str) -> None:
-        runtime = Runtime.choose(workflow.device, workflow.precision)
+    def __init__(self, settings: TrainSettings, runtime: Runtime, tracker_folder: str) -> None:
         if runtime.device.type == "cuda" and int(os.environ.get("LOCAL_RANK", "0")) >= torch.cuda.device_count():
             raise InputError(
                 f"There are more processes than the {torch.cuda.device_count()} GPUs; lower train.processes."
@@ -53,13 +52,13 @@ class Ranks:
             cpu=runtime.device.type == "cpu",
             mixed_precision="no",
             device_placement=False,
-            log_with=workflow.train.tracker,
-            project_dir=tracker_folder if workflow.train.tracker else None,
+            log_with=settings.tracker,
+            project_dir=tracker_folder if settings.tracker else None,
         )
         self.count, self.index = self.accelerator.num_processes, self.accelerator.process_index
         is_spread = self.count > 1 and runtime.device.type == "cuda"
         self.runtime = Runtime(self.accelerator.device, runtime.dtype) if is_spread else runtime
-        self.shards = self.count > 1 and workflow.train.strategy == "fsdp"
+        self.shards = self.count > 1 and settings.strategy == "fsdp"
 
     @property
     def is_first(self) -> bool:

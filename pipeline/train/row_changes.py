@@ -5,7 +5,10 @@ known of its token. Head changes are made in whitened coordinates: hidden states
 which plain Adam would spend its steps.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +36,13 @@ RATES = {
 DAMPING = {"head.residual": 0.5, "level": 0.5}
 SHARED_INPUT_SHARE = 0.15
 _ROWS_PER_BLOCK = 4096
+
+
+class Head(NamedTuple):
+    logits: Callable[[Tensor], Tensor]
+    columns: Tensor
+    """Each token's place among the logits. A token that has none gets the first place after the trained ones."""
+    size: int
 
 
 class Change(nn.Module):
@@ -121,9 +131,6 @@ class RowChanges(nn.Module):
         for name, values in buffers.items():
             self.register_buffer(name, values, persistent=False)
 
-    def __len__(self) -> int:
-        return len(self.head.slots)
-
     def parameter_groups(self, rate: float) -> list[Json]:
         return [
             {
@@ -156,10 +163,6 @@ class RowChanges(nn.Module):
         """Changes to a row leave its logit at the mean state alone; only `level` moves that."""
         return self.level[slots] - centred_change @ self.mean
 
-    def head_weights(self) -> Tensor:
-        """Added up once a step, which is cheaper than a second product in every chunk of the loss."""
-        return self.whitened_head + self.head.residual
-
     def trained_logits(self, hidden: Tensor, weights: Tensor) -> Tensor:
         """Only for the tokens whose head rows are trained."""
         along = torch.ones_like(hidden[:, 0]) if self.has_bias else hidden @ self.constant
@@ -172,11 +175,26 @@ class RowChanges(nn.Module):
             )
         return logits.addr_(along, self.start_level + self.level)
 
-    def logits(self, hidden: Tensor, weights: Tensor) -> Tensor:
-        trained = self.trained_logits(hidden, weights)
-        if not len(self.frozen_head):
-            return trained
-        return linear(hidden, self.frozen_head, self.frozen_bias).index_copy(1, self.head.ids, trained)
+    def as_head(self, shortlist: Tensor | None = None) -> Head:
+        """Over every token in order of id, or over the trained ones and then a shortlist of the frozen ones."""
+        # Added up once a step, which is cheaper than a second product in every chunk of the loss.
+        trained = partial(self.trained_logits, weights=self.whitened_head + self.head.residual)
+        slots, ids = self.head.slots, self.head.ids
+        if shortlist is None:
+            rows, bias, columns = self.frozen_head, self.frozen_bias, torch.arange(len(slots), device=slots.device)
+        else:
+            rows, bias = self.frozen_head[shortlist], self.frozen_bias[shortlist]
+            columns = slots.index_copy(0, shortlist, len(ids) + torch.arange(len(shortlist), device=slots.device))
+
+        def logits(hidden: Tensor) -> Tensor:
+            if not len(rows):
+                return trained(hidden)
+            frozen = linear(hidden, rows, bias)
+            if shortlist is None:
+                return frozen.index_copy_(1, ids, trained(hidden))
+            return torch.cat([trained(hidden), frozen], 1)
+
+        return Head(logits, columns, len(slots) if shortlist is None else len(ids) + len(shortlist))
 
     @torch.no_grad()
     def folded(self, start: Rows) -> Rows:

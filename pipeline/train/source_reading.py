@@ -23,7 +23,7 @@ def read_as_teacher(spec: TrainingSpec) -> Json:
     pairing, files = spec.pairing(), TokenFiles.open(spec.tokens)
     model, retokenize = load_model(spec.source, pairing.runtime), Retokenizer(pairing.source, pairing.target)
     windows = spec.windows(files, pairing.target, context_limit(model))
-    training, left = [], spec.workflow.train.reading_size
+    training, left = [], spec.settings.reading_size
     for number in count():
         training.append(windows.training(range(number, number + 1)))
         if (left := left - max(windows.length, len(retokenize(training[-1][0]).ids))) <= 0:
@@ -32,7 +32,7 @@ def read_as_teacher(spec: TrainingSpec) -> Json:
     is_held_out = np.arange(len(read)) >= len(training)
 
     pieces = compute_signal("pieces", pairing).links["pieces"]
-    kept = pairing.shared[~new_or_piece(pairing, pieces)] if pairing.extends else []
+    changing = new_or_piece(pairing, pieces) if pairing.extends else np.ones(len(pairing.target), bool)
     new = pieces.keep(pieces.sources < len(model.get_input_embeddings().weight)).of_rows(
         np.flatnonzero(pairing.shared < 0)
     )
@@ -40,10 +40,11 @@ def read_as_teacher(spec: TrainingSpec) -> Json:
         model,
         retokenize,
         Translation.count(retokenize, [*files.corpus, files.retain]),
-        ~np.isin(np.arange(len(pairing.source)), kept),
+        np.isin(np.arange(len(pairing.source)), pairing.shared[~changing]),
         spec.out,
         windows=read,
         is_retained=(np.diff([windows.replayed(number) for number in range(len(read) + 1)]) > 0) & ~is_held_out,
         is_held_out=is_held_out,
+        changing=np.flatnonzero(changing),
         alone=read_alone(model, pairing.source.start, new.sources, new.counts).numpy(),
     )

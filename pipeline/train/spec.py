@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 
-from tokengraft.pipeline.config.workflow import Workflow
+from tokengraft.pipeline.config.graft import GraftSettings
+from tokengraft.pipeline.config.train import TrainSettings
 from tokengraft.pipeline.system.json_files import read_json
 
 if TYPE_CHECKING:
@@ -18,7 +19,13 @@ LOSSES = "losses.json"
 
 
 class TrainingSpec(BaseModel):
-    workflow: Workflow
+    settings: TrainSettings
+    mode: str
+    """The tokenizer's."""
+    retain_share: float
+    device: str
+    precision: str
+    seed: int
     start: Path
     """The initialized model."""
     source: Path
@@ -45,14 +52,16 @@ class TrainingSpec(BaseModel):
         source, target = (
             load_vocabulary(folder).starting_with(self.start_text) for folder in (self.source, self.start)
         )
-        return Pairing(source, target, self.workflow)
+        return Pairing(
+            source, target, GraftSettings(self.mode, self.device, self.precision, self.seed, self.retain_share)
+        )
 
     def windows(self, files: "TokenFiles", vocabulary: "Vocabulary", longest: int) -> "Windows":
         """Going on from an earlier run, it reads other windows than that run did."""
         from tokengraft.pipeline.data.windows import Windows
 
-        length = min(self.workflow.train.sequence_length, longest)
-        return Windows(files, vocabulary, length, self.workflow, self.workflow.seed + self.earlier_steps())
+        length = min(self.settings.sequence_length, longest)
+        return Windows(files, vocabulary, length, self.settings, self.retain_share, self.seed + self.earlier_steps())
 
     def earlier_steps(self) -> int:
         return read_json(self.earlier / LOSSES).get("steps_in_all", 1) if self.earlier else 0

@@ -6,64 +6,61 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokengraft.pipeline.data.examples import Examples
-from tokengraft.pipeline.model.blocks import low_depth, low_states
+from tokengraft.pipeline.model.blocks import low_depth, low_states, state_distance
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.teacher.reading import Reading
 from tokengraft.pipeline.train.loss import next_token_loss
-from tokengraft.pipeline.train.objectives.low_states import state_distance
-from tokengraft.pipeline.train.objectives.source import SourceLessons
+from tokengraft.pipeline.train.soft_targets import SoftTargets
 from tokengraft.pipeline.train.student import Student
 
 _INPUT_RATE = 1.5
-_HEAD_RATE = 1.0
 _TOKENS_PER_INPUT_STEP = 384
 _STATES_PER_HEAD_STEP = 512
 _HEAD_EPOCHS = 1
 _WARMUP_STEPS = 5
 
 
-def distil_input_rows(student: Student, reading: Reading, examples_of: Callable[[np.ndarray], Examples]) -> None:
+def distil_input_rows(student: Student, reading: Reading, rate: float) -> None:
     """Through the lowest third of the blocks alone."""
     depth, size = low_depth(student.model), max(1, _TOKENS_PER_INPUT_STEP // reading.windows.shape[1])
 
     def loss(numbers: np.ndarray) -> Tensor:
         with student.runtime.autocast():
-            (states,) = low_states(student.model, examples_of(reading.windows[numbers]).inputs, [depth])
+            (states,) = low_states(student.model, student.examples(reading.windows[numbers]).inputs, [depth])
         is_shared = torch.from_numpy(reading.following[numbers] >= 0)
         return state_distance(states[is_shared.to(states.device)], reading.low_states(numbers)[is_shared])
 
     # Backwards, so that the windows which the whole model is about to read are not yet stale.
     numbers = np.arange(reading.training_windows)[::-1]
     batches = np.split(numbers, range(size, len(numbers), size))
-    _minimize(loss, batches, _groups(student, "input", _INPUT_RATE), "distilling input rows")
+    _minimize(loss, batches, _groups(student, "input", _INPUT_RATE * rate), "distilling input rows")
 
 
-def fit_head(student: Student, lessons: SourceLessons) -> None:
+def fit_head(student: Student, targets: SoftTargets, rate: float) -> None:
     """On the source's own states, so no block is run, and with the rows that stay as one cached logit."""
-    changes, reading, device = student.changes, lessons.reading, student.runtime.device
-    lessons = lessons.over(changes.head.ids.cpu().numpy())
+    changes, reading, device = student.changes, targets.reading, student.runtime.device
     windows, places = np.nonzero(reading.following[: reading.training_windows] >= 0)
 
     def loss(batch: np.ndarray) -> Tensor:
         at = windows[batch], places[batch]
         states = torch.from_numpy(np.column_stack([reading.final[at], reading.total[at]])).to(device)
-        labels, weights = changes.head.slots[torch.from_numpy(reading.windows[at]).to(device)], changes.head_weights()
+        head = changes.as_head(changes.head.ids[:0])
+        labels = head.columns[torch.from_numpy(reading.windows[at]).to(device)]
 
         def logits_of(some: Tensor) -> Tensor:
-            return torch.cat([student.rule.finish(changes.trained_logits(some[:, :-1], weights)), some[:, -1:]], 1)
+            return torch.cat([student.rule.finish(head.logits(some[:, :-1])), some[:, -1:]], 1)
 
-        return next_token_loss(states, labels, logits_of, len(weights), lessons.lesson(*at))[1]
+        return next_token_loss(states, labels, logits_of, head.size, [targets.term(*at)])[1]
 
     rng = np.random.default_rng(0)
     order = np.concatenate([rng.permutation(len(windows)) for _ in range(_HEAD_EPOCHS)])
     batches = np.split(order, range(_STATES_PER_HEAD_STEP, len(order), _STATES_PER_HEAD_STEP))
-    _minimize(loss, batches, _groups(student, ("head", "level"), _HEAD_RATE), "fitting the head")
+    _minimize(loss, batches, _groups(student, ("head", "level"), rate), "fitting the head")
 
 
-def _groups(student: Student, names: str | tuple[str, ...], factor: float) -> list[Json]:
-    groups = student.changes.parameter_groups(factor * student.settings.learning_rate)
+def _groups(student: Student, names: str | tuple[str, ...], rate: float) -> list[Json]:
+    groups = student.changes.parameter_groups(rate)
     return [group | {"eps": group["damping"] or 1e-8} for group in groups if group["name"].startswith(names)]
 
 

@@ -4,6 +4,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from tokengraft.pipeline.config.catalog import SIGNALS, Entry, signals_of
+from tokengraft.pipeline.config.graft import GraftSettings
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages.corpus import Text, texts_of, weights_of
@@ -55,7 +56,7 @@ def pairing_of(job: Job) -> "Pairing":
 
     folders = job.inputs.folder("model", "tokenizer"), job.parents["tokenizer"]
     source, target = (vocabulary_of(job, folder) for folder in folders)
-    return Pairing(source, target, job.workflow, texts_of(job, job.workflow.align.sample_mb))
+    return Pairing(source, target, GraftSettings.of(job.workflow), texts_of(job, job.workflow.align.sample_mb))
 
 
 def _compute(name: str, job: Job) -> Json:

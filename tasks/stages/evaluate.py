@@ -56,7 +56,7 @@ def _test_of(folder: Path | None) -> list[str]:
 def _score(job: Job) -> Json:
     from tokengraft.pipeline.corpus.folder import read_test, read_test_by_language
     from tokengraft.pipeline.evaluate.passages import choose_passages
-    from tokengraft.pipeline.evaluate.reader import reader_for
+    from tokengraft.pipeline.evaluate.reader import Reader
     from tokengraft.pipeline.evaluate.score import score_model, score_passages
     from tokengraft.pipeline.model.loading import load_model
     from tokengraft.pipeline.system.runtime import Runtime
@@ -67,7 +67,7 @@ def _score(job: Job) -> Json:
     test, retain = _test_of(job.parents["corpus"]), _test_of(job.parents.get("retain"))
     languages = read_test_by_language(job.parents["corpus"])
     # As tokenizer.json has it, so that a score does not hang on a tokenizer class's defaults.
-    reader = reader_for(model, read_vocabulary(folder).starting_with(start.text_of(job)))
+    reader = Reader(model, read_vocabulary(folder).starting_with(start.text_of(job)))
     scores = score_model(reader, test, retain, languages, settings)
     scores["start"] = reader.vocabulary.label(reader.vocabulary.start)
     if "validation" in job.parents and (validation := read_test(job.parents["validation"], "validation")):

@@ -68,7 +68,7 @@ def _initialize(method: str, has_donor: bool, job: Job) -> Json:
         Graft(
             pairing.source,
             pairing.target,
-            job.workflow,
+            pairing.settings,
             pairing.texts,
             stored_rows=read_layout(folder).stored_rows(),
             links={name: links for signal in signals for name, links in load_links(signal).items()},

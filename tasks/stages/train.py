@@ -129,7 +129,12 @@ def _spec(workflow: Workflow, keep_model: bool, job: Job) -> "TrainingSpec":
 
     source = job.inputs.folder("model", "weights")
     return TrainingSpec(
-        workflow=workflow.model_copy(update={"precision": job.inputs.precision}),
+        settings=workflow.train,
+        mode=workflow.tokenizer.mode,
+        retain_share=workflow.corpus.retain_share,
+        device=workflow.device,
+        precision=job.inputs.precision,
+        seed=workflow.seed,
         start=job.parents.get("init") or job.parents.get("tokenizer") or source,
         source=source,
         tokens=job.parents["tokens"],

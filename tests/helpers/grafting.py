@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from tokengraft.pipeline.align.signal import Pairing, compute_signal
 from tokengraft.pipeline.checkpoint.layout import read_layout
 from tokengraft.pipeline.checkpoint.surgery import write_grafted
+from tokengraft.pipeline.config.graft import GraftSettings
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.corpus.sample import CorpusSample
 from tokengraft.pipeline.init.apply import initialize
@@ -25,10 +26,10 @@ def load(folder):
 
 def transplant(folder, target, out, method="retok", size=None, untie=False):
     """The init stage, from folder to folder."""
-    source, workflow = load_vocabulary(folder), build_workflow({"model": "tiny", "device": "cpu"}, {})
-    links = compute_signal("pieces", Pairing(source, target, workflow, CorpusSample())).links
+    source, settings = load_vocabulary(folder), GraftSettings.of(build_workflow({"model": "tiny", "device": "cpu"}, {}))
+    links = compute_signal("pieces", Pairing(source, target, settings, CorpusSample())).links
     rows = read_layout(folder).stored_rows()
-    graft = Graft(source, target, workflow, CorpusSample(), stored_rows=rows, links=links, load_model=None)
+    graft = Graft(source, target, settings, CorpusSample(), stored_rows=rows, links=links, load_model=None)
     result = graft.mix(links["pieces"], links["pieces"]) if untie else initialize(method, graft)
     write_grafted(folder, source, target, result.rows.padded(size or len(target)), out)
     return result

@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from tokengraft.pipeline.align.signal import Pairing, compute_signal
 from tokengraft.pipeline.checkpoint.rows import Rows
+from tokengraft.pipeline.config.graft import GraftSettings
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.corpus.sample import CorpusSample
 from tokengraft.pipeline.init.graft import Graft
@@ -113,7 +114,7 @@ def save(folder, tokenizer, built=None, **options):
 
 def pairing(source, target, settings=None, **texts):
     workflow = build_workflow({"model": "tiny", "device": "cpu", "precision": "fp32"}, settings or {})
-    return Pairing(as_vocabulary(source), as_vocabulary(target), workflow, CorpusSample(**texts))
+    return Pairing(as_vocabulary(source), as_vocabulary(target), GraftSettings.of(workflow), CorpusSample(**texts))
 
 
 def graft(source, target, rows, settings=None, links=None, donor=None, load_model=None, **texts):
@@ -125,7 +126,7 @@ def graft(source, target, rows, settings=None, links=None, donor=None, load_mode
     return Graft(
         paired.source,
         paired.target,
-        paired.workflow,
+        paired.settings,
         paired.texts,
         stored_rows=rows,
         links=compute_signal("pieces", paired).links | (links or {}),

@@ -20,8 +20,7 @@ from tokengraft.pipeline.audit.verify import repeat_probability
 from tokengraft.pipeline.checkpoint.rows import Rows
 from tokengraft.pipeline.config.catalog import signals_of
 from tokengraft.pipeline.config.eval import EvalSettings
-from tokengraft.pipeline.config.workflow_file import build_workflow
-from tokengraft.pipeline.evaluate.reader import reader_for
+from tokengraft.pipeline.evaluate.reader import Reader
 from tokengraft.pipeline.evaluate.score import score_model
 from tokengraft.pipeline.init.apply import initialize
 from tokengraft.pipeline.model.loading import device_map, load_model
@@ -147,7 +146,7 @@ def _fitted(folder, architecture, variant, precision):
     donor = tiny.model(target, hidden_size=16) if variant == "donor" else None
     with mock.patch("tokengraft.pipeline.init.fitted.probe._FEWEST_TOKENS", 1536):
         result = transplant(model, source, target, texts=UKRAINIAN, retain=ENGLISH, donor=donor, settings=settings)
-    reader = reader_for(result, as_vocabulary(target))
+    reader = Reader(result, as_vocabulary(target))
     return Rows.of(result).head.numpy(), reader.nats(reader.encode(*tiny.documents(tiny.UKRAINIAN, 2, seed=1)))
 
 
@@ -233,7 +232,7 @@ def test_training_and_resuming(
 
 def _score(folder, precision):
     settings = EvalSettings(passages=2, samples=1, long_context=64)
-    reader = reader_for(_load(folder, precision), load_vocabulary(folder))
+    reader = Reader(_load(folder, precision), load_vocabulary(folder))
     with mock.patch("tokengraft.pipeline.evaluate.generation._NEW_TOKENS", 4):
         return score_model(reader, ENGLISH[:4], [], {}, settings)
 
@@ -261,7 +260,7 @@ def _spread(folder, first, second):
     if model.device.type == NAME:
         places = dict.fromkeys(first, f"{NAME}:0") | dict.fromkeys(second, f"{NAME}:1")
         dispatch_model(model, places)
-    return reader_for(model, vocabulary).token_nats(np.arange(20, 40))
+    return Reader(model, vocabulary).token_nats(np.arange(20, 40))
 
 
 @pytest.mark.parametrize(
@@ -326,16 +325,16 @@ def test_tf32_ends_with_the_training(two_gpus):
     assert torch.get_float32_matmul_precision() == "highest"
 
 
-def course_of_two(device, folder):
-    workflow = build_workflow({"model": "m", "device": device}, {"train.processes": 2})
+def spec_for_two(device, folder):
+    values = {"mode": "replace", "retain_share": 0, "device": device, "precision": "auto", "seed": 0}
     folders = dict.fromkeys(("start", "source", "tokens", "out", "checkpoints", "tracker_folder"), folder)
-    return TrainingSpec(workflow=workflow, **folders)
+    return TrainingSpec(settings={"processes": 2}, **values, **folders)
 
 
 def test_cached_memory_is_freed_for_the_ranks(two_gpus, tmp_path, monkeypatch):
     monkeypatch.setattr(launch, "_torchrun", mock.Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
-        launch.launch_training(course_of_two("cuda", tmp_path))
+        launch.launch_training(spec_for_two("cuda", tmp_path))
     assert torch.cuda.mem_get_info()[0] == 80e9
 
 

@@ -8,7 +8,7 @@ import scipy.sparse as sp
 from torch import Tensor
 
 from tokengraft.pipeline.data.bigrams import context_vectors, count_following, count_pairs
-from tokengraft.pipeline.data.examples import with_repeated_span
+from tokengraft.pipeline.data.windows import with_repeated_span
 from tokengraft.pipeline.init.graft import Graft
 from tokengraft.pipeline.vocab.boundaries import shared_ends
 from tokengraft.pipeline.vocab.chat import ChatEncoder
@@ -44,7 +44,7 @@ class Evidence:
 
 def gather_evidence(graft: Graft, windows: int, length: int) -> Evidence:
     texts, target, size = graft.texts, graft.target, len(graft.target)
-    share = graft.workflow.corpus.retain_share if texts.retain else 0.0
+    share = graft.settings.retain_share if texts.retain else 0.0
     retained_windows = round(windows * share)
     counted, held = _hold_out(texts.train, texts.validation, (windows - retained_windows) * length)
     retain, retain_held = _hold_out(texts.retain if share else [], texts.retain_validation, retained_windows * length)
@@ -55,7 +55,7 @@ def gather_evidence(graft: Graft, windows: int, length: int) -> Evidence:
     rates = [weight * part / max(1, part.sum()) for weight, part in zip((1 - share, share), counts, strict=True)]
     mixed = rates[0] + rates[1] + 0.5 / (counts[0].sum() + size)
 
-    rng = np.random.default_rng(graft.workflow.seed)
+    rng = np.random.default_rng(graft.settings.seed)
     cut = [
         _cut(_as_read(graft, part), n, length)
         for part, n in ((held, windows - retained_windows), (retain_held, retained_windows))

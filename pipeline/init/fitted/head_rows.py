@@ -167,7 +167,7 @@ class HeadFitter:
 
     def fit_signals(self, states: States, signals: dict[str, Signal], fixed: Tensor | None = None) -> Head:
         """With `fixed` rows and no signals, only the levels are fitted."""
-        generator, origin = torch.Generator().manual_seed(self.side.graft.workflow.seed), self._origin(states)
+        generator, origin = torch.Generator().manual_seed(self.side.graft.settings.seed), self._origin(states)
         base = origin.rows if fixed is None else fixed
         names = [*signals, "calibrated", "frequency", "first piece's level", "inherited share", "variance", "constant"]
         weights = self._prior(names)
@@ -210,7 +210,7 @@ class HeadFitter:
             return level, True
         shortfall = self._shortfall(states, head, level)
         is_harmless = not states.rule.cap and abs(shortfall) < _HIGHEST_HARMLESS_LEVEL
-        at_source_level = bool(is_harmless or kept.any() or graft.workflow.init.overrides)
+        at_source_level = bool(is_harmless or kept.any() or graft.settings.init.overrides)
         return level + self.free * shortfall * at_source_level, at_source_level
 
     def _shortfall(self, states: States, head: Tensor, level: Tensor) -> float:

@@ -49,7 +49,7 @@ def fit_table(side: RowSignals, probe: Probe, fitter: HeadFitter) -> Table:
     signals |= others
     blends = [{name: 1.0} for name in signals] + _BLENDS
     blends += [{"pieces": pieces, "contexts": 0.3, name: 1.1 - pieces} for name in others for pieces in (0.3, 0.6)]
-    if len(side.ids) and not probe.masked:
+    if len(side.ids) and probe.kind.generates:
         signals["assembled"] = assembled(side, probe.model)
         blends += _ASSEMBLED_BLENDS
     evidence = side.evidence

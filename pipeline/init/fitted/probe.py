@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from tokengraft.pipeline.checkpoint.positions import move_pad
-from tokengraft.pipeline.data.examples import make_examples
 from tokengraft.pipeline.init.fitted.evidence import Evidence
 from tokengraft.pipeline.init.graft import Graft
-from tokengraft.pipeline.model.loading import context_limit, final_hidden, is_masked
+from tokengraft.pipeline.model.kinds import kind_of
+from tokengraft.pipeline.model.loading import context_limit, final_hidden
 from tokengraft.pipeline.model.logits import LogitRule
 from tokengraft.pipeline.model.products import linear
 from tokengraft.pipeline.model.states import constant_direction
@@ -98,12 +98,11 @@ class Probe:
     def __init__(self, graft: Graft, fitted: np.ndarray) -> None:
         """`fitted` are the target ids whose head rows are in play. The others must be the source's."""
         self.model, self.graft, self.device = graft.load_model(), graft, graft.runtime.device
-        self.masked, self.rule = is_masked(self.model), LogitRule.of(self.model)
+        self.kind, self.rule = kind_of(self.model), LogitRule.of(self.model)
         self.has_bias = graft.stored_rows.bias is not None
         self.length = min(_LENGTH, context_limit(self.model) - 2)
         tokens = max(_FEWEST_TOKENS, _TOKENS_PER_DIMENSION * graft.stored_rows.head.shape[1])
-        # A masked model predicts only at its masks, so it reads more text.
-        self.windows = tokens * (3 if self.masked else 1) // self.length
+        self.windows = tokens * self.kind.text_factor // self.length
         places = np.full(len(graft.target), len(fitted))
         places[fitted] = np.arange(len(fitted))
         self.places = torch.from_numpy(places).to(self.device)
@@ -126,7 +125,7 @@ class Probe:
         parts = []
         for first in track(range(0, len(numbers), _WINDOWS_PER_BATCH), activity):
             batch = numbers[first : first + _WINDOWS_PER_BATCH]
-            examples = make_examples(evidence.windows[batch], self.graft.target, self.masked).to(self.device)
+            examples = self.kind.examples(evidence.windows[batch], self.graft.target).to(self.device)
             is_retained = torch.from_numpy(evidence.is_retained[batch]).to(self.device)[examples.scored.nonzero()[:, 0]]
             hidden = final_hidden(self.model, input_ids=examples.inputs).to(self.device)[examples.scored]
             scaled, labels = hidden.float() * self.rule.scale, self.places[examples.labels]

@@ -25,14 +25,14 @@ _TIED_STRENGTHS = (0.0, 0.2, 0.4, 0.8)
 
 @torch.no_grad()
 def initialize(graft: Graft) -> Initialized:
-    keeps_rows = graft.extends or graft.workflow.tokenizer.mode == "prune"
+    keeps_rows = graft.extends or graft.settings.mode == "prune"
     if keeps_rows and graft.copied.all():
         return graft.mix(graft.links["pieces"])
     graft = respelled(graft, shared_too=not keeps_rows)
-    stays_tied = graft.stored_rows.tied and not graft.workflow.unties
+    stays_tied = graft.stored_rows.tied and not graft.settings.unties
     if keeps_rows:
         in_play = new_or_piece(graft, graft.links["pieces"]) | ~graft.copied
-        free = ~graft.copied if stays_tied or graft.workflow.train.rows == "new" else in_play
+        free = ~graft.copied if stays_tied or graft.settings.keeps_old_rows else in_play
     else:
         in_play = np.ones(len(graft.target), bool)
         # A chat model's markers are too rare in any sample to be fitted, and its answers end only while they work.

@@ -28,7 +28,7 @@ def initialize(graft: Graft) -> Initialized:
 
 
 def _weights(graft: Graft, table: Tensor) -> Links:
-    settings, device = graft.workflow.init.omp, graft.runtime.device
+    settings, device = graft.settings.init.omp, graft.runtime.device
     anchors, wanted = np.flatnonzero(graft.anchors), np.flatnonzero(~graft.copied)
     atoms = table[anchors].to(device, torch.float32)
     steps = min(settings.anchors, *atoms.shape)

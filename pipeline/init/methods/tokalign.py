@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def initialize(graft: Graft) -> Initialized:
-    distinct = graft.workflow.align.cooccurrence.assignment == "one_to_one"
+    distinct = graft.settings.align.cooccurrence.assignment == "one_to_one"
     chosen = _choose(graft, distinct)
     unmapped = np.flatnonzero(chosen < 0)
     chosen[unmapped] = _draw(graft, len(unmapped), taken=chosen if distinct else chosen[:0])
@@ -38,7 +38,7 @@ def _choose(graft: Graft, distinct: bool) -> np.ndarray:
 
 def _draw(graft: Graft, count: int, taken: np.ndarray) -> np.ndarray:
     """Random trained source tokens. While any are left, they are distinct and not among `taken`."""
-    random = np.random.default_rng(graft.workflow.seed)
+    random = np.random.default_rng(graft.settings.seed)
     pool = np.flatnonzero(graft.trained & ~graft.source.special)
     unused = random.permutation(np.setdiff1d(pool, taken))[:count]
     if len(taken) and len(unused) < count:

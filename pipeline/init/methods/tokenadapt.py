@@ -8,7 +8,7 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 
 def initialize(graft: Graft) -> Initialized:
-    settings = graft.workflow.init.tokenadapt
+    settings = graft.settings.init.tokenadapt
     local, near = _local_weights(graft), _global_weights(graft)
     share = {"local": 0.0, "global": 1.0, "hybrid": settings.global_weight}[settings.variant]
     # A token that has only one of the estimates takes it whole.
@@ -23,11 +23,11 @@ def _local_weights(graft: Graft) -> Links:
     pieces = pieces.keep(graft.trained[pieces.sources])
     length_share = _characters(graft.source)[pieces.sources] / _characters(graft.target)[pieces.targets]
     scores = (pieces.softmax().values + length_share) / 2
-    return pieces.with_values(scores).softmax(graft.workflow.init.tokenadapt.temperature)
+    return pieces.with_values(scores).softmax(graft.settings.init.tokenadapt.temperature)
 
 
 def _global_weights(graft: Graft) -> Links:
-    settings, nearest = graft.workflow.init.tokenadapt, graft.links["neighbours"]
+    settings, nearest = graft.settings.init.tokenadapt, graft.links["neighbours"]
     ranked = nearest.followed_by(graft.links["spare_neighbours"])
     usable = (ranked.values >= settings.threshold) & graft.trained[ranked.sources]
     return ranked.keep(usable).first(nearest.counts).softmax(settings.temperature)

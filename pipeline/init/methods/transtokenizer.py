@@ -13,4 +13,4 @@ def initialize(graft: Graft) -> Initialized:
         lost = np.flatnonzero(chances.counts == 0)
         fallback = Links.from_entries(lost, np.full(len(lost), unknown), np.ones(len(lost)), graft.shape)
         chances = chances.followed_by(fallback)
-    return graft.mix(chances, copy_shared=graft.workflow.tokenizer.mode in ("extend", "prune"))
+    return graft.mix(chances, copy_shared=graft.settings.mode in ("extend", "prune"))

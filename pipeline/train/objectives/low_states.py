@@ -5,32 +5,38 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.model.blocks import blocks_of, low_depth, low_states
-from tokengraft.pipeline.model.loading import context_limit
+from tokengraft.pipeline.align.signal import Pairing
+from tokengraft.pipeline.model.blocks import blocks_of, low_depth, low_states, state_distance
+from tokengraft.pipeline.model.kinds import Examples
+from tokengraft.pipeline.model.loading import context_limit, load_model
 from tokengraft.pipeline.teacher.retokenize import Retokenizer
+from tokengraft.pipeline.train.spec import TrainingSpec
+from tokengraft.pipeline.train.student import Objective, Student
 
 
-def state_distance(states: Tensor, wanted: Tensor) -> Tensor:
-    """Summed over places. It is relative and logarithmic, since a few places hold huge activations."""
-    wanted = wanted.to(states.device, torch.float32)
-    return ((states.float() - wanted).square().sum(1) / (wanted.square().sum(1) + 1e-12)).log1p().sum()
+def objective(spec: TrainingSpec, pairing: Pairing, student: Student) -> Objective | None:
+    if not (weight := spec.settings.self_distillation):
+        return None
+    source = load_model(spec.source, student.runtime, spread=False)
+    return SelfDistillation(source, Retokenizer(pairing.source, pairing.target), weight)
 
 
-class SelfDistillation:
+class SelfDistillation(Objective):
     """For `train.self_distillation`: the source's lowest blocks read every batch anew."""
 
-    def __init__(self, model: PreTrainedModel, retokenize: Retokenizer) -> None:
-        self.model, self.retokenize, self.depth = model, retokenize, low_depth(model)
-        for block in blocks_of(model)[self.depth :]:
+    def __init__(self, model: PreTrainedModel, retokenize: Retokenizer, weight: float) -> None:
+        self.model, self.retokenize, self.weight, self.depths = model, retokenize, weight, (low_depth(model),)
+        for block in blocks_of(model)[low_depth(model) :]:
             block.to("meta")
 
-    def distance(self, inputs: Tensor, states: Tensor) -> Tensor:
-        total, limit = states.sum() * 0, context_limit(self.model)
-        for ids, own in zip(inputs.cpu().numpy(), states, strict=True):
+    def on_states(self, examples: Examples, states: dict[int, Tensor]) -> Tensor:
+        low = states[self.depths[0]]
+        total, limit = low.sum() * 0, context_limit(self.model)
+        for ids, own in zip(examples.inputs.cpu().numpy(), low, strict=True):
             spelled = self.retokenize(ids[1:])
             ours = np.flatnonzero((spelled.ends > 0) & (spelled.ends < limit))
             read = torch.from_numpy(np.append(self.retokenize.source.start, spelled.ids)[:limit])
             with torch.no_grad():
-                (wanted,) = low_states(self.model, read[None].to(states.device), [self.depth])
+                (wanted,) = low_states(self.model, read[None].to(low.device), self.depths)
             total = total + state_distance(own[ours + 1], wanted[0, spelled.ends[ours]])
-        return total
+        return self.weight * total

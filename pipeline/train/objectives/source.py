@@ -1,85 +1,84 @@
-"""The source's predictions as soft targets.
+"""The source as teacher: its predictions for the windows that it has read, weighed against the text."""
 
-Choosing a target token settles which source token comes next, and then the rest. The source teaches the first part
-with its whole distribution, and only the text can teach the second.
-"""
-
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 
 import numpy as np
-import scipy.sparse as sp
 import torch
 from torch import Tensor
 
+from tokengraft.pipeline.align.signal import Pairing
+from tokengraft.pipeline.config.train import TrainSettings
+from tokengraft.pipeline.model.kinds import Examples
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.teacher.reading import Reading
-from tokengraft.pipeline.train.loss import Lesson
+from tokengraft.pipeline.train import warm_start
+from tokengraft.pipeline.train.loss import LossTerm
+from tokengraft.pipeline.train.soft_targets import SoftTargets, mixture_weight
+from tokengraft.pipeline.train.spec import TrainingSpec
+from tokengraft.pipeline.train.student import Objective, Student
 
-_SMALLEST_CHANCE = 1e-20
-_EM_STEPS = 50
-
-
-@dataclass(frozen=True)
-class SourceLessons:
-    reading: Reading
-    matrix: sp.csc_array
-    """The student's outputs × the source's tokens."""
-    is_taught: np.ndarray
-    """Windows × places: where the source has a boundary, and its next token is one that the label leads to."""
-    weights: np.ndarray
-    """For each window, the source's weight against the text."""
-
-    @classmethod
-    def of(cls, reading: Reading) -> "SourceLessons":
-        labels, following = reading.windows.ravel(), reading.following.ravel()
-        is_taught = (following >= 0) & (reading.matrix[labels, following.clip(min=0)] > 0)
-        return cls(
-            reading,
-            sp.csc_array(reading.matrix),
-            is_taught.reshape(reading.windows.shape),
-            np.ones(len(reading.windows)),
-        )
-
-    def weighing(self, weight: float) -> "SourceLessons":
-        """On retained text the source is right by definition."""
-        return replace(self, weights=np.where(self.reading.is_retained, 1.0, weight))
-
-    def over(self, outputs: np.ndarray) -> "SourceLessons":
-        """For a student that gives only these target tokens, and then all the others as one remainder."""
-        matrix = self.reading.matrix[outputs]
-        remainder = sp.csr_array((matrix.sum(0) == 0)[None].astype(np.float32))
-        return replace(self, matrix=sp.csc_array(sp.vstack([matrix, remainder])))
-
-    def lesson(self, windows: np.ndarray, places: np.ndarray) -> Lesson:
-        """For one position at each of these. A window beyond the reading has only its text."""
-        reading, is_read = self.reading, windows < self.reading.training_windows
-        at = windows * is_read, places
-        tokens = np.column_stack([reading.draws[at], reading.following[at].clip(min=0)])
-        # The source's distribution takes the place of the one token that followed.
-        shares = np.column_stack([reading.weights[at], -np.ones(len(places))]) * (self.matrix.sum(0)[tokens] > 0)
-        shares *= (self.weights[at[0]] * self.is_taught[at] * is_read)[:, None]
-
-        def loss(positions: slice, log_probabilities: Tensor, nats: Tensor) -> Tensor:
-            chances = self.chances(log_probabilities, tokens[positions])
-            return nats.sum() - (chances.new_tensor(shares[positions]) * chances.log()).sum()
-
-        return loss
-
-    def chances(self, log_probabilities: Tensor, tokens: np.ndarray) -> Tensor:
-        """What the student's predictions give to the source's `tokens`, which have a row for each position."""
-        used, columns = np.unique(tokens, return_inverse=True)
-        entries, device = self.matrix[:, used].tocoo(), log_probabilities.device
-        outputs, into, asked = (
-            torch.from_numpy(part.astype(np.int64)).to(device)
-            for part in (entries.row, entries.col, columns.reshape(tokens.shape))
-        )
-        parts = log_probabilities.T[outputs].exp() * log_probabilities.new_tensor(entries.data)[:, None]
-        summed = parts.new_zeros(len(used), len(tokens)).index_add(0, into, parts)
-        return summed.T.gather(1, asked) + _SMALLEST_CHANCE
+_MOST_WEIGHT = 0.8
+_SHORTLIST = 8192
 
 
-def mixture_weight(theirs: np.ndarray, ours: np.ndarray) -> float:
-    """The weight of the first in the mixture that best predicts what both gave these chances to."""
-    weight = 0.5
-    for _ in range(_EM_STEPS if len(ours) else 0):
-        weight = float(np.mean(weight * theirs / (weight * theirs + (1 - weight) * ours + _SMALLEST_CHANCE)))
-    return weight
+def objective(spec: TrainingSpec, pairing: Pairing, student: Student) -> Objective | None:
+    return Source(Reading.open(spec.reading), student, spec.settings) if spec.reading else None
+
+
+class Source(Objective):
+    def __init__(self, reading: Reading, student: Student, settings: TrainSettings) -> None:
+        self.reading, self.student, self.rate = reading, student, settings.learning_rate
+        targets, self.trained = SoftTargets.of(reading), student.changes.head.ids.cpu().numpy()
+        self.weight = self._weigh(targets)
+        self.targets = targets.weighing(self.weight)
+        # A body that learns could raise the logits that are left out.
+        self.frozen = self._likely_frozen() if settings.body == "frozen" else None
+        self.listed = self.targets if self.frozen is None else self.targets.over(np.append(self.trained, self.frozen))
+
+    @torch.no_grad()
+    def _weigh(self, targets: SoftTargets) -> float:
+        """By how well the source and the student each foresee the next source token in validation text."""
+        reading, held, found = self.reading, self.reading.is_held_out, []
+        is_taught, following = targets.is_taught[held].ravel(), reading.following[held].clip(min=0).reshape(-1, 1)
+
+        def note(positions: slice, log_probabilities: Tensor, loss: Tensor) -> Tensor:
+            found.append(targets.chances(log_probabilities, following[positions])[:, 0])
+            return loss
+
+        self.student.head_loss(*self.student.states(reading.windows[held]), [note])
+        weight = mixture_weight(reading.chance[held].ravel()[is_taught], torch.cat(found).cpu().numpy()[is_taught])
+        return round(_MOST_WEIGHT * weight, 2)
+
+    def _likely_frozen(self) -> np.ndarray:
+        """Those that occur in the reading, and those that the source most expects there.
+
+        The others hold so little probability that leaving them out of the softmax hardly changes a gradient, and a
+        step's cost then does not grow with the old vocabulary.
+        """
+        reading = self.reading
+        expected = reading.matrix @ np.bincount(reading.draws.ravel(), minlength=reading.matrix.shape[1])
+        expected[self.trained] = -1
+        return np.setdiff1d(np.append(np.argsort(-expected, kind="stable")[:_SHORTLIST], reading.windows), self.trained)
+
+    def warm_start(self) -> None:
+        warm_start.distil_input_rows(self.student, self.reading, self.rate)
+        # The reading's remainder stands for exactly the rows that an extension keeps.
+        if not self.student.changes.tied and np.array_equal(self.trained, self.reading.changing):
+            warm_start.fit_head(self.student, self.targets.over(self.trained, remainder=True), self.rate)
+
+    def _has_read(self, numbers: Sequence[int]) -> bool:
+        return numbers[-1] < self.reading.training_windows
+
+    def shortlist(self, numbers: Sequence[int]) -> Tensor | None:
+        if self.frozen is None or not self._has_read(numbers):
+            return None
+        return torch.from_numpy(self.frozen).to(self.student.runtime.device)
+
+    def on_predictions(self, examples: Examples, numbers: Sequence[int]) -> LossTerm | None:
+        if numbers[0] >= self.reading.training_windows:
+            return None
+        length, targets = examples.inputs.shape[1], self.listed if self._has_read(numbers) else self.targets
+        return targets.term(np.repeat(numbers, length), np.tile(range(length), len(numbers)))
+
+    def report(self) -> Json:
+        return {"source_weight": self.weight}

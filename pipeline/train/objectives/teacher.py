@@ -1,29 +1,44 @@
 """Token-level distillation: the next-token distribution of another model with the same vocabulary."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.data.examples import Examples
-from tokengraft.pipeline.model.loading import final_hidden
+from tokengraft.pipeline.align.signal import Pairing
+from tokengraft.pipeline.model.kinds import Examples
+from tokengraft.pipeline.model.loading import final_hidden, load_model
 from tokengraft.pipeline.model.logits import LogitRule
-from tokengraft.pipeline.train.loss import Lesson
+from tokengraft.pipeline.train.loss import LossTerm
+from tokengraft.pipeline.train.spec import TrainingSpec
+from tokengraft.pipeline.train.student import Objective, Student
 
 
-class Teacher:
+def objective(spec: TrainingSpec, pairing: Pairing, student: Student) -> Objective | None:
+    if not spec.teacher:
+        return None
+    return Teacher(
+        load_model(spec.teacher, student.runtime, spread=False), len(pairing.target), spec.settings.teacher_weight
+    )
+
+
+class Teacher(Objective):
+    judges = True
+
     def __init__(self, model: PreTrainedModel, tokens: int, weight: float) -> None:
         self.model, self.tokens, self.weight, self.rule = model, tokens, weight, LogitRule.of(model)
 
-    def lesson(self, examples: Examples) -> Lesson:
+    def on_predictions(self, examples: Examples, numbers: Sequence[int]) -> LossTerm:
         """KL(teacher ‖ student), over real tokens only: the two models may pad their matrices differently."""
         head = self.model.get_output_embeddings()
         hidden = final_hidden(self.model, input_ids=examples.inputs).flatten(0, 1)
 
-        def loss(positions: slice, log_probabilities: Tensor, nats: Tensor) -> Tensor:
+        def term(positions: slice, log_probabilities: Tensor, loss: Tensor) -> Tensor:
             wanted = self.rule(hidden[positions], head.weight, head.bias)[:, : self.tokens].log_softmax(-1)
             divergence = torch.nn.functional.kl_div(
                 log_probabilities[:, : wanted.shape[1]], wanted, reduction="sum", log_target=True
             )
-            return torch.lerp(nats.sum(), divergence, self.weight)
+            return torch.lerp(loss, divergence, self.weight)
 
-        return loss
+        return term

@@ -13,7 +13,8 @@ from tokengraft.pipeline.checkpoint.layout import check_model, read_layout
 from tokengraft.pipeline.checkpoint.positions import move_pad
 from tokengraft.pipeline.checkpoint.rows import Rows, install_rows
 from tokengraft.pipeline.checkpoint.surgery import write_trained
-from tokengraft.pipeline.model.loading import context_limit, final_hidden, is_masked
+from tokengraft.pipeline.model.kinds import kind_of
+from tokengraft.pipeline.model.loading import context_limit, final_hidden
 from tokengraft.pipeline.model.logits import LogitRule
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
@@ -56,7 +57,7 @@ def test_final_hidden_is_what_the_head_multiplies(folder):
     """Code that goes around the model's own modules loses their scales, caps and projections."""
     model = load(folder)
     head, logits = model.get_output_embeddings(), model(IDS).logits
-    assert is_masked(model) == (model.config.model_type in architectures.MASKED)
+    assert kind_of(model).generates == model.can_generate() == (model.config.model_type not in architectures.MASKED)
     computed = []
     head.register_forward_hook(lambda module, inputs, output: computed.append(output.numel()))
     embedded = model.get_input_embeddings()(IDS).requires_grad_()

@@ -13,7 +13,7 @@ from tokengraft.pipeline.evaluate import context
 from tokengraft.pipeline.evaluate.bigram import bigram_costs
 from tokengraft.pipeline.evaluate.costs import Costs
 from tokengraft.pipeline.evaluate.passages import choose_passages
-from tokengraft.pipeline.evaluate.reader import Reader, reader_for
+from tokengraft.pipeline.evaluate.reader import Reader
 from tokengraft.pipeline.evaluate.score import score_passages
 from tokengraft.pipeline.vocab.files import as_vocabulary
 
@@ -52,7 +52,7 @@ def test_a_masked_models_cost_is_that_of_each_hidden_token(english):
         read = torch.tensor([tokenizer.bos_token_id, *ids, tokenizer.eos_token_id])
         read[i + 1] = tokenizer.mask_token_id
         expected.append(-model(read[None]).logits[0, i + 1].log_softmax(-1)[ids[i]].item())
-    assert reader_for(model, as_vocabulary(tokenizer)).token_nats(ids) == pytest.approx(expected, rel=1e-4)
+    assert Reader(model, as_vocabulary(tokenizer)).token_nats(ids) == pytest.approx(expected, rel=1e-4)
 
 
 def test_the_bigram_floor_is_kneser_ney():

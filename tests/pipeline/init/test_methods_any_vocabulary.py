@@ -108,9 +108,9 @@ def test_a_signal_depends_only_on_what_its_entry_declares(name, pairs, texts, en
     full = tiny.pairing(*pairs["replace"], QUICK, **texts)
     full.encoder = encoder
     declared = {key: part for key, part in texts.items() if entry.reads("parallel" if key == "parallel" else "corpus")}
-    workflow = tiny.pairing(*pairs["replace"], QUICK | undeclared).workflow
+    settings = tiny.pairing(*pairs["replace"], QUICK | undeclared).settings
     bare = Pairing(
-        full.source, full.target, workflow, CorpusSample(**declared), encoder if entry.reads("encoder") else None
+        full.source, full.target, settings, CorpusSample(**declared), encoder if entry.reads("encoder") else None
     )
     first, second = compute_signal(name, full), compute_signal(name, bare)
     assert first.report == second.report

@@ -1,4 +1,4 @@
-"""What the source makes of a text: its start, its reading, and the lessons drawn from that."""
+"""What the source makes of a text: its start, its reading, and the soft targets drawn from that."""
 
 import copy
 import json
@@ -20,7 +20,7 @@ from tokengraft.pipeline.teacher.alone import read_alone
 from tokengraft.pipeline.teacher.reading import Reading
 from tokengraft.pipeline.teacher.retokenize import Retokenizer
 from tokengraft.pipeline.teacher.start import choose_start
-from tokengraft.pipeline.train.objectives.source import SourceLessons, mixture_weight
+from tokengraft.pipeline.train.soft_targets import SoftTargets, mixture_weight
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
 
 
@@ -117,7 +117,7 @@ def test_a_new_token_counts_towards_its_first_piece(read, source_folder):
     target = load_vocabulary(run / "tokenizer")
     certain = torch.eye(len(target))[len(source) :].log()
     firsts = np.array([source.split(token)[:1] for token in target.tokens[len(source) :]])
-    assert SourceLessons.of(reading).chances(certain, firsts).min() > 0.9
+    assert SoftTargets.of(reading).chances(certain, firsts).min() > 0.9
 
 
 def test_a_source_of_no_weight_leaves_the_ordinary_loss(read):
@@ -126,8 +126,8 @@ def test_a_source_of_no_weight_leaves_the_ordinary_loss(read):
     nats = -logs[places, reading.windows[0].copy()]
 
     def loss(weight, window=0):
-        lesson = SourceLessons.of(reading).weighing(weight).lesson(np.full(len(places), window), places)
-        return float(lesson(slice(None), logs, nats))
+        term = SoftTargets.of(reading).weighing(weight).term(np.full(len(places), window), places)
+        return float(term(slice(None), logs, nats.sum()))
 
     assert loss(0) == loss(1, window=10**6) == pytest.approx(float(nats.sum()))
     assert loss(1) != pytest.approx(loss(0))

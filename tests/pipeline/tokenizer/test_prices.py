@@ -116,7 +116,7 @@ def test_the_reading_is_shared_by_methods_and_can_be_turned_off(knowing, tmp_pat
         extended(knowing, tmp_path, until="train", init__method=method)
     run = extended(knowing, tmp_path, until="train", train__read_tokens=0)[1]
     assert len(list(tmp_path.glob("store/reading-*"))) == 1
-    assert json.loads((run / "train/report.json").read_text())["source_weight"] is None
+    assert "source_weight" not in json.loads((run / "train/report.json").read_text())
 
 
 def test_audit_draws_the_trade_before_any_run(knowing):

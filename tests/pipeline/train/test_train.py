@@ -17,9 +17,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tokengraft import tasks
 from tokengraft.pipeline import InputError
 from tokengraft.pipeline.config.workflow_file import build_workflow
-from tokengraft.pipeline.data.examples import make_examples, with_repeated_span
 from tokengraft.pipeline.data.token_files import TokenFiles
 from tokengraft.pipeline.data.windows import Windows
+from tokengraft.pipeline.model.kinds.causal import KIND as CAUSAL
+from tokengraft.pipeline.model.kinds.causal import with_repeated_span
 from tokengraft.pipeline.train import loss
 from tokengraft.pipeline.train.objectives.teacher import Teacher
 from tokengraft.pipeline.vocab.chat import ChatEncoder
@@ -44,7 +45,7 @@ def validation_from_files(run, outputs):
     record = json.loads((run / "run.json").read_text())
     settings, vocabulary = build_workflow(record["workflow"], {}), load_vocabulary(run / "model")
     files = TokenFiles.open(outputs / "store" / record["artifacts"]["tokens"])
-    examples = make_examples(Windows(files, vocabulary, 32, settings, 0).validation(2048), vocabulary, False)
+    examples = CAUSAL.examples(Windows(files, vocabulary, 32, settings.train, 0, 0).validation(2048), vocabulary)
     logits = AutoModelForCausalLM.from_pretrained(run / "model")(examples.inputs).logits.flatten(0, 1)
     nats = torch.nn.functional.cross_entropy(logits, examples.labels, reduction="sum").item()
     return nats / np.log(2) / vocabulary.lengths[examples.labels.numpy()].sum()
@@ -209,12 +210,12 @@ def test_a_student_is_judged_by_its_teacher_and_within_its_context(workflow, tmp
     assert json.loads((run / "train/report.json").read_text())["kept_step"] == last["step"]
 
 
-def test_a_lesson_mixes_the_divergence_with_the_ordinary_loss(source_model, source_tokenizer, english):
+def test_a_teacher_mixes_the_divergence_with_the_ordinary_loss(source_model, source_tokenizer, english):
     vocabulary = as_vocabulary(source_tokenizer)
-    examples = make_examples(vocabulary.stream(english)[None, :16], vocabulary, False)
+    examples = CAUSAL.examples(vocabulary.stream(english)[None, :16], vocabulary)
     theirs = source_model(examples.inputs).logits[0].softmax(-1)
     ours, nats = torch.randn(theirs.shape).log_softmax(-1), torch.ones(len(theirs))
-    mixed = Teacher(source_model, len(vocabulary), 0.25).lesson(examples)(slice(None), ours, nats)
+    mixed = Teacher(source_model, len(vocabulary), 0.25).on_predictions(examples, ())(slice(None), ours, nats.sum())
     torch.testing.assert_close(mixed, 0.75 * nats.sum() + 0.25 * (theirs * (theirs.log() - ours)).sum())
 
 
@@ -231,24 +232,25 @@ def test_a_chunked_loss_equals_the_whole(monkeypatch):
     expected = torch.stack([-logs[range(10), labels].sum(), (wanted * (wanted.log() - logs)).sum()])
     monkeypatch.setattr(loss, "LOGITS_PER_CHUNK", 21)
 
-    def lesson(positions, own, nats):
+    def term(positions, own, nats):
         return torch.nn.functional.kl_div(own, wanted[positions], reduction="sum")
 
-    chunked = loss.next_token_loss(hidden, labels, lambda states: states @ head.T, 7, lesson)
+    chunked = loss.next_token_loss(hidden, labels, lambda states: states @ head.T, 7, [term])
     torch.testing.assert_close(chunked, expected)
     torch.testing.assert_close(*(torch.autograd.grad(value.sum(), hidden) for value in (chunked, expected)))
 
 
 def windows_of(vocabulary, corpus, weights=(1.0,), retain=(), **settings):
     files = TokenFiles([np.asarray(stream) for stream in corpus], list(weights), np.asarray(retain), np.zeros(0))
-    return Windows(files, vocabulary, 16, build_workflow({"model": "m", "train": {"repeated_spans": 0}}, settings), 0)
+    workflow = build_workflow({"model": "m", "train": {"repeated_spans": 0}}, settings)
+    return Windows(files, vocabulary, 16, workflow.train, workflow.corpus.retain_share, 0)
 
 
 def test_every_documents_end_is_a_label(source_tokenizer):
     """Where padding is the end token, masking by id teaches a model never to stop."""
     vocabulary = as_vocabulary(source_tokenizer)
     stream = vocabulary.stream(["the cat", "a dog sees the old house"] * 40)[:160]
-    labels = make_examples(windows_of(vocabulary, [stream]).training(range(10)), vocabulary, False).labels
+    labels = CAUSAL.examples(windows_of(vocabulary, [stream]).training(range(10)), vocabulary).labels
     assert sorted(labels.tolist()) == sorted(stream.tolist()) and vocabulary.end in stream
 
 

@@ -1,0 +1,47 @@
+"""The loss on held-out windows."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from tokengraft.pipeline.train.ranks import Ranks
+from tokengraft.pipeline.train.student import Student
+
+_FEWEST_TOKENS = 2048
+_MOST_TOKENS = 1 << 17
+
+
+@dataclass(frozen=True)
+class Loss:
+    nats: float
+    tokens: float
+    bytes: float
+    taught: float | None = None
+    """With a teacher: the loss that training minimizes, in nats."""
+
+    @property
+    def bits_per_byte(self) -> float:
+        return self.nats / math.log(2) / max(1, self.bytes)
+
+    def scores(self) -> dict[str, float]:
+        taught = {} if self.taught is None else {"taught": self.taught / math.log(2) / max(1, self.bytes)}
+        return {"bits_per_byte": self.bits_per_byte} | taught
+
+
+def validation_tokens(trained_tokens: int, width: int) -> int:
+    """Their states also whiten the head, which takes a few for each dimension."""
+    return max(_FEWEST_TOKENS, 4 * width, min(trained_tokens // 64, _MOST_TOKENS))
+
+
+@torch.no_grad()
+def validate(student: Student, windows: np.ndarray, ranks: Ranks) -> Loss:
+    batches, totals = student.batched(windows), np.zeros(4)
+    for first in range(0, len(batches), ranks.count):
+        examples = student.examples(batches[min(first + ranks.index, len(batches) - 1)])
+        taught, nats = map(float, student(examples))
+        if first + ranks.index < len(batches):
+            totals += (nats, len(examples.labels), student.bytes_in(examples.labels), taught)
+    nats, tokens, size, taught = ranks.sum(*totals.tolist())
+    return Loss(nats, tokens, size, taught if any(one.judges for one in student.objectives) else None)
