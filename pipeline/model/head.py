@@ -8,7 +8,8 @@ from transformers import PreTrainedModel
 from tokengraft.pipeline.model.logits import LogitRule
 from tokengraft.pipeline.model.products import linear
 
-_LOGITS_PER_BLOCK = 1 << 24
+# Each product repacks the whole head, so a few hundred positions must share it.
+_LOGITS_PER_BLOCK = 1 << 26
 
 
 class OutputHead:

@@ -104,29 +104,29 @@ def write_reading(
     is_kept = torch.from_numpy(in_total[: len(head.weight)]).to(head.weight.device, torch.float32)
     drawn = np.zeros(len(in_total), bool)
     for batch in track(_batches([len(one.ids) + 1 for one in spelled]), "reading as the teacher"):
-        read = [np.append(retokenize.source.start, spelled[i].ids) for i in batch]
+        ids = padded([np.append(retokenize.source.start, spelled[i].ids) for i in batch])
         with watching(model, [depth]) as lower:
-            final = final_hidden(model, input_ids=padded(read).to(model.device))
-        for row, (i, ids) in enumerate(zip(batch, read, strict=True)):
-            starts = np.append(0, spelled[i].ends[:-1])
-            ours = np.flatnonzero((starts >= 0) & (starts < len(ids) - 1))
-            theirs = starts[ours]
-            if not len(ours):
-                continue
-            total, draws, chance = _predictions(head, final[row, theirs], ids[theirs + 1], is_kept, rng)
-            kept = translation.kept(ids[theirs].repeat(_DRAWS), draws.ravel()).reshape(draws.shape)
-            found = {
-                "following": ids[theirs + 1],
-                "chance": chance * translation.kept(ids[theirs], ids[theirs + 1]) / kept.mean(1),
-                "low": lower[depth][row, theirs].to("cpu", torch.bfloat16).view(torch.int16).numpy(),
-                "final": final[row, theirs].to("cpu", torch.float16).numpy(),
-                "total": total,
-                "draws": draws,
-                "weights": kept / kept.sum(1, keepdims=True),
-            }
-            for name, values in found.items():
-                arrays[name][i, ours] = values
-            drawn[draws] = True
+            final = final_hidden(model, input_ids=ids.to(model.device))
+        starts = np.stack([np.append(0, spelled[i].ends[:-1]) for i in batch])
+        row, ours = np.nonzero((starts >= 0) & (starts < np.array([[len(spelled[i].ids)] for i in batch])))
+        if not len(ours):
+            continue
+        theirs = starts[row, ours]
+        previous, following = ids.numpy()[row, theirs], ids.numpy()[row, theirs + 1]
+        total, draws, chance = _predictions(head, final[row, theirs], following, is_kept, rng)
+        kept = translation.kept(previous.repeat(_DRAWS), draws.ravel()).reshape(draws.shape)
+        found = {
+            "following": following,
+            "chance": chance * translation.kept(previous, following) / kept.mean(1),
+            "low": lower[depth][row, theirs].to("cpu", torch.bfloat16).view(torch.int16).numpy(),
+            "final": final[row, theirs].to("cpu", torch.float16).numpy(),
+            "total": total,
+            "draws": draws,
+            "weights": kept / kept.sum(1, keepdims=True),
+        }
+        for name, values in found.items():
+            arrays[name][batch[row], ours] = values
+        drawn[draws] = True
     for name, values in given.items():
         np.save(out / f"{name}.npy", values)
     sp.save_npz(out / _MATRIX, translation.matrix(retokenize, np.flatnonzero(drawn)))
@@ -159,7 +159,7 @@ def _predictions(
         chances = logits[:, : len(is_kept)].sub_(peak).exp_()
         total = (chances @ is_kept).clamp(min=1e-30).log() + peak[:, 0]
         chance = chances[np.arange(len(chances)), following[block]]
-        cumulative = chances.cumsum(1)
+        cumulative = chances.cumsum_(1)
         marks = cumulative.new_tensor((np.arange(_DRAWS) + rng.random((len(logits), 1))) / _DRAWS)
         draws = torch.searchsorted(cumulative, marks * cumulative[:, -1:]).clamp_(max=len(is_kept) - 1)
         parts.append((total, draws, chance / cumulative[:, -1]))

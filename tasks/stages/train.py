@@ -54,12 +54,12 @@ def step(inputs: Inputs, text: Text, target: Step, initialized: Step, tokens: St
 
 def _reading_step(inputs: Inputs, text: Text, target: Step, tokens: Step) -> Step:
     """It does not depend on the initializer, so every method shares it."""
-    settings = inputs.select(*_SHAPE_WINDOWS, "tokenizer.mode", "precision")
+    size = "train.tokens" if inputs.workflow.train.read_tokens is None else "train.read_tokens"
     return Step(
         "reading",
         "train",
         _read,
-        settings=settings | {"train.read_tokens": inputs.workflow.train.reading_size},
+        settings=inputs.select(*_SHAPE_WINDOWS, size, "tokenizer.mode", "precision"),
         inputs=inputs.fingerprint("model", "train.from"),
         parents={"tokens": Need(tokens)} | needs_tokenizer(target) | text.needs_start,
     )

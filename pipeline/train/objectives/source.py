@@ -1,5 +1,6 @@
 """The source as teacher: its predictions for the windows that it has read, weighed against the text."""
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -36,6 +37,10 @@ class Source(Objective):
         self.listed = self.targets if self.frozen is None else self.targets.over(np.append(self.trained, self.frozen))
 
     @torch.no_grad()
+    def _held_out_nats(self, *terms: LossTerm) -> float:
+        states = self.student.states(self.reading.windows[self.reading.is_held_out])
+        return float(self.student.head_loss(*states, terms)[0])
+
     def _weigh(self, targets: SoftTargets) -> float:
         """By how well the source and the student each foresee the next source token in validation text."""
         reading, held, found = self.reading, self.reading.is_held_out, []
@@ -45,7 +50,7 @@ class Source(Objective):
             found.append(targets.chances(log_probabilities, following[positions])[:, 0])
             return loss
 
-        self.student.head_loss(*self.student.states(reading.windows[held]), [note])
+        self.start_nats = self._held_out_nats(note)
         weight = mixture_weight(reading.chance[held].ravel()[is_taught], torch.cat(found).cpu().numpy()[is_taught])
         return round(_MOST_WEIGHT * weight, 2)
 
@@ -61,9 +66,15 @@ class Source(Objective):
         return np.setdiff1d(np.append(np.argsort(-expected, kind="stable")[:_SHORTLIST], reading.windows), self.trained)
 
     def warm_start(self) -> None:
+        """Where the source hardly knows the text, its states may be worse than those that the head was fitted to."""
+        changes = self.student.changes
+        before = copy.deepcopy(changes.input.state_dict())
         warm_start.distil_input_rows(self.student, self.reading, self.rate)
+        if self._held_out_nats() >= self.start_nats:
+            changes.input.load_state_dict(before)
+            return
         # The reading's remainder stands for exactly the rows that an extension keeps.
-        if not self.student.changes.tied and np.array_equal(self.trained, self.reading.changing):
+        if not changes.tied and np.array_equal(self.trained, self.reading.changing):
             warm_start.fit_head(self.student, self.targets.over(self.trained, remainder=True), self.rate)
 
     def _has_read(self, numbers: Sequence[int]) -> bool:

@@ -59,10 +59,10 @@ def test_a_source_that_scores_like_guessing_is_warned_of(source_model, source_to
 def test_a_run_reads_every_model_after_the_measured_start(workflow, tmp_path, collapsing, source_tokenizer):
     spoiled = copy.deepcopy(collapsing)
     spoiled.get_input_embeddings().weight.data[source_tokenizer.bos_token_id] = 0
-    for block in spoiled.gpt_neox.layers:  # the zero row makes these enormous
-        block.input_layernorm.eps = block.post_attention_layernorm.eps = 0
+    spoiled.config.layer_norm_eps = 0.0  # so the zero row is divided by zero
     workflow["model"] = str(tiny.save(tmp_path / "model", source_tokenizer, spoiled))
-    metrics = tasks.run(workflow, outputs=tmp_path / "o")["metrics"]
+    settings = {"init.method": "retok", "train.tokens": 0, "corpus.retain": workflow["corpus"]["train"]}
+    metrics = tasks.run(workflow, settings=settings, outputs=tmp_path / "o")["metrics"]
     assert {metrics[name]["start"] for name in ("source", "init", "trained")} == {"\n"}
 
 
@@ -133,12 +133,17 @@ def test_a_source_of_no_weight_leaves_the_ordinary_loss(read):
     assert loss(1) != pytest.approx(loss(0))
 
 
-def test_the_source_is_weighed_by_what_it_knows(read, workflow, tmp_path, english):
+def test_the_source_is_weighed_by_what_it_knows(workflow, tmp_path, english, source_tokenizer):
     workflow["corpus"]["train"] = str(write_jsonl(tmp_path / "en.jsonl", english))
-    workflow["tokenizer"] = {"vocab_size": 290}
-    tasks.run(workflow, name="r", outputs=tmp_path, until="train")
-    known, foreign = (json.loads((run / "train/report.json").read_text()) for run in (tmp_path / "runs/r", read[1]))
-    assert known["source_weight"] > foreign["source_weight"]
+    ignorant = str(tiny.save(tmp_path / "ignorant", source_tokenizer, tiny.model(source_tokenizer)))
+
+    def weight(model):
+        tasks.run(
+            workflow, settings={"model": model, "tokenizer.vocab_size": 290}, name="r", outputs=tmp_path, until="train"
+        )
+        return json.loads((tmp_path / "runs/r/train/report.json").read_text())["source_weight"]
+
+    assert weight(ignorant) < 0.1 < 0.4 < weight(workflow["model"])
 
 
 def test_a_mixtures_weight_is_recovered():

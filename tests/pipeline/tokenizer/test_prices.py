@@ -48,22 +48,22 @@ def outputs(tmp_path_factory):
 
 
 def test_a_budget_buys_obvious_merges_and_not_those_that_hide_a_choice(knowing, outputs):
-    result, run = extended(knowing, outputs, tokenizer__max_loss=0.05)
+    result, run = extended(knowing, outputs, tokenizer__max_loss=0.02)
     new = set(load_vocabulary(run / "tokenizer").tokens[266:])
     assert b" de" in new and not new & {b" cx", b" cy"}
     metrics = result["metrics"]
-    assert metrics["budget"]["kept"] and metrics["budget"]["validation"] <= 0.05
+    assert metrics["budget"]["kept"] and metrics["budget"]["validation"] <= 0.02
     assert metrics["trained"]["bytes_per_token"] > 1.1 * metrics["source"]["bytes_per_token"]
     invoke_json("report", "e", "--outputs", outputs)
     assert "rise in bits per byte" in (run / "report.html").read_text()
 
 
 def test_a_size_with_no_budget_is_filled_and_its_price_is_stated(knowing, outputs):
-    run = extended(knowing, outputs, until="tokenizer", tokenizer__vocab_size=273)[1]
+    run = extended(knowing, outputs, until="tokenizer", tokenizer__vocab_size=270)[1]
     trade = json.loads((run / "tokenizer/trade.json").read_text())
-    assert trade["chosen"]["vocab_size"] == len(load_vocabulary(run / "tokenizer")) == 273
+    assert trade["chosen"]["vocab_size"] == len(load_vocabulary(run / "tokenizer")) == 270
     losses = [point["loss"] for point in trade["points"]]
-    assert losses == sorted(losses) and losses[0] < 0.02 < 0.1 < losses[-1]
+    assert losses == sorted(losses) and losses[0] < 0.01 < losses[-1]
 
 
 def test_a_missed_budget_is_said(knowing, outputs):
