@@ -5,11 +5,11 @@ from itertools import islice
 from pathlib import Path
 
 from tokengraft.pipeline.config.corpus import CorpusSettings
-from tokengraft.pipeline.corpus.paths import expand, kind_of
-from tokengraft.pipeline.corpus.read import read_columns, read_files
-from tokengraft.pipeline.corpus.readers.delimited import read_table
+from tokengraft.pipeline.corpus.paths import expand
+from tokengraft.pipeline.corpus.read import format_of, read_columns, read_documents, read_records
+from tokengraft.pipeline.corpus.readers.conversations import text_of
 from tokengraft.pipeline.corpus.readers.documents import COLUMN_FLAG
-from tokengraft.pipeline.corpus.readers.json_text import read_json_records
+from tokengraft.pipeline.corpus.readers.records import Tally
 from tokengraft.pipeline.system.errors import InputError
 
 CORPUS_BYTES = 1_000_000
@@ -21,12 +21,11 @@ def read_corpus(patterns: Sequence[str], column: str | list[str] | None = None) 
     """The first megabyte, which is enough for every measure."""
     files = list(dict.fromkeys(file for pattern in patterns for file in expand(pattern, "--corpus")))
     texts, room = [], CORPUS_BYTES
-    for text in read_files(files, CorpusSettings(column=column), COLUMN_FLAG):
-        if text and text.strip():
-            raw = text.encode()
-            texts.append(raw[:room].decode(errors="ignore"))
-            if (room := room - len(raw)) <= 0:
-                break
+    for document in filter(None, read_documents(files, CorpusSettings(column=column), Tally(), COLUMN_FLAG)):
+        raw = text_of(document).encode()
+        texts.append(raw[:room].decode(errors="ignore"))
+        if (room := room - len(raw)) <= 0:
+            break
     if not texts:
         raise InputError("--corpus holds no text; give files with at least one document.")
     return texts
@@ -49,13 +48,7 @@ def read_parallel(pattern: str, languages: Sequence[str] = ()) -> dict[str, list
 
 
 def _text_columns(path: Path) -> list[str]:
-    kind = kind_of(path)
-    if kind in ("parquet", "arrow"):
-        from tokengraft.pipeline.corpus.readers.arrow_tables import read_arrow_file
-
-        records = read_arrow_file(path, kind, [])
-    else:
-        records = read_table(path, "utf-8", []) if kind == "table" else read_json_records(path, "utf-8")
+    records = read_records(path, format_of(path, "utf-8"), "utf-8", [])
     first = next((record for _, record in islice(records, 100) if isinstance(record, dict)), {})
     if isinstance(first.get("translation"), dict):
         first = first["translation"]

@@ -3,15 +3,16 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tokengraft.pipeline.config.corpus import CorpusSettings
-from tokengraft.pipeline.corpus.parallel import read_pairs
 from tokengraft.pipeline.corpus.sample import CorpusSample, Language
-from tokengraft.pipeline.corpus.split_files import read_groups, rows_by_language, sizes_of
+from tokengraft.pipeline.corpus.split_files import PAIRS_FILE, read_groups, rows_by_language, sizes_of
 from tokengraft.pipeline.vocab.chat import Conversation
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ def read_texts(
         validation=_interleaved(list(validation.values())),
         retain=sample(retain, "train", whole)[None],
         retain_validation=sample(retain, "validation", whole)[None],
-        parallel=read_pairs(parallel, max_mb) if parallel else (),
+        parallel=_read_pairs(parallel / PAIRS_FILE, budget) if parallel else (),
         languages={name: Language(train[name], validation[name], weights[name]) for name in weights if corpus},
         conversations=conversations,
     )
@@ -63,9 +64,15 @@ def stream_training(folder: Path, settings: CorpusSettings) -> Iterator[tuple[st
     """The whole train split once, already shuffled, a few megabytes at a time. Weights are the caller's to apply."""
     for table in read_groups(folder / "train.parquet"):
         for language, rows in rows_by_language(table):
-            batch = table.take(rows)
-            documents = [messages or text for text, messages in _with_messages(batch)]
+            documents = [messages or text for text, messages in _with_messages(table.take(rows))]
             yield language if language in settings.languages else None, documents
+
+
+def _read_pairs(path: Path, budget: float) -> list[tuple[str, str]]:
+    """In order. If they are over the budget, an evenly spaced sample."""
+    size = sum(pc.sum(pc.binary_length(column)).as_py() or 0 for table in read_groups(path) for column in table.columns)
+    pairs = ((row["source"], row["target"]) for table in read_groups(path) for row in table.to_pylist())
+    return list(islice(pairs, 0, None, max(1, math.ceil(size / budget))))
 
 
 def _with_messages(table: pa.Table) -> Iterator[tuple[str, Conversation | None]]:

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from tokengraft.pipeline.config.corpus import CorpusSettings, HubDataset
-from tokengraft.pipeline.corpus.paths import RECORD_KINDS, expand, kind_of
+from tokengraft.pipeline.corpus.paths import RECORD_KINDS, expand, kind_of, sources_of
 from tokengraft.pipeline.corpus.readers.columns import choose_columns
 from tokengraft.pipeline.corpus.readers.conversations import Document, text_of
-from tokengraft.pipeline.corpus.readers.decoding import opening_lines, opening_of
+from tokengraft.pipeline.corpus.readers.decoding import first_bytes, first_lines, read_lines
 from tokengraft.pipeline.corpus.readers.delimited import read_table
-from tokengraft.pipeline.corpus.readers.documents import COLUMN_KEY, Columns, document_in, naming
+from tokengraft.pipeline.corpus.readers.documents import COLUMN_KEY, Columns, advise_columns, document_in
 from tokengraft.pipeline.corpus.readers.json_text import holds_json_lines, read_json_records
-from tokengraft.pipeline.corpus.readers.plain_text import read_plain, unit_of
+from tokengraft.pipeline.corpus.readers.plain_text import cut, unit_of
 from tokengraft.pipeline.corpus.readers.records import Broken, Record, Tally
 from tokengraft.pipeline.corpus.readers.tabbed_text import columns_in, read_numbered
 from tokengraft.pipeline.corpus.readers.tagged_text import holds_articles, holds_markup, read_articles
@@ -27,14 +27,10 @@ _SIGNATURES = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow"}
 
 
 def read_sources(
-    sources: Sequence[str | HubDataset],
-    key: str,
-    settings: CorpusSettings,
-    pins: Mapping[str, Pin],
-    tally: Tally,
-    seed: int | None = None,
+    key: str, settings: CorpusSettings, pins: Mapping[str, Pin], tally: Tally, seed: int | None = None
 ) -> Iterator[Document | None]:
-    """Files, then datasets, each of which stops at corpus.max_mb. Without a seed they keep their order."""
+    """The files at this key, then its datasets, each up to corpus.max_mb. Without a seed they keep their order."""
+    sources = sources_of(settings).get(key, [])
     files = dict.fromkeys(file for source in sources if isinstance(source, str) for file in expand(source, key))
     yield from read_documents(list(files), settings, tally)
     for dataset in (source for source in sources if isinstance(source, HubDataset)):
@@ -53,29 +49,25 @@ def read_documents(
     """None stands for an empty record. `key` is the setting or flag that names columns."""
     plain_files = sum(kind_of(path) not in RECORD_KINDS for path in files)
     for path in track(files, "reading files") if files else ():
-        kind = _format_of(path, settings.encoding, may_be_json=settings.documents == "auto")
+        kind = format_of(path, settings.encoding, may_be_json=settings.documents == "auto")
         if kind in RECORD_KINDS:
-            records = _records(path, kind, settings.encoding, settings.columns)
+            records = read_records(path, kind, settings.encoding, settings.columns)
         else:
             records = _text_records(path, settings, plain_files, key, tally)
-        yield from (row[0] for row in _take(records, [settings.columns], str(path), _counted_in(kind), key, tally))
-
-
-def read_files(files: Sequence[Path], settings: CorpusSettings, key: str = COLUMN_KEY) -> Iterator[str | None]:
-    """As `read_documents`, with each conversation as its text. A command with flags has no corpus.skip_broken."""
-    documents = read_documents(files, settings, Tally(settings.skip_broken if key == COLUMN_KEY else None), key)
-    return (None if document is None else text_of(document) for document in documents)
+        yield from (row[0] for row in _documents(records, [settings.columns], str(path), kind, key, tally))
 
 
 def read_columns(
     path: Path, columns: list[str], encoding: str, key: str = COLUMN_KEY, tally: Tally | None = None
 ) -> Iterator[list[str | None]]:
-    """The named columns of each record of a file. One that its name says nothing about may be JSON or a table."""
-    kind = _format_of(path, encoding, may_be_json=True)
-    records = _records(path, kind, encoding, columns)
-    for row in _take(
-        records, [[name] for name in columns], str(path), _counted_in(kind), key, tally or Tally(), named=True
-    ):
+    """The named columns of each record of a file."""
+    kind = format_of(path, encoding)
+    bare = f"has no columns; write an object with the keys {columns}"
+    records = (
+        (number, record if isinstance(record, dict | Broken | None) else Broken(bare))
+        for number, record in read_records(path, kind, encoding, columns)
+    )
+    for row in _documents(records, [[name] for name in columns], str(path), kind, key, tally or Tally()):
         yield [None if document is None else text_of(document) for document in row]
 
 
@@ -101,12 +93,13 @@ def _read_dataset(
     from tokengraft.pipeline.corpus.readers.arrow_tables import read_hub_dataset
 
     records = read_hub_dataset(dataset, key, pins[dataset.dataset], settings.columns, seed)
-    rows = _take(records, [settings.columns], f"The dataset {dataset.dataset}", "row", COLUMN_KEY, tally)
+    rows = _documents(records, [settings.columns], f"The dataset {dataset.dataset}", "arrow", COLUMN_KEY, tally)
     return (row[0] for row in rows)
 
 
-def _format_of(path: Path, encoding: str, may_be_json: bool) -> str:
-    opening, named = opening_of(path), kind_of(path)
+def format_of(path: Path, encoding: str, may_be_json: bool = True) -> str:
+    """As `kind_of`, but by the content where that is clear."""
+    opening, named = first_bytes(path), kind_of(path)
     if not opening:
         return "text"
     if signed := next((kind for signature, kind in _SIGNATURES.items() if opening.startswith(signature)), None):
@@ -117,7 +110,7 @@ def _format_of(path: Path, encoding: str, may_be_json: bool) -> str:
 def _text_records(path: Path, settings: CorpusSettings, plain_files: int, key: str, tally: Tally) -> Iterator[Record]:
     """Of a file whose name promises no records, though it may have tags or columns."""
     encoding, unit = settings.encoding, settings.documents
-    opening = opening_lines(path, encoding) if kind_of(path) in ("text", "unknown") else []
+    opening = first_lines(path, encoding) if kind_of(path) in ("text", "unknown") else []
     if has_articles := holds_articles(opening):
         if unit != "file":
             tally.read_as[f"a document per {'<doc>' if unit == 'auto' else unit}"] += 1
@@ -135,22 +128,19 @@ def _text_records(path: Path, settings: CorpusSettings, plain_files: int, key: s
         tally.warn(
             "tabs",
             f"{path} has columns parted by tabs, and all are read as text; to read one, name its position, "
-            f"as in: {naming(key, ['2'])}.",
+            f"as in: {advise_columns(key, ['2'])}.",
         )
     cut_by = unit_of(path, encoding, plain_files) if unit == "auto" else unit
     # Whole files of XML are what a source tree holds.
     if cut_by != "file" and not has_articles and holds_markup(opening):
         tally.warn("markup", f"{path} is XML or HTML, and its tags are read as text; extract the text first.")
     tally.read_as[f"a document per {cut_by}"] += 1
-    return read_plain(path, encoding, cut_by)
+    return cut(path, enumerate(read_lines(path, encoding), 1), cut_by)
 
 
-def _counted_in(kind: str) -> str:
-    return "row" if kind in ("parquet", "arrow") else "line"
-
-
-def _records(path: Path, kind: str, encoding: str, wanted: Sequence[str]) -> Iterator[Record]:
-    if kind in ("parquet", "arrow"):
+def read_records(path: Path, kind: str, encoding: str, wanted: Sequence[str]) -> Iterator[Record]:
+    """A file that is not Parquet, Arrow or JSON is read as a table."""
+    if kind in _SIGNATURES.values():
         # Imported late: `datasets` takes a second to load, and most corpora do without it.
         from tokengraft.pipeline.corpus.readers.arrow_tables import read_arrow_file
 
@@ -158,23 +148,16 @@ def _records(path: Path, kind: str, encoding: str, wanted: Sequence[str]) -> Ite
     return read_json_records(path, encoding) if kind in ("json", "jsonl") else read_table(path, encoding, wanted)
 
 
-def _take(
-    records: Iterator[Record],
-    wanted: Sequence[Sequence[str]],
-    origin: str,
-    counted_in: str,
-    key: str,
-    tally: Tally,
-    named: bool = False,
+def _documents(
+    records: Iterator[Record], wanted: Sequence[Sequence[str]], origin: str, kind: str, key: str, tally: Tally
 ) -> Iterator[list[Document | None]]:
-    """A document for each list of wanted columns, from each record. Unless `named`, a record may be a bare text."""
+    """From each record, a document for each list of wanted columns."""
+    counted_in = "row" if kind in _SIGNATURES.values() else "line"
     columns = [Columns(key)] * len(wanted)
     for number, record, sample in _with_sample(records):
         if sample:
             columns = [choose_columns(sample, names, origin, key, tally) for names in wanted]
         try:
-            if named and not isinstance(record, dict | Broken | None):
-                raise Broken(f"has no columns; write an object with the keys {list(chain(*wanted))}")
             row = [_checked(document_in(record, chosen)) for chosen in columns]
         except Broken as problem:
             tally.broken(f"{origin}, {counted_in} {number}", problem)

@@ -15,21 +15,21 @@ _BITS_A_PASS = 6
 
 
 def by_rank(tables: Iterable[pa.Table], scratch: Path, bits_used: int = 0) -> Iterator[pa.Table]:
-    """A radix sort on `rank`: what does not fit in memory is dealt into files, and each is sorted in turn."""
+    """A radix sort on `rank`: what does not fit in memory is spilled to files by digit, each sorted in turn."""
     held: list[pa.Table] = []
     size = 0
     writers: dict[int, pa.RecordBatchStreamWriter] = {}
 
-    def pile(digit: int) -> Path:
+    def bucket(digit: int) -> Path:
         return scratch / f"{bits_used}-{digit}.arrow"
 
     with ExitStack() as files:
 
-        def deal(table: pa.Table) -> None:
+        def spill(table: pa.Table) -> None:
             digits = (table["rank"].to_numpy() << np.uint64(bits_used)) >> np.uint64(64 - _BITS_A_PASS)
             for digit, start, count in zip(*np.unique(digits, return_index=True, return_counts=True), strict=True):
                 if digit not in writers:
-                    sink = files.enter_context(pile(digit).open("wb"))
+                    sink = files.enter_context(bucket(digit).open("wb"))
                     writers[digit] = files.enter_context(pa.ipc.new_stream(sink, table.schema))
                 writers[digit].write_table(table.slice(start, count))
 
@@ -37,17 +37,17 @@ def by_rank(tables: Iterable[pa.Table], scratch: Path, bits_used: int = 0) -> It
             held.append(table)
             if (size := size + table.nbytes) > _IN_MEMORY_BYTES:
                 held = [_distinct(held)]
-                # Copies of one document never part, however often they are dealt.
+                # Copies of one document never part, however often they are spilled.
                 if len(held[0]) > 1 and held[0].nbytes > _IN_MEMORY_BYTES / 2:
-                    deal(held.pop())
+                    spill(held.pop())
                 size = sum(kept.nbytes for kept in held)
         if held and writers:
-            deal(_distinct(held))
+            spill(_distinct(held))
             held = []
     if held:
         yield _distinct(held)
     for digit in track(sorted(writers), "shuffling") if writers and not bits_used else sorted(writers):
-        yield from by_rank(drain(pile(digit)), scratch, bits_used + _BITS_A_PASS)
+        yield from by_rank(drain(bucket(digit)), scratch, bits_used + _BITS_A_PASS)
 
 
 def drain(path: Path) -> Iterator[pa.Table]:

@@ -27,6 +27,7 @@ from tokengraft.pipeline.vocab.chat import Conversation
 SPLITS = ("train", "validation", "test")
 _RANKED = COLUMNS.append(pa.field("rank", pa.uint64()))
 _ROW_OVERHEAD = 100
+_REASONS_TO_DROP = ("empty", "broken", "duplicate", "also_in_test", "over_max_mb")
 
 Documents = Iterable[str | Conversation | None]
 
@@ -36,7 +37,7 @@ class Part:
     """The text of one language, or all of it."""
 
     key: str
-    """The workflow key to blame."""
+    """The workflow key that errors name."""
     train: Documents
     test: Documents | None = None
     """Kept whole and in order, and its documents are dropped from the other splits."""
@@ -60,7 +61,7 @@ def hold_out(documents: Sequence[str], seed: int) -> tuple[list[str], list[str]]
 def write_splits(
     parts: Mapping[str | None, Part], folder: Path, seed: int, tally: Tally, max_mb: float | None = None
 ) -> Json:
-    """Write SPLIT.parquet for each split, and count what went in. The parts are by language, or one under None."""
+    """Write SPLIT.parquet for each split, and count what went in or was dropped. `parts` is by language, or None."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch, ExitStack() as files:
         splitter = _Splitter(parts, Path(scratch), seed, tally)
@@ -68,7 +69,7 @@ def write_splits(
         splitter.rank_the_rest(max_mb * 1e6 if max_mb else math.inf)
         columns = ["text"] + ["language"] * (None not in parts) + ["messages"] * splitter.has_conversations
         writers = [files.enter_context(SplitWriter(folder / f"{split}.parquet", columns)) for split in SPLITS]
-        splitter.deal(writers)
+        splitter.assign(writers)
 
     def counts(languages: Iterable[str | None]) -> Json:
         return {
@@ -76,11 +77,13 @@ def write_splits(
             for split, w in zip(SPLITS, writers, strict=True)
         }
 
-    return counts(parts) | ({} if None in parts else {"languages": {name: counts([name]) for name in parts}})
+    report = counts(parts) | ({} if None in parts else {"languages": {name: counts([name]) for name in parts}})
+    report["dropped"] = {reason: tally.dropped[reason] for reason in _REASONS_TO_DROP}
+    return report | {"stopped_at_max_mb": tally.cut_short or bool(tally.dropped["over_max_mb"])}
 
 
 class _Splitter:
-    """Three passes, with what lies between them in scratch files."""
+    """Three passes over the text, each of which leaves its result in a scratch file for the next."""
 
     def __init__(self, parts: Mapping[str | None, Part], scratch: Path, seed: int, tally: Tally) -> None:
         self.parts, self.scratch, self.seed, self.tally = parts, scratch, seed, tally
@@ -118,7 +121,7 @@ class _Splitter:
             if self.kept[language] < (needed := 3 if part.test is None else 2):
                 raise self._too_few(part, self.kept[language], needed, sizes[language] >= max_bytes)
 
-    def deal(self, writers: Sequence[SplitWriter]) -> None:
+    def assign(self, writers: Sequence[SplitWriter]) -> None:
         """Of each language, validation takes the first documents, and test the next unless it was given."""
         for table in drain(self.scratch / "test"):
             writers[2].write(table)
@@ -169,18 +172,18 @@ class _Splitter:
     def _too_few(self, part: Part, count: int, needed: int, is_over_budget: bool) -> InputError:
         tally, where = self.tally, ""
         if is_over_budget and (tally.dropped["over_max_mb"] or tally.cut_short):
-            where, mend = " within corpus.max_mb", "raise that"
+            where, fix = " within corpus.max_mb", "raise that"
         elif tally.dropped["also_in_test"]:
-            where, mend = " outside the test text", "add documents that are not in it"
+            where, fix = " outside the test text", "add documents that are not in it"
         elif tally.first_broken:
-            where, mend = " that could be read", f"the first broken record, {tally.first_broken}"
+            where, fix = " that could be read", f"the first broken record, {tally.first_broken}"
         elif _has_distinct(part.by_line(), needed):
-            mend = "set corpus.documents to line, or give more text"
+            fix = "set corpus.documents to line, or give more text"
         else:
-            mend = "give more text" + ", or cut it into several documents" * bool(count)
+            fix = "give more text" + ", or cut it into several documents" * bool(count)
         return InputError(
             f"{part.key} holds {count or 'no'} distinct document{'' if count == 1 else 's'}{where}, "
-            f"and splitting takes {needed}; {mend}."
+            f"and splitting takes {needed}; {fix}."
         )
 
 

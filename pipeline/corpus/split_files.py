@@ -1,4 +1,4 @@
-"""The Parquet file of one split."""
+"""The Parquet files that the corpus stage writes."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,6 +18,7 @@ COLUMNS = pa.schema(
     ]
 )
 GROUP_BYTES = 4 << 20
+PAIRS_FILE = "parallel.parquet"
 
 
 def sizes_of(table: pa.Table) -> np.ndarray:

@@ -1,6 +1,8 @@
 """The `corpus` stage, and the other text that later stages read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from tokengraft.pipeline.corpus.paths import sources_of
 from tokengraft.pipeline.corpus.sample import CorpusSample
@@ -11,10 +13,14 @@ from tokengraft.tasks.step import Job, Need, Step
 from tokengraft.tasks.store import copy_artifact
 
 LEARNED_FROM = ("train*", "validation*")
+# What the splits depend on besides their sources. The languages' weights apply later, and are not here.
+_SETTINGS = ("corpus.column", "corpus.documents", "corpus.encoding", "corpus.skip_broken", "corpus.max_mb", "seed")
 
 
 @dataclass(frozen=True)
 class Text:
+    """The steps that make a run's text."""
+
     corpus: Step
     retain: Step | None
     parallel: Step | None
@@ -45,25 +51,15 @@ def weights_of(inputs: Inputs) -> Json:
 
 
 def steps(inputs: Inputs) -> Text:
-    from tokengraft.pipeline.corpus.settings_read import CORPUS_SETTINGS, PARALLEL_SETTINGS, RETAIN_SETTINGS
+    corpus, settings = inputs.workflow.corpus, inputs.select(*_SETTINGS)
 
-    def settings(names: tuple[str, ...]) -> Json:
-        return inputs.select(*(f"corpus.{name}" for name in names), "seed")
+    def splits(name: str, build: Callable[[Job], Json], *keys: str, **parents: Need) -> Step:
+        read = inputs.fingerprint(*keys)
+        return Step(name, "corpus", build, version=2, settings=settings, inputs=read, parents=parents)
 
-    corpus = inputs.workflow.corpus
-    own = retain = parallel = None
-    if inputs.has_corpus:
-        read = inputs.fingerprint(*(key for key in sources_of(corpus) if key != "corpus.retain"))
-        own = Step("corpus", "corpus", _corpus, version=2, settings=settings(CORPUS_SETTINGS), inputs=read)
-    if corpus.retain:
-        retain = Step(
-            "retain",
-            "corpus",
-            _retain,
-            version=2,
-            settings=settings(RETAIN_SETTINGS),
-            inputs=inputs.fingerprint("corpus.retain"),
-        )
+    sources = [key for key in sources_of(corpus) if key != "corpus.retain"]
+    own = splits("corpus", _corpus, *sources) if inputs.has_corpus else None
+    retain = splits("retain", partial(_corpus, key="corpus.retain"), "corpus.retain") if corpus.retain else None
     started = start.step(inputs, own or retain) if inputs.pin("model").is_causal else None
     if started and not retain:
         # Counted with the first stage that reads it, so that `corpus` alone never loads a model.
@@ -75,35 +71,26 @@ def steps(inputs: Inputs) -> Text:
             inputs=inputs.fingerprint("model"),
             parents=start.needs(started),
         )
-    if corpus.parallel:
-        columns = {"source": corpus.parallel.source, "target": corpus.parallel.target or inputs.workflow.language}
-        parallel = Step(
-            "parallel",
-            "corpus",
-            _parallel,
-            version=2,
-            settings=settings(PARALLEL_SETTINGS) | {f"corpus.parallel.{side}": name for side, name in columns.items()},
-            inputs=inputs.fingerprint("corpus.parallel"),
-        )
-    if own:
-        return Text(own, retain, parallel, started)
-    assert retain, "checked with the workflow"
-    stand_in = Step(
-        "corpus",
-        "corpus",
-        _stand_in,
-        version=2,
-        settings=settings(CORPUS_SETTINGS),
-        inputs=inputs.fingerprint("corpus.test"),
-        parents={"retain": Need(retain)},
-    )
-    return Text(stand_in, retain, parallel, started)
+    if not own:
+        assert retain, "checked with the workflow"
+        own = splits("corpus", _stand_in, "corpus.test", retain=Need(retain))
+    return Text(own, retain, _parallel_step(inputs), started)
 
 
-def _corpus(job: Job) -> Json:
+def _parallel_step(inputs: Inputs) -> Step | None:
+    if not (parallel := inputs.workflow.corpus.parallel):
+        return None
+    settings = inputs.select("corpus.encoding", "corpus.skip_broken", "seed")
+    settings["corpus.parallel.source"] = parallel.source
+    settings["corpus.parallel.target"] = parallel.target or inputs.workflow.language
+    read = inputs.fingerprint("corpus.parallel")
+    return Step("parallel", "corpus", _parallel, version=2, settings=settings, inputs=read)
+
+
+def _corpus(job: Job, key: str = "corpus.train") -> Json:
     from tokengraft.pipeline.corpus.build import build_corpus
 
-    return build_corpus(job.workflow.corpus, job.inputs.pins, job.workflow.seed, job.out)
+    return build_corpus(job.workflow.corpus, job.inputs.pins, job.workflow.seed, job.out, key)
 
 
 def _stand_in(job: Job) -> Json:
@@ -115,12 +102,6 @@ def _stand_in(job: Job) -> Json:
         return copy_artifact(job.parents["retain"], job.out)
     files = [str(path) for split in LEARNED_FROM for path in job.parents["retain"].glob(split)]
     return build_corpus(corpus.model_copy(update={"train": files}), job.inputs.pins, job.workflow.seed, job.out)
-
-
-def _retain(job: Job) -> Json:
-    from tokengraft.pipeline.corpus.build import build_retain
-
-    return build_retain(job.workflow.corpus, job.inputs.pins, job.workflow.seed, job.out)
 
 
 def _parallel(job: Job) -> Json:

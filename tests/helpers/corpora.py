@@ -6,7 +6,9 @@ import json
 
 from tokengraft.pipeline.config.corpus import CorpusSettings
 from tokengraft.pipeline.corpus.paths import expand
-from tokengraft.pipeline.corpus.read import read_files
+from tokengraft.pipeline.corpus.read import read_documents
+from tokengraft.pipeline.corpus.readers.conversations import text_of
+from tokengraft.pipeline.corpus.readers.records import Tally
 
 
 def table_text(rows, **options):
@@ -19,5 +21,7 @@ def json_lines(records):
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
 
 
-def documents_in(path, **settings):
-    return [text for text in read_files(expand(str(path), "corpus.train"), CorpusSettings(**settings)) if text]
+def documents_in(path, key="corpus.train", **settings):
+    given = CorpusSettings(**settings)
+    documents = read_documents(expand(str(path), key), given, Tally(given.skip_broken))
+    return [text_of(document) for document in documents if document]

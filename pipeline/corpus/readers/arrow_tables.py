@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from tokengraft.pipeline.config.corpus import HubDataset
 from tokengraft.pipeline.config.credentials import redact
 from tokengraft.pipeline.corpus.readers.conversations import ROLES
-from tokengraft.pipeline.corpus.readers.decoding import LARGE_FILE_BYTES, open_bytes, opening_of
+from tokengraft.pipeline.corpus.readers.decoding import LARGE_FILE_BYTES, first_bytes, open_bytes
 from tokengraft.pipeline.corpus.readers.documents import CERTAIN_NAMES
 from tokengraft.pipeline.corpus.readers.records import Record, folded
 from tokengraft.pipeline.hub.errors import hub_fault, retried
@@ -65,7 +65,7 @@ def _tables(rows: datasets.IterableDataset) -> Iterator[pa.Table]:
 def _plain_copy(path: Path) -> Iterator[Path]:
     """The file itself, unless it is compressed as a whole: these formats are not read from front to back."""
     with path.open("rb") as file:
-        is_plain = file.read(4) == opening_of(path)[:4]
+        is_plain = file.read(4) == first_bytes(path)[:4]
     if is_plain:
         yield path
         return
@@ -91,12 +91,12 @@ def read_hub_dataset(
     except Exception as error:  # those of the client, its transport and the readers share no base class
         # Only what is about the data is quoted: a message from the transport may hold a token.
         if type(error) in (ValueError, KeyError) or isinstance(error, pa.ArrowException | FileNotFoundError):
-            fault = f"{redact(first_line(error))}; check its config and split"
+            cause = f"{redact(first_line(error))}; check its config and split"
         else:
-            fault = hub_fault(error)
+            cause = hub_fault(error)
         instead = "--corpus" if key == "corpus.train" else key
         raise InputError(
-            f"The dataset {dataset.dataset} cannot be read: {fault}, or give local text with {instead}."
+            f"The dataset {dataset.dataset} cannot be read: {cause}, or give local text with {instead}."
         ) from None
 
 

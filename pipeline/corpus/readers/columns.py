@@ -23,9 +23,9 @@ from tokengraft.pipeline.corpus.readers.documents import (
     COLUMN_KEY,
     MISSING,
     Columns,
+    advise_columns,
     document_in,
     listed,
-    naming,
     value_at,
 )
 from tokengraft.pipeline.corpus.readers.records import Broken, Tally, folded
@@ -44,9 +44,9 @@ def choose_columns(
     sample: Sequence[dict[str, Any]], wanted: Sequence[str], origin: str, key: str, tally: Tally
 ) -> Columns:
     """Those that are wanted, or else found. Notes the choice in the tally, and warns of text that it leaves out."""
-    survey = _Survey(sample, origin, key, tally)
-    columns = survey.named(wanted) if wanted else survey.found()
-    read = columns.names or survey.in_spoken_order(columns.fields)
+    finder = _ColumnFinder(sample, origin, key, tally)
+    columns = finder.named(wanted) if wanted else finder.found()
+    read = columns.names or finder.in_turn_order(columns.fields)
     tally.read_as[f"column {' and '.join(map(folded, read))}"] += 1
     with_text = (record for record in sample if any(value_at(record, name) is not MISSING for name in read))
     return replace(columns, passed_over={name for record in with_text for name in record})
@@ -58,7 +58,7 @@ def is_prose(values: Sequence[str]) -> bool:
     return 2 * worded >= len(values) and sum(map(len, values)) >= _SHORTEST_PROSE * len(values)
 
 
-class _Survey:
+class _ColumnFinder:
     def __init__(self, sample: Sequence[dict[str, Any]], origin: str, key: str, tally: Tally) -> None:
         self.sample, self.origin, self.key, self.tally = sample, origin, key, tally
         self.values = defaultdict(list)
@@ -96,13 +96,13 @@ class _Survey:
             self.tally.warn("absent column", f"{lacks} in its first records; check {self.key} if it should have.")
             return columns
         if all(meant.values()):
-            raise InputError(f"{lacks}; {naming(self.key, [meant.get(name, [name])[0] for name in wanted])}.")
-        mend = f"set {self.key} to one or several of {listed(self.values)}"
+            raise InputError(f"{lacks}; {advise_columns(self.key, [meant.get(name, [name])[0] for name in wanted])}.")
+        fix = f"set {self.key} to one or several of {listed(self.values)}"
         if "text" in self.values:
-            others = naming(self.key, [*wanted, "text"])
+            others = advise_columns(self.key, [*wanted, "text"])
         else:
             others = "give the columns here the same names as there"
-        raise InputError(f"{lacks}; {mend}, or if other files have that column, {others}.")
+        raise InputError(f"{lacks}; {fix}, or if other files have that column, {others}.")
 
     def found(self) -> Columns:
         prose = set(map(folded, self.prose))
@@ -116,15 +116,15 @@ class _Survey:
         if not instructs and _asks(columns.names) and set(suspects) <= set(columns.names):
             suspects += self.worded  # the answer has a name of its own
         if lost := [name for name in self.values if name in suspects and self._is_lost(name, columns)]:
-            read = columns.names or self.in_spoken_order(fields)
+            read = columns.names or self.in_turn_order(fields)
             self.tally.warn(
                 "unread column",
                 f"{self.origin} was read without the text in {listed(lost)}; "
-                f"to read that too, {naming(self.key, self.in_spoken_order([*read, *lost]))}.",
+                f"to read that too, {advise_columns(self.key, self.in_turn_order([*read, *lost]))}.",
             )
         return columns
 
-    def in_spoken_order(self, names: Sequence[str]) -> list[str]:
+    def in_turn_order(self, names: Sequence[str]) -> list[str]:
         """Those of them that the sample has: a system prompt, requests, any others, and answers."""
         order = [name for name, role in ROLES.items() if role != "assistant"]
         order += [folded(name) for name in self.values if folded(name) not in ROLES] + list(ROLES)
@@ -163,7 +163,7 @@ class _Survey:
             candidates += self._answers()
         raise InputError(
             f"{self.origin} has several columns that may hold the text; "
-            f"{naming(self.key, self.in_spoken_order(candidates))} to read them all, or name fewer."
+            f"{advise_columns(self.key, self.in_turn_order(candidates))} to read them all, or name fewer."
         )
 
     def _has(self, column: str) -> bool:

@@ -80,7 +80,7 @@ def message_of(turn: Any) -> dict[str, str]:
     role, content = turn.get("role"), turn.get("content")
     if role is None and isinstance(speaker := turn.get("from"), str):
         role, content = _SHAREGPT_ROLES.get(folded(speaker), folded(speaker)), turn.get("value")
-    content = said_in(content)
+    content = content_text(content)
     if not isinstance(role, str) or content is None or turn.get("tool_calls"):
         raise Broken(
             "has a message that is not a role with text; give each a `role` and a `content`, and no tool calls"
@@ -88,7 +88,7 @@ def message_of(turn: Any) -> dict[str, str]:
     return {"role": str(role), "content": content}
 
 
-def said_in(content: Any) -> str | None:
+def content_text(content: Any) -> str | None:
     """A message's content, which is a text or a list of text parts."""
     if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
         return "".join(part["text"] for part in content)

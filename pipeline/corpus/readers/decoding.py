@@ -24,6 +24,7 @@ LONGEST_RECORD = 64_000_000
 LARGE_FILE_BYTES = 32_000_000
 """Larger files get a progress bar of their own."""
 
+# By content alone. fsspec, smart_open and xopen trust the suffix, and so refuse a .gz file that a browser has unpacked.
 _OPENERS: dict[bytes, Any] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh\d(1AY&SY|\x17rE8P)": bz2.open,
@@ -34,9 +35,9 @@ _OPENERS: dict[bytes, Any] = {
     ),
 }
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)
-_OPENING_BYTES = 1 << 16
-_OPENING_LINES = 200
-_ENCODING_MEND = "save the file as UTF-8, or set corpus.encoding (such as cp1251, cp1252 or utf-16-le)"
+_FIRST_BYTES = 1 << 16
+_FIRST_LINES = 200
+_ENCODING_FIX = "save the file as UTF-8, or set corpus.encoding (such as cp1251, cp1252 or utf-16-le)"
 
 
 class _WatchedFile(io.FileIO):
@@ -56,7 +57,7 @@ class _WatchedFile(io.FileIO):
 @contextmanager
 def open_bytes(path: Path) -> Iterator[BinaryIO]:
     try:
-        with io.BufferedReader(_WatchedFile(path), _OPENING_BYTES) as file:
+        with io.BufferedReader(_WatchedFile(path), _FIRST_BYTES) as file:
             opener = next((opener for magic, opener in _OPENERS.items() if re.match(magic, file.peek(10))), None)
             with opener(file) if opener else file as stream:
                 yield stream
@@ -64,26 +65,26 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
         raise InputError(f"{path} could not be read ({first_line(error)}); check or replace the file.") from error
 
 
-def opening_of(path: Path) -> bytes:
+def first_bytes(path: Path) -> bytes:
     with open_bytes(path) as stream:
-        return stream.read(_OPENING_BYTES)
+        return stream.read(_FIRST_BYTES)
 
 
 @contextmanager
 def open_text(path: Path, declared: str) -> Iterator[TextIO]:
-    """Bytes that do not decode come through as lone surrogates, so that `flaw_in` can blame their line."""
-    opening = opening_of(path)
+    """Bytes that do not decode come through as lone surrogates, so that `undecodable` can name their line."""
+    opening = first_bytes(path)
     encoding = _encoding_of(opening, declared)
-    # A mark beats the setting.
-    mend = "save the text again, as UTF-8" if opening.startswith(_MARKS) else _ENCODING_MEND
+    # A byte order mark overrides corpus.encoding, so that setting is no help.
+    fix = "save the text again, as UTF-8" if opening.startswith(_MARKS) else _ENCODING_FIX
     try:
         # UTF-16 without a mark is often valid UTF-8, with a NUL at every space. A stray NUL is only text.
         if b"\0" in opening and opening.decode(encoding, "replace").count("\0") > 2 + len(opening) / 500:
-            raise InputError(f"{path} is full of NUL bytes, as UTF-16 and binary files are; {mend}.")
+            raise InputError(f"{path} is full of NUL bytes, as UTF-16 and binary files are; {fix}.")
         with open_bytes(path) as stream, io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
             yield text
     except UnicodeError as error:
-        raise InputError(f"{path} is not {encoding} text; {mend}.") from error
+        raise InputError(f"{path} is not {encoding} text; {fix}.") from error
 
 
 def _encoding_of(opening: bytes, declared: str) -> str:
@@ -104,23 +105,31 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
             yield line
 
 
-def opening_lines(path: Path, encoding: str) -> list[str]:
+def sample_lines(path: Path, encoding: str, characters: int) -> Iterator[str]:
+    """Whole lines from the start, up to the one that goes over this many characters."""
+    for line in read_lines(path, encoding):
+        yield line
+        if (characters := characters - len(line)) < 0:
+            return
+
+
+def first_lines(path: Path, encoding: str) -> list[str]:
     """The first lines that are not blank, perhaps cut short: enough to tell how a file is laid out."""
     with open_text(path, encoding) as text:
-        lines = islice(iter(lambda: text.readline(_OPENING_BYTES), ""), _OPENING_LINES)
+        lines = islice(iter(lambda: text.readline(_FIRST_BYTES), ""), _FIRST_LINES)
         return [line for line in lines if line.strip()]
 
 
-def too_long(path: Path, line: int, mend: str) -> InputError:
-    return InputError(f"{path}, line {line} starts a record of over {LONGEST_RECORD:,} characters; {mend}.")
+def too_long(path: Path, line: int, fix: str) -> InputError:
+    return InputError(f"{path}, line {line} starts a record of over {LONGEST_RECORD:,} characters; {fix}.")
 
 
-def flaw_in(decoded: str) -> tuple[int, str] | None:
-    """If some bytes did not decode: how many lines into the text they are, and the cause and mend."""
+def undecodable(decoded: str) -> tuple[int, str] | None:
+    """If some bytes did not decode: how many lines into the text they are, and the cause and fix."""
     try:
         decoded.encode()
     except UnicodeEncodeError as error:
         cause = f"holds the byte 0x{ord(decoded[error.start]) & 255:02X} of another encoding"
-        mend = f"correct it, or if all the file is in that encoding, {_ENCODING_MEND}"
-        return decoded.count("\n", 0, error.start), f"{cause}; {mend}"
+        fix = f"correct it, or if all the file is in that encoding, {_ENCODING_FIX}"
+        return decoded.count("\n", 0, error.start), f"{cause}; {fix}"
     return None

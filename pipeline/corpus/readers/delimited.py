@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tokengraft.pipeline.corpus.readers.columns import USUAL_NAMES
 from tokengraft.pipeline.corpus.readers.conversations import ROLES, is_exchange
-from tokengraft.pipeline.corpus.readers.decoding import LONGEST_RECORD, flaw_in, read_lines
+from tokengraft.pipeline.corpus.readers.decoding import LONGEST_RECORD, read_lines, sample_lines, undecodable
 from tokengraft.pipeline.corpus.readers.documents import CERTAIN_NAMES
 from tokengraft.pipeline.corpus.readers.records import Broken, Record, folded
 from tokengraft.pipeline.system.errors import InputError
@@ -40,6 +40,7 @@ class _Layout:
     first_line: int
     """Of the data."""
     fit: tuple[bool, bool, float, int]
+    """Ranks separators: a known name in the header, several columns, the share of rows that agree, the width."""
     rows: int = 0
     """In the sample, from the header on."""
 
@@ -60,8 +61,8 @@ def read_table(path: Path, encoding: str, wanted: Sequence[str]) -> Iterator[Rec
         if isinstance(row, Broken):
             yield number, row
         elif any(map(str.strip, row[layout.width :])):
-            mend = "quote text that holds the separator" if quoted else "replace the tabs in its text by spaces"
-            yield number, Broken(f"has {len(row)} fields, not {layout.width}; {mend}")
+            fix = "quote text that holds the separator" if quoted else "replace the tabs in its text by spaces"
+            yield number, Broken(f"has {len(row)} fields, not {layout.width}; {fix}")
         elif not any(map(str.strip, row)):
             yield number, None
         elif not _repeats_header(row, layout):
@@ -121,7 +122,7 @@ def _rows(path: Path, encoding: str, layout: _Layout, quoted: bool) -> Iterator[
             if len(written) > 1:  # skipping it would lose an unknown number of records
                 raise _RunawayQuote(f"{path}, line {number} {row}.") from error
         text = "".join(written)
-        flaw = flaw_in(text)
+        flaw = undecodable(text)
         yield (number + flaw[0], text, Broken(flaw[1])) if flaw else (number, text, row)
 
 
@@ -134,7 +135,7 @@ def _uses_quotes(path: Path, encoding: str, layout: _Layout) -> bool:
     try:
         for _, text, row in _rows(path, encoding, layout, quoted=True):
             if isinstance(row, Broken):
-                if not flaw_in(text):
+                if not undecodable(text):
                     return False
             elif '"' in text and layout.separator.join(row) == text.removesuffix("\n"):
                 return False  # a writer that quotes would have quoted this row
@@ -148,12 +149,8 @@ def _uses_quotes(path: Path, encoding: str, layout: _Layout) -> bool:
 
 
 def _layout_of(path: Path, encoding: str, wanted: Sequence[str]) -> _Layout:
-    sample, size = [], 0
-    for line in read_lines(path, encoding):
-        sample.append(line)
-        if (size := size + len(line)) > _SAMPLE_CHARACTERS:
-            break
-    if sample and (flaw := flaw_in(sample[0])):
+    sample = list(sample_lines(path, encoding, _SAMPLE_CHARACTERS))
+    if sample and (flaw := undecodable(sample[0])):
         raise InputError(f"{path}, line 1 {flaw[1]}.")
     separators: Sequence[str] = _SEPARATORS
     if sample and (declared := re.fullmatch(r'"?sep=([^"\n])"?\s*', sample[0])):  # Excel's way to say it

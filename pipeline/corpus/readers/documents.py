@@ -10,11 +10,11 @@ from tokengraft.pipeline.corpus.readers.conversations import (
     CONVERSATION_NAMES,
     SYSTEM_NAMES,
     Document,
+    content_text,
     conversation_of,
     is_conversation,
     is_exchange,
     message_of,
-    said_in,
     turns_in,
     unnamed_turns_in,
 )
@@ -41,7 +41,7 @@ class Columns:
     fields: Sequence[str] = ()
     """Of instruction data, for records that fill none of those."""
     passed_over: Collection[str] = ()
-    """Columns that the first records have. To advise one for a late record would add it to them all."""
+    """The sampled records' columns. They are never advised for a later record, as they would then be read from all."""
 
 
 def value_at(record: Any, column: str) -> Any:
@@ -62,7 +62,7 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(repr(name[:_LONGEST_NAME]) for name in list(names)[:_MOST_LISTED]) or "its columns"
 
 
-def naming(key: str, names: Iterable[str]) -> str:
+def advise_columns(key: str, names: Iterable[str]) -> str:
     """The advice to read these columns, spelled so that it can be pasted."""
     words = [
         name if _BARE_NAME.fullmatch(name) else json.dumps(name[:_LONGEST_NAME], ensure_ascii=False)
@@ -107,10 +107,10 @@ def _no_column(record: dict[str, Any], columns: Columns) -> Broken:
     if not columns.names:
         return Broken(f"has no request or answer, only {listed(record)}; name its fields as in the other records")
     texts = [n for n, value in record.items() if type(value) is str and value.strip() and n not in columns.passed_over]
-    mend = "add it, or remove the record"
+    fix = "add it, or remove the record"
     if texts and columns.key in (COLUMN_KEY, COLUMN_FLAG):
-        mend = f"add it, or {naming(columns.key, [*columns.names, max(texts, key=lambda name: len(record[name]))])}"
-    return Broken(f"has no column {columns.names[-1]!r}, only {listed(record)}; {mend}")
+        fix = f"add it, or {advise_columns(columns.key, [*columns.names, max(texts, key=lambda name: len(record[name]))])}"
+    return Broken(f"has no column {columns.names[-1]!r}, only {listed(record)}; {fix}")
 
 
 def _fields(record: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
@@ -120,7 +120,7 @@ def _fields(record: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
 
 def _after_system(conversation: Document, record: dict[str, Any], columns: Columns) -> Document:
     fields = _fields(record, [name for name in SYSTEM_NAMES if name in columns.fields])
-    system = [(name, text) for name, value in fields.items() if (text := said_in(value)) and text.strip()]
+    system = [(name, text) for name, value in fields.items() if (text := content_text(value)) and text.strip()]
     return conversation_of([*system, ("messages", conversation)])
 
 
@@ -152,5 +152,5 @@ def _document(value: Any, column: str | None, key: str) -> Document | None:
             raise Broken(f"holds bytes that are not UTF-8 in {where}; store them as text") from None
     if is_conversation(value):
         return [message_of(turn) for turn in value]
-    mend = "make it a string" + (f", or name other columns with {key}" if column else "")
-    raise Broken(f"holds a value of type {type(value).__name__} in {where}, not text; {mend}")
+    fix = "make it a string" + (f", or name other columns with {key}" if column else "")
+    raise Broken(f"holds a value of type {type(value).__name__} in {where}, not text; {fix}")

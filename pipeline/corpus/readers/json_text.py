@@ -1,6 +1,7 @@
 """Records from JSON and JSON Lines.
 
-Not through Arrow's reader, which turns date-like text into timestamps and gives no line numbers.
+Not through Arrow's reader, which turns date-like text into timestamps and gives no line numbers. Nor through ijson, which
+refuses NaN and raw tabs in strings, respells numbers, and gives no line numbers either.
 """
 
 import json
@@ -12,7 +13,7 @@ from typing import Any, TextIO
 
 from tokengraft.pipeline.corpus.paths import kind_of
 from tokengraft.pipeline.corpus.readers.conversations import CONVERSATION_NAMES, is_conversation, is_exchange, turns_in
-from tokengraft.pipeline.corpus.readers.decoding import LONGEST_RECORD, flaw_in, open_text, read_lines, too_long
+from tokengraft.pipeline.corpus.readers.decoding import LONGEST_RECORD, open_text, read_lines, too_long, undecodable
 from tokengraft.pipeline.corpus.readers.records import Broken, Record, folded
 from tokengraft.pipeline.system.errors import InputError
 
@@ -58,7 +59,7 @@ def _is_by_line(path: Path, encoding: str) -> bool:
 
 
 def _parse(line: str) -> Any:
-    if flaw := flaw_in(line):
+    if flaw := undecodable(line):
         return Broken(flaw[1])
     try:
         return _DECODER.decode(line)
@@ -79,16 +80,16 @@ def _by_value(path: Path, encoding: str) -> Iterator[Record]:
     """The items of top-level arrays, and any other top-level values, without holding the file in memory."""
     with open_text(path, encoding) as text:
         reader = _ValueReader(path, text)
-        while mark := reader.next_mark():
+        while mark := reader.peek():
             if mark != "[":
                 yield reader.value()
                 continue
             reader.advance(1)
-            while reader.next_mark() != "]":
+            while reader.peek() != "]":
                 yield reader.value()
-                if reader.next_mark() == ",":
+                if reader.peek() == ",":
                     reader.advance(1)
-                elif reader.next_mark() != "]":
+                elif reader.peek() != "]":
                     raise reader.invalid("Expecting ',' or ']'", reader.place)
             reader.advance(1)
 
@@ -102,7 +103,7 @@ class _ValueReader:
         self.line += self.buffer.count("\n", self.place, self.place + characters)
         self.place += characters
 
-    def next_mark(self) -> str:
+    def peek(self) -> str:
         """The next character that is not blank, or nothing at the end of the file."""
         while True:
             blanks = _BLANKS.match(self.buffer, self.place)
@@ -122,13 +123,13 @@ class _ValueReader:
             except RecursionError:
                 raise InputError(f"{self.path}, line {self.line} {_TOO_DEEP}.") from None
             else:
-                line, flaw = self.line, flaw_in(self.buffer[self.place : end])
+                line, flaw = self.line, undecodable(self.buffer[self.place : end])
                 self.advance(end - self.place)
                 return (line + flaw[0], Broken(flaw[1])) if flaw else (line, value)
 
     def invalid(self, cause: str, place: int) -> InputError:
         line = self.line + self.buffer.count("\n", self.place, place)
-        flaw = flaw_in(self.buffer[self.place : place + 4])
+        flaw = undecodable(self.buffer[self.place : place + 4])
         problem = flaw[1] if flaw else f"is not valid JSON ({cause}); correct it"
         return InputError(f"{self.path}, line {line} {problem}.")
 

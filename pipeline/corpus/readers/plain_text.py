@@ -5,7 +5,7 @@ from itertools import groupby
 from pathlib import Path
 
 from tokengraft.pipeline.corpus.paths import kind_of
-from tokengraft.pipeline.corpus.readers.decoding import LONGEST_RECORD, flaw_in, read_lines, too_long
+from tokengraft.pipeline.corpus.readers.decoding import LONGEST_RECORD, sample_lines, too_long, undecodable
 from tokengraft.pipeline.corpus.readers.records import Broken, Record
 
 _MANY_FILES = {"code": 3, "markup": 10}
@@ -23,11 +23,8 @@ Lines = Iterator[tuple[int, str]]
 def unit_of(path: Path, encoding: str, files: int) -> str:
     """What `documents: auto` means for one of so many plain files."""
     kind = kind_of(path)
-    lengths, size = [], 0
-    for line in read_lines(path, encoding):
-        lengths.append(0 if line.isspace() else len(line))
-        if (size := size + len(line)) > _LARGEST_WHOLE_FILE:
-            break
+    sample = list(sample_lines(path, encoding, _LARGEST_WHOLE_FILE))
+    lengths, size = [0 if line.isspace() else len(line) for line in sample], sum(map(len, sample))
     lines = sum(map(bool, lengths))
     paragraphs = sum(is_filled for is_filled, _ in groupby(lengths, bool))
     is_structured = kind in _MANY_FILES
@@ -39,14 +36,11 @@ def unit_of(path: Path, encoding: str, files: int) -> str:
     return "paragraph" if paragraphs >= _FEWEST_PARAGRAPHS and (regular or is_structured) else "line"
 
 
-def read_plain(path: Path, encoding: str, unit: str) -> Iterator[Record]:
-    return cut(path, enumerate(read_lines(path, encoding), 1), unit)
-
-
 def cut(path: Path, lines: Lines, unit: str) -> Iterator[Record]:
+    """A record for each `unit`: a line, a paragraph or the file."""
     texts = lines if unit == "line" else _blocks(path, lines, unit)
     for number, text in texts:
-        if flaw := flaw_in(text):
+        if flaw := undecodable(text):
             yield number + flaw[0], Broken(flaw[1])
         else:
             yield number, text if unit == "file" else text.removesuffix("\n")

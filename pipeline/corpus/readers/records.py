@@ -14,12 +14,12 @@ Record = tuple[int, Any]
 
 
 def folded(name: str) -> str:
-    """A column's name, as names are compared."""
+    """A column's name without case or outer blanks, for comparing."""
     return name.strip("\ufeff \t\u00a0\u200b").casefold()
 
 
 class Broken(Exception):
-    """Says what is wrong with one record and the mend, as the rest of a sentence that begins with its place."""
+    """A record that cannot be read. Its message, the cause and the fix, follows "FILE, line N" in a sentence."""
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Tally:
     """What happened while reading, for the stage's report."""
 
     skip_broken: bool | None = None
-    """None where skipping is not on offer."""
+    """None for a command that has no such setting."""
     dropped: Counter[str] = field(default_factory=Counter)
     read_as: Counter[str] = field(default_factory=Counter)
     """How many files were cut by line, read by which column, and so on."""
@@ -36,7 +36,7 @@ class Tally:
     warned: set[str] = field(default_factory=set)
 
     def warn(self, topic: str, message: str) -> None:
-        """Of the first file only: a thousand shards have the same fault."""
+        """Once for each topic, since a thousand shards would all get the same warning."""
         if topic not in self.warned:
             self.warned.add(topic)
             log.warning("%s", message)
@@ -47,3 +47,7 @@ class Tally:
             raise InputError(f"{place} {problem}{offer}.")
         self.dropped["broken"] += 1
         self.first_broken = self.first_broken or f"{place} {problem}"
+
+    def warn_of_broken(self) -> None:
+        if self.first_broken:
+            log.warning("Broken records skipped: %d. The first: %s.", self.dropped["broken"], self.first_broken)

@@ -13,7 +13,7 @@ import pytest
 
 from tokengraft.pipeline.config.corpus import CorpusSettings
 from tokengraft.pipeline.corpus import shuffle, split, split_files
-from tokengraft.pipeline.corpus.build import build_corpus, build_parallel, build_retain, write_generated
+from tokengraft.pipeline.corpus.build import build_corpus, build_parallel, write_generated
 from tokengraft.pipeline.corpus.folder import read_test, read_test_by_language, read_texts, stream_training
 from tokengraft.pipeline.corpus.ready_made import WIKIPEDIA, wikipedia
 from tokengraft.pipeline.corpus.split import SPLITS, hold_out
@@ -96,7 +96,7 @@ def test_edited_copies_of_test_documents_are_warned_of(jsonl, tmp_path, caplog):
 
 def test_skipped_records_are_counted_and_warned_of(jsonl, tmp_path, caplog):
     settings = CorpusSettings(retain=jsonl("a", [*prose(9), {"id": 1}]), skip_broken=True)
-    assert build_retain(settings, {}, 0, tmp_path / "out")["dropped"]["broken"] == 1
+    assert build_corpus(settings, {}, 0, tmp_path / "out", "corpus.retain")["dropped"]["broken"] == 1
     assert "a.jsonl, line 10" in caplog.text
 
 

@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 from tokengraft.pipeline.config.corpus import CorpusSettings
 from tokengraft.pipeline.corpus import read
 from tokengraft.pipeline.corpus.paths import anchored, expand, sources_of
-from tokengraft.pipeline.corpus.read import read_columns, read_documents, read_files
+from tokengraft.pipeline.corpus.read import read_columns, read_documents
 from tokengraft.pipeline.corpus.readers import arrow_tables, decoding, json_text, plain_text
 from tokengraft.pipeline.corpus.readers.records import Tally
 from tokengraft.pipeline.system.errors import InputError
@@ -102,8 +102,15 @@ def test_compressed_files_are_read_whole_or_refused(saved, suffix):
     packed = PACKERS[suffix](text)
     assert documents_in(saved(f"a.jsonl{suffix}", packed + packed)) == AWKWARD * 2
     assert documents_in(saved("no-suffix.jsonl", packed)) == AWKWARD
+    assert documents_in(saved(f"unpacked.jsonl{suffix}", text)) == AWKWARD
     with pytest.raises(InputError, match="could not be read"):
         documents_in(saved(f"cut.jsonl{suffix}", packed[:-12]))
+
+
+def test_compression_is_told_by_its_whole_signature(saved):
+    skippable_frame = b"\x50\x2a\x4d\x18\x04\0\0\0size"  # as pzstd begins its files
+    assert documents_in(saved("a.txt.zst", skippable_frame + zstandard.compress(b"text"))) == ["text"]
+    assert documents_in(saved("b.txt", "BZh begins a bzip2 file.")) == ["BZh begins a bzip2 file."]
 
 
 def test_parquet_arrow_and_saved_datasets(tmp_path, saved):
@@ -116,7 +123,7 @@ def test_parquet_arrow_and_saved_datasets(tmp_path, saved):
     datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
     for path in (tmp_path / "a [1].parquet", tmp_path / "b.arrow", packed, renamed, tmp_path / "saved"):
         assert documents_in(path) == AWKWARD
-    assert list(read_files(expand(str(tmp_path / "saved"), "corpus.test"), CorpusSettings())) == ["held out"]
+    assert documents_in(tmp_path / "saved", "corpus.test") == ["held out"]
     with pytest.raises(InputError, match="row 1 holds a value of type int"):
         documents_in(renamed, column="id")
     with pytest.raises(InputError, match="not a whole Parquet file"):
@@ -137,6 +144,11 @@ def test_a_large_file_reports_its_progress_to_the_end(saved, tmp_path, monkeypat
 
 def test_json_numbers_keep_their_spelling(saved):
     assert documents_in(saved("a.jsonl", '{"text": 1.50}\n{"text": 1E3}\n{"text": NaN}')) == ["1.50", "1E3"]
+
+
+def test_a_json_array_may_hold_what_strict_json_forbids(saved):
+    path = saved("a.json", '[{"text": "a\traw tab", "score": NaN}, {"text": 1E3}]\n\ufeff[{"text": "joined"}]')
+    assert documents_in(path) == ["a\traw tab", "1E3", "joined"]
 
 
 def test_a_json_array_is_streamed_across_chunks(saved, monkeypatch):
