@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from tokengraft.pipeline.system.json_files import Json
-from tokengraft.pipeline.tokenizer.blank import blank_bpe
 from tokengraft.pipeline.tokenizer.extend import EXTENDABLE, extension_base, with_characters
 from tokengraft.pipeline.tokenizer.grow import grow
+from tokengraft.pipeline.tokenizer.initial import initial_bpe
 from tokengraft.pipeline.tokenizer.mixture import Mixture, size_in_bytes, within_budget
-from tokengraft.pipeline.tokenizer.pretokenizers import choose_pretokenizer, is_mark_heavy, keeps_marks
+from tokengraft.pipeline.tokenizer.pretokenizers import choose_pretokenizer, cuts_at_marks
 from tokengraft.pipeline.tokenizer.statistics import bytes_per_token
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -33,7 +33,7 @@ def split_for_trial(texts: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def extension_start(source: Vocabulary, train: Sequence[str]) -> Vocabulary:
-    base = extension_base(source, "marks" if _is_capped(source, train) else "auto")
+    base = extension_base(source, "marks" if cuts_at_marks(source, train) else "auto")
     return with_characters(base, train, 2, NEW_TOKENS["extend"] // 2)
 
 
@@ -42,7 +42,7 @@ def try_transplants(source: Vocabulary, texts: Sequence[str]) -> Json:
     if size_in_bytes(texts) < _FEWEST_BYTES:
         return {}
     train, held_out = split_for_trial(texts)
-    starts = {"replace": blank_bpe(source, choose_pretokenizer(source, "auto"))}
+    starts = {"replace": initial_bpe(source, choose_pretokenizer(source, "auto"))}
     if source.family in EXTENDABLE:
         starts["extend"] = extension_start(source, train)
     before = bytes_per_token(source, held_out)
@@ -83,10 +83,6 @@ def recommend(source: Vocabulary, texts: Sequence[str], trials: Json) -> Json:
     else:
         mode, reason = "replace", "the tokenizer has few of this text's words (use extend if other languages matter)"
     text = f"Use {mode}: {reason}. In a quick trial it saved {trials[mode]['saving']:.0%} of the tokens."
-    if mode == "extend" and _is_capped(source, texts):
+    if mode == "extend" and cuts_at_marks(source, texts):
         text += " That needs tokenizer.pretokenizer: marks, because the source cuts words at combining marks."
     return {"mode": mode, "text": text}
-
-
-def _is_capped(source: Vocabulary, texts: Sequence[str]) -> bool:
-    return source.spelling.byte_level and not keeps_marks(source.definition["pre_tokenizer"]) and is_mark_heavy(texts)

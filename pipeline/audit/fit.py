@@ -8,32 +8,26 @@ import numpy as np
 
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.tokenizer.mixture import size_in_bytes
+from tokengraft.pipeline.tokenizer.statistics import count_lossy
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 RENYI_ORDER = 2.5
-_DOCUMENTS_PER_BATCH = 256
 
 
 def measure_fit(vocabulary: Vocabulary, texts: Sequence[str]) -> Json:
-    ids, pieces, lossy = [], [], 0
     word = _word_pattern(texts)
-    for start in range(0, len(texts), _DOCUMENTS_PER_BATCH):
-        batch = list(texts[start : start + _DOCUMENTS_PER_BATCH])
-        for text, encoding in zip(
-            batch, vocabulary.tokenizer.encode_batch(batch, add_special_tokens=False), strict=True
-        ):
-            own = encoding.ids
-            ids.append(np.array(own, np.int64))
-            pieces.append(_tokens_per_word([found.span() for found in word.finditer(text)], encoding.offsets))
-            lossy += vocabulary.tokenizer.decode(own).lstrip(" ") != text.lstrip(" ")
-    counts, per_word = np.bincount(np.concatenate(ids), minlength=len(vocabulary)), np.concatenate(pieces)
+    encodings = vocabulary.tokenizer.encode_batch(list(texts), add_special_tokens=False)
+    ids = np.concatenate([np.array(encoding.ids, np.int64) for encoding in encodings])
+    counts = np.bincount(ids, minlength=len(vocabulary))
+    spans = ([found.span() for found in word.finditer(text)] for text in texts)
+    per_word = np.concatenate(list(map(_tokens_per_word, spans, (encoding.offsets for encoding in encodings))))
     return {
-        "bytes_per_token": round(size_in_bytes(texts) / max(1, int(counts.sum())), 3),
+        "bytes_per_token": round(size_in_bytes(texts) / max(1, len(ids)), 3),
         "fertility": round(float(per_word.mean()), 3) if len(per_word) else None,
         "whole_words": round(float((per_word == 1).mean()), 4) if len(per_word) else None,
         "renyi_efficiency": round(renyi_efficiency(counts), 4),
         "vocabulary_used": round(float((counts > 0).mean()), 4),
-        "lossy_documents": lossy,
+        "lossy_documents": count_lossy(vocabulary, texts),
     }
 
 

@@ -20,7 +20,6 @@ _NO_SCRIPT = {"Modifier", "Feminine", "Masculine", "Micro", "Mathematical", "Sup
 def describe_vocabulary(vocabulary: Vocabulary) -> Json:
     partial = (vocabulary.lengths > 1) & np.array([text is None for text in vocabulary.texts])
     scripts = Counter(script_of(text) for text in vocabulary.texts if text is not None)
-    has_bytes = vocabulary.spelling.byte_level or bool(vocabulary.definition["model"].get("byte_fallback"))
     missing = vocabulary.missing_bytes
     return {
         "family": vocabulary.family,
@@ -31,7 +30,7 @@ def describe_vocabulary(vocabulary: Vocabulary) -> Json:
         "unreachable": listing(vocabulary, np.flatnonzero(unreachable(vocabulary)).tolist()),
         "partial_utf8": listing(vocabulary, np.flatnonzero(partial).tolist()),
         "missing_bytes": [f"{byte:02X}" for byte in missing],
-        "writes_any_text": has_bytes and set(missing) <= set(NEVER_IN_UTF8),
+        "writes_any_text": vocabulary.reads_bytes and set(missing) <= set(NEVER_IN_UTF8),
     }
 
 

@@ -9,7 +9,7 @@ _CREDENTIALS = re.compile(
 )
 _QUERY = re.compile(r"(://[^\s?'\"]{0,2000}\?)[^\s'\"]+")
 # Masked too, though not refused: an honest name may look like these.
-_SUSPECTS = re.compile(r"(?<=://)[^/]+(?=@)|\bhf_[A-Za-z0-9]{16,}|(?<=Bearer )\S+|(?<=token=)[^&\s]+")
+_POSSIBLE_SECRETS = re.compile(r"(?<=://)[^/]+(?=@)|\bhf_[A-Za-z0-9]{16,}|(?<=Bearer )\S+|(?<=token=)[^&\s]+")
 _SECRET_VARIABLE = re.compile(r"TOKEN$|SECRET|PASSWORD|PASSWD|API_KEY|ACCESS_KEY", re.IGNORECASE)
 _SHORTEST_SECRET = 8
 
@@ -25,7 +25,7 @@ def redact(text: str) -> str:
         if _SECRET_VARIABLE.search(name) and len(value) >= _SHORTEST_SECRET:
             text = text.replace(value, "***")
     # Both look at the text as it is, since one's mask could hide what the other goes by.
-    spans = [found.span() for pattern in (_CREDENTIALS, _SUSPECTS) for found in pattern.finditer(text)]
+    spans = [found.span() for pattern in (_CREDENTIALS, _POSSIBLE_SECRETS) for found in pattern.finditer(text)]
     hidden = {i for span in spans for i in range(*span)}
     runs = groupby(enumerate(text), lambda placed: placed[0] in hidden)
     text = "".join("***" if is_hidden else "".join(c for _, c in run) for is_hidden, run in runs)

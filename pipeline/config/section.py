@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, get_args, get_origin
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from tokengraft.pipeline.config.credentials import holds_credentials
-from tokengraft.pipeline.config.typed import alternatives, as_meant
+from tokengraft.pipeline.config.typed import alternatives, coerce
 
 
 def _no_credentials(name: str) -> str:
@@ -35,19 +35,19 @@ class Section(BaseModel):
         return {field.alias or name: field.annotation for name, field in cls.model_fields.items()}
 
     @classmethod
-    def spelled_out(cls, given: Any) -> Any:
+    def expand_shorthand(cls, given: Any) -> Any:
         is_whole = isinstance(given, cls) or (isinstance(given, dict) and "dataset" not in given)
         return given if is_whole or given is None or not cls.shorthand else {cls.shorthand: given}
 
     @model_validator(mode="before")
     @classmethod
-    def _as_meant(cls, given: Any) -> Any:
-        given = cls.spelled_out(given)
+    def _coerce(cls, given: Any) -> Any:
+        given = cls.expand_shorthand(given)
         if not isinstance(given, dict):
             return given
         types = cls.types_by_key()
         return {
-            key: as_meant(value, types[key], key) if key in types else value
+            key: coerce(value, types[key], key) if key in types else value
             for key, value in given.items()
             # A key left blank keeps its default, unless null means something to it.
             if value is not None or key not in types or type(None) in alternatives(types[key])

@@ -6,8 +6,6 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from tokengraft.pipeline.config.section import Name, Positive, Section
 
-DEFAULT_SUPERTOKENS = "superbpe"
-
 
 def _size(given: Any) -> Any:
     """Checked here, so that a bad value gets one message rather than one for each side of the union."""
@@ -79,7 +77,3 @@ class TokenizerSettings(Section):
         """Whether merges are chosen by what they cost the model, where that is a causal one."""
         only_words = bool(self.words) and self.size is None
         return (self.mode == "extend" or bool(self.supertokens)) and not only_words
-
-    @property
-    def supertoken_method(self) -> str | None:
-        return DEFAULT_SUPERTOKENS if self.supertokens is True else self.supertokens or None

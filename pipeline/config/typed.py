@@ -23,7 +23,7 @@ def alternatives(annotation: Any) -> list[Any]:
     return [annotation]
 
 
-def as_meant(value: Any, annotation: Any, key: str) -> Any:
+def coerce(value: Any, annotation: Any, key: str) -> Any:
     """What is not understood is passed on as text, for validation to refuse."""
     types = alternatives(annotation)
     choices = [choice for kind in types if get_origin(kind) is Literal for choice in get_args(kind)]
@@ -36,10 +36,10 @@ def as_meant(value: Any, annotation: Any, key: str) -> Any:
     item = next((get_args(kind)[0] for kind in types if get_origin(kind) in (list, tuple)), None)
     if item and value is not None:
         if isinstance(value, list | tuple):
-            return [as_meant(one, item, key) for one in value if one is not None]
+            return [coerce(one, item, key) for one in value if one is not None]
         if str not in types and value not in choices:
             several = isinstance(value, str) and get_origin(item) is Literal
-            return [as_meant(one, item, key) for one in (value.split(",") if several else [value])]
+            return [coerce(one, item, key) for one in (value.split(",") if several else [value])]
     if not isinstance(value, str):
         return value
 

@@ -15,8 +15,6 @@ from tokengraft.pipeline.config.yaml_text import LARGEST_BYTES, Key, parse_yaml
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
 
-__all__ = ["build_workflow", "parse_yaml", "read_workflow_file"]
-
 _LONGEST_QUOTE = 80
 
 
@@ -53,7 +51,7 @@ def _type_under(annotation: Any, key: str) -> Any:
 def _nested(value: Any, annotation: Any) -> Any:
     """A copy, with shorthands spelled out and dotted keys turned into sections."""
     if section := section_in(annotation):
-        value = section.spelled_out(value)
+        value = section.expand_shorthand(value)
     if not isinstance(value, dict):
         return value
     copy: Json = {}
@@ -74,7 +72,7 @@ def _put(holder: Json, annotation: Any, key: str, value: Any, replace: bool) -> 
         return
     value = _nested(value, _type_under(annotation, key))
     if replace or holder.get(key) is None:
-        holder.pop(key, None)  # the old key knows a line that is no longer to blame
+        holder.pop(key, None)  # the old key holds the file's line, which errors must no longer name
         holder[key] = value
     elif isinstance(holder[key], dict) and isinstance(value, dict | None):
         for name, item in (value or {}).items():
@@ -107,9 +105,9 @@ def _explain(error: ValidationError, content: Json) -> str:
         example = next(iter(section.types_by_key()))
         return f"{key}{where} is {given}, but it is a section; give it keys such as {key}.{example}."
     # Each branch of a union complains on its own.
-    wishes = [found["msg"] for found in problems if _follow(found["loc"], content)[0] == path]
-    wishes = [wish.partition(", unable")[0].partition(" should ")[2] or f"be valid ({wish})" for wish in wishes]
-    return f"{key}{where} is {given}, but it should {', or '.join(dict.fromkeys(wishes))}."
+    rules = [found["msg"] for found in problems if _follow(found["loc"], content)[0] == path]
+    rules = [rule.partition(", unable")[0].partition(" should ")[2] or f"be valid ({rule})" for rule in rules]
+    return f"{key}{where} is {given}, but it should {', or '.join(dict.fromkeys(rules))}."
 
 
 def _follow(location: Sequence[str | int], content: Any) -> tuple[list[str], Any, str]:

@@ -35,6 +35,8 @@ class Key(str):
 
 
 class _Composer(yaml.BaseLoader):
+    """Stops at the limits while parsing, before a huge or deep file has used up the time or the stack."""
+
     depth = values = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -66,9 +68,9 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         mark = (error.context_mark if "while scanning" in (error.context or "") else None) or error.problem_mark
         line = f", line {mark.line + 1}" if mark else ""
         cause = redact(str(error.problem))[:200]
-        mend = "correct its indentation, or put the value in single quotes" if error.note is None else error.note
+        fix = "correct its indentation, or put the value in single quotes" if error.note is None else error.note
         # Not chained: the library's message quotes the line, which may hold a password.
-        raise InputError(f"{origin}{line} is not valid YAML ({cause}); {mend}.") from None
+        raise InputError(f"{origin}{line} is not valid YAML ({cause}); {fix}.") from None
     except (yaml.YAMLError, ValueError, OverflowError):
         raise InputError(f"{origin} holds a character that YAML forbids; remove it.") from None
     documents = [document for document in documents if document is not None]
@@ -105,11 +107,13 @@ def _compose(text: str) -> list[yaml.Node]:
     raise errors[:2][-1]
 
 
-def _problem(cause: str, mark: Any, mend: str = "simplify it") -> yaml.MarkedYAMLError:
-    return yaml.MarkedYAMLError(problem=cause, problem_mark=mark, note=mend)
+def _problem(cause: str, mark: Any, fix: str = "simplify it") -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=cause, problem_mark=mark, note=fix)
 
 
 class _Builder:
+    """Values from PyYAML's nodes. Its own constructors keep no lines, and take the last of a repeated key."""
+
     def __init__(self, origin: str) -> None:
         self.origin, self.values = origin, 0
 

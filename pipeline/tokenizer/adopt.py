@@ -15,11 +15,11 @@ MODEL_OPTIONS = ("model_input_names", "padding_side", "truncation_side")
 
 
 def adopt_tokenizer(source: Vocabulary, adopted: Vocabulary) -> Vocabulary:
-    """The adopted tokens, in the inputs that the model was trained on."""
+    """The adopted tokens, with the special tokens around a text and the options that the model was trained with."""
     target = _with_roles_and_options(source, adopted)
     changes: Json = {"post_processor": framed_like(source, target)}
     mask = target.roles.get("mask")
-    if "mask" in source.roles and drops_space_before(source, [source.names[source.roles["mask"]]]):
+    if "mask" in source.roles and drops_space_before(source, [source.role_names["mask"]]):
         changes["added_tokens"] = [
             token | {"lstrip": True} if i == mask else token for i, token in target.added.items()
         ]
@@ -35,7 +35,7 @@ def _with_roles_and_options(source: Vocabulary, adopted: Vocabulary) -> Vocabula
     }
     for role in ("eos", "bos"):
         if role in source.roles and role not in adopted.roles:
-            namesake = adopted.tokenizer.token_to_id(source.names[source.roles[role]])
+            namesake = adopted.tokenizer.token_to_id(source.role_names[role])
             if namesake is not None and adopted.special[namesake]:
                 target.roles = target.roles | {role: namesake}
     if template := source.options.get("chat_template"):
@@ -47,7 +47,6 @@ def _with_roles_and_options(source: Vocabulary, adopted: Vocabulary) -> Vocabula
             if source.named_tokens:
                 target.options["extra_special_tokens"] = adopted.named_tokens | source.named_tokens
             # The token that ends the template's turns must be the one that stops generation.
-            held = {role: source.names[i] for role, i in source.roles.items() if source.names[i] in markers}
-            ids = {role: adopted.names.index(name) for role, name in held.items()}
+            ids = {role: adopted.names.index(name) for role, name in source.role_names.items() if name in markers}
             target.roles = target.roles | {role: i for role, i in ids.items() if adopted.special[i]}
     return target

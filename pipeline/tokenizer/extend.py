@@ -12,9 +12,9 @@ from tokengraft.pipeline.tokenizer.editing import rearranged, with_bytes, with_p
 from tokengraft.pipeline.tokenizer.grow import grow, word_cutter
 from tokengraft.pipeline.tokenizer.merges import LONGEST_TOKEN_BYTES
 from tokengraft.pipeline.tokenizer.mixture import Mixture
-from tokengraft.pipeline.tokenizer.order import Made, Order, grow_as_ordered
 from tokengraft.pipeline.tokenizer.pretokenizers import across_words, choose_pretokenizer
-from tokengraft.pipeline.tokenizer.prune import essential, removal_order, usage
+from tokengraft.pipeline.tokenizer.prune import count_uses, essential, removal_order
+from tokengraft.pipeline.tokenizer.request import Built, Request, grow_as_requested
 from tokengraft.pipeline.tokenizer.sizing import FEWEST_EXAMPLES
 from tokengraft.pipeline.tokenizer.words import count_words
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
@@ -25,44 +25,33 @@ EXTENDABLE = ("byte-level BPE", "SentencePiece BPE")
 _WORDS_SHOWN = 5
 
 
-def extend_tokenizer(order: Order) -> Made:
-    source, settings = order.source, order.settings
+def extend_tokenizer(request: Request) -> Built:
+    source, settings = request.source, request.settings
     base = extension_base(source, settings.pretokenizer)
     details = {"added_bytes": len(base) - len(source)}
-    check_extendable(source, base, settings.size)
-    base = _with_words(base, order)
+    base = _with_words(base, request)
     if settings.size is not None and len(base) > settings.size:
         raise InputError(
             f"tokenizer.words needs {len(base)} tokens in all, but tokenizer.vocab_size is {settings.size}; "
             "raise it, or set it to auto."
         )
     if settings.words and settings.size is None:
-        made = Made(base)
+        built = Built(base)
     else:
         room = None if settings.size is None else (settings.size - len(base) + 1) // 2
-        base = with_characters(base, order.texts.train, FEWEST_EXAMPLES if room is None else 2, room)
+        base = with_characters(base, request.texts.train, FEWEST_EXAMPLES if room is None else 2, room)
         # The source already has the tokens that retained text needs.
-        made = grow_as_ordered(base, replace(order, retain_share=0.0))
-    details["added"] = len(made.target) - len(source)
-    _warn_of_split_words(made.target, settings.words)
-    target = _at_source_size(made.target, order) if settings.keep_size else made.target
-    return Made(target, made.curve, details | {"pruned": len(made.target) - len(target)}, made.trade)
+        built = grow_as_requested(base, replace(request, retain_share=0.0))
+    details["added"] = len(built.target) - len(source)
+    _warn_of_split_words(built.target, settings.words)
+    target = _at_source_size(built.target, request) if settings.keep_size else built.target
+    return Built(target, built.curve, details | {"pruned": len(built.target) - len(target)}, built.trade)
 
 
 def extension_base(source: Vocabulary, preset: str) -> Vocabulary:
     """The source with the bytes that it lacks. Its pre-tokenizer changes only on request."""
-    has_bytes = source.spelling.byte_level or source.definition["model"].get("byte_fallback")
-    base = with_bytes(source, source.missing_bytes) if has_bytes else source
+    base = with_bytes(source, source.missing_bytes) if source.reads_bytes else source
     return base if preset in ("auto", "source") else with_pretokenizer(base, choose_pretokenizer(source, preset))
-
-
-def check_extendable(source: Vocabulary, base: Vocabulary, size: int | None) -> None:
-    least = max(len(base), len(source) + 1)
-    if size is not None and size < least:
-        raise InputError(
-            f"tokenizer.vocab_size is {size}, but it counts the source's {len(source)} tokens and the "
-            f"{len(base) - len(source)} bytes that those lack; set it to {least} or more, such as {len(source) + 4096}."
-        )
 
 
 def with_characters(base: Vocabulary, texts: Sequence[str], fewest: int, room: int | None) -> Vocabulary:
@@ -79,9 +68,9 @@ def with_characters(base: Vocabulary, texts: Sequence[str], fewest: int, room: i
     return with_tokens(base, wanted[:room])
 
 
-def _with_words(base: Vocabulary, order: Order) -> Vocabulary:
+def _with_words(base: Vocabulary, request: Request) -> Vocabulary:
     """Merges that make one token of each listed word, at the start of a text and after a space."""
-    words = order.settings.words
+    words = request.settings.words
     if not words:
         return base
     own = base.definition["pre_tokenizer"]
@@ -89,11 +78,11 @@ def _with_words(base: Vocabulary, order: Order) -> Vocabulary:
     if not base.spelling.byte_level:  # its pipeline may put a space in front itself
         forms = [f"{word.strip()} {word.strip()}" for word in words]
     base = with_characters(base, forms, 1, None)
-    if order.settings.supertokens:
-        base = with_pretokenizer(base, across_words(order.source, own))
+    if request.settings.supertokens:
+        base = with_pretokenizer(base, across_words(request.source, own))
     base = grow(base, Mixture([forms]), len(base) + sum(len(form.encode()) for form in forms))
     # SuperBPE's first stage is still to come, unless the words are all that is added.
-    return base if order.settings.size is None else with_pretokenizer(base, own)
+    return base if request.settings.size is None else with_pretokenizer(base, own)
 
 
 def _warn_of_split_words(target: Vocabulary, words: Sequence[str]) -> None:
@@ -108,12 +97,12 @@ def _warn_of_split_words(target: Vocabulary, words: Sequence[str]) -> None:
         )
 
 
-def _at_source_size(extended: Vocabulary, order: Order) -> Vocabulary:
+def _at_source_size(extended: Vocabulary, request: Request) -> Vocabulary:
     """The new tokens take the ids of the least used old ones, so every old token that stays keeps its id."""
-    old = len(order.source)
+    old = len(request.source)
     keep = essential(extended)
     keep[old:] = True
-    removals, uses = removal_order(extended, usage(extended, order), keep)
+    removals, uses = removal_order(extended, count_uses(extended, request), keep)
     added = len(extended) - old
     if len(removals) < added:
         raise InputError(

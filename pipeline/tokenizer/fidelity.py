@@ -8,9 +8,9 @@ from typing import Any
 from tokengraft.pipeline.checkpoint.auto_tokenizer import PROBES
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
 from tokengraft.pipeline.tokenizer.adopt import MODEL_OPTIONS
-from tokengraft.pipeline.tokenizer.blank import carried_markers
+from tokengraft.pipeline.tokenizer.comparison import Loaded
 from tokengraft.pipeline.tokenizer.framing import frames, translated_frames
-from tokengraft.pipeline.tokenizer.readings import Reader
+from tokengraft.pipeline.tokenizer.initial import carried_markers
 from tokengraft.pipeline.vocab.chat import template_markers
 from tokengraft.pipeline.vocab.gguf_pretokenizers import llama_cpp_pretokenizer
 
@@ -27,20 +27,20 @@ class Unfaithful(RuntimeError):
 
 def check_fidelity(source_folder: Path, adopted_folder: Path | None, out: Path, settings: TokenizerSettings) -> None:
     """Loads all sides as a user would, and raises at the first difference."""
-    source, result = Reader(source_folder), Reader(out)
+    source, result = Loaded(source_folder), Loaded(out)
     if adopted_folder:
-        findings = _adopted(source, Reader(adopted_folder), result)
+        findings = _adopted(source, Loaded(adopted_folder), result)
     else:
         findings = _derived(source, result, settings)
     for subject, expected, found in findings:
         if expected != found:
             raise Unfaithful(
-                f"The new tokenizer differs in {subject}: {_short(found)} where {_short(expected)} is due; "
-                "report this fault of tokengraft's"
+                f"The new tokenizer differs in {subject}: {_short(found)} where {_short(expected)} is expected; "
+                "report this bug in tokengraft"
             )
 
 
-def _derived(source: Reader, result: Reader, settings: TokenizerSettings) -> Iterator[Finding]:
+def _derived(source: Loaded, result: Loaded, settings: TokenizerSettings) -> Iterator[Finding]:
     replaced = settings.mode == "replace"
     markers = source.markers
     if replaced:  # whitespace and accented words are learned again
@@ -70,7 +70,7 @@ def _derived(source: Reader, result: Reader, settings: TokenizerSettings) -> Ite
                 yield "decoding", text.lstrip(" "), back.lstrip(" ")
 
 
-def _adopted(source: Reader, adopted: Reader, result: Reader) -> Iterator[Finding]:
+def _adopted(source: Loaded, adopted: Loaded, result: Loaded) -> Iterator[Finding]:
     """The tokens are the adopted tokenizer's, and what surrounds them is the source's."""
     yield from _settings(source, result, MODEL_OPTIONS)
     yield from _settings(adopted, result, ("split_special_tokens",))
@@ -87,25 +87,25 @@ def _adopted(source: Reader, adopted: Reader, result: Reader) -> Iterator[Findin
     yield from _decodings(adopted, result)
 
 
-def _settings(source: Reader, result: Reader, keys: Sequence[str]) -> Iterator[Finding]:
+def _settings(source: Loaded, result: Loaded, keys: Sequence[str]) -> Iterator[Finding]:
     for key in keys:
         yield key, getattr(source.tokenizer, key), getattr(result.tokenizer, key)
 
 
-def _tokens(source: Reader, result: Reader, markers: Sequence[str]) -> Iterator[Finding]:
+def _tokens(source: Loaded, result: Loaded, markers: Sequence[str]) -> Iterator[Finding]:
     yield "the added tokens that it lacks", [], sorted(set(markers) - set(result.markers))
     yield "the special tokens that it lacks", [], sorted(source.special - result.special)
     unlisted = set(source.tokenizer.all_special_tokens) - {"", *result.tokenizer.all_special_tokens}
     yield "the listed special tokens that it lacks", [], sorted(unlisted)
 
 
-def _ids(source: Reader, result: Reader, every: bool) -> Iterator[Finding]:
+def _ids(source: Loaded, result: Loaded, every: bool) -> Iterator[Finding]:
     for name in {name for name, _ in source.ids.items() - result.ids.items()}:
         if every or name in result.ids:
             yield f"the id of {name!r}", source.ids[name], result.ids.get(name)
 
 
-def _encodings(source: Reader, result: Reader, markers: Sequence[str], exact: bool, framed: bool) -> Iterator[Finding]:
+def _encodings(source: Loaded, result: Loaded, markers: Sequence[str], exact: bool, framed: bool) -> Iterator[Finding]:
     a, b = source.words
     texts = [a, f"{a} {b}", f" {a}", f"{a} {b} {a} {b}.", *(PROBES if exact else ())]
     marked = [
@@ -131,7 +131,7 @@ def _encodings(source: Reader, result: Reader, markers: Sequence[str], exact: bo
                 yield f"reading a space before {name}", False, result.reads_space_before(name)
 
 
-def _chats(source: Reader, result: Reader, markers: Sequence[str], exact: bool) -> Iterator[Finding]:
+def _chats(source: Loaded, result: Loaded, markers: Sequence[str], exact: bool) -> Iterator[Finding]:
     yield "the chat template", source.tokenizer.chat_template, result.tokenizer.chat_template
     for name, text in source.chats().items():
         yield f"rendering the {name} chat template", text, result.chats().get(name)
@@ -141,12 +141,12 @@ def _chats(source: Reader, result: Reader, markers: Sequence[str], exact: bool) 
             yield "a chat's markers", source.markers_in(text, markers), result.markers_in(text, markers)
 
 
-def _decodings(source: Reader, result: Reader) -> Iterator[Finding]:
+def _decodings(source: Loaded, result: Loaded) -> Iterator[Finding]:
     """The same tokens through both decoders, so that it does not matter which of them encoding would choose."""
     a, b = source.words
     marked = (f"{a} {name} {b}" for name in source.sample(sorted(source.special), _MOST_MARKERS))
     for text in (f"{a} {b} .", f" {a}", *PROBES, *marked):
-        spellings = (side.cut(text) for side in (source, result))
+        spellings = (side.pieces(text) for side in (source, result))
         shared = (names for names in spellings if all(name in source.ids and name in result.ids for name in names))
         for names in islice(shared, 1):
             for skip in (False, True):

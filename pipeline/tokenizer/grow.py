@@ -35,9 +35,8 @@ def word_cutter(base: Vocabulary) -> Json:
 
 
 def _learn(base: Vocabulary, mixture: Mixture, limit: int, fewest: int, longest_number: int | None) -> Merges:
-    return learn_merges(
-        spelled_words(base, mixture), mixture, base.tokens, limit, merge_rule(base, longest_number), fewest
-    )
+    words, rule = spelled_words(base, mixture), merge_rule(base, longest_number)
+    return learn_merges(words, mixture, base.tokens, limit, rule, fewest)
 
 
 def spelled_words(base: Vocabulary, mixture: Mixture) -> list[Spelled]:

@@ -76,7 +76,7 @@ class _Learner:
         self.merges = Merges([table.tokens[-1]])
         self.made: set[bytes] = set()
         self.retain_weights = mixture.retain_weights()
-        self.contents = mixture.contents()
+        self.sizes = mixture.compressed_sizes()
         self.queues: list[list[_Entry]] = [[] for _ in mixture.voters]
 
     def enqueue(self, places: np.ndarray) -> None:
@@ -92,7 +92,7 @@ class _Learner:
 
     def merge_best(self) -> bool:
         """One merge, chosen by the voter that needs the most tokens for what it says and still has a pair."""
-        need = self.table.tokens[: len(self.queues)] / self.contents
+        need = self.table.tokens[: len(self.queues)] / self.sizes
         return any(self._merge_for(voter) for voter in np.argsort(-need, kind="stable").tolist())
 
     def _merge_for(self, voter: int) -> bool:

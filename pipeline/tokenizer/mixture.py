@@ -1,7 +1,7 @@
 """Which texts have a say in the new tokens, and how much."""
 
 import bz2
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -53,26 +53,16 @@ class Mixture:
     """Groups of text: the voters, then the retained text, then the held-out text, which is only measured."""
 
     voters: Sequence[Sequence[str]]
-    """The training text as one; or for parity, each language's."""
+    """The texts that choose merges: the training text as one, or for parity each language's."""
     retain: Sequence[str] = ()
     held_out: Sequence[str] = ()
     retain_share: float = 0.0
     known: Container[bytes] = ()
     """The source's tokens."""
 
-    @classmethod
-    def of(cls, texts: CorpusSample, retain_share: float, parity: bool, known: Container[bytes]) -> "Mixture":
-        languages = [language.train for language in texts.languages.values() if language.train]
-        voters = languages if parity and languages else [texts.train]
-        return cls(voters, texts.retain if retain_share else (), texts.validation, retain_share, known)
-
     @property
     def groups(self) -> list[Sequence[str]]:
         return [*self.voters, self.retain, self.held_out]
-
-    def map(self, change: Callable[[Sequence[str]], Sequence[str]]) -> "Mixture":
-        """The same change to all the text that is learned from."""
-        return replace(self, voters=[change(texts) for texts in self.voters], retain=change(self.retain))
 
     def retain_weights(self) -> list[float]:
         """For each voter, what one retained byte must count for if retained text is to have its share."""
@@ -80,14 +70,14 @@ class Mixture:
         return [odds * size_in_bytes(texts) for texts in self.voters]
 
     def retained_vote(self, token: bytes, count: float, weight: float) -> float:
-        """A small text scaled up would make tokens of its accidents. So only repeats of what the source also has a
-        token for are scaled, and parts of characters; such tokens also keep their trained rows."""
+        """A small retained text, scaled up by `weight`, would make tokens of its accidents. So only repeats are scaled,
+        and only of the source's tokens, which keep their trained rows, or of parts of characters."""
         if weight <= 1 or not count:
             return weight * count
         is_partial = "\ufffd" in token.decode(errors="replace")
         return 1 + weight * (count - 1) if is_partial or token in self.known else count
 
-    def contents(self) -> np.ndarray:
+    def compressed_sizes(self) -> np.ndarray:
         """How much each voter's text says, as its compressed size, which varies far less by script than bytes do."""
         if len(self.voters) == 1:
             return np.ones(1)

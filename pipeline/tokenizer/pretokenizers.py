@@ -9,16 +9,12 @@ from tokenizers import Tokenizer
 
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.vocab.gguf_pretokenizers import QWEN35
 from tokengraft.pipeline.vocab.spelling import adds_space, components
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 # Zero-width joiners sit inside Persian and Indic words, as marks do.
 _LETTER = r"\p{L}\p{M}\x{200c}\x{200d}"
-# llama.cpp knows this pattern as "qwen35".
-_QWEN35 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
 # ByteLevel's own add_prefix_space would put one before every word that an earlier step has cut.
 _PREFIX_SPACE = {"type": "Metaspace", "replacement": " ", "prepend_scheme": "always", "split": False}
@@ -29,7 +25,7 @@ _AWKWARD_TEXT = "  Two words,\tand 12345 more.\r\n\n 歯 "
 
 def choose_pretokenizer(source: Vocabulary, name: str) -> Json:
     if name == "qwen35":
-        return _sequence([_split(_QWEN35), _BYTES])
+        return _sequence([_split(QWEN35), _BYTES])
     if name == "source":
         if not source.spelling.byte_level:
             raise InputError(f"pretokenizer: source needs a byte-level source, not {source.family}; set it to auto.")
@@ -70,7 +66,13 @@ def is_mark_heavy(texts: Sequence[str]) -> bool:
     return marks > _MARK_HEAVY_SHARE * counts.total()
 
 
-def keeps_marks(pretokenizer: Json) -> bool:
+def cuts_at_marks(vocabulary: Vocabulary, texts: Sequence[str]) -> bool:
+    """Whether it cuts this text's words at combining marks, which limits what any merges can save."""
+    own = vocabulary.definition["pre_tokenizer"]
+    return vocabulary.spelling.byte_level and not _keeps_marks(own) and is_mark_heavy(texts)
+
+
+def _keeps_marks(pretokenizer: Json) -> bool:
     return all(len(_cut(pretokenizer, word)) == 1 for word in _MARKED_WORDS)
 
 
@@ -119,7 +121,7 @@ def _with_marks(part: Json) -> list[Json]:
 def _is_sound(pretokenizer: Json) -> bool:
     """Parts words, keeps marks in them, and loses nothing."""
     whole = len("".join(_cut(pretokenizer, _AWKWARD_TEXT))) == len(_AWKWARD_TEXT.encode())
-    return whole and len(_cut(pretokenizer, "two words")) > 1 and keeps_marks(pretokenizer)
+    return whole and len(_cut(pretokenizer, "two words")) > 1 and _keeps_marks(pretokenizer)
 
 
 def _cut(pretokenizer: Json | None, text: str) -> list[str]:

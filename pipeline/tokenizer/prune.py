@@ -6,11 +6,10 @@ from itertools import chain
 
 import numpy as np
 
-from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.tokenizer.editing import rearranged, with_bytes
 from tokengraft.pipeline.tokenizer.mixture import size_in_bytes, within_budget
-from tokengraft.pipeline.tokenizer.order import Made, Order
+from tokengraft.pipeline.tokenizer.request import Built, Request
 from tokengraft.pipeline.tokenizer.sizing import candidate_sizes, choose_size
 from tokengraft.pipeline.vocab.merge_graph import parents
 from tokengraft.pipeline.vocab.spelling import NEVER_IN_UTF8
@@ -20,23 +19,22 @@ _CURVE_BYTES = 200_000
 _MOST_CURVE_POINTS = 16
 
 
-def prune_tokenizer(order: Order) -> Made:
-    base = pruning_base(order.source)
-    check_prunable(base, order.settings.size)
-    removals, _ = removal_order(base, usage(base, order), essential(base))
+def prune_tokenizer(request: Request) -> Built:
+    base = pruning_base(request.source)
+    removals, _ = removal_order(base, count_uses(base, request), essential(base))
 
     def pruned(size: int) -> Vocabulary:
         return rearranged(base, np.delete(np.arange(len(base)), removals[: max(0, len(base) - size)]).tolist())
 
-    if order.settings.size is not None:
-        return Made(pruned(order.settings.size))
-    held_out = within_budget(order.texts.validation, _CURVE_BYTES)
+    if request.settings.size is not None:
+        return Built(pruned(request.settings.size))
+    held_out = within_budget(request.texts.validation, _CURVE_BYTES)
     sizes = candidate_sizes(len(base) - len(removals), len(base))
     sizes = sorted({sizes[0], *sizes[-_MOST_CURVE_POINTS:]})
     lengths = [sum(map(len, pruned(size).encode(held_out))) for size in track(sizes, "trying sizes")]
     # Every row is already trained, so no size is short of examples.
-    curve = choose_size(sizes, lengths, [None] * len(sizes), size_in_bytes(held_out), order.cost)
-    return Made(pruned(curve["chosen"]), curve)
+    curve = choose_size(sizes, lengths, [None] * len(sizes), size_in_bytes(held_out), request.cost)
+    return Built(pruned(curve["chosen"]), curve)
 
 
 def pruning_base(source: Vocabulary) -> Vocabulary:
@@ -46,15 +44,6 @@ def pruning_base(source: Vocabulary) -> Vocabulary:
     if source.family != "byte-level BPE":
         return source
     return with_bytes(source, [byte for byte in source.missing_bytes if byte not in NEVER_IN_UTF8])
-
-
-def check_prunable(base: Vocabulary, size: int | None) -> None:
-    least = int(essential(base).sum())
-    if size is not None and size < least:
-        raise InputError(
-            f"tokenizer.vocab_size is {size}, but pruning must keep {least} special tokens, bytes and single "
-            f"characters to lose no text; set it to {least} or more."
-        )
 
 
 def essential(base: Vocabulary) -> np.ndarray:
@@ -72,11 +61,11 @@ def essential(base: Vocabulary) -> np.ndarray:
     return keep
 
 
-def usage(base: Vocabulary, order: Order) -> np.ndarray:
+def count_uses(base: Vocabulary, request: Request) -> np.ndarray:
     """How often each token occurs in the training text and, at its share, the retained text."""
-    mixture = order.mixture
+    mixture = request.mixture
     own, retained = (
-        np.bincount(base.stream(texts), minlength=len(base)) for texts in (order.texts.train, mixture.retain)
+        np.bincount(base.stream(texts), minlength=len(base)) for texts in (request.texts.train, mixture.retain)
     )
     return own + mixture.retain_weights()[0] * retained
 

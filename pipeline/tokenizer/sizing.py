@@ -65,10 +65,10 @@ def choose_size(
 
 def merge_curve(base: int, merges: Merges, text_bytes: int, cost: ModelCost) -> Json:
     """For a vocabulary of `base` tokens that grows by these merges."""
-    well_fed = sum(count >= FEWEST_EXAMPLES for count in merges.examples)
+    frequent = sum(count >= FEWEST_EXAMPLES for count in merges.examples)
     sizes = candidate_sizes(base, base + len(merges), base)
-    if well_fed < _ROUND_TO * _STEPS_PER_DOUBLING:  # round sizes are too coarse for so few
-        sizes = sorted({*sizes, base + well_fed})
+    if frequent < _ROUND_TO * _STEPS_PER_DOUBLING:  # round sizes are too coarse for so few
+        sizes = sorted({*sizes, base + frequent})
     counts = [size - base for size in sizes]
     examples = [float(np.median(merges.examples[max(0, n - _EXAMPLES_WINDOW) : n])) if n else None for n in counts]
     return choose_size(sizes, [merges.held_out_tokens[n] for n in counts], examples, text_bytes, cost)

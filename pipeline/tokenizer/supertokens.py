@@ -1,12 +1,11 @@
 """Tokens of several words: SuperBPE's two stages, or TokenAdapt's random chunks."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 
-from tokengraft.pipeline.system.json_files import Json
-from tokengraft.pipeline.tokenizer.editing import with_pretokenizer
 from tokengraft.pipeline.tokenizer.mixture import Mixture
 from tokengraft.pipeline.tokenizer.trade import Priced, Pricing, grow_by_price
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
@@ -18,26 +17,22 @@ _CHUNK_LENGTHS = np.arange(4, 24)
 _CHUNK_WEIGHTS = np.repeat([0.044, 0.091, 0.146, 0.171, 0.185, 0.171, 0.146, 0.091, 0.044, 0.011], 2)
 
 
-def grow_supertokens(
-    base: Vocabulary, mixture: Mixture, size: int, method: str, loose: Json, seed: int, pricing: Pricing | None
-) -> Priced:
-    """`loose` is the pre-tokenizer that lets merges cross words; the result keeps it."""
-    spent = 0.0
-    if method == "superbpe":
-        word_level = len(base) + round(WORD_LEVEL_SHARE * (size - len(base)))
-        # A new vocabulary's words are mostly the source's own, so there only merges across them have a price.
-        extends = pricing and len(base) >= len(pricing.source)
-        words = grow_by_price(
-            base, mixture, word_level, pricing.within(WORD_LEVEL_SHARE) if pricing and extends else None
-        )
-        base, spent = words.target, words.loss
-    else:
-        rng = np.random.default_rng(seed)
-        mixture = mixture.map(lambda texts: random_chunks(texts, rng))
-    return grow_by_price(with_pretokenizer(base, loose), mixture, size, pricing, spent)
+def grow_within_words(base: Vocabulary, mixture: Mixture, size: int, pricing: Pricing | None) -> Priced:
+    """SuperBPE's first stage, on the way to `size` tokens."""
+    word_level = len(base) + round(WORD_LEVEL_SHARE * (size - len(base)))
+    # A new vocabulary's words are mostly the source's own, so there only merges across them have a price.
+    share = pricing.within(WORD_LEVEL_SHARE) if pricing and len(base) >= len(pricing.source) else None
+    return grow_by_price(base, mixture, word_level, share)
 
 
-def random_chunks(texts: Sequence[str], rng: np.random.Generator) -> list[str]:
+def in_random_chunks(mixture: Mixture, seed: int) -> Mixture:
+    """With all the text that is learned from cut into chunks."""
+    rng = np.random.default_rng(seed)
+    *voters, retain = (_random_chunks(texts, rng) for texts in (*mixture.voters, mixture.retain))
+    return replace(mixture, voters=voters, retain=retain)
+
+
+def _random_chunks(texts: Sequence[str], rng: np.random.Generator) -> list[str]:
     """The texts, cut into consecutive runs of characters of random lengths."""
     chunks = []
     for text in texts:

@@ -16,10 +16,10 @@ _NEVER = -1e4
 """A marker's score: text that happens to spell one is still text."""
 
 
-def train_unigram(blank: Vocabulary, mixture: Mixture, size: int) -> Vocabulary:
+def train_unigram(initial: Vocabulary, mixture: Mixture, size: int) -> Vocabulary:
     """Starts from a BPE vocabulary of twice the size, then alternates Viterbi counts with dropping the least useful."""
-    seed = grow(blank, mixture, _SEED_FACTOR * size)
-    words = [count_words(blank.definition, texts) for texts in (mixture.voters[0], mixture.retain)]
+    seed = grow(initial, mixture, _SEED_FACTOR * size)
+    words = [count_words(initial.definition, texts) for texts in (mixture.voters[0], mixture.retain)]
     retain_weight = mixture.retain_weights()[0]
     tokens = dict(zip(seed.names, seed.tokens, strict=True))
 
@@ -31,15 +31,15 @@ def train_unigram(blank: Vocabulary, mixture: Mixture, size: int) -> Vocabulary:
         votes = zip(names, retained.tolist(), strict=True)
         return own + [mixture.retained_vote(tokens[name], times, retain_weight) for name, times in votes]
 
-    names, markers = seed.names, len(blank.added)
+    names, markers = seed.names, len(initial.added)
     counts = count(seed.definition["model"], names)
     for wanted in track(np.geomspace(len(names), min(size, len(names)), _ROUNDS).round().tolist(), "fitting Unigram"):
         loss = _loss_if_dropped(names, counts)
-        loss[: len(blank)] = np.inf
+        loss[: len(initial)] = np.inf
         kept = np.sort(np.argsort(-loss, kind="stable")[: int(wanted)])
         names = [names[i] for i in kept]
         counts = count(_model(names, counts[kept], markers), names)
-    return blank.redefined(blank.definition | {"model": _model(names, counts, markers)})
+    return initial.redefined(initial.definition | {"model": _model(names, counts, markers)})
 
 
 def _scores(counts: np.ndarray) -> np.ndarray:

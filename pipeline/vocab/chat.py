@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from tokengraft.pipeline.system.errors import InputError, first_line
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
@@ -37,7 +38,6 @@ class ChatEncoder:
 
     @cached_property
     def _renderer(self) -> Any:
-        from tokenizers import Tokenizer
         from transformers import PreTrainedTokenizerFast
 
         vocabulary = self.vocabulary

@@ -43,7 +43,8 @@ def load_vocabulary(folder: Path) -> Vocabulary:
     """The tokenizer that AutoTokenizer gives for the folder. One that we wrote is read without transformers."""
     config = read_json(folder / "tokenizer_config.json")
     config.pop("auto_map", None)  # its code is never run
-    if _ALWAYS_WRITTEN.keys() <= config.keys() and _is_self_contained(folder):
+    has_side_files = any((folder / name).exists() for name in ("special_tokens_map.json", "added_tokens.json"))
+    if _ALWAYS_WRITTEN.keys() <= config.keys() and (folder / "tokenizer.json").exists() and not has_side_files:
         vocabulary = read_vocabulary(folder)
         if config.items() <= _config_to_save(vocabulary).items():  # an edit may have declared a new token
             return vocabulary
@@ -75,16 +76,11 @@ def read_vocabulary(folder: Path) -> Vocabulary:
     return with_implied_roles(vocabulary, folder)
 
 
-def _is_self_contained(folder: Path) -> bool:
-    beside = ("special_tokens_map.json", "added_tokens.json")
-    return (folder / "tokenizer.json").exists() and not any((folder / name).exists() for name in beside)
-
-
 @lru_cache(maxsize=4)
 def _loaded(folder: Path, digests: object) -> tuple[str, dict[str, str], Json]:
-    """`digests` tells a folder from what it held before. A run asks for its source many times."""
+    """Cached, since a run asks for its source many times. `digests` is there so that a changed file misses."""
     if (folder / "tokenizer.json").exists():
-        read_vocabulary(folder)  # it names a damaged file, and at once
+        read_vocabulary(folder)  # for a quick and clear error if a file is damaged
     tokenizer, serialized = load_tokenizer(folder)
     return serialized, *_roles_and_options(tokenizer)
 

@@ -10,7 +10,7 @@ _LLAMA3 = (
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _QWEN2 = _LLAMA3.replace(r"\p{N}{1,3}", _DIGIT)
-_QWEN35 = _QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}\p{N}]", r"[^\s\p{L}\p{M}\p{N}]")
+QWEN35 = _QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}\p{N}]", r"[^\s\p{L}\p{M}\p{N}]")
 
 PRETOKENIZERS: dict[str, tuple[tuple[str, ...], bool]] = {
     "gpt-2": ((_GPT2,), False),
@@ -18,7 +18,7 @@ PRETOKENIZERS: dict[str, tuple[tuple[str, ...], bool]] = {
     "llama-bpe": ((_LLAMA3,), True),
     "smaug-bpe": ((_LLAMA3,), False),
     "qwen2": ((_QWEN2,), False),
-    "qwen35": ((_QWEN35,), False),
+    "qwen35": ((QWEN35,), False),
 }
 """Each name's patterns in order, and whether it takes a whole word from the vocabulary before trying merges."""
 

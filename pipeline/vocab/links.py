@@ -116,15 +116,6 @@ class Links:
         """With repeated sources summed."""
         return sp.csr_array((self.values, (self.targets, self.sources)), self.shape)
 
-    def save(self, path: Path) -> None:
-        arrays = {"indptr": self.offsets, "indices": self.sources, "data": self.values, "shape": np.array(self.shape)}
-        save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, path)
-
-    @classmethod
-    def load(cls, path: Path) -> "Links":
-        arrays = load_file(path)
-        return cls(arrays["indptr"], arrays["indices"], arrays["data"], int(arrays["shape"][1]))
-
 
 def positions_in(counts: np.ndarray) -> np.ndarray:
     """0, 1, ... up to each count in turn: [2, 3] gives [0, 1, 0, 1, 2]."""
@@ -133,8 +124,10 @@ def positions_in(counts: np.ndarray) -> np.ndarray:
 
 def save_links(links: dict[str, Links], folder: Path) -> None:
     for name, matrix in links.items():
-        matrix.save(folder / f"{name}.safetensors")
+        arrays = {"indptr": matrix.offsets, "indices": matrix.sources, "data": matrix.values, "shape": matrix.shape}
+        save_file({key: np.ascontiguousarray(array) for key, array in arrays.items()}, folder / f"{name}.safetensors")
 
 
 def load_links(folder: Path) -> dict[str, Links]:
-    return {path.stem: Links.load(path) for path in sorted(folder.glob("*.safetensors"))}
+    files = {path.stem: load_file(path) for path in sorted(folder.glob("*.safetensors"))}
+    return {key: Links(csr["indptr"], csr["indices"], csr["data"], int(csr["shape"][1])) for key, csr in files.items()}

@@ -37,6 +37,17 @@ def load_tokenizer(folder: Path) -> tuple[Any, str]:
             ) from error
 
 
+def overrides_pretokenizer(model_type: str | None) -> bool:
+    """Whether AutoTokenizer forces the model's own tokenizer class on any folder of this model type."""
+    if not model_type:
+        return False
+    from transformers.models.auto import tokenization_auto as auto
+
+    forced = model_type in getattr(auto, "MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS", ())
+    generic = (None, "TokenizersBackend", "PreTrainedTokenizerFast")
+    return forced and auto.TOKENIZER_MAPPING_NAMES.get(model_type) not in generic
+
+
 def _copy_for_transformers(folder: Path, copy: Path) -> str:
     """With JSON in plain UTF-8, the only kind that transformers reads. Returns the vocabulary file's name."""
     paths = {path.relative_to(folder).as_posix(): path for path in tokenizer_paths(folder)}

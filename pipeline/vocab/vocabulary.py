@@ -55,6 +55,15 @@ class Vocabulary:
         return family_of(self.definition)
 
     @property
+    def role_names(self) -> dict[str, str]:
+        return {role: self.names[i] for role, i in self.roles.items()}
+
+    @property
+    def reads_bytes(self) -> bool:
+        """Whether text that no token spells is encoded byte by byte."""
+        return self.spelling.byte_level or bool(self.definition["model"].get("byte_fallback"))
+
+    @property
     def missing_bytes(self) -> list[int]:
         """Bytes that have no token of their own."""
         return [byte for byte in range(256) if bytes([byte]) not in self.index]
@@ -79,7 +88,7 @@ class Vocabulary:
 
     def redefined(self, definition: Json) -> "Vocabulary":
         """Another tokenizer.json with the same roles and options."""
-        return Vocabulary(json.dumps(definition), {role: self.names[i] for role, i in self.roles.items()}, self.options)
+        return Vocabulary(json.dumps(definition), self.role_names, self.options)
 
     @property
     def start(self) -> int:

@@ -1,5 +1,8 @@
 """The `tokenizer` stage."""
 
+from pathlib import Path
+
+from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages.corpus import Text, texts_of, weights_of
@@ -42,16 +45,25 @@ def needs_tokenizer(target: Step) -> dict[str, Need]:
     return {"tokenizer": Need(target, TOKENIZER)}
 
 
+def check_tokenizer_plan(source_folder: Path, adopted_folder: Path | None, workflow: Workflow) -> None:
+    """Raises InputError. Reading a tokenizer takes a good part of a second, so skip this for a cached stage."""
+    from tokengraft.pipeline.tokenizer.plan import check_tokenizers
+    from tokengraft.pipeline.vocab.files import read_vocabulary
+
+    # Only transformers can read a folder without tokenizer.json; the stage makes the same checks.
+    if all((folder / "tokenizer.json").exists() for folder in (source_folder, adopted_folder) if folder):
+        adopted = read_vocabulary(adopted_folder) if adopted_folder else None
+        check_tokenizers(read_vocabulary(source_folder), adopted, workflow.tokenizer, "gguf" in workflow.export)
+
+
 def _measure_surprisal(job: Job) -> Json:
     from tokengraft.pipeline.model.loading import load_model
     from tokengraft.pipeline.system.runtime import Runtime
     from tokengraft.pipeline.teacher.surprisal import measure_surprisal
 
     workflow, folder, texts = job.workflow, job.inputs.folder("model", "weights"), texts_of(job, _PRICED_FROM_MB)
-    model, tokens = (
-        load_model(folder, Runtime.choose(workflow.device, workflow.precision)),
-        workflow.tokenizer.priced_tokens,
-    )
+    model = load_model(folder, Runtime.choose(workflow.device, workflow.precision))
+    tokens = workflow.tokenizer.priced_tokens
     surprisal = measure_surprisal(model, vocabulary_of(job, folder), texts.train, texts.validation, tokens)
     surprisal.save(job.out)
     return {"passages": len(surprisal.choosing), "held_out_passages": len(surprisal.held_out)}
@@ -61,8 +73,10 @@ def _build(job: Job) -> Json:
     from tokengraft.pipeline.teacher.passages import Surprisal
     from tokengraft.pipeline.tokenizer.build import build_tokenizer
 
-    workflow = job.workflow
-    adopted = job.inputs.folder("tokenizer.from", "tokenizer") if workflow.tokenizer.origin else None
-    texts = texts_of(job, workflow.tokenizer.sample_mb)
+    workflow, settings = job.workflow, job.workflow.tokenizer
+    source = job.inputs.folder("model", "tokenizer")
+    adopted = job.inputs.folder("tokenizer.from", "tokenizer") if settings.origin else None
+    texts = texts_of(job, settings.sample_mb)
     surprisal = Surprisal.load(job.parents["surprisal"]) if "surprisal" in job.parents else None
-    return build_tokenizer(job.inputs.folder("model", "tokenizer"), adopted, texts, workflow, job.out, surprisal)
+    retain_share, for_gguf = workflow.corpus.retain_share, "gguf" in workflow.export
+    return build_tokenizer(source, adopted, texts, settings, job.out, retain_share, for_gguf, workflow.seed, surprisal)

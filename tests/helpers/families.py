@@ -124,7 +124,8 @@ class Stage:
         built = build_workflow({"model": "tiny", "tokenizer": settings} | (workflow or {}), {})
         self.out = self._new_folder()
         folders = (self.folders.get(name, name) for name in (source, adopt))
-        self.report = build_tokenizer(*folders, texts, built, self.out)
+        values = built.corpus.retain_share, "gguf" in built.export, built.seed
+        self.report = build_tokenizer(*folders, texts, built.tokenizer, self.out, *values)
         return load_vocabulary(self.out)
 
 

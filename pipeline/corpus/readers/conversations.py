@@ -43,8 +43,7 @@ def turns_in(value: Any, column: str) -> list[Any] | None:
     name = folded(column)
     if name not in ROLES and name not in CONVERSATION_NAMES:
         return value if is_conversation(value) else None
-    if isinstance(value, str) and value.startswith("["):
-        value = _list_in_cell(value)
+    value = _list_in_cell(value)
     if not isinstance(value, list):
         return None
     if is_conversation(value) or (not value and name == "history"):
@@ -60,13 +59,15 @@ def unnamed_turns_in(value: Any, column: str) -> list[Any] | None:
     """In a column named for conversations, bare texts take turns, as in LIMA. Any other item is a broken turn."""
     if folded(column) not in CONVERSATION_NAMES:
         return None
-    items = _list_in_cell(value) if isinstance(value, str) and value.startswith("[") else value
+    items = _list_in_cell(value)
     speakers = zip(items if isinstance(items, list) else (), cycle(("user", "assistant")))
     return [{"role": role, "content": item if type(item) is str else None} for item, role in speakers] or None
 
 
-def _list_in_cell(cell: str) -> Any:
-    """A CSV cell holds a list as JSON, or as pandas prints it."""
+def _list_in_cell(cell: Any) -> Any:
+    """A CSV cell holds a list as JSON, or as pandas prints it. Any other value is returned as it is."""
+    if not (isinstance(cell, str) and cell.startswith("[")):
+        return cell
     with suppress(ValueError, RecursionError):
         return json.loads(cell)
     with suppress(ValueError, TypeError, SyntaxError, RecursionError):

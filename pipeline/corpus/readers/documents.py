@@ -109,7 +109,8 @@ def _no_column(record: dict[str, Any], columns: Columns) -> Broken:
     texts = [n for n, value in record.items() if type(value) is str and value.strip() and n not in columns.passed_over]
     fix = "add it, or remove the record"
     if texts and columns.key in (COLUMN_KEY, COLUMN_FLAG):
-        fix = f"add it, or {advise_columns(columns.key, [*columns.names, max(texts, key=lambda name: len(record[name]))])}"
+        longest = max(texts, key=lambda name: len(record[name]))
+        fix = f"add it, or {advise_columns(columns.key, [*columns.names, longest])}"
     return Broken(f"has no column {columns.names[-1]!r}, only {listed(record)}; {fix}")
 
 

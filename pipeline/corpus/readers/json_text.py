@@ -1,7 +1,7 @@
 """Records from JSON and JSON Lines.
 
-Not through Arrow's reader, which turns date-like text into timestamps and gives no line numbers. Nor through ijson, which
-refuses NaN and raw tabs in strings, respells numbers, and gives no line numbers either.
+Not through Arrow's reader, which turns date-like text into timestamps and gives no line numbers. Nor through ijson,
+which refuses NaN and raw tabs in strings, respells numbers, and gives no line numbers either.
 """
 
 import json

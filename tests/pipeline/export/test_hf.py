@@ -42,7 +42,7 @@ def saved_ids(folder):
 @pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox", "qwen2", "qwen3", "gemma3_text"])
 @pytest.mark.parametrize("family", ["byte_level", "sentencepiece"])
 def test_auto_tokenizer_gives_the_saved_ids(tmp_path, english, target_tokenizer, architecture, family):
-    """Beside a config.json, AutoTokenizer may swap in the architecture's own pipeline without a word."""
+    """Even beside a config.json, where it may silently swap in the architecture's own pipeline."""
     target = target_tokenizer if family == "byte_level" else tiny.sentencepiece()
     out = exported(tmp_path, architecture, english, target)
     tokenizer = AutoTokenizer.from_pretrained(out)
@@ -65,7 +65,7 @@ def test_the_check_notices_a_rebuilt_pipeline(tmp_path, english, target_tokenize
 
 
 def test_the_folder_stands_alone_and_tells_its_story(tmp_path, source_folder, target_tokenizer):
-    """A tokenizer file left over from the source takes precedence in converters."""
+    """It holds no tokenizer file of the source, which converters would prefer to the new one."""
     source, model, out = shutil.copytree(source_folder, tmp_path / "source"), tmp_path / "model", tmp_path / "out"
     (source / "README.md").write_text("---\nlicense: apache-2.0\ntags: [old]\n---\nAbout the source.")
     (source / "LICENSE").write_text("terms")
@@ -123,7 +123,7 @@ print(json.dumps(answers))
 
 @pytest.mark.slow
 def test_transformers_4_reads_the_same_export(tmp_path, english, ukrainian, target_tokenizer):
-    """Version 5 saves class names and options that version 4, and tools built on it, reject."""
+    """The export avoids the class names and options of version 5, which version 4 and its tools reject."""
     packages = os.environ.get("TOKENGRAFT_TRANSFORMERS_4") or tmp_path / "packages"
     if not os.environ.get("TOKENGRAFT_TRANSFORMERS_4"):
         install = [sys.executable, "-m", "pip", "install", "-q", "--target", packages, "transformers==4.57.*"]

@@ -68,7 +68,7 @@ def test_bytes_that_the_source_drops_are_added(stage, settings):
 
 @pytest.mark.parametrize("family", WITH_MERGES)
 def test_listed_words_become_merges_not_added_tokens(stage, family):
-    """Added tokens match inside other words and are garbled by the decoder."""
+    """As added tokens they would match inside other words, and the decoder would garble them."""
     source, target = stage.source(family), stage(family, mode="extend", words=["café", "ca", "слово"])
     assert " café" in pieces_of(target, "un café noir")
     assert len(ids_of(target, "слово")) == 1
@@ -92,7 +92,7 @@ def test_words_that_do_not_fit_are_refused(stage):
 
 
 def test_new_merges_build_on_the_old_ones(stage):
-    """Merges learned apart from the old ones make tokens that encoding never reaches."""
+    """Learned apart from the old ones, they would make tokens that encoding never reaches."""
     folder = stage.write(*families.byte_level(["ab"], 257))
     target = stage(folder, CorpusSample(["abc"] * 9), mode="extend", vocab_size=259)
     assert target.definition["model"]["merges"] == [["a", "b"], ["ab", "c"]]
@@ -112,7 +112,7 @@ def test_keep_size_gives_unused_tokens_ids_to_new_ones(stage, family):
 
 
 def test_pruning_keeps_the_pieces_that_a_used_token_is_built_from(stage):
-    """A token dies with any of its intermediate merges, though those never occur in the corpus."""
+    """A token needs each of its intermediate merges, even those that never occur in the corpus."""
     folder = stage.write(*families.byte_level([*ENGLISH, *["hello"] * 500], 400))
     target = stage(folder, CorpusSample(["hello"]), mode="prune", vocab_size=261)
     assert pieces_of(target, "hello") == ["hello"]

@@ -11,9 +11,9 @@ from transformers import PreTrainedTokenizerFast
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.corpus.sample import CorpusSample, Language
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.tokenizer.plan import check_tokenizer_plan
 from tokengraft.pipeline.tokenizer.sizing import FEWEST_EXAMPLES, ModelCost, choose_size
 from tokengraft.pipeline.vocab.shared import match_shared
+from tokengraft.tasks.stages.tokenizer import check_tokenizer_plan
 
 HINDI = CorpusSample(["नमस्ते தமிழ் " * 30] * 3, ["नमस्ते தமிழ்"])
 CODE = CorpusSample(["def f(x):\n    if x is not None:\n        return x + 12345\n    return 2024 of the\n"] * 40)
@@ -25,7 +25,7 @@ def stage(tmp_path_factory):
 
 
 def test_no_id_of_the_source_survives(stage):
-    """A nested post-processor and the padding block hold literal ids."""
+    """Not even in a nested post-processor or the padding block, which hold literal ids."""
     assert stage.source("llama3").roles["bos"] > 300
     target = stage("llama3", vocab_size=280)
     loaded = PreTrainedTokenizerFast.from_pretrained(stage.out)
@@ -37,7 +37,7 @@ def test_no_id_of_the_source_survives(stage):
 
 @pytest.mark.parametrize("source", ["sentencepiece", "byte_level"])
 def test_characters_that_training_never_saw_survive(stage, source):
-    """A trainer given no byte alphabet turns unseen characters into <unk>, or nothing."""
+    """Every byte has a token, so no character becomes <unk> or is dropped."""
     target = stage(source, CorpusSample(["the cat sat"]), vocab_size=270)
     assert target.missing_bytes == []
     assert round_trip(target, "the 🦙 cat\n") == "the 🦙 cat\n"
@@ -56,7 +56,7 @@ def test_a_lossy_adopted_tokenizer_is_flagged(stage, caplog):
 
 @pytest.mark.parametrize("mode", ["replace", "extend"])
 def test_a_source_that_never_cuts_text_gives_no_sentence_long_tokens(stage, mode):
-    """With no pre-tokenizer, a whole document is one word to BPE."""
+    """Text is cut into words first, or BPE would take a whole document for one."""
     target = stage("sentencepiece", CorpusSample(["the cat sat on the mat"] * 20), mode=mode, vocab_size=1000)
     assert " mat" in pieces_of(target, "the mat")
     assert not any(b" " in token.strip() for token in target.index)
@@ -75,7 +75,7 @@ def test_text_over_the_budget_is_sampled_and_the_report_says_so(stage, caplog):
 
 @pytest.mark.parametrize("algorithm", ["bpe", "unigram", "wordpiece"])
 def test_the_size_is_delivered_or_reported(stage, algorithm, caplog):
-    """A large alphabet overshoots the size, and a small corpus falls short, both in silence."""
+    """A large alphabet stays within the size, and a corpus too small to fill it gets a warning."""
     han = " ".join(map(chr, range(0x4E00, 0x4E00 + 600)))
     assert len(stage("byte_level", CorpusSample([han]), vocab_size=300, algorithm=algorithm)) <= 300
     short = stage("byte_level", CorpusSample(["The cat sat. A dog ran."]), vocab_size=5000, algorithm=algorithm)
@@ -85,7 +85,7 @@ def test_the_size_is_delivered_or_reported(stage, algorithm, caplog):
 
 @pytest.mark.parametrize("source", families.FAMILIES)
 def test_words_with_combining_marks_can_be_one_token(stage, source):
-    """Patterns that match only letters cut Indic words at each vowel sign."""
+    """A pattern that matched only letters would cut Indic words at each vowel sign."""
     assert pieces_of(stage(source, HINDI, vocab_size=400), " नमस्ते தமிழ்") == [" नमस्ते", " தமிழ்"]
 
 
@@ -106,7 +106,7 @@ def test_qwen2_keeps_its_pretokenizer_and_hears_the_cost(stage, caplog):
 
 
 def test_chat_markers_stay_whole_and_keep_their_rows(stage):
-    """Markers that are not flagged special get lost, and the template then spells them in pieces."""
+    """Even those that are not flagged special, which the template would otherwise spell in pieces."""
     source, target = stage.source("llama3"), stage("llama3", vocab_size=400)
     loaded = PreTrainedTokenizerFast.from_pretrained(stage.out)
     chat = loaded.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)

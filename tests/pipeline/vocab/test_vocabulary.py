@@ -59,7 +59,7 @@ def test_parts_of_characters_stay_distinct(stage):
 
 
 def test_tokens_match_by_bytes_not_by_spelling(stage):
-    """One spelling means other bytes in another family."""
+    """Spellings cannot be compared, since the same one means other bytes in another family."""
     bytewise = load_vocabulary(stage.write(*families.byte_level(["the é the é"] * 5)))
     pieces = as_vocabulary(tiny.sentencepiece())
     for name, expected in (("▁the", "Ġthe"), ("é", "Ã©"), ("<0x0A>", "Ċ")):
@@ -69,7 +69,7 @@ def test_tokens_match_by_bytes_not_by_spelling(stage):
 
 
 def test_roles_that_the_source_lacks_never_fall_to_id_zero(stage):
-    """A source with only an end token has no row for an unknown one."""
+    """A source with only an end token has no row to give an unknown token, which must get a new one."""
     source, target = stage.source("byte_level"), stage("byte_level", adopt="unigram")
     shared = match_shared(source, target)
     assert [shared[target.roles[role]] for role in ("eos", "bos", "pad", "unk")] == [source.end] * 3 + [-1]

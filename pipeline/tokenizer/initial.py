@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.tokenizer.editing import renumbered
 from tokengraft.pipeline.tokenizer.framing import drops_space_before
@@ -35,16 +34,7 @@ def carried_markers(source: Vocabulary) -> list[Json]:
     ]
 
 
-def check_room(source: Vocabulary, size: int | None) -> None:
-    markers = len(carried_markers(source))
-    if size is not None and size < 256 + markers:
-        raise InputError(
-            f"tokenizer.vocab_size is {size}, but 256 bytes and {markers} special tokens must fit; "
-            f"set it to {256 + markers} or more."
-        )
-
-
-def blank_bpe(source: Vocabulary, pretokenizer: Json, normalizer: Json | None = None) -> Vocabulary:
+def initial_bpe(source: Vocabulary, pretokenizer: Json, normalizer: Json | None = None) -> Vocabulary:
     parts = {
         "normalizer": normalizer,
         "pre_tokenizer": pretokenizer,
@@ -54,9 +44,9 @@ def blank_bpe(source: Vocabulary, pretokenizer: Json, normalizer: Json | None = 
     return _assemble(source, parts, _ALPHABET, {})
 
 
-def blank_wordpiece(source: Vocabulary, texts: Sequence[str], size: int | None) -> Vocabulary:
+def initial_wordpiece(source: Vocabulary, texts: Sequence[str], size: int | None) -> Vocabulary:
     """Its alphabet is ASCII and the text's commonest characters, in at most half of the room that is left."""
-    unknown = source.names[source.roles["unk"]] if "unk" in source.roles else "[UNK]"
+    unknown = source.role_names.get("unk", "[UNK]")
     parts = {
         "normalizer": None,
         "pre_tokenizer": {"type": "BertPreTokenizer"},
@@ -93,7 +83,7 @@ def _assemble(source: Vocabulary, parts: Json, alphabet: list[str], new_roles: d
         "added_tokens": [token | {"id": ids[name]} for name, token in markers.items()],
         "post_processor": renumbered(source.definition["post_processor"], ids),
     }
-    roles = {role: source.names[i] for role, i in source.roles.items()} | new_roles
+    roles = source.role_names | new_roles
     # A clean-up would take from decoded text the spaces that the new tokens hold.
     options = {key: value for key, value in source.options.items() if key != "clean_up_tokenization_spaces"}
     return Vocabulary(json.dumps(definition), roles, options)

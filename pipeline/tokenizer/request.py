@@ -1,0 +1,78 @@
+"""The inputs and the result that every mode shares, and growing a BPE as the settings ask."""
+
+from dataclasses import dataclass, field
+
+from tokengraft.pipeline.config.tokenizer import TokenizerSettings
+from tokengraft.pipeline.corpus.sample import CorpusSample
+from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.teacher.passages import Surprisal
+from tokengraft.pipeline.tokenizer.editing import with_pretokenizer
+from tokengraft.pipeline.tokenizer.grow import grow_to_knee
+from tokengraft.pipeline.tokenizer.mixture import Mixture
+from tokengraft.pipeline.tokenizer.pretokenizers import across_words
+from tokengraft.pipeline.tokenizer.sizing import ModelCost
+from tokengraft.pipeline.tokenizer.supertokens import grow_within_words, in_random_chunks
+from tokengraft.pipeline.tokenizer.trade import Pricing, grow_by_price
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Request:
+    source: Vocabulary
+    texts: CorpusSample
+    settings: TokenizerSettings
+    model_config: Json = field(default_factory=dict)
+    retain_share: float = 0.0
+    for_gguf: bool = False
+    seed: int = 0
+    surprisal: Surprisal | None = None
+    """Without it, merges go by frequency."""
+
+    @property
+    def cost(self) -> ModelCost:
+        return ModelCost.of(self.model_config)
+
+    @property
+    def mixture(self) -> Mixture:
+        languages = [language.train for language in self.texts.languages.values() if language.train]
+        voters = languages if self.settings.parity and languages else [self.texts.train]
+        retain = self.texts.retain if self.retain_share else ()
+        return Mixture(voters, retain, self.texts.validation, self.retain_share, self.source.index)
+
+
+@dataclass(frozen=True)
+class Built:
+    target: Vocabulary
+    curve: Json | None = None
+    """Only where the size was automatic."""
+    details: Json = field(default_factory=dict)
+    """The mode's own part of the report."""
+    trade: Json | None = None
+    """Only where merges were priced."""
+
+
+def requested_size(base: Vocabulary, request: Request) -> tuple[int, Json | None]:
+    """The size asked for; or the automatic size of a word-level BPE, with its curve."""
+    if request.settings.size is not None:
+        return request.settings.size, None
+    curve = grow_to_knee(base, request.mixture, request.cost)[1]
+    return curve["chosen"], curve
+
+
+def grow_as_requested(base: Vocabulary, request: Request) -> Built:
+    settings, mixture = request.settings, request.mixture
+    pricing = Pricing(request.source, request.surprisal, settings.max_loss) if request.surprisal else None
+    if settings.size is None and not (settings.supertokens or pricing):
+        return Built(*grow_to_knee(base, mixture, request.cost))
+    size, curve = requested_size(base, request)
+    spent = 0.0
+    if settings.supertokens:
+        loose = across_words(request.source, base.definition["pre_tokenizer"])
+        if settings.supertokens == "chunks":
+            mixture = in_random_chunks(mixture, request.seed)
+        else:
+            words = grow_within_words(base, mixture, size, pricing)
+            base, spent = words.target, words.loss
+        base = with_pretokenizer(base, loose)
+    priced = grow_by_price(base, mixture, size, pricing, spent)
+    return Built(priced.target, curve, trade=priced.trade)
