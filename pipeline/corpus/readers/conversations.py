@@ -43,8 +43,7 @@ def turns_in(value: Any, column: str) -> list[Any] | None:
     name = folded(column)
     if name not in ROLES and name not in CONVERSATION_NAMES:
         return value if is_conversation(value) else None
-    if isinstance(value, str) and value.startswith("["):
-        value = _list_in_cell(value)
+    value = _list_in_cell(value)
     if not isinstance(value, list):
         return None
     if is_conversation(value) or (not value and name == "history"):
@@ -60,13 +59,15 @@ def unnamed_turns_in(value: Any, column: str) -> list[Any] | None:
     """In a column named for conversations, bare texts take turns, as in LIMA. Any other item is a broken turn."""
     if folded(column) not in CONVERSATION_NAMES:
         return None
-    items = _list_in_cell(value) if isinstance(value, str) and value.startswith("[") else value
+    items = _list_in_cell(value)
     speakers = zip(items if isinstance(items, list) else (), cycle(("user", "assistant")))
     return [{"role": role, "content": item if type(item) is str else None} for item, role in speakers] or None
 
 
-def _list_in_cell(cell: str) -> Any:
-    """A CSV cell holds a list as JSON, or as pandas prints it."""
+def _list_in_cell(cell: Any) -> Any:
+    """A CSV cell holds a list as JSON, or as pandas prints it. Any other value is returned as it is."""
+    if not (isinstance(cell, str) and cell.startswith("[")):
+        return cell
     with suppress(ValueError, RecursionError):
         return json.loads(cell)
     with suppress(ValueError, TypeError, SyntaxError, RecursionError):
@@ -80,7 +81,7 @@ def message_of(turn: Any) -> dict[str, str]:
     role, content = turn.get("role"), turn.get("content")
     if role is None and isinstance(speaker := turn.get("from"), str):
         role, content = _SHAREGPT_ROLES.get(folded(speaker), folded(speaker)), turn.get("value")
-    content = said_in(content)
+    content = content_text(content)
     if not isinstance(role, str) or content is None or turn.get("tool_calls"):
         raise Broken(
             "has a message that is not a role with text; give each a `role` and a `content`, and no tool calls"
@@ -88,7 +89,7 @@ def message_of(turn: Any) -> dict[str, str]:
     return {"role": str(role), "content": content}
 
 
-def said_in(content: Any) -> str | None:
+def content_text(content: Any) -> str | None:
     """A message's content, which is a text or a list of text parts."""
     if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
         return "".join(part["text"] for part in content)
