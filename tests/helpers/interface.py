@@ -28,8 +28,9 @@ def _flags(name, command):
     arguments = [one for one in command.params if one.param_type_name == "argument"]
     yield from (f"{name}: argument {place}" for place, _ in enumerate(arguments, 1))
     for option in (one for one in command.params if one not in arguments):
-        value = "" if option.is_flag else " VALUE..." if option.multiple else " VALUE"
-        yield from (f"{name} {flag}{value}" for flag in option.opts)
+        # A flag that may be repeated may still be given once.
+        values = [""] if option.is_flag else [" VALUE", " VALUE..."] if option.multiple else [" VALUE"]
+        yield from (f"{name} {flag}{value}" for flag in option.opts for value in values)
 
 
 def _keys(key, annotation):

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import shutil
+import time
 from contextlib import chdir
 from dataclasses import replace
 from itertools import count
@@ -19,7 +20,7 @@ from running import built, invoke, invoke_json, same_weights, tiny_workflow, wri
 from tokengraft import tasks
 from tokengraft.cli.report import charts
 from tokengraft.pipeline.hub import repository as hub
-from tokengraft.tasks import plan
+from tokengraft.tasks import hashing, plan
 from tokengraft.tasks.step import Need, Step
 
 
@@ -152,6 +153,7 @@ def rot(path):
     """As a failing disk does it: the remembered hash still matches the file's times."""
     whole = json.loads((path.parent / "manifest.json").read_text())["files"][path.name]["sha256"]
     flip(path)
+    time.sleep(2 * hashing._SETTLING_NANOSECONDS / 1e9)  # no hash is remembered, or corrected, for a younger file
     stat = path.stat()
     stamp = f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
     Path("outputs/.hashes.json").write_text(json.dumps({stamp: whole}))
