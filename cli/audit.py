@@ -1,12 +1,12 @@
 """`tokengraft audit`: is a transplant worth it?"""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from tokengraft.cli.terminal import print_json, print_table, say
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
 
@@ -33,9 +33,7 @@ def audit(
     verify: Annotated[bool, typer.Option("--verify", help="Also prompt the model to repeat those tokens.")] = False,
     price: Annotated[bool, typer.Option("--price", help="Run the model, to draw what extend would cost it.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
-    outputs: Annotated[Path, typer.Option(help="Accepted as by every command; audit writes nothing.")] = Path(
-        "outputs"
-    ),
+    outputs: Annotated[Path | None, typer.Option(help="Accepted as by every command; audit writes nothing.")] = None,
 ) -> None:
     """Measure how well tokenizers fit your text, and say whether a transplant is worth it."""
     from tokengraft.pipeline.audit.inputs import read_corpus, read_parallel
@@ -56,18 +54,19 @@ def audit(
     for model, pin in pins.items():
         folder = fetch(pin, "weights" if verify or price else "rows" if weights else "tokenizer")
         reports[model] = audit_model(folder, texts, translations, weights, verify, price)
-    document = {"corpus_bytes": sum(len(text.encode()) for text in texts), "models": reports}
-    typer.echo(json.dumps(document, indent=2) if as_json else "\n".join(map(_plain, _lines(reports))))
-
-
-def _lines(reports: dict[str, Json]) -> Iterator[str]:
+    if as_json:
+        print_json({"corpus_bytes": sum(len(text.encode()) for text in texts), "models": reports})
+        return
     scripts = list(dict.fromkeys(s for report in reports.values() for s in list(report["scripts"])[:_SCRIPTS_SHOWN]))
-    columns = [{"": model} | _figures(report, scripts) for model, report in reports.items()]
-    labels = list(dict.fromkeys(label for column in columns for label in column))
-    table = [[_plain(cell) for cell in (label, *(column.get(label, "-") for column in columns))] for label in labels]
-    widths = [max(map(len, cells)) for cells in zip(*table, strict=True)]
-    for label, *cells in table:
-        yield "  ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+    columns = [_figures(report, scripts) for report in reports.values()]
+    labels = dict.fromkeys(label for column in columns for label in column)
+    rows = [(label, *(column.get(label, "-") for column in columns)) for label in labels]
+    print_table(("", *reports), rows, right=range(1, len(reports) + 1))
+    for line in _findings(reports):
+        say(line)
+
+
+def _findings(reports: dict[str, Json]) -> Iterator[str]:
     for model, report in reports.items():
         yield from ("", model)
         for name in ("unreachable", "under_trained"):
@@ -113,8 +112,3 @@ def _figures(report: Json, scripts: list[str]) -> dict[str, str]:
         figures["documents changed"] = f"{fit['lossy_documents']:,}"
         figures |= {f"tokens saved by {mode}": f"{trial['saving']:.0%}" for mode, trial in report["trials"].items()}
     return figures | {f"premium: {name}": f"{premium:.2f}" for name, premium in report.get("premiums", {}).items()}
-
-
-def _plain(text: str) -> str:
-    """Tokens, paths and column names may hold terminal escapes."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

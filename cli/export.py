@@ -1,4 +1,4 @@
-"""`export`."""
+"""`export`: a run's model as a folder of its own."""
 
 import sys
 from contextlib import redirect_stdout
@@ -8,8 +8,7 @@ from typing import Annotated
 import typer
 
 from tokengraft.cli.options import OUTPUTS, AsJson, Outputs, RunName
-from tokengraft.cli.summary import short
-from tokengraft.cli.terminal import print_json, say, warn
+from tokengraft.cli.terminal import print_json, say, short, warn
 from tokengraft.tasks.exporting import export_run
 from tokengraft.tasks.records import Record
 from tokengraft.tasks.store import Store

@@ -1,4 +1,4 @@
-"""`gc`."""
+"""`gc`: freeing the disk that no run needs."""
 
 import sys
 from typing import Annotated
@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from tokengraft.cli.options import OUTPUTS, AsJson, Outputs
-from tokengraft.cli.terminal import format_bytes, print_json, print_table, say
+from tokengraft.cli.terminal import print_json, print_table, say
+from tokengraft.tasks.formatting import format_bytes
 from tokengraft.tasks.garbage import remove, survey
 from tokengraft.tasks.store import Store
 
@@ -19,18 +20,18 @@ def gc(
 ) -> None:
     """Remove the artifacts that no run needs. To let a run's artifacts go, first delete its folder."""
     store = Store(outputs)
-    found = survey(store)
-    sizes = {str(folder.relative_to(store.outputs)): size for folder, size in found.unneeded.items()}
+    unneeded, kept_bytes = survey(store)
+    sizes = {str(folder.relative_to(store.outputs)): size for folder, size in unneeded.items()}
     if not as_json:
         if sizes:
             print_table(("unneeded", "size"), [(name, format_bytes(size)) for name, size in sizes.items()], right=(1,))
-        say(f"{format_bytes(sum(sizes.values()))} can go; runs need {format_bytes(found.kept_bytes)}.")
+        say(f"{format_bytes(sum(sizes.values()))} can go; runs need {format_bytes(kept_bytes)}.")
     asks = sys.stdin.isatty() and not (yes or as_json)
     agreed = bool(sizes) and not dry_run and (not asks or typer.confirm("Remove them?"))
-    removed = remove(store, list(found.unneeded)) if agreed else []
-    freed = sum(found.unneeded[folder] for folder in removed)
+    removed = remove(store, list(unneeded)) if agreed else []
+    freed = sum(unneeded[folder] for folder in removed)
     if as_json:
         names = [str(folder.relative_to(store.outputs)) for folder in removed]
-        print_json({"unneeded": sizes, "kept_bytes": found.kept_bytes, "removed": names, "freed_bytes": freed})
+        print_json({"unneeded": sizes, "kept_bytes": kept_bytes, "removed": names, "freed_bytes": freed})
     elif removed:
         say(f"Freed {format_bytes(freed)}.")

@@ -1,4 +1,4 @@
-"""`inspect`."""
+"""`inspect`: what a run's artifacts hold."""
 
 import json
 from collections.abc import Iterator
@@ -7,11 +7,14 @@ from typing import Annotated, Any
 import typer
 
 from tokengraft.cli.options import OUTPUTS, AsJson, Outputs, RunName, complete_stage
-from tokengraft.cli.summary import print_metrics, short
-from tokengraft.cli.terminal import format_bytes, print_json, print_table, say
+from tokengraft.cli.summary import print_metrics
+from tokengraft.cli.terminal import print_json, print_table, say, short
+from tokengraft.pipeline.config.workflow import dotted
+from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
-from tokengraft.tasks.inspection import inspect_stage, inspect_token
+from tokengraft.tasks.formatting import format_bytes, format_value
 from tokengraft.tasks.records import Record
+from tokengraft.tasks.stages.init import WEIGHTS
 from tokengraft.tasks.step import STAGES
 from tokengraft.tasks.store import Store
 
@@ -26,11 +29,11 @@ def inspect(
     """Show what a run's stages made, or where one token's rows came from."""
     record = Record(Store(outputs), name)
     if token is not None:
-        explained = inspect_token(record, token)
+        explained = _describe_token(record, token)
         print_json(explained) if as_json else _print_tokens(explained)
         return
     names = [stage] if stage else list(filter(record.has, STAGES))
-    stages = {one: inspect_stage(record, one) for one in names}
+    stages = {one: _describe_stage(record, one) for one in names}
     if as_json:
         print_json({"name": name, "stage": stage} | stages[stage] if stage else {"name": name, "stages": stages})
         return
@@ -38,6 +41,32 @@ def inspect(
         _print_stage(one, contents, in_full=bool(stage))
     if not stages:
         say(f"No stage of {name} is done yet.")
+
+
+def _describe_stage(record: Record, stage: str) -> Json:
+    artifact, steps = record.finished(stage), record.steps_of(stage)
+    return {
+        "folder": str(artifact.folder),
+        "report": record.read(stage, "metrics.json") or artifact.report,
+        "manifest": artifact.manifest,
+        "steps": {name: str(found.folder) for name, found in steps.items() if name != record.step_of(stage)},
+    }
+
+
+def _describe_token(record: Record, text: str) -> Json:
+    """The target token that `text` spells, or each of the tokens that it splits into."""
+    from tokengraft.pipeline.align.explain import explain_tokens
+    from tokengraft.pipeline.vocab.files import load_vocabulary
+    from tokengraft.pipeline.vocab.links import load_links
+
+    if not text:
+        raise InputError("--token is empty; give a token's text, with its leading space if it has one.")
+    target = load_vocabulary(record.finished("tokenizer").folder)
+    signals = load_links(record.finished("align").folder)
+    initialized, folder = record.artifact("init"), record.source_folder()
+    weights = load_links(initialized.folder / WEIGHTS) if initialized else {}
+    source = load_vocabulary(folder) if folder else None
+    return {"text": text, "has_source": bool(folder), "tokens": explain_tokens(text, source, target, signals, weights)}
 
 
 def _print_stage(stage: str, contents: Json, in_full: bool) -> None:
@@ -49,34 +78,30 @@ def _print_stage(stage: str, contents: Json, in_full: bool) -> None:
             for sample in report[model].get("samples", []):
                 say(f"{model}: {_quoted(sample['prompt'])} → {_quoted(sample['continuation'])}")
     else:
-        print_table(("", ""), _flattened(report, "  "))
+        print_table(("", ""), _flattened(report))
     for note in manifest["notes"]:
         say(f"Note: {note}")
     if in_full:
         ingredients = manifest["ingredients"]
         say("made from", "bold")
-        print_table(("", ""), _flattened(ingredients["settings"] | ingredients["inputs"] | contents["steps"], "  "))
+        print_table(("", ""), _flattened(ingredients["settings"] | ingredients["inputs"] | contents["steps"]))
         say("files", "bold")
         files = [(f"  {file}", format_bytes(entry["bytes"])) for file, entry in manifest["files"].items()]
         print_table(("", ""), files, right=(1,))
     say()
 
 
-def _flattened(section: Json, prefix: str) -> Iterator[tuple[str, str]]:
-    for key, value in section.items():
+def _flattened(section: Json) -> Iterator[tuple[str, str]]:
+    for key, value in dotted(section, "  ").items():
         if isinstance(value, list) and value and isinstance(value[0], dict):
             for i, entry in enumerate(value, 1):
-                yield f"{prefix}{key} {i}", ", ".join(f"{name} {_shown(part)}" for name, part in entry.items())
-        elif isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
+                yield f"{key} {i}", ", ".join(f"{name} {_shown(part)}" for name, part in entry.items())
         else:
-            yield prefix + key, _shown(value)
+            yield key, _shown(value)
 
 
 def _shown(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.4g}"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return f"{value:.4g}" if isinstance(value, float) else format_value(value)
 
 
 def _quoted(text: str) -> str:
@@ -86,15 +111,11 @@ def _quoted(text: str) -> str:
 def _print_tokens(explained: Json) -> None:
     if not explained["has_source"]:
         say("The source's tokenizer has changed or gone, so its tokens appear as ids.")
-    if len(explained["tokens"]) != 1:
-        say(
-            f"{_quoted(explained['text'])} is {len(explained['tokens'])} tokens. A word's token may begin with a space."
-        )
+    if (count := len(explained["tokens"])) != 1:
+        say(f"{_quoted(explained['text'])} is {count} tokens. A word's token may begin with a space.")
     for token in explained["tokens"]:
-        say(
-            f"{_quoted(token['token'])}  id {token['id']}, {'shared with the source' if token['shared'] else 'new'}",
-            "bold",
-        )
+        kind = "shared with the source" if token["shared"] else "new"
+        say(f"{_quoted(token['token'])}  id {token['id']}, {kind}", "bold")
         links = {name: part for name, part in token.items() if name != "pieces" and isinstance(part, list)}
         links |= {f"{side} weights": part for side, part in token["weights"].items()}
         rows = [("  pieces", " ".join(map(_quoted, token["pieces"])))]

@@ -8,9 +8,8 @@ from typing import Annotated
 
 import typer
 
-from tokengraft.cli import audit, compare, export, gc, inspect, new, run, schema, status
+from tokengraft.cli import audit, export, gc, inspect, new, report, run, schema, status
 from tokengraft.cli.errors import with_exit_statuses
-from tokengraft.cli.report.command import report
 from tokengraft.pipeline.system.quiet import quiet_libraries
 
 app = typer.Typer(
@@ -26,8 +25,8 @@ for command in (
     status.status,
     run.rerun,
     inspect.inspect,
-    report,
-    compare.compare,
+    report.report,
+    report.compare,
     audit.audit,
     export.export,
     new.new,

@@ -11,8 +11,7 @@ import typer
 
 from tokengraft.cli.options import OUTPUTS, AsJson, Corpus, Language, Outputs
 from tokengraft.cli.schema import MEANINGS, workflow_schema
-from tokengraft.cli.summary import short
-from tokengraft.cli.terminal import print_json, say, visible
+from tokengraft.cli.terminal import print_json, say, short, visible
 from tokengraft.pipeline.config.workflow_file import build_workflow, parse_yaml
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json, write_json

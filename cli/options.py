@@ -6,10 +6,8 @@ from typing import Annotated
 import typer
 
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.tasks.runs import run_names
 from tokengraft.tasks.step import STAGES
-from tokengraft.tasks.store import Store
-from tokengraft.tasks.sweeps import sweep_names
+from tokengraft.tasks.store import SWEEP, Store
 
 OUTPUTS = Path("outputs")
 
@@ -19,7 +17,7 @@ def complete_name(ctx: typer.Context, incomplete: str) -> list[str]:
         store = Store(Path(ctx.params.get("outputs") or OUTPUTS))
     except InputError:
         return []
-    return [name for name in run_names(store) + sweep_names(store) if name.startswith(incomplete)]
+    return [name for name in store.names() + store.names(SWEEP) if name.startswith(incomplete)]
 
 
 def complete_stage(incomplete: str) -> list[str]:
@@ -29,5 +27,6 @@ def complete_stage(incomplete: str) -> list[str]:
 Outputs = Annotated[Path, typer.Option("--outputs", metavar="DIR", help="Where runs and artifacts are kept.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 RunName = Annotated[str, typer.Argument(metavar="NAME", help="A run's name.", autocompletion=complete_name)]
+Names = Annotated[list[str], typer.Argument(metavar="NAME...", help="Runs or sweeps.", autocompletion=complete_name)]
 Language = Annotated[str | None, typer.Option(metavar="L", help="A language code, or a label for a domain.")]
 Corpus = Annotated[list[str] | None, typer.Option(metavar="PATH", help="A file, folder or glob; repeatable.")]

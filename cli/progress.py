@@ -5,41 +5,26 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tokengraft.cli.terminal import console, format_seconds, visible, warn
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.cli.terminal import console, visible, warn
 from tokengraft.pipeline.system.progress import Listener, listener
-from tokengraft.tasks.commission import Observer
+from tokengraft.tasks.formatting import format_seconds
 from tokengraft.tasks.step import Step
 
 _SECONDS_BETWEEN_LINES = 20
 
 
-class Display(Observer):
-    def __init__(self, name: str, workers: int) -> None:
-        self.name, self.draws_bars = name, sys.stderr.isatty() and workers == 1
-
-    @contextmanager
-    def step(self, run: str, step: Step) -> Iterator[None]:
-        label = step.stage if step.name == step.stage else f"{step.stage} ({step.name})"
-        label, began = visible(label if run == self.name else f"{run}: {label}"), time.monotonic()
-        with _bar(label) if self.draws_bars else _lines(label) as report:
-            earlier = listener.set(report)
-            try:
-                yield
-            finally:
-                listener.reset(earlier)
-        warn(f"{label}: done in {format_seconds(time.monotonic() - began)}")
-
-    def estimate(self, run: str, estimate: Json) -> None:
-        titles = {"host_gb": "memory", "gpu_gb": "GPU memory", "disk_gb": "disk", "download_gb": "download"}
-        if run == self.name:
-            warn(
-                "Estimate: "
-                + ", ".join(f"{estimate[key]} GB {title}" for key, title in titles.items() if estimate[key])
-            )
-
-    def refusal(self, run: str, problem: str) -> None:
-        warn(f"{run} cannot run: {problem}")
+@contextmanager
+def show_step(name: str, workers: int, run: str, step: Step) -> Iterator[None]:
+    """`name` is what the command was given: that of `run`, or of its sweep."""
+    label = step.stage if step.name == step.stage else f"{step.stage} ({step.name})"
+    label, began = visible(label if run == name else f"{run}: {label}"), time.monotonic()
+    with _bar(label) if sys.stderr.isatty() and workers == 1 else _lines(label) as report:
+        earlier = listener.set(report)
+        try:
+            yield
+        finally:
+            listener.reset(earlier)
+    warn(f"{label}: done in {format_seconds(time.monotonic() - began)}")
 
 
 @contextmanager

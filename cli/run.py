@@ -3,22 +3,22 @@
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from pathlib import Path
+from dataclasses import replace
+from functools import partial
 from typing import Annotated
 
 import typer
 
 from tokengraft.cli.errors import BAD_INPUT, FAILED
 from tokengraft.cli.options import OUTPUTS, AsJson, Corpus, Language, Outputs, RunName, complete_stage
-from tokengraft.cli.progress import Display
-from tokengraft.cli.report.command import attach_reports
-from tokengraft.cli.summary import print_summary, short
-from tokengraft.cli.terminal import print_json, say, warn
+from tokengraft.cli.progress import show_step
+from tokengraft.cli.summary import print_summary
+from tokengraft.cli.terminal import print_json, say, short, warn
 from tokengraft.pipeline.config.workflow_file import parse_yaml
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks import api
-from tokengraft.tasks.commission import Commission
+from tokengraft.tasks.invocation import Invocation
 from tokengraft.tasks.request import read_request
 from tokengraft.tasks.states import failures_in
 from tokengraft.tasks.store import Store
@@ -56,8 +56,8 @@ def run(
     flags = {"model": model, "language": language, "corpus.train": corpus or None}
     overrides = dict(map(_parse_setting, settings or [])) | {key: v for key, v in flags.items() if v is not None}
     request, store = read_request(workflow, overrides, name), Store(outputs)
-    commission = Commission(until, workers, scheduler, Display(request.name, workers))
-    _conduct(lambda: api.start(store, request, commission, force or [], dry_run), store, until, dry_run, as_json)
+    invocation = Invocation(until, force or (), dry_run, workers, scheduler)
+    _run_and_print(partial(api.start, store, request), store, request.name, invocation, as_json)
 
 
 def rerun(
@@ -71,8 +71,8 @@ def rerun(
     as_json: AsJson = False,
 ) -> None:
     """Redo what failed, is missing or is stale in a stored run."""
-    store, commission = Store(outputs), Commission(until, workers, scheduler, Display(name, workers))
-    _conduct(lambda: api.rerun(store, name, commission, force or [], dry_run), store, until, dry_run, as_json)
+    store, invocation = Store(outputs), Invocation(until, force or (), dry_run, workers, scheduler)
+    _run_and_print(partial(api.rerun, store, name), store, name, invocation, as_json)
 
 
 def _parse_setting(setting: str) -> tuple[str, object]:
@@ -82,24 +82,25 @@ def _parse_setting(setting: str) -> tuple[str, object]:
     return key.strip(), parse_yaml(value, f"The value of --set {key}")
 
 
-def _conduct(work: Callable[[], Json], store: Store, until: str | None, dry_run: bool, as_json: bool) -> None:
+def _run_and_print(
+    work: Callable[[Invocation], Json], store: Store, name: str, options: Invocation, as_json: bool
+) -> None:
+    shown = replace(options, show_step=partial(show_step, name, options.workers), log=lambda _, text: warn(text))
     with redirect_stdout(sys.stderr):  # whatever a library prints must not end up in the JSON
-        result = work()
-        if not dry_run:
-            attach_reports(store, result)
+        result = work(shown)
     if as_json:
         print_json(result)
     else:
         print_summary(result)
         if "runs" in result and "report" in result:
             say(f"Report: {short(result['report'])}")
-    if dry_run or not (failures := failures_in(result, until)):
+    if not (failures := failures_in(result, options)):
         return
     for run_name, stage, failure in failures:
         if failure["bad_input"]:
             warn(f"Error{f' in {run_name}' if 'runs' in result else ''}: {failure['error']}")
         else:
-            log = Path(store.runs / run_name / "logs" / f"{stage}.log")
+            log = store.runs / run_name / "logs" / f"{stage}.log"
             warn(f"Error: stage {stage} of {run_name} failed. {failure['error']}")
-            warn(f"Its log is {log}. `tokengraft rerun {result['name']}` goes on from there.")
+            warn(f"Its log is {log}. {store.command('rerun', name)} goes on from there.")
     raise typer.Exit(BAD_INPUT if "runs" not in result and failures[0][2]["bad_input"] else FAILED)

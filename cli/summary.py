@@ -1,13 +1,14 @@
 """A run or a sweep on the terminal: its stages, its notes and its scores."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
 from rich.text import Text
 
-from tokengraft.cli.terminal import format_bytes, format_seconds, print_table, say
+from tokengraft.cli.terminal import print_table, say, short
+from tokengraft.pipeline.config.workflow import dotted
 from tokengraft.pipeline.system.json_files import Json
+from tokengraft.tasks.formatting import format_bytes, format_seconds
 
 _COLOURS = {"done": "green", "failed": "red", "stale": "yellow", "running": "cyan", "pending": "dim"}
 _MODELS = ("source", "init", "trained", "control", "bigram")
@@ -15,7 +16,7 @@ _MODELS = ("source", "init", "trained", "control", "bigram")
 
 def print_summary(description: Json) -> None:
     if "runs" in description:
-        print_runs(list(description["runs"].values()))
+        _print_runs(list(description["runs"].values()))
         return
     stages = description["stages"]
     print_table(("stage", "state", "time", "memory", ""), [_stage_row(*item) for item in stages.items()], right=(2, 3))
@@ -37,11 +38,7 @@ def print_summary(description: Json) -> None:
             say(f"{title.capitalize()}: {short(description[title])}")
 
 
-def short(path: Any) -> str:
-    return min(str(path), os.path.relpath(path), key=len)
-
-
-def print_runs(runs: list[Json]) -> None:
+def _print_runs(runs: list[Json]) -> None:
     def row(run: Json) -> tuple[Any, ...]:
         stopped = [(name, stage) for name, stage in run["stages"].items() if stage["state"] == run["state"] != "done"]
         score = run.get("metrics", {}).get("trained", {}).get("bits_per_byte")
@@ -68,40 +65,25 @@ def _stage_row(name: str, stage: Json) -> tuple[Any, ...]:
 
 
 def print_metrics(metrics: Json) -> None:
-    models = [name for name in _MODELS if name in metrics]
-    source = metrics["source"]
+    scores, source = {name: dotted(metrics[name]) for name in _MODELS if name in metrics}, metrics["source"]
 
-    def row(title: str, form: str, pick: Callable[[Json], Any]) -> list[str]:
-        def cell(scores: Json) -> str:
-            try:
-                value = pick(scores)
-            except (KeyError, TypeError):
-                return ""
-            return "" if value is None else form.format(value)
-
-        return [title, *(cell(metrics[name]) for name in models)]
+    def row(title: str, key: str, form: Callable[[Any], str] = "{:.3f}".format) -> list[str]:
+        return [title, *("" if own.get(key) is None else form(own[key]) for own in scores.values())]
 
     pseudo = "pseudo-" if source.get("masked") else ""
     rows = [
-        row(f"{pseudo}bits per byte", "{:.3f}", lambda m: m["bits_per_byte"]),
-        row("  95% interval", "{0[0]:.2f}–{0[1]:.2f}", lambda m: m["bits_per_byte_interval"]),
-        *(
-            row(f"  {language}", "{:.3f}", lambda m, name=language: m["languages"][name]["bits_per_byte"])  # type: ignore[misc]
-            for language in source.get("languages", {})
-        ),
-        row("  on retained text", "{:.3f}", lambda m: m["retain"]["bits_per_byte"]),
-        row("  on a repeated line (echo)", "{:.3f}", lambda m: m["echo"]),
-        row("  saved by context", "{:.3f}", lambda m: m["context_gain"]),
-        row("bytes per token", "{:.2f}", lambda m: m["bytes_per_token"]),
-        row(f"{pseudo}perplexity per token", "{:.1f}", lambda m: m["perplexity"]),
-        row("bytes read per second", "{:,.0f}", lambda m: m["speed"]["prefill_bytes_per_second"]),
-        row("bytes written per second", "{:,.0f}", lambda m: m["speed"]["generation_bytes_per_second"]),
-        row("parameters", "{:,.1f}M", lambda m: m["parameters"] / 1e6),
-        *(
-            row(f"{task} {measure}", "{:.3f}", lambda m, path=(task, measure): m["tasks"][path[0]][path[1]])  # type: ignore[misc]
-            for task, measures in source.get("tasks", {}).items()
-            for measure, value in measures.items()
-            if isinstance(value, float)
-        ),
+        row(f"{pseudo}bits per byte", "bits_per_byte"),
+        row("  95% interval", "bits_per_byte_interval", "{0[0]:.2f}–{0[1]:.2f}".format),
+        *(row(f"  {language}", f"languages.{language}.bits_per_byte") for language in source.get("languages", {})),
+        row("  on retained text", "retain.bits_per_byte"),
+        row("  on a repeated line (echo)", "echo"),
+        row("  saved by context", "context_gain"),
+        row("bytes per token", "bytes_per_token", "{:.2f}".format),
+        row(f"{pseudo}perplexity per token", "perplexity", "{:.1f}".format),
+        row("bytes read per second", "speed.prefill_bytes_per_second", "{:,.0f}".format),
+        row("bytes written per second", "speed.generation_bytes_per_second", "{:,.0f}".format),
+        row("parameters", "parameters", lambda count: f"{count / 1e6:,.1f}M"),
     ]
-    print_table(("", *models), [cells for cells in rows if any(cells[1:])], right=range(1, len(models) + 1))
+    for task, measures in source.get("tasks", {}).items():
+        rows += [row(f"{task} {key}", f"tasks.{task}.{key}") for key in measures if isinstance(measures[key], float)]
+    print_table(("", *scores), [cells for cells in rows if any(cells[1:])], right=range(1, len(scores) + 1))

@@ -1,6 +1,7 @@
 """Printing. Users' text is never read as markup, and its control characters never reach the terminal."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -23,6 +24,11 @@ def console(stderr: bool = False) -> Console:
     stream = sys.stderr if stderr else sys.stdout
     width = None if stream.isatty() else _PIPED_WIDTH
     return Console(file=stream, width=width, markup=False, emoji=False, highlight=False)
+
+
+def short(path: Any) -> str:
+    """The path as given, or from the working folder if that is shorter."""
+    return min(str(path), os.path.relpath(path), key=len)
 
 
 def say(text: str = "", style: str = "") -> None:
@@ -49,17 +55,3 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], right: Ite
     with screen.capture() as captured:
         screen.print(table)
     sys.stdout.write("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))
-
-
-def format_bytes(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 1000:
-            return f"{size:.0f} {unit}" if unit == "B" or size >= 10 else f"{size:.1f} {unit}"
-        size /= 1000
-    return f"{size:.1f} TB"
-
-
-def format_seconds(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.1f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from tokengraft.tasks.api import StageFailed, run
 
 if TYPE_CHECKING:
-    from tokengraft.tasks.luigi_tasks import Transplant
+    from tokengraft.tasks.transplant import Transplant
 
 __all__ = ["StageFailed", "Transplant", "run"]
 
@@ -13,7 +13,7 @@ __all__ = ["StageFailed", "Transplant", "run"]
 def __getattr__(name: str) -> Any:
     # Lazy, so that `status` and a cached run do not import Luigi.
     if name == "Transplant":
-        from tokengraft.tasks.luigi_tasks import Transplant
+        from tokengraft.tasks.transplant import Transplant
 
         return Transplant
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

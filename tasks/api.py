@@ -1,5 +1,6 @@
 """Running, rerunning and asking after runs and sweeps."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -8,15 +9,17 @@ from typing import Any
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
-from tokengraft.tasks.commission import Commission
 from tokengraft.tasks.error_messages import explain
+from tokengraft.tasks.invocation import Invocation
 from tokengraft.tasks.preflight import preflight
+from tokengraft.tasks.report.files import attach_reports
 from tokengraft.tasks.request import Given, Request, read_request
-from tokengraft.tasks.runs import Run, run_folder
+from tokengraft.tasks.runs import Run
 from tokengraft.tasks.states import describe_refusal, describe_run, describe_sweep, failures_in
-from tokengraft.tasks.step import check_stage
 from tokengraft.tasks.store import Store
 from tokengraft.tasks.sweeps import check_name_is_free, save_sweep, stored_cells
+
+_ESTIMATED = {"host_gb": "memory", "gpu_gb": "GPU memory", "disk_gb": "disk", "download_gb": "download"}
 
 
 class StageFailed(RuntimeError):
@@ -39,7 +42,7 @@ def run(
     workers: int = 1,
     scheduler: str | None = None,
 ) -> Json:
-    """Run what is not cached, and describe the run as `tokengraft run --json` does. No report page is written.
+    """Run what is not cached, write report.html, and describe the run as `tokengraft run --json` does.
 
     Args:
         workflow: a workflow file, a recipe's name, or a mapping with a file's content.
@@ -51,8 +54,9 @@ def run(
     """
     request = read_request(workflow, dict(settings or {}), name)
     forced = [force] if isinstance(force, str) else list(force)
-    result = start(Store(Path(outputs)), request, Commission(until, workers, scheduler), forced, dry_run)
-    if not dry_run and (failures := failures_in(result, until)):
+    invocation = Invocation(until, forced, dry_run, workers, scheduler)
+    result = start(Store(Path(outputs)), request, invocation)
+    if failures := failures_in(result, invocation):
         run_name, stage, failure = failures[0]
         if failure["bad_input"] and "runs" not in result:
             raise InputError(failure["error"])
@@ -60,17 +64,19 @@ def run(
     return result
 
 
-def start(store: Store, request: Request, commission: Commission, force: list[str], dry_run: bool) -> Json:
+def start(store: Store, request: Request, invocation: Invocation) -> Json:
     check_name_is_free(store, request)
-    return _proceed(store, request.name, request.cells, commission, force, dry_run, request)
+    return _proceed(store, request.name, request.cells, invocation, request)
 
 
-def rerun(store: Store, name: str, commission: Commission, force: list[str], dry_run: bool) -> Json:
-    return _proceed(store, name, stored_cells(store, name), commission, force, dry_run, None)
+def rerun(store: Store, name: str, invocation: Invocation) -> Json:
+    return _proceed(store, name, stored_cells(store, name), invocation)
 
 
-def status(store: Store, name: str) -> Json:
-    cells, described = stored_cells(store, name), {}
+def status(store: Store, name: str | None) -> Json:
+    """Of a run, of a sweep, or with no name, of every run."""
+    cells = dict.fromkeys(store.names()) if name is None else stored_cells(store, name)
+    described = {}
     for cell, workflow in cells.items():
         try:
             described[cell] = describe_run(stored := Run(store, cell, workflow))
@@ -83,58 +89,46 @@ def status(store: Store, name: str) -> Json:
             if name in cells:
                 raise
             described[cell] = describe_refusal(cell, explain(error))
+    store.hashes.save()
+    if name is None:
+        return {"runs": described}
     return described[name] if name in cells else describe_sweep(name, described)
 
 
-def _check(run: Run, commission: Commission) -> None:
-    if run.plan.is_complete(commission.until):
-        return
-    if estimate := preflight(run.plan, commission.until, commission.workers):
-        commission.observer.estimate(run.name, estimate)
-
-
 def _proceed(
-    store: Store,
-    name: str,
-    cells: Mapping[str, Workflow | None],
-    commission: Commission,
-    force: list[str],
-    dry_run: bool,
-    request: Request | None,
+    store: Store, name: str, cells: Mapping[str, Workflow | None], invocation: Invocation, new: Request | None = None
 ) -> Json:
-    _check_options(commission, force)
     for cell in (name, *cells):
-        run_folder(store, cell)
+        store.run_folder(cell)  # refuses a bad name before any cell runs
     runs, refused = [], {}
     for cell, workflow in cells.items():
         try:
-            runs.append(Run(store, cell, workflow))
-            runs[-1].force(force, commission.invocation)
-            runs[-1].aim_at(commission.until)
-            _check(runs[-1], commission)
+            run = Run(store, cell, workflow)
+            run.force(invocation.force, invocation.id)
+            run.stop_after(invocation.until)
+            if (estimate := preflight(run.plan, invocation.until, invocation.workers)) and cell == name:
+                needs = [f"{estimate[key]} GB {title}" for key, title in _ESTIMATED.items() if estimate[key]]
+                invocation.log(logging.INFO, f"Estimate: {', '.join(needs)}")
+            runs.append(run)
         except InputError as error:
-            runs = [run for run in runs if run.name != cell]
             refused[cell] = describe_refusal(cell, explain(error))
             if len(refused) == len(cells):
                 raise
-            commission.observer.refusal(cell, explain(error))
-    if not dry_run:
-        if request and name not in cells:
-            save_sweep(store, request)
-        _carry_out(runs, commission)
-    described = {run.name: describe_run(run, commission.invocation) for run in runs} | refused
-    return described[name] if name in cells else describe_sweep(name, {cell: described[cell] for cell in cells})
+            invocation.log(logging.INFO, f"{cell} cannot run: {explain(error)}")
+    if not invocation.dry_run:
+        if new and name not in cells:
+            save_sweep(store, new)
+        _build(runs, invocation)
+        store.hashes.save()
+    described = {run.name: describe_run(run, invocation.id) for run in runs} | refused
+    result = described[name] if name in cells else describe_sweep(name, {cell: described[cell] for cell in cells})
+    if not invocation.dry_run:
+        attach_reports(store, result, invocation)
+    return result
 
 
-def _check_options(commission: Commission, force: list[str]) -> None:
-    for stage in (*force, *filter(None, [commission.until])):
-        check_stage(stage)
-    if commission.workers < 1:
-        raise InputError(f"workers is {commission.workers}; set it to 1 or more.")
-
-
-def _carry_out(runs: list[Run], commission: Commission) -> None:
-    unfinished = [run for run in runs if not run.plan.is_complete(commission.until)]
+def _build(runs: list[Run], invocation: Invocation) -> None:
+    unfinished = [run for run in runs if run.plan.unbuilt(invocation.until)]
     for run in unfinished:
         stages = describe_run(run)["stages"]
         run.reasons = {stage: state["reason"] for stage, state in stages.items() if state["state"] == "stale"}
@@ -143,9 +137,7 @@ def _carry_out(runs: list[Run], commission: Commission) -> None:
             if run in unfinished or not run.is_saved() or run.has_leftovers():
                 active.enter_context(run.activate())
                 active.callback(run.keep_source)
-        if unfinished := [run for run in runs if not run.plan.is_complete(commission.until)]:
-            from tokengraft.tasks.scheduling import carry_out
+        if unfinished := [run for run in runs if run.plan.unbuilt(invocation.until)]:
+            from tokengraft.tasks.scheduling import schedule
 
-            carry_out(unfinished, commission)
-    if runs:
-        runs[0].store.hashes.save()
+            schedule(unfinished, invocation)

@@ -1,4 +1,4 @@
-"""Making one artifact: under its lock, out of sight until it is whole, and leaving word if it fails."""
+"""Making one artifact: under its lock, in a work folder that is published when whole, or records the failure."""
 
 import gc
 import logging
@@ -14,10 +14,10 @@ from tokengraft.pipeline.system.json_files import Json, write_json
 from tokengraft.pipeline.system.progress import listener
 from tokengraft.tasks.error_messages import explain, is_system_fault
 from tokengraft.tasks.inputs import check_unchanged
+from tokengraft.tasks.monitor import monitor
 from tokengraft.tasks.plan import Plan
-from tokengraft.tasks.recording import record
 from tokengraft.tasks.step import Job, Step
-from tokengraft.tasks.store import LOG, REPORT, Workshop
+from tokengraft.tasks.store import LOG, REPORT, WorkFolder
 
 log = logging.getLogger(__name__)
 
@@ -25,61 +25,62 @@ _HOLD_MODELS = ("start", "generated", "surprisal", "init", "probe", "reading", "
 _LIBRARIES = ("tokengraft", "torch", "transformers", "tokenizers", "datasets", "accelerate", "numpy")
 
 
-def build_step(plan: Plan, step: Step, builder: Json) -> None:
-    """`builder` names the run and the command that asked, so that each can tell what it found cached."""
+def build_step(plan: Plan, step: Step, run: str, invocation: str) -> None:
+    """The manifest names the run and the invocation that asked, so that each can tell what it found cached."""
     key = plan.key(step)
     assert key, "the scheduler runs parents first"
-    workshop = plan.store.workshop(key)
-    with plan.store.locks.hold(workshop.lock, lambda: listener.get()("waiting for another run", 0, 1)):
+    work = plan.store.work_folder(key)
+    with plan.store.locks.hold(work.lock, lambda: listener.get()("waiting for another run", 0, 1)):
         if plan.artifact(step):
             return
         try:
-            workshop.failure.unlink(missing_ok=True)
-            plan.store.publish(key, _make(plan, step, workshop, builder["run"]) | {"built_by": builder})
+            work.failure.unlink(missing_ok=True)
+            manifest = _make(plan, step, work, run)
+            plan.store.publish(key, manifest | {"built_by": {"run": run, "invocation": invocation}})
         except BaseException as error:
-            shutil.rmtree(workshop.out, ignore_errors=True)  # first, since the disk may be full
+            shutil.rmtree(work.out, ignore_errors=True)  # first, since the disk may be full
             with suppress(OSError):
-                write_json(workshop.failure, describe_failure(error))
+                write_json(work.failure, describe_failure(error, step))
             raise
         finally:
             if step.kind in _HOLD_MODELS:
                 gc.collect()  # models are full of reference cycles, and the next step needs the memory
 
 
-def describe_failure(error: BaseException) -> Json:
+def describe_failure(error: BaseException, step: Step) -> Json:
     return {
-        "error": explain(error),
+        "error": explain(error, step.kind),
         "bad_input": isinstance(error, InputError) and not (isinstance(error, Unavailable) or is_system_fault(error)),
         "interrupted": isinstance(error, KeyboardInterrupt),
         "time": time.time(),
     }
 
 
-def job_for(plan: Plan, step: Step, workshop: Workshop, run: str) -> Job:
+def job_for(plan: Plan, step: Step, work: WorkFolder, run: str) -> Job:
     parents = {alias: found.folder for alias, need in step.parents.items() if (found := plan.artifact(need.step))}
-    return Job(plan.inputs, parents, workshop.out, workshop.checkpoints, plan.store.runs / run)
+    return Job(plan.inputs, parents, work.out, work.checkpoints, plan.store.runs / run)
 
 
-def _make(plan: Plan, step: Step, workshop: Workshop, run: str) -> Json:
-    shutil.rmtree(workshop.out, ignore_errors=True)
-    workshop.out.mkdir()
-    with record(workshop.log) as recording:
+def _make(plan: Plan, step: Step, work: WorkFolder, run: str) -> Json:
+    shutil.rmtree(work.out, ignore_errors=True)
+    work.out.mkdir()
+    with monitor(work.log) as observed:
         log.info("%s began, with %s", step.name, step.settings)
         try:
-            report = step.build(job_for(plan, step, workshop, run))
+            report = step.build(job_for(plan, step, work, run))
         except BaseException:
             log.exception("%s stopped", step.name)
             raise
         log.info("%s is done", step.name)
     check_unchanged(plan.inputs, plan.store.hashes, step.inputs)
-    write_json(workshop.out / REPORT, report)
-    shutil.copyfile(workshop.log, workshop.out / LOG)
+    write_json(work.out / REPORT, report)
+    shutil.copyfile(work.log, work.out / LOG)
     return {
         "stage": step.stage,
         "ingredients": plan.ingredients(step),
-        "notes": recording.notes,
-        "seconds": recording.seconds,
-        "peak_memory_bytes": recording.peak_memory_bytes,
+        "notes": observed.notes,
+        "seconds": observed.seconds,
+        "peak_memory_bytes": observed.peak_memory_bytes,
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "libraries": _library_versions(),
     }

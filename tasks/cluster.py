@@ -13,7 +13,7 @@ from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.quiet import quiet_libraries
 from tokengraft.tasks.building import build_step, job_for
 from tokengraft.tasks.error_messages import explain
-from tokengraft.tasks.runs import Run, command
+from tokengraft.tasks.runs import Run
 from tokengraft.tasks.store import Store
 
 _POLL_SECONDS = 1.0
@@ -21,20 +21,20 @@ _POLL_SECONDS = 1.0
 
 def train_as_rank(run: Run, rank: int) -> None:
     plan, step = run.plan, run.plan.finals["train"]
-    if not plan.artifact(plan.finals["init"]):
-        mend = command(run.store, "rerun", run.name, "--until", "init")
+    if not plan.result("init"):
+        mend = run.store.command("rerun", run.name, "--until", "init")
         raise InputError(f"Stage init of {run.name} is not done; run {mend}.")
     if plan.artifact(step):
         return
     if rank == 0:
-        run.aim_at("train")
+        run.stop_after("train")
         with run.activate():
             for due in plan.steps_of("train"):
-                build_step(plan, due, {"run": run.name, "invocation": "cluster"})
+                build_step(plan, due, run.name, "cluster")
         return
     while not (key := plan.key(step)):  # rank 0 is writing the token files
         time.sleep(_POLL_SECONDS)
-    step.build(job_for(plan, step, run.store.workshop(key), run.name))
+    step.build(job_for(plan, step, run.store.work_folder(key), run.name))
 
 
 def main() -> int:

@@ -9,10 +9,19 @@ from tokengraft.pipeline.system.errors import InputError, first_line
 # Libraries in Rust and C++ pass the system's errors on as text.
 _FULL = re.compile(r"No space left|Disk quota|File too large|file write failed|unexpected pos", re.IGNORECASE)
 _OUT_OF_MEMORY = re.compile(r"out of memory|can(no|')t allocate memory|bad_alloc|Unable to allocate", re.IGNORECASE)
+_SAVES_MEMORY = {
+    "tokenizer": "lower tokenizer.sample_mb",
+    "signal": "lower align.sample_mb",
+    "init": "lower tokenizer.vocab_size, or set precision to bf16",
+    "train": "lower train.batch_size or train.sequence_length, set train.gradient_checkpointing, "
+    "or set precision to bf16",
+}
+"""By kind of step."""
 
 
-def explain(error: BaseException) -> str:
-    return redact(_explain(error))
+def explain(error: BaseException, kind: str = "") -> str:
+    """`kind` is that of the step which failed."""
+    return redact(_explain(error, kind))
 
 
 def is_system_fault(error: BaseException) -> bool:
@@ -20,10 +29,10 @@ def is_system_fault(error: BaseException) -> bool:
     return _system_cause(error) is not None
 
 
-def _explain(error: BaseException) -> str:
+def _explain(error: BaseException, kind: str) -> str:
     if isinstance(error, KeyboardInterrupt):
         return "It was interrupted."
-    if cause := _system_cause(error):
+    if cause := _system_cause(error, kind):
         return cause
     if isinstance(error, InputError | FloatingPointError | ChildProcessError):
         return str(error)
@@ -34,15 +43,13 @@ def _explain(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line(error)}."
 
 
-def _system_cause(error: BaseException | None) -> str | None:
+def _system_cause(error: BaseException | None, kind: str = "") -> str | None:
     while error:
         text = "" if isinstance(error, InputError) else str(error)
         if _FULL.search(text):
             return f"The disk is full ({first_line(error)}); free some space, perhaps with `tokengraft gc`."
         if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
-            return (
-                "The machine ran out of memory; lower train.batch_size or train.sequence_length, "
-                "set train.gradient_checkpointing, or set precision to bf16."
-            )
+            mend = _SAVES_MEMORY.get(kind, "free some, or set precision to bf16")
+            return f"The machine ran out of memory; {mend}."
         error = error.__cause__
     return None

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tokengraft.pipeline.hub.repository import fetch, pin_model
+from tokengraft.pipeline.hub.repository import Pin, fetch, pin_model
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.pipeline.train.spec import LOSSES
@@ -57,19 +57,19 @@ def _model(run: Record) -> Path:
 
 
 def _facts(run: Record, model: Path) -> Json:
-    pin, evaluation, workflow = run.source_pin, run.artifact("eval"), run.workflow.model_dump(mode="json")
+    """For the model card."""
+    workflow = run.workflow.model_dump(mode="json")
     # The card says what was done, which may not be what was asked for.
     workflow["train"]["tokens"] = read_json(model / LOSSES).get("tokens_in_all", 0)
     if workflow["init"]["method"] == "auto":
         workflow["init"]["method"] = run.finished("init").report["method"]
-    return {
-        "source": pin.reference if pin.revision else Path(pin.reference).name,
-        "source_folder": run.source_folder(),
-        "revision": pin.revision,
-        "language": run.workflow.language,
-        "workflow": workflow,
-        "metrics": read_json(evaluation.folder / "metrics.json") if evaluation else {},
-    }
+    about_run = {"language": run.workflow.language, "workflow": workflow, "metrics": run.metrics}
+    return _about_source(run.source_pin, run.source_folder()) | about_run
+
+
+def _about_source(pin: Pin, folder: Path | None) -> Json:
+    name = pin.reference if pin.revision else Path(pin.reference).name
+    return {"source": name, "source_folder": folder, "revision": pin.revision}
 
 
 def _source_weights(run: Record) -> Path:
@@ -94,7 +94,5 @@ def _adapt_sibling(run: Record, model: Path, sibling: str, out: Path, facts: Jso
     source = _source_weights(run)
     at_source_level = run.finished("init").report.get("at_source_level", True)
     report = write_sibling(source, model, folder, out, run.workflow.init.pad_to_multiple, at_source_level)
-    name = pin.reference if pin.revision else Path(pin.reference).name
     # The run's scores are not this model's.
-    own = {"source": name, "source_folder": folder, "revision": pin.revision, "metrics": {}}
-    return report, facts | own | {"adapted_base": facts["source"]}
+    return report, facts | _about_source(pin, folder) | {"metrics": {}, "adapted_base": facts["source"]}

@@ -3,28 +3,22 @@
 import re
 import shutil
 import uuid
-from dataclasses import dataclass
 from pathlib import Path
 
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.tasks.runs import Run, is_active, read_record, run_names
+from tokengraft.tasks.run_json import read_record
+from tokengraft.tasks.runs import Run
 from tokengraft.tasks.store import Store
 
 # --outputs may name a folder that has a `work` or `store` of its own.
 _OURS = re.compile(r"[a-z]+-[0-9a-f]{16}(\.[0-9a-f]{8})?|removed-[0-9a-f]{32}")
 
 
-@dataclass(frozen=True)
-class Survey:
-    unneeded: dict[Path, int]
-    """With their sizes in bytes."""
-    kept_bytes: int
-
-
-def survey(store: Store) -> Survey:
+def survey(store: Store) -> tuple[dict[Path, int], int]:
+    """The unneeded folders with their sizes, and the size of the rest, in bytes."""
     sizes = {folder: _size(folder) for folder in _folders(store)}
     unneeded = {folder: sizes.pop(folder) for folder in _unneeded(store) if folder in sizes}
-    return Survey(unneeded, sum(sizes.values()))
+    return unneeded, sum(sizes.values())
 
 
 def remove(store: Store, folders: list[Path]) -> list[Path]:
@@ -52,7 +46,7 @@ def _unneeded(store: Store) -> list[Path]:
     folders, keys, kinds = _folders(store), set(), set()
     for pattern in ("*/*", "*/earlier/*/*"):
         keys |= {link.readlink().name for link in store.runs.glob(pattern) if link.is_symlink()}
-    for name in run_names(store):
+    for name in store.names():
         record = read_record(store, name)
         keys |= {*record["artifacts"].values(), record["source"]}
         try:
@@ -65,7 +59,7 @@ def _unneeded(store: Store) -> list[Path]:
         keys |= {Path(pin.reference).resolve().name for pin in plan.inputs.pins.values() if not pin.revision}
         # Some keys are not known yet. Checkpoints of those kinds may be this run's, and a running one may find
         # any artifact of those kinds to be the one it needs.
-        places = (store.work, store.artifacts) if is_active(store, run.folder) else (store.work,)
+        places = (store.work, store.artifacts) if store.processes_running(run.name) else (store.work,)
         kinds |= {(place, step.kind) for place in places for step in plan.steps.values() if not plan.key(step)}
     for folder in folders:
         store.manifest(folder.name)  # refuses a newer format
@@ -74,7 +68,7 @@ def _unneeded(store: Store) -> list[Path]:
         for folder in folders
         if folder.name not in keys
         and (folder.parent, folder.name.partition("-")[0]) not in kinds
-        and not store.locks.is_held(store.workshop(folder.name).lock)
+        and not store.locks.is_held(store.work_folder(folder.name).lock)
     ]
 
 

@@ -21,7 +21,7 @@ def digest(value: Any) -> str:
 
 class FileHashes:
     def __init__(self, memo: Path, trusting: bool = True) -> None:
-        """Unless `trusting`, every file is read again."""
+        """`memo` is the file that remembers them. Unless `trusting`, every file is read again."""
         self.memo = memo
         self.known = self._stored() if trusting else {}
         self.learned: dict[str, str] = {}
@@ -40,7 +40,7 @@ class FileHashes:
         return result
 
     def save(self) -> None:
-        """If it can be done: the memo only saves time."""
+        """A failure is ignored, since the memo only saves time."""
         if self.learned:
             with suppress(OSError):
                 write_json(self.memo, dict(list((self._stored() | self.learned).items())[-_REMEMBERED:]))

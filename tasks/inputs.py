@@ -80,7 +80,7 @@ def read_inputs(workflow: Workflow, hashes: FileHashes, earlier: Json, recorded:
     pinned = {name: Pin(**pin) for name, pin in earlier.get("pins", {}).items()}
     # A pin made offline knows only what the cache held, so a new start asks again.
     lasting = {name: pin for name, pin in pinned.items() if pin.revision and (recorded or pin.files or not pin.problem)}
-    reader, named_before = _Reader(inputs, hashes, lasting), _named(recorded) if recorded else {}
+    reader, named_before = _Fingerprinter(inputs, hashes, lasting), _named(recorded) if recorded else {}
     for key, given in _named(workflow).items():
         try:
             inputs.fingerprints |= reader.model(key, given) if isinstance(given, str) else reader.files(key, given)
@@ -121,7 +121,7 @@ def _named(workflow: Workflow) -> dict[str, str | list[str | HubDataset]]:
 
 
 def _check_models(inputs: Inputs) -> None:
-    """What planning itself relies on."""
+    """Only what planning relies on; `preflight` checks the rest."""
     for key in {"model", "train.teacher", "train.from"} & set(_models(inputs.workflow)):
         inputs.pin(key).require_model(key)
     if "align.encoder" in _models(inputs.workflow) and not inputs.pin("align.encoder").has_weights:
@@ -154,7 +154,7 @@ def _models(workflow: Workflow) -> dict[str, str]:
 
 
 @dataclass
-class _Reader:
+class _Fingerprinter:
     inputs: Inputs
     hashes: FileHashes
     pinned: dict[str, Pin]

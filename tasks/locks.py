@@ -35,7 +35,7 @@ class Locks:
                 path.parent.rmdir()
 
     def is_held(self, path: Path) -> bool:
-        """If not, the file that a dead process left is removed."""
+        """A lock file that nobody holds was left by a dead process, and is removed."""
         if not path.exists():
             return False
         try:

@@ -86,8 +86,11 @@ class Plan:
             self._found[step.name] = found
         return self._found.get(step.name)
 
+    def result(self, stage: str) -> Artifact | None:
+        return self.artifact(self.finals[stage])
+
+    def unbuilt(self, until: str | None) -> list[Step]:
+        return [step for step in self.goals(until) if not self.artifact(step)]
+
     def forget(self) -> None:
         self._found.clear()
-
-    def is_complete(self, until: str | None = None) -> bool:
-        return all(map(self.artifact, self.goals(until)))

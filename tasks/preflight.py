@@ -1,8 +1,10 @@
 """Every refusal that can be made before any stage runs, the quickest first."""
 
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from tokengraft.pipeline.init.padding import embedding_rows
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.inputs import Inputs
@@ -18,24 +20,23 @@ _TRACKERS = ("tensorboard", "wandb", "mlflow", "aim", "comet_ml", "clearml", "dv
 
 def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     """Returns the estimate of memory and disk, if the model's weights will be needed."""
-    from tokengraft.pipeline.tokenizer.plan import check_tokenizer_plan
-    from tokengraft.pipeline.vocab.files import load_vocabulary
-
-    inputs, workflow = plan.inputs, plan.inputs.workflow
-    steps = [step for step in plan.goals(until) if not plan.artifact(step)]
-    due = {step.stage for step in steps}
-    if inputs.missing and due:
+    inputs, workflow, steps = plan.inputs, plan.inputs.workflow, plan.unbuilt(until)
+    if inputs.missing or not steps:
         refuse_missing(plan, until)
         return {}
-    source = inputs.folder("model", "tokenizer")
-    adopted = inputs.folder("tokenizer.from", "tokenizer") if workflow.tokenizer.origin else None
-    check_tokenizer_plan(source, adopted, workflow)
+
+    from tokengraft.pipeline.tokenizer.plan import check_tokenizers
+    from tokengraft.pipeline.vocab.files import load_vocabulary, read_vocabulary
+
     _check_settings(inputs)
-    built = plan.artifact(plan.finals["tokenizer"])
-    folder = adopted or (built.folder if built else None)
-    target = load_vocabulary(folder) if folder else None
-    _check_target(inputs, target)
-    if due <= {"corpus"}:
+    load = cache(load_vocabulary)  # a teacher is often the adopted model itself
+    source = inputs.folder("model", "tokenizer")
+    adopted = load(inputs.folder("tokenizer.from", "tokenizer")) if workflow.tokenizer.origin else None
+    check_tokenizers(read_vocabulary(source), adopted, workflow)
+    target = adopted or (load(built.folder) if (built := plan.result("tokenizer")) else None)
+    named = {"train.teacher": workflow.train.teacher, "train.from": workflow.train.origin}
+    _check_target(inputs, target, {key: load(inputs.folder(key, "tokenizer")) for key in named if named[key]})
+    if all(step.stage == "corpus" for step in steps):
         return {}
 
     from tokengraft.pipeline.checkpoint.architecture import skeleton
@@ -43,12 +44,11 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     from tokengraft.pipeline.checkpoint.positions import position_shift
     from tokengraft.pipeline.evaluate.harness import check_harness
     from tokengraft.pipeline.export.formats import check_exportable
-    from tokengraft.pipeline.resources import check_resources
     from tokengraft.pipeline.system.runtime import Runtime
 
     check_model(source)
-    if adopted and target:
-        position_shift(skeleton(source), target.roles.get("pad"))
+    if adopted:
+        position_shift(skeleton(source), adopted.roles.get("pad"))
     check_exportable(source, [*workflow.export])
     device = Runtime.choose(workflow.device, inputs.precision).device.type
     if workflow.train.processes > 1 and any(step.kind == "train" for step in steps):
@@ -58,19 +58,32 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     work = {step.name if step.name == "generated" else step.stage for step in steps}
     if not work & {"generated", "init", "train", "eval"}:
         return {}
-    rows = len(target if adopted and target else load_vocabulary(source))
-    rows = workflow.tokenizer.size or (min(rows, _LIKELY_SIZE) if workflow.tokenizer.mode == "replace" else rows)
-    rows = workflow.init.embedding_rows or rows
+    tokens = len(adopted or load(source))
+    likely = min(tokens, _LIKELY_SIZE) if workflow.tokenizer.mode == "replace" else tokens
+    return _estimate(plan, workflow.tokenizer.size or likely, work, sum(step.kind == "init" for step in steps))
+
+
+def _estimate(plan: Plan, tokens: int, work: set[str], initialized: int) -> Json:
+    from tokengraft.pipeline.resources import check_resources
+
+    inputs, workflow, init = plan.inputs, plan.inputs.workflow, plan.inputs.workflow.init
     teacher = inputs.folder("train.teacher", "tokenizer") if workflow.train.teacher else None
-    outputs, initialized = plan.store.outputs, sum(step.kind == "init" for step in steps)
-    return check_resources(source, workflow, rows, outputs, work, teacher_folder=teacher, initialized=initialized)
+    check = partial(check_resources, inputs.folder("model", "tokenizer"), workflow, outputs=plan.store.outputs)
+    check = partial(check, stages=work, teacher_folder=teacher, initialized=initialized)
+    rows = embedding_rows(init.embedding_rows or tokens, init)
+    try:
+        return check(rows)
+    except InputError as error:
+        check(min(tokens, rows))  # if that does not fit either, the padding is not the cause
+        key = "pad_to_multiple" if rows > (init.embedding_rows or tokens) else "embedding_rows"
+        raise InputError(f"{str(error).partition(';')[0]}; lower init.{key}, which makes {rows:,} rows.") from None
 
 
 def refuse_missing(plan: Plan, until: str | None) -> None:
     """Inputs that are gone matter only to a step that has yet to read them."""
-    for step in plan.goals(until):
+    for step in plan.unbuilt(until):
         for key, problem in plan.inputs.missing.items():
-            if not plan.artifact(step) and {key, f"{key}.tokenizer"} & set(step.inputs):
+            if {key, f"{key}.tokenizer"} & set(step.inputs):
                 raise InputError(problem)
 
 
@@ -108,15 +121,14 @@ def _check_processes(device: str, workers: int) -> None:
         raise InputError("With --workers each step gets one GPU; drop it, or set train.processes to 1.")
 
 
-def _check_target(inputs: Inputs, target: "Vocabulary | None") -> None:
-    """Against the new tokenizer if it is adopted or already built, and otherwise against the size asked for."""
-    from tokengraft.pipeline.init.padding import embedding_rows
-    from tokengraft.pipeline.vocab.files import load_vocabulary
+def _check_target(inputs: Inputs, target: "Vocabulary | None", others: dict[str, "Vocabulary"]) -> None:
+    """Against the new tokenizer if it is adopted or already built, and otherwise against the size asked for.
+
+    `others` must have the same vocabulary; they are given by workflow key.
+    """
     from tokengraft.pipeline.vocab.same import check_same_vocabulary
 
     workflow = inputs.workflow
-    named = {"train.teacher": workflow.train.teacher, "train.from": workflow.train.origin}
-    others = {key: load_vocabulary(inputs.folder(key, "tokenizer")) for key, given in named.items() if given}
     if target is None:
         if size := workflow.tokenizer.size:
             embedding_rows(size, workflow.init)

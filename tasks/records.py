@@ -1,25 +1,30 @@
-"""What a run made, by its run.json and the manifests alone: no input, no Hub and no plan has a say in it."""
+"""What a run made, read from its run.json and the manifests alone, whatever has become of its inputs."""
 
-from contextlib import suppress
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
+from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.hub.repository import Pin
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.tasks.preflight import refuse_missing
-from tokengraft.tasks.runs import Run, command, existing_record, run_folder
+from tokengraft.tasks.run_json import existing_record
+from tokengraft.tasks.runs import Run
 from tokengraft.tasks.source_copy import source_folder
-from tokengraft.tasks.states import describe_made, describe_run
+from tokengraft.tasks.states import cost_of, describe_refusal, describe_run, worst
 from tokengraft.tasks.step import STAGES, check_stage
-from tokengraft.tasks.store import Artifact, Store
+from tokengraft.tasks.store import REPORT, Artifact, Store
+from tokengraft.tasks.sweeps import stored_cells
 
 
 class Record:
-    def __init__(self, store: Store, name: str) -> None:
-        self.store, self.name, self.folder = store, name, run_folder(store, name)
-        self.content = existing_record(store, name)
-        self.workflow = build_workflow(self.content["workflow"], {})
+    def __init__(self, store: Store, name: str, unbegun: Workflow | None = None) -> None:
+        """`unbegun` is the workflow of a sweep's cell that has no folder. Such a run has made nothing."""
+        self.store, self.name, self.folder, self.unbegun = store, name, store.run_folder(name), unbegun
+        self.content: Json = {"finals": {}, "made": {}} if unbegun else existing_record(store, name)
+        self.workflow = unbegun or build_workflow(self.content["workflow"], {})
         self._whole: dict[str, Artifact] = {}
 
     @property
@@ -59,14 +64,29 @@ class Record:
         names = [name for name, own in self.content["made"].items() if own == stage]
         return {name: found for name in names if (found := self.artifact(name))}
 
-    def describe(self) -> Json:
-        """As `status --json` did when the run last worked."""
-        made = {stage: self.steps_of(stage) for stage in STAGES}
-        done = {stage: self.artifact(stage) for stage in STAGES}
-        return describe_made(self.name, made, done, {} if all(done.values()) else self._present_states())
+    def read(self, name: str, file: str = REPORT) -> Json:
+        """A file of a stage or a step. Empty if there is no such artifact or file."""
+        return read_json(found.folder / file) if (found := self.artifact(name)) else {}
+
+    @cached_property
+    def metrics(self) -> Json:
+        return self.read("eval", "metrics.json")
+
+    @cached_property
+    def description(self) -> Json:
+        """As `status --json` gave it when the run last worked."""
+        costs = {stage: cost_of([found.manifest for found in self.steps_of(stage).values()]) for stage in STAGES}
+        present = {} if all(map(self.has, STAGES)) else self._present_states()
+        stages = {stage: self._state(stage, present.get(stage, {})) | costs[stage] for stage in STAGES}
+        return {"state": worst(stage["state"] for stage in stages.values()), "stages": stages}
+
+    def _state(self, stage: str, present: Json) -> Json:
+        if self.has(stage):
+            return {"state": "done", "skipped": not self.steps_of(stage)}
+        return present if present.get("state") in ("running", "failed") else {"state": "pending"}
 
     def rerun(self, *flags: str) -> str:
-        return command(self.store, "rerun", self.name, *flags)
+        return self.store.command("rerun", self.name, *flags)
 
     def earlier_model(self) -> str:
         """A sentence to end a refusal with, or nothing."""
@@ -75,9 +95,11 @@ class Record:
 
     def _present_states(self) -> Json:
         """Only the plan can tell why a stage is not made yet."""
-        with suppress(InputError):
-            return describe_run(Run(self.store, self.name))["stages"]
-        return {}
+        try:
+            run = Run(self.store, self.name, self.unbegun)
+            return {} if self.unbegun else describe_run(run)["stages"]
+        except InputError as error:
+            return describe_refusal(self.name, str(error))["stages"] if self.unbegun else {}
 
     def _damage(self, key: str) -> str:
         folder = self.store.artifacts / key
@@ -90,3 +112,10 @@ class Record:
         except InputError as error:
             return f"{message} Before that can work: {error}"
         return message
+
+
+def find_records(store: Store, names: Sequence[str]) -> list[Record]:
+    """A sweep stands for its cells. Each run comes once."""
+    cells = {cell: workflow for name in names for cell, workflow in stored_cells(store, name).items()}
+    begun = {*names, *store.names()}
+    return [Record(store, cell, None if cell in begun else workflow) for cell, workflow in cells.items()]

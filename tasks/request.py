@@ -62,10 +62,10 @@ def _find_file(given: str | Path) -> Path:
                 f"{given} looks like a corpus, not a workflow; give --corpus for each file, or quote its glob."
             )
         return path
-    recipes = {file.name.removesuffix(".yaml"): file for file in resources.files("tokengraft.workflows").iterdir()}
-    recipes = {name: file for name, file in recipes.items() if file.name.endswith(".yaml")}
+    shipped = [Path(str(file)) for file in resources.files("tokengraft.workflows").iterdir()]
+    recipes = {file.stem: file for file in shipped if file.suffix == ".yaml"}
     if str(given) in recipes:
-        return Path(str(recipes[str(given)]))
+        return recipes[str(given)]
     raise InputError(
         f"There is no workflow file {given}; check the path, or name a recipe: {', '.join(sorted(recipes))}."
     )
@@ -89,6 +89,7 @@ def _read_matrix(given: Any, overrides: Json) -> dict[str, list[Any]]:
 
 
 def resolved(workflow: Workflow, file_folder: Path, overridden: set[str]) -> Workflow:
+    """With absolute paths, placeholders filled in, and Wikipedia if it needs a corpus and names none."""
     if workflow.language:
         workflow = Workflow.model_validate(_filled(workflow.model_dump(mode="json"), workflow.language))
     by_file, by_flag = (_anchored(workflow, folder).model_dump(mode="json") for folder in (file_folder, Path.cwd()))

@@ -1,7 +1,6 @@
 """Handing the steps of one or many runs to Luigi, as one graph."""
 
 import logging
-import os
 import signal
 import threading
 import time
@@ -18,39 +17,96 @@ import psutil
 
 from tokengraft.pipeline.config.credentials import redact
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.tasks.commission import Commission
-from tokengraft.tasks.luigi_tasks import BuildStep, has_just_failed
+from tokengraft.tasks.building import build_step, describe_failure
+from tokengraft.tasks.invocation import Invocation
 from tokengraft.tasks.runs import Run
+from tokengraft.tasks.states import step_failure
 from tokengraft.tasks.step import Step
+from tokengraft.tasks.worker import build_in_own_process
 
 _WAIT_SECONDS = 1.0
 _STOP_SECONDS = 60
 
 
-def carry_out(runs: list[Run], commission: Commission) -> None:
+class BuildStep(luigi.Task):
+    """Its identity is the step's recipe, so runs that share a step share the task."""
+
+    task_namespace = "tokengraft"
+    kind = luigi.Parameter()
+    identity = luigi.Parameter()
+    # Luigi reuses an instance whose parameters are equal; these keep each run's instances apart.
+    asked_by = luigi.Parameter(significant=False)
+
+    owner_run: Run
+    step: Step
+    invocation: Invocation
+    runs: list[Run]
+    """All that the invocation has work for."""
+
+    @classmethod
+    def of(cls, run: Run, step: Step, invocation: Invocation, runs: list[Run]) -> "BuildStep":
+        asked_by = f"{run.name} {step.name} {invocation.id}"
+        task = cls(kind=step.kind, identity=run.plan.identity(step), asked_by=asked_by)
+        task.owner_run, task.step, task.invocation, task.runs = run, step, invocation, runs
+        return task
+
+    def requires(self) -> list["BuildStep"]:
+        return [self.of(self.owner_run, need.step, self.invocation, self.runs) for need in self.step.parents.values()]
+
+    @property
+    def priority(self) -> int:
+        """Steps run in the plan's order, so that a bad corpus is found before a model is loaded."""
+        return -self.owner_run.plan.goals(None).index(self.step)
+
+    def complete(self) -> bool:
+        return self.owner_run.plan.artifact(self.step) is not None
+
+    def run(self) -> None:
+        run, step, invocation = self.owner_run, self.step, self.invocation
+        wanting = [other for other in self.runs if self.identity in other.plan.identities]
+        if wanting and all(_has_just_failed(other, invocation) for other in wanting):
+            raise ChildProcessError("Every run that needs this step has failed.")
+        try:
+            with invocation.show_step(run.name, step):
+                if invocation.workers > 1:
+                    build_in_own_process(run, step, invocation)
+                else:
+                    build_step(run.plan, step, run.name, invocation.id)
+        except (Exception, SystemExit) as error:
+            run.failures[step.name] = describe_failure(error, step)
+            raise ChildProcessError(str(error)) from error
+        for other in wanting if invocation.workers == 1 else ():  # a fork may not use its parent's locks
+            other.save()
+
+
+def _has_just_failed(run: Run, invocation: Invocation) -> bool:
+    """Here or in another process, since the command began. Such a run goes no further."""
+    failures = [step_failure(run, step) for step in run.plan.goals(invocation.until)]
+    return any(one.get("time", 0) > invocation.began and not one.get("interrupted") for one in failures)
+
+
+def schedule(runs: list[Run], invocation: Invocation) -> None:
     """Until each run is done or has failed. Luigi's own verdict is never trusted."""
     logging.getLogger("luigi-interface").addHandler(logging.NullHandler())
-    commission.runs = runs
     with _stoppable():
-        while tasks := [BuildStep.of(run, step, commission) for run in runs for step in _feasible(run, commission)]:
-            _submit(tasks, commission)
-            if not commission.scheduler:
+        while tasks := [
+            BuildStep.of(run, step, invocation, runs)
+            for run in runs
+            if not _has_just_failed(run, invocation)
+            for step in run.plan.unbuilt(invocation.until)
+        ]:
+            _submit(tasks, invocation)
+            if not invocation.scheduler:
                 break
             # A central scheduler lets go of a worker whose remaining tasks are running elsewhere.
             time.sleep(_WAIT_SECONDS)
 
 
-def _feasible(run: Run, commission: Commission) -> list[Step]:
-    if has_just_failed(run, commission):
-        return []
-    return [step for step in run.plan.goals(commission.until) if not run.plan.artifact(step)]
-
-
-def _submit(tasks: list[BuildStep], commission: Commission) -> None:
+def _submit(tasks: list[BuildStep], invocation: Invocation) -> None:
     try:
         with luigi.worker.Worker(
-            scheduler=_scheduler(commission.scheduler),
-            worker_processes=commission.workers,
+            scheduler=_scheduler(invocation.scheduler),
+            worker_processes=invocation.workers,
             no_install_shutdown_handler=True,
             keep_alive=False,
             wait_interval=0.1,
@@ -61,7 +117,7 @@ def _submit(tasks: list[BuildStep], commission: Commission) -> None:
             worker.run()
     except luigi.rpc.RPCError as error:
         raise InputError(
-            f"The scheduler at {redact(str(commission.scheduler))} does not answer; start luigid, or drop --scheduler."
+            f"The scheduler at {redact(str(invocation.scheduler))} does not answer; start luigid, or drop --scheduler."
         ) from error
 
 
@@ -82,7 +138,7 @@ def _stoppable() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        ours = [child for child in psutil.Process(os.getpid()).children(recursive=True) if child not in strangers]
+        ours = [child for child in psutil.Process().children(recursive=True) if child not in strangers]
         for child in ours:
             with suppress(psutil.Error):
                 child.terminate()

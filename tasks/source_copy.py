@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tokengraft.pipeline.hub.repository import Pin, card_paths, folder_at_hand, tokenizer_paths, weight_paths
-from tokengraft.tasks.early_records import fingerprinted
+from tokengraft.tasks.first_release import fingerprinted
 from tokengraft.tasks.hashing import digest
 from tokengraft.tasks.inputs import content_of
 from tokengraft.tasks.store import Store
@@ -23,7 +23,7 @@ def source_folder(store: Store, key: str | None, pin: Pin, fingerprint: str) -> 
 
 
 def has_fingerprint(store: Store, folder: Path, fingerprint: str, with_weights: bool = False) -> bool:
-    """As this release takes it, or as an earlier one did."""
+    """Over the files that this release reads, or over those that 0.1.0 read."""
     paths, weights = tokenizer_paths(folder), weight_paths(folder) if with_weights else []
     return any(content_of(read + weights, store.hashes.of) == fingerprint for read in (paths, fingerprinted(paths)))
 
@@ -33,12 +33,12 @@ def copy_source(store: Store, pin: Pin, fingerprint: str) -> str | None:
     if not (folder := source_folder(store, None, pin, fingerprint)):
         return None
     key = f"source-{digest([fingerprint, content_of(card_paths(folder), store.hashes.of)])}"
-    workshop = store.workshop(key)
-    with store.locks.hold(workshop.lock):
+    work = store.work_folder(key)
+    with store.locks.hold(work.lock):
         if not store.find(key):
-            workshop.clear()
+            work.clear()
             for path in (*tokenizer_paths(folder), *card_paths(folder)):
-                copy = workshop.out / path.relative_to(folder)
+                copy = work.out / path.relative_to(folder)
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, copy)
             store.publish(key, {"fingerprint": fingerprint})

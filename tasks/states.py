@@ -1,18 +1,16 @@
 """Each stage's state, and why: the JSON of `status`, `run` and `rerun`."""
 
-import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.pipeline.train.resume_point import latest_checkpoint
-from tokengraft.tasks.runs import Run, is_active
+from tokengraft.tasks.formatting import format_value
+from tokengraft.tasks.invocation import Invocation
+from tokengraft.tasks.runs import Run
 from tokengraft.tasks.step import STAGES, Step
-from tokengraft.tasks.store import Artifact
 
 _WORST_FIRST = ("running", "failed", "stale", "pending", "done")
-_AT_WORK = ("running", "failed")
 _KILLED = "Its process was killed, perhaps for lack of memory."
 
 
@@ -20,36 +18,24 @@ def describe_run(run: Run, invocation: str | None = None) -> Json:
     """A stage is `cached` unless the command `invocation` built some of it for this run."""
     stages = {stage: _describe_stage(run, stage, invocation) for stage in STAGES}
     states = {stage["state"] for stage in stages.values()}
-    if invocation is None and is_active(run.store, run.folder) and states != {"done"}:
+    if invocation is None and run.store.processes_running(run.name) and states != {"done"}:
         states.add("running")
-    description = {"name": run.name, "state": min(states, key=_WORST_FIRST.index), "stages": stages}
+    description: Json = {"name": run.name, "state": worst(states), "stages": stages}
     description["folder"] = str(run.folder)
     description["model"] = str(run.folder / "model") if run.model() else None
     description["training_is_unfinished"] = stages["train"]["state"] != "done"
-    if evaluation := run.plan.artifact(run.plan.finals["eval"]):
+    if evaluation := run.plan.result("eval"):
         description["metrics"] = read_json(evaluation.folder / "metrics.json")
     if earlier := sorted(map(str, run.folder.glob("earlier/*/model"))):
         description["earlier_models"] = earlier
     return description | ({"missing_inputs": run.plan.inputs.missing} if run.plan.inputs.missing else {})
 
 
-def describe_made(
-    name: str, steps: Mapping[str, Mapping[str, Artifact]], done: Mapping[str, Artifact | None], present: Json
-) -> Json:
-    """From a record's artifacts, by stage. `present` is the plan's word on the stages that are not done."""
-    stages = {}
-    for stage in STAGES:
-        now = present.get(stage, {})
-        state = {"state": "done"} if done.get(stage) else now if now.get("state") in _AT_WORK else {"state": "pending"}
-        stages[stage] = state | _cost([found.manifest for found in steps.get(stage, {}).values()])
-        if done.get(stage) and not steps[stage]:
-            stages[stage]["skipped"] = True
-    worst = min((stage["state"] for stage in stages.values()), key=_WORST_FIRST.index)
-    metrics = {"metrics": read_json(scored.folder / "metrics.json")} if (scored := done.get("eval")) else {}
-    return {"name": name, "state": worst, "stages": stages} | metrics
+def worst(states: Iterable[str]) -> str:
+    return min(states, key=_WORST_FIRST.index)
 
 
-def _cost(manifests: list[Json]) -> Json:
+def cost_of(manifests: list[Json]) -> Json:
     return {
         "seconds": round(sum((manifest["seconds"] for manifest in manifests), 0.0), 2),
         "peak_memory_bytes": max((manifest["peak_memory_bytes"] for manifest in manifests), default=0),
@@ -65,19 +51,22 @@ def describe_refusal(name: str, problem: str) -> Json:
 
 
 def describe_sweep(name: str, runs: dict[str, Json]) -> Json:
-    return {"name": name, "state": min((run["state"] for run in runs.values()), key=_WORST_FIRST.index), "runs": runs}
+    return {"name": name, "state": worst(run["state"] for run in runs.values()), "runs": runs}
 
 
-def failures_in(description: Json, until: str | None) -> list[tuple[str, str, Json]]:
+def runs_in(description: Json) -> list[Json]:
+    """A sweep's cells, or the one run."""
+    return list(description["runs"].values()) if "runs" in description else [description]
+
+
+def failures_in(description: Json, invocation: Invocation) -> list[tuple[str, str, Json]]:
     """Of each run that did not get as far as `until`: its name, the stage that stopped it, and that stage's state."""
-    failures = []
-    for run in description.get("runs", {"": description}).values():
-        stages = {stage: run["stages"][stage] for stage in STAGES[: STAGES.index(until or STAGES[-1]) + 1]}
-        unfinished = [stage for stage, state in stages.items() if state["state"] != "done"]
-        if stopped := [stage for stage in unfinished if stages[stage]["state"] == "failed"] or unfinished:
-            failures.append(
-                (run["name"], stopped[0], {"error": "It did not run.", "bad_input": False} | stages[stopped[0]])
-            )
+    failures, asked = [], STAGES[: STAGES.index(invocation.until or STAGES[-1]) + 1]
+    for run in () if invocation.dry_run else runs_in(description):
+        unfinished = [stage for stage in asked if run["stages"][stage]["state"] != "done"]
+        if stopped := [stage for stage in unfinished if run["stages"][stage]["state"] == "failed"] or unfinished:
+            state = {"error": "It did not run.", "bad_input": False} | run["stages"][stopped[0]]
+            failures.append((run["name"], stopped[0], state))
     return failures
 
 
@@ -87,7 +76,7 @@ def step_failure(run: Run, step: Step) -> Json:
     if not key or run.plan.artifact(step):
         return {}
     try:
-        return run.failures.get(step.name) or read_json(run.store.workshop(key).failure)
+        return run.failures.get(step.name) or read_json(run.store.work_folder(key).failure)
     except InputError:
         return {}
 
@@ -97,23 +86,14 @@ def _describe_stage(run: Run, stage: str, invocation: str | None) -> Json:
     steps = plan.steps_of(stage) or [plan.finals[stage]]
     described = [_describe_step(run, step) for step in steps]
     state = min(described, key=lambda step: _WORST_FIRST.index(step["state"]))
+    if not plan.steps_of(stage):  # a skipped stage shares its parent's artifact, but not its parent's failure
+        state = {"state": "done", "skipped": True} if state["state"] == "done" else {"state": "pending"}
     manifests = [found.manifest for step in plan.steps_of(stage) if (found := plan.artifact(step))]
     built_now = any(manifest["built_by"] == {"run": run.name, "invocation": invocation} for manifest in manifests)
-    state |= {"cached": state["state"] == "done" and not built_now} | _cost(manifests)
+    state |= {"cached": state["state"] == "done" and not built_now} | cost_of(manifests)
     if built_now and state["state"] == "done" and stage in run.reasons:
         state["reason"] = run.reasons[stage].replace("it waits for", "it follows")
-    if stage == "train":
-        state = _describe_training(run) | state
-        if not plan.steps_of(stage):
-            state = state | {"skipped": True} if state["state"] == "done" else _waiting(state)
-    return state
-
-
-def _waiting(state: Json) -> Json:
-    """A skipped stage shares its parent's artifact, but not its parent's failure."""
-    return {key: value for key, value in state.items() if key not in ("reason", "error", "log", "bad_input")} | {
-        "state": "pending"
-    }
+    return _describe_training(run) | state if stage == "train" else state
 
 
 def _describe_training(run: Run) -> Json:
@@ -121,7 +101,7 @@ def _describe_training(run: Run) -> Json:
     key, found = run.plan.key(step), run.plan.artifact(step)
     return {
         "resumed_from_step": found.report.get("resumed_from_step", 0) if found else 0,
-        "checkpoint_step": latest_checkpoint(run.store.workshop(key).checkpoints) if key else None,
+        "checkpoint_step": latest_checkpoint(run.store.work_folder(key).checkpoints) if key else None,
     }
 
 
@@ -130,20 +110,14 @@ def _describe_step(run: Run, step: Step) -> Json:
         return {"state": "done"}
     key = run.plan.key(step)
     if key:
-        workshop = run.store.workshop(key)
-        if run.store.locks.is_held(workshop.lock):
+        work = run.store.work_folder(key)
+        if run.store.locks.is_held(work.lock):
             return {"state": "running"}
         if run.plan.artifact(step):  # published a moment ago
             return {"state": "done"}
-        if failure := step_failure(run, step) or (workshop.out.exists() and {"error": _KILLED}):
-            error, bad_input = failure["error"], failure.get("bad_input", False)
-            return {
-                "state": "failed",
-                "reason": error,
-                "error": error,
-                "bad_input": bad_input,
-                "log": str(workshop.log),
-            }
+        if failure := step_failure(run, step) or (work.out.exists() and {"error": _KILLED}):
+            details = {"error": failure["error"], "bad_input": failure.get("bad_input", False), "log": str(work.log)}
+            return {"state": "failed", "reason": failure["error"]} | details
         if damage := run.store.damage(key):
             return {"state": "stale", "reason": damage}
     if step.stage in run.forced:
@@ -162,7 +136,7 @@ def _describe_change(run: Run, step: Step, key: str | None) -> Json:
         return {"state": "stale", "reason": "its artifact was deleted"}
     now = run.plan.ingredients(step) or step.ingredients
     reasons = [
-        f"{name} {_show(before['settings'].get(name))} → {_show(now['settings'].get(name))}"
+        f"{name} {format_value(before['settings'].get(name))} → {format_value(now['settings'].get(name))}"
         for name in _differing(before["settings"], now["settings"])
         if name in before["settings"] and name in now["settings"]
     ]
@@ -180,7 +154,3 @@ def _describe_change(run: Run, step: Step, key: str | None) -> Json:
 
 def _differing(before: Json, now: Json) -> list[str]:
     return [name for name in {**now, **before} if before.get(name) != now.get(name)]
-
-
-def _show(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

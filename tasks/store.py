@@ -1,6 +1,8 @@
-"""outputs/store: finished artifacts, and outputs/work: those being made."""
+"""The outputs folder: finished artifacts in store/, those being made in work/, and runs in runs/."""
 
 import os
+import re
+import shlex
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +19,14 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 REPORT = "report.json"
 LOG = "build.log"
+# In a run's folder:
+WORKFLOW = "workflow.yaml"
+RECORD = "run.json"
+PAGE = "report.html"
+SWEEP = "sweep.json"
+
+_RUN_NAME = re.compile(r"[^\x00-\x1f\x7f/\\.][^\x00-\x1f\x7f/\\]*")
+_LONGEST_NAME_BYTES = 200
 
 
 def check_format(record: Json, path: Path) -> None:
@@ -50,31 +60,16 @@ class Artifact:
         )
 
 
-@dataclass(frozen=True)
-class Workshop:
+class WorkFolder:
     """Where one artifact is made. Its checkpoints and last failure stay until the artifact is published."""
 
-    folder: Path
-
-    @property
-    def out(self) -> Path:
-        return self.folder / "out"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.folder / "checkpoints"
-
-    @property
-    def lock(self) -> Path:
-        return self.folder / "lock"
-
-    @property
-    def log(self) -> Path:
-        return self.folder / LOG
-
-    @property
-    def failure(self) -> Path:
-        return self.folder / "failure.json"
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.out = folder / "out"
+        self.checkpoints = folder / "checkpoints"
+        self.lock = folder / "lock"
+        self.log = folder / LOG
+        self.failure = folder / "failure.json"
 
     def clear(self) -> None:
         for path in self.folder.iterdir():
@@ -93,8 +88,26 @@ class Store:
         self.hashes = FileHashes(self.outputs / ".hashes.json", trusting=not verify)
         self.locks = Locks(self.outputs / ".guard")
 
-    def workshop(self, name: str) -> Workshop:
-        return Workshop(self.work / name)
+    def run_folder(self, name: str) -> Path:
+        if not _RUN_NAME.fullmatch(name) or len(os.fsencode(name)) > _LONGEST_NAME_BYTES:
+            raise InputError(f"{name!r} cannot name a run; use a short name with no slash and no dot in front.")
+        return self.runs / name
+
+    def names(self, file: str = RECORD) -> list[str]:
+        """Of the runs, or with `SWEEP`, of the sweeps."""
+        return sorted(path.parent.name for path in self.runs.glob(f"*/{file}"))
+
+    def processes_running(self, name: str) -> int:
+        return sum(map(self.locks.is_held, self.run_folder(name).glob(".active/*")))
+
+    def command(self, verb: str, subject: str, *flags: str) -> str:
+        """A command on these outputs, for advice: in backticks, as it can be typed in the working folder."""
+        outputs = () if self.outputs == Path("outputs").absolute() else ("--outputs", str(self.outputs))
+        words = (*flags, *outputs, "--", subject) if subject.startswith("-") else (subject, *flags, *outputs)
+        return f"`tokengraft {verb} {shlex.join(words)}`"
+
+    def work_folder(self, name: str) -> WorkFolder:
+        return WorkFolder(self.work / name)
 
     def manifest(self, name: str) -> Json:
         """Empty if it is missing or unreadable."""
@@ -109,7 +122,7 @@ class Store:
         return manifest if manifest.get("checksum") == _checksum(manifest) else {}
 
     def find(self, name: str) -> Artifact | None:
-        """Only if it is whole."""
+        """None if the artifact is missing or damaged."""
         folder = self.artifacts / name
         return Artifact(folder, self.manifest(name)) if folder.is_dir() and not self.damage(name) else None
 
@@ -130,20 +143,20 @@ class Store:
         return None
 
     def publish(self, name: str, manifest: Json) -> None:
-        """The caller holds the workshop's lock."""
-        workshop, destination = self.workshop(name), self.artifacts / name
+        """The caller holds the work folder's lock."""
+        work, destination = self.work_folder(name), self.artifacts / name
         files = {}
-        for path in sorted(path for path in workshop.out.rglob("*") if path.is_file()):
+        for path in sorted(path for path in work.out.rglob("*") if path.is_file()):
             entry = {"bytes": path.stat().st_size, "sha256": self.hashes.of(path)}
-            files[path.relative_to(workshop.out).as_posix()] = entry
+            files[path.relative_to(work.out).as_posix()] = entry
         manifest = {"format": FORMAT} | manifest | {"files": files}
-        write_json(workshop.out / MANIFEST, manifest | {"checksum": _checksum(manifest)})
+        write_json(work.out / MANIFEST, manifest | {"checksum": _checksum(manifest)})
         self.artifacts.mkdir(exist_ok=True)
         if os.path.lexists(destination):
-            shutil.rmtree(workshop.folder / "damaged", ignore_errors=True)
-            destination.rename(workshop.folder / "damaged")
-        publish_folder(workshop.out, destination)
-        workshop.clear()
+            shutil.rmtree(work.folder / "damaged", ignore_errors=True)
+            destination.rename(work.folder / "damaged")
+        publish_folder(work.out, destination)
+        work.clear()
         self.hashes.save()
 
 

@@ -18,40 +18,30 @@ from tokengraft.pipeline.system.json_files import write_json
 from tokengraft.pipeline.system.parent_process import PARENT_VARIABLE, die_with_parent
 from tokengraft.pipeline.system.quiet import quiet_libraries
 from tokengraft.tasks.building import build_step, describe_failure
-from tokengraft.tasks.commission import Commission
+from tokengraft.tasks.invocation import Invocation
 from tokengraft.tasks.runs import Run
 from tokengraft.tasks.states import step_failure
 from tokengraft.tasks.step import Step
 from tokengraft.tasks.store import Store
 
 _GPU_POLL_SECONDS = 0.1
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
 
 
-def build_in_own_process(run: Run, step: Step, commission: Commission) -> None:
-    threads = str(max(1, usable_cores() // commission.workers))
-    settings = dict.fromkeys(
-        ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"), threads
-    )
-    settings[PARENT_VARIABLE] = str(os.getppid())
-    command = [
-        sys.executable,
-        "-m",
-        "tokengraft.tasks.worker",
-        str(run.store.outputs),
-        run.name,
-        step.name,
-        commission.invocation,
-    ]
+def build_in_own_process(run: Run, step: Step, invocation: Invocation) -> None:
+    threads = str(max(1, usable_cores() // invocation.workers))
+    settings = dict.fromkeys(_THREAD_VARIABLES, threads) | {PARENT_VARIABLE: str(os.getppid())}
+    command = [sys.executable, "-m", __name__, str(run.store.outputs), run.name, step.name, invocation.id]
     with _one_gpu(run) as gpu:
         status = subprocess.run(command, env=os.environ | settings | gpu, stdout=sys.__stderr__).returncode
     if run.plan.artifact(step):
         return
     error = ChildProcessError(f"Its process was killed (status {status}), perhaps for lack of memory.")
-    if step_failure(run, step).get("time", 0) < commission.began:
+    if step_failure(run, step).get("time", 0) < invocation.began:
         # This is a fork, so the command can learn of it only from the disk.
-        workshop = run.store.workshop(str(run.plan.key(step)))
-        workshop.folder.mkdir(parents=True, exist_ok=True)
-        write_json(workshop.failure, describe_failure(error))
+        work = run.store.work_folder(str(run.plan.key(step)))
+        work.folder.mkdir(parents=True, exist_ok=True)
+        write_json(work.failure, describe_failure(error, step))
     raise error
 
 
@@ -75,7 +65,7 @@ def main(outputs: str, name: str, step: str, invocation: str) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         run = Run(Store(Path(outputs)), name)
-        build_step(run.plan, run.plan.steps[step], {"run": name, "invocation": invocation})
+        build_step(run.plan, run.plan.steps[step], name, invocation)
         run.save()
     except (Exception, KeyboardInterrupt):  # the step's folder holds the error and its log
         return 1

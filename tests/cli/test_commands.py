@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import architectures
 import pytest
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tokengraft.cli.terminal import visible
 from tokengraft.pipeline.config.credentials import redact
+from tokengraft.pipeline.vocab import files
 from tokengraft.tasks.error_messages import explain
 
 
@@ -34,6 +36,8 @@ def flow(workflow, tmp_path):
         (["--set", "init.method=omp"], "needs a donor"),
         (["--set", "init.method=transtokenizer"], "corpus.parallel"),
         (["--set", "tokenizer.vocab_size=10"], "vocab_size"),
+        (["--set", "init.pad_to_multiple=1e10"], "lower init.pad_to_multiple"),
+        (["--set", "init.embedding_rows=1e10"], "lower init.embedding_rows"),
         (["--set", "train.tracker=nothing"], "train.tracker"),
         (["--set", "init.embedding_rows=300"], "init.embedding_rows is 300"),
         (["--set", "tokenizer={mode: prune, vocab_size: 280}", "--set", "train.rows=new"], "no new tokens"),
@@ -76,7 +80,7 @@ def test_unknown_runs_and_files_are_named(outputs):
 
 
 def test_a_failed_stage_exits_1_keeps_its_error_and_is_all_that_rerun_redoes(flow, outputs, monkeypatch):
-    """Luigi reports success after a failure, and takes half-written output for done."""
+    """Luigi alone would report success after a failure, and take half-written output for done."""
 
     def write_half(start, rows, out, changed, add):
         (out / "config.json").write_text("{")
@@ -222,3 +226,16 @@ def test_what_an_adopted_tokenizer_rules_out_is_refused_before_any_stage(flow, t
         flags = [word for setting in (*adopt, *settings) for word in ("--set", setting)]
         assert message in invoke_json("run", flow, *flags, "--outputs", tmp_path / "o", status=2)["error"]
         assert not (tmp_path / "o").exists()
+
+
+def test_advice_on_running_out_of_memory_suits_the_step():
+    assert "train.batch_size" in explain(MemoryError(), "train")
+    assert "train." not in explain(MemoryError(), "init") + explain(MemoryError(), "score")
+
+
+def test_preflight_loads_an_adopted_tokenizer_once(flow, tmp_path, target_tokenizer, monkeypatch):
+    adopted = tiny.save(tmp_path / "t", target_tokenizer, tiny.model(target_tokenizer))
+    monkeypatch.setattr(files, "load_vocabulary", load := Mock(wraps=files.load_vocabulary))
+    settings = ("tokenizer={mode: adopt}", f"tokenizer.from={adopted}", f"train.teacher={adopted}")
+    invoke_json("run", flow, *(f"--set={one}" for one in settings), "--dry-run", "--outputs", tmp_path / "o")
+    assert [call.args for call in load.call_args_list] == [(adopted,)]

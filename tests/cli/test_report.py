@@ -13,15 +13,15 @@ from running import invoke, invoke_json
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForMaskedLM
 
-from tokengraft.cli.report import pages
-from tokengraft.cli.report.compression import merge_savings
-from tokengraft.cli.report.evidence import Evidence
-from tokengraft.cli.report.labels import readable, stretches, token_label
-from tokengraft.cli.report.remaining_loss import remaining_loss
-from tokengraft.cli.report.subjects import find_subjects
-from tokengraft.cli.report.verdict import judge
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
+from tokengraft.tasks.records import find_records
+from tokengraft.tasks.report import pages
+from tokengraft.tasks.report.compression import merge_savings
+from tokengraft.tasks.report.labels import readable, stretches, token_label
+from tokengraft.tasks.report.remaining_loss import remaining_loss
+from tokengraft.tasks.report.token_usage import TokenUsage
+from tokengraft.tasks.report.verdict import judge
 from tokengraft.tasks.store import Store
 
 
@@ -53,12 +53,12 @@ def test_a_report_holds_every_section_and_the_run_s_own_figures(outputs):
 
 
 def test_the_loss_by_group_adds_up_to_the_score(finished_outputs):
-    (subject,) = find_subjects(Store(finished_outputs), ["first"])
-    loss = remaining_loss(Evidence(subject, load_vocabulary(subject.artifact("tokenizer").folder)))
+    (record,) = find_records(Store(finished_outputs), ["first"])
+    loss = remaining_loss(TokenUsage(record, load_vocabulary(record.artifact("tokenizer").folder)))
     for rows in (loss["by_kind"], loss["by_frequency"]):
         for model in ("init", "trained"):
             whole = sum(row["text_share"] * row[model] for row in rows)
-            assert whole == pytest.approx(subject.metrics[model]["bits_per_byte"], abs=1e-3)
+            assert whole == pytest.approx(record.metrics[model]["bits_per_byte"], abs=1e-3)
     costs = [token["trained"] for token in loss["worst"]]
     assert len(costs) > 1 and costs == sorted(costs, reverse=True)
 
@@ -76,6 +76,7 @@ def test_a_page_that_cannot_be_written_does_not_fail_the_run(outputs, monkeypatc
     def full_disk(*arguments):
         raise OSError("No space left on device")
 
+    (outputs / "runs/first/report.html").unlink()
     monkeypatch.setattr(pages, "_write", full_disk)
     result = invoke("rerun", "first", "--outputs", outputs, "--json")
     assert result.exit_code == 0 and "report" not in json.loads(result.stdout)
@@ -164,6 +165,7 @@ def test_a_masked_model_with_no_retained_text(outputs, workflow, english, tmp_pa
 
 
 def test_an_unknown_name_writes_nothing(outputs):
+    (outputs / "runs/first/report.html").unlink()
     assert (
         "no run named 'missing'" in invoke_json("report", "first", "missing", "--outputs", outputs, status=2)["error"]
     )
@@ -219,7 +221,7 @@ def test_the_verdict_follows_the_scores_and_its_advice_can_be_typed(changes, ton
 
 def test_undoing_merges_agrees_with_a_tokenizer_that_lacks_them(target_tokenizer, ukrainian):
     vocabulary, text = as_vocabulary(target_tokenizer), ukrainian[0]
-    counts = Evidence(None, vocabulary).count([text])
+    counts = TokenUsage(None, vocabulary).count([text])
     savings = merge_savings(vocabulary, counts)
     for kept in (0, 10, 50, len(savings)):
         definition = copy.deepcopy(vocabulary.definition)

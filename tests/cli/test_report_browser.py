@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 import running
 import tiny
-from large_table import large_evidence
+from large_table import large_usage
 from running import invoke_json
 
-from tokengraft.cli.report import pages
-from tokengraft.cli.report.labels import labels_of
-from tokengraft.cli.report.subjects import find_subjects
-from tokengraft.cli.report.token_table import token_table
+from tokengraft.tasks.records import find_records
+from tokengraft.tasks.report import pages
+from tokengraft.tasks.report.labels import labels_of
+from tokengraft.tasks.report.token_table import token_table
 from tokengraft.tasks.store import Store
 
 pytestmark = pytest.mark.skipif(not browser.CHROMIUM, reason="needs chromium on PATH")
@@ -97,17 +97,17 @@ def luminance(colour):
 
 
 def test_a_128k_vocabulary_fits_in_10_mb_and_can_be_searched(tab, outputs, monkeypatch):
-    (subject,) = find_subjects(Store(outputs), ["first"])
-    evidence = large_evidence(subject)
-    monkeypatch.setattr(pages, "token_table", lambda _: token_table(evidence))
-    page = pages.write_run_page(subject)
+    (record,) = find_records(Store(outputs), ["first"])
+    usage = large_usage(record)
+    monkeypatch.setattr(pages, "token_table", lambda _: token_table(usage))
+    page = pages.write_run_page(record)
     assert page.stat().st_size < 10_000_000
     tab.open(page)
-    last = len(evidence.target) - 1
+    last = len(usage.target) - 1
     assert last >= 128_000 and tab.evaluate("found.textContent") == f"15 of {last:,} tokens"
-    row = tab.search(evidence.target.label(last))[0]
+    row = tab.search(usage.target.label(last))[0]
     assert row[1] == str(last)
-    assert row[4] == "".join(labels_of(evidence.source, evidence.links["pieces"].row(last)[0]))
-    sources, values = evidence.links["head weights"].row(last)
+    assert row[4] == "".join(labels_of(usage.source, usage.links["pieces"].row(last)[0]))
+    sources, values = usage.links["head weights"].row(last)
     strongest = np.abs(values).argmax()
-    assert row[-1].startswith(f"{labels_of(evidence.source, sources)[strongest]}{values[strongest]:.2f}")
+    assert row[-1].startswith(f"{labels_of(usage.source, sources)[strongest]}{values[strongest]:.2f}")

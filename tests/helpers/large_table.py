@@ -5,10 +5,10 @@ import json
 import numpy as np
 import tiny
 
-from tokengraft.cli.report.evidence import Evidence
 from tokengraft.pipeline.vocab.files import as_vocabulary
 from tokengraft.pipeline.vocab.links import Links
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+from tokengraft.tasks.report.token_usage import TokenUsage
 
 LINKS = {"pieces": 5, "neighbours": 3, "cooccurrence": 1, "input weights": 8, "head weights": 8}
 
@@ -22,16 +22,16 @@ def random_vocabulary(size, letters, draw):
     return Vocabulary(json.dumps(definition), {"eos": tiny.END})
 
 
-def large_evidence(subject, size=131072):
+def large_usage(record, size=131072):
     """Every token is new, and its spelling and links are random, so they compress worse than real ones."""
     draw = np.random.default_rng(0)
-    evidence = Evidence(subject, random_vocabulary(size, "абвгдежзиклмнопрстуфхцчшщюя", draw))
-    evidence.source = random_vocabulary(size, "abcdefghijklmnopqrstuvwxyz", draw)
-    evidence.frequencies = draw.zipf(2, size)
-    evidence.links = {
+    usage = TokenUsage(record, random_vocabulary(size, "абвгдежзиклмнопрстуфхцчшщюя", draw))
+    usage.source = random_vocabulary(size, "abcdefghijklmnopqrstuvwxyz", draw)
+    usage.frequencies = draw.zipf(2, size)
+    usage.links = {
         name: Links.from_table(
             np.arange(size), draw.integers(size, size=(size, n)), draw.normal(0, 0.5, (size, n)), (size, size)
         )
         for name, n in LINKS.items()
     }
-    return evidence
+    return usage

@@ -35,7 +35,7 @@ def _assert_tidy(outputs):
     [pytest.param(s, n, marks=() if (s, n) in _QUICK else pytest.mark.slow) for s in STAGES for n in _SIGNALS],
 )
 def test_a_signal_loses_nothing(workflow, finished_outputs, tmp_path, stage, number):
-    """For a process that dies in the middle of a stage."""
+    """Stages that were done stay done, and `rerun` gives the weights of an undisturbed run."""
     outputs = tmp_path / "outputs"
     process = spawn("run", write_yaml(tmp_path / "flow.yaml", workflow), "--outputs", outputs)
     caught = _stop_inside(process, outputs, _KINDS[stage])

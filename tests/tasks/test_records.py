@@ -18,9 +18,9 @@ import tiny
 from running import built, invoke, invoke_json, same_weights, tiny_workflow, write_jsonl
 
 from tokengraft import tasks
-from tokengraft.cli.report import charts
 from tokengraft.pipeline.hub import repository as hub
 from tokengraft.tasks import hashing, plan
+from tokengraft.tasks.report import charts
 from tokengraft.tasks.step import Need, Step
 
 

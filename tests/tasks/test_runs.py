@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import luigi
 import pyarrow.parquet as pq
@@ -49,7 +51,7 @@ def test_a_copy_of_outputs_is_cached_under_any_name(workflow, outputs):
     ],
 )
 def test_a_setting_reruns_only_what_depends_on_it(workflow, outputs, key, value, rebuilt):
-    """A cache that outlives a change of input, or is lost to a change that cannot matter."""
+    """A result is never reused after a change that affects it, nor rebuilt after one that cannot."""
     assert built(tasks.run(workflow, settings={key: value}, name="first", outputs=outputs)) == rebuilt
 
 
@@ -192,6 +194,36 @@ def test_a_users_own_luigi_task_can_require_a_run(workflow, outputs, tmp_path):
     luigi.build([CountFiles()], local_scheduler=True, log_level="CRITICAL")
     assert (tmp_path / "size.txt").read_text() == "340"
     assert states(invoke_json("status", "flow", "--outputs", outputs))["train"] == "done"
+
+
+def test_the_function_and_the_luigi_task_leave_a_report(workflow, outputs):
+    result = tasks.run(workflow, name="called", outputs=outputs)
+    assert result["report"] == str(outputs / "runs/called/report.html")
+    task = tasks.Transplant(settings=workflow, name="required", outputs=str(outputs))
+    assert luigi.build([task], local_scheduler=True, log_level="CRITICAL")
+    for name in ("called", "required"):
+        page = (outputs / "runs" / name / "report.html").read_text()
+        assert f"{result['metrics']['trained']['bits_per_byte']:.3f} bits per byte" in page
+
+
+def test_a_report_that_cannot_be_drawn_is_a_warning_and_the_run_stays_done(workflow, outputs, monkeypatch, caplog):
+    def fail(*_):
+        raise RuntimeError("no fonts")
+
+    monkeypatch.setattr("tokengraft.tasks.report.charts.training_chart", fail)
+    result = tasks.run(workflow, name="plain", outputs=outputs)
+    assert result["state"] == "done" and "report" not in result
+    assert "the report of plain was not written (no fonts)" in caplog.text
+    assert tasks.Transplant(settings=workflow, name="plain", outputs=str(outputs)).complete()
+
+
+def test_a_cached_call_imports_no_torch_even_to_draw_its_report(workflow, outputs, tmp_path):
+    code = (
+        "import sys; from tokengraft import tasks\n"
+        "assert tasks.run(sys.argv[1], name='new', outputs=sys.argv[2])['report']\n"
+        "assert not {'torch', 'transformers'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code, write_yaml(tmp_path / "flow.yaml", workflow), outputs], check=True)
 
 
 def test_auto_ranks_candidates_that_plain_runs_share(workflow, outputs):

@@ -56,7 +56,7 @@ def test_failed_cells_stop_no_others_and_are_all_that_rerun_redoes(workflow, out
 
 @pytest.mark.slow
 def test_workers_give_the_same_weights_as_one_process(sweep, outputs):
-    """A forked worker hangs once its parent has used torch, as this process has."""
+    """This process has used torch, so a worker that was only a fork of it would hang."""
     runs = invoke_json("run", sweep, "--workers", "2", "--until", "train", "--outputs", outputs)["runs"]
     assert built(runs["sweep-retok"]) == built(runs["sweep-mean"]) == ["init", "train"]
     alone = ("--set", "init.method=retok", "--name", "alone", "--force", "train", "--until", "train")

@@ -12,95 +12,94 @@ from urllib.parse import quote
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from tokengraft.cli.report import charts
-from tokengraft.cli.report.comparison import compare_subjects, shown, table_of
-from tokengraft.cli.report.compression import compression_curve
-from tokengraft.cli.report.evidence import Evidence
-from tokengraft.cli.report.labels import Stretch, readable
-from tokengraft.cli.report.remaining_loss import remaining_loss
-from tokengraft.cli.report.subjects import Subject
-from tokengraft.cli.report.token_table import token_table
-from tokengraft.cli.report.verdict import judge, quality_lost, tokens_saved
-from tokengraft.cli.terminal import format_bytes, format_seconds
-from tokengraft.pipeline.config.workflow import Workflow
+from tokengraft.pipeline.config.workflow import Workflow, dotted
 from tokengraft.pipeline.system.atomic import replacing
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.tokenizer.trade import TRADE_FILE
 from tokengraft.pipeline.train.spec import LOSSES
 from tokengraft.pipeline.vocab.files import load_vocabulary
-from tokengraft.tasks.runs import PAGE
+from tokengraft.tasks.formatting import format_bytes, format_seconds
+from tokengraft.tasks.records import Record
+from tokengraft.tasks.report import charts
+from tokengraft.tasks.report.comparison import as_typed, compare_runs, table_of
+from tokengraft.tasks.report.compression import compression_curve
+from tokengraft.tasks.report.labels import Stretch, readable
+from tokengraft.tasks.report.remaining_loss import remaining_loss
+from tokengraft.tasks.report.token_table import token_table
+from tokengraft.tasks.report.token_usage import TokenUsage
+from tokengraft.tasks.report.verdict import judge, quality_lost, tokens_saved
+from tokengraft.tasks.store import PAGE
 
-_PACKAGE = "tokengraft.cli.report"
+_PACKAGE = "tokengraft.tasks.report"
 _SHADES = 5
 _MOST_CURVES = 12
 
 
-def write_run_page(subject: Subject) -> Path:
-    run, metrics, stages = subject.record, subject.metrics, subject.description["stages"]
-    assert run, "a refused cell has no folder"
-    is_trained = bool(run.workflow.train.tokens)
-    losses = subject.read("train", LOSSES) if is_trained else {}
-    control, kept_step = subject.read("train:control", LOSSES), subject.read("train").get("kept_step", 0)
-    defaults = Workflow(model=run.workflow.model).select(*Workflow.types_by_key())
-    settings = run.workflow.select(*Workflow.types_by_key())
+def write_run_page(record: Record) -> Path:
+    metrics, stages = record.metrics, record.description["stages"]
+    is_trained = bool(record.workflow.train.tokens)
+    losses = record.read("train", LOSSES) if is_trained else {}
+    control, kept_step = record.read("train:control", LOSSES), record.read("train").get("kept_step", 0)
+    defaults = Workflow(model=record.workflow.model).select(*Workflow.types_by_key())
+    settings = record.workflow.select(*Workflow.types_by_key())
     content = {
-        "name": subject.name,
-        "workflow": run.workflow,
-        "settings": {key: shown(value) for key, value in settings.items() if value != defaults.get(key)},
-        "description": subject.description,
+        "name": record.name,
+        "workflow": record.workflow,
+        "settings": {key: as_typed(value) for key, value in settings.items() if value != defaults.get(key)},
+        "description": record.description,
         "metrics": metrics,
-        "verdict": judge(metrics, run.workflow) if metrics else None,
+        "scores": dotted(metrics),
+        "verdict": judge(metrics, record.workflow) if metrics else None,
         # Those of `eval` repeat the verdict.
         "warnings": [(stage, note) for stage in stages if stage != "eval" for note in stages[stage]["notes"]],
         "is_trained": is_trained,
-        "tokenizers": subject.read("tokenizer"),
-        "init": subject.read("init"),
+        "tokenizers": record.read("tokenizer"),
+        "init": record.read("init"),
         "training": charts.training_chart(losses, control, metrics, kept_step) if losses else None,
-        "origins": {stage: _origin(subject, stage) for stage in stages},
-        "tokens": _about_tokens(subject, is_trained),
+        "origins": {stage: _origin(record, stage) for stage in stages},
+        "tokens": _about_tokens(record, is_trained),
     }
-    return _write("run.html", content, run.folder / PAGE)
+    return _write("run.html", content, record.folder / PAGE)
 
 
-def _about_tokens(subject: Subject, is_trained: bool) -> Json | None:
-    if not (made := subject.artifact("tokenizer")):
+def _about_tokens(record: Record, is_trained: bool) -> Json | None:
+    if not (made := record.artifact("tokenizer")):
         return None
-    evidence = Evidence(subject, load_vocabulary(made.folder))
-    curve, loss = compression_curve(evidence), remaining_loss(evidence)
-    trade, metrics = subject.read("tokenizer", TRADE_FILE), subject.metrics
+    usage = TokenUsage(record, load_vocabulary(made.folder))
+    curve, loss = compression_curve(usage), remaining_loss(usage)
+    trade, metrics = record.read("tokenizer", TRADE_FILE), record.metrics
     measured = (tokens_saved(metrics), quality_lost(metrics)) if metrics else None
     return {
         "price": charts.price_chart(trade, measured) if trade else None,
-        "has_source": evidence.source is not None,
-        "sentences": evidence.sentences(),
+        "has_source": usage.source is not None,
+        "sentences": usage.sentences(),
         "curve": curve,
         "compression": charts.compression_chart(curve) if curve else None,
         "loss": loss,
         "frequency": charts.frequency_chart(loss["by_frequency"], is_trained) if loss else None,
-        "sample_bytes": sum(len(text.encode()) for text in evidence.sample),
-        "table": token_table(evidence),
+        "sample_bytes": sum(len(text.encode()) for text in usage.sample),
+        "table": token_table(usage),
     }
 
 
-def _origin(subject: Subject, stage: str) -> str:
+def _origin(record: Record, stage: str) -> str:
     """Which run's command built the stage's steps."""
-    steps = subject.record.steps_of(stage) if subject.record else {}
-    builders = {found.manifest["built_by"]["run"] for found in steps.values()}
-    others = ", ".join(sorted(builders - {subject.name}))
-    if subject.name in builders:
+    builders = {found.manifest["built_by"]["run"] for found in record.steps_of(stage).values()}
+    others = ", ".join(sorted(builders - {record.name}))
+    if record.name in builders:
         return f"partly cached from {others}" if others else "built for this run"
     return others and f"cached from {others}"
 
 
-def write_comparison_page(subjects: list[Subject], title: str, path: Path) -> Path:
-    comparison, by_name = compare_subjects(subjects), {subject.name: subject for subject in subjects}
+def write_comparison_page(records: list[Record], title: str, path: Path) -> Path:
+    comparison, by_name = compare_runs(records), {record.name: record for record in records}
     runs, groups = comparison["runs"], []
     for number, row in enumerate(runs, 1):
-        subject = by_name[row["name"]]
-        page = subject.record and subject.record.folder / PAGE
+        record = by_name[row["name"]]
+        page = record.folder / PAGE
         row["number"] = number
-        row["link"] = quote(os.fsencode(os.path.relpath(page, path.parent))) if page and page.exists() else None
-        row["verdict"] = judge(subject.metrics, subject.workflow) if subject.metrics and subject.workflow else None
+        row["link"] = quote(os.fsencode(os.path.relpath(page, path.parent))) if page.exists() else None
+        row["verdict"] = judge(record.metrics, record.workflow) if record.metrics else None
     for group in dict.fromkeys(row["group"] for row in runs if row["group"]):
         rows = [row for row in runs if row["group"] == group]
         curves = {
@@ -125,14 +124,6 @@ def _stripes(stretch: Stretch) -> str:
     return f"linear-gradient(90deg, {', '.join(stops)})"
 
 
-def _dig(model: str, metrics: Json, path: list[str]) -> Any:
-    """One of a model's scores, or None if it has no such score."""
-    found = metrics[model]
-    for key in path:
-        found = (found or {}).get(key)
-    return found
-
-
 def _finalize(value: Any) -> Any:
     """Every string that a template prints, before it is escaped."""
     return readable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
@@ -151,7 +142,6 @@ def _write(template: str, content: Json, path: Path) -> Path:
         "size": format_bytes,
         "duration": format_seconds,
         "stripes": _stripes,
-        "dig": _dig,
         "shell": shlex.quote,
         "number": lambda value, form=",": "" if value is None else format(value, form),
     }

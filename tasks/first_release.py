@@ -1,4 +1,4 @@
-"""What the run.json of 0.1.0 leaves unsaid. These rules describe that release, and never follow today's plan."""
+"""Reading runs that 0.1.0 stored. These rules describe that release, and never follow today's plan."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -37,9 +37,10 @@ def fingerprinted(tokenizer_paths: list[Path]) -> list[Path]:
     return [path for path in tokenizer_paths if any(map(path.match, _FINGERPRINTED))]
 
 
-def completed(store: Store, folder: Path, record: Json) -> Json:
-    """Its `artifacts` also name what earlier settings made, and only the links tell those apart.
+def upgraded(store: Store, folder: Path, record: Json) -> Json:
+    """The record, with the fields that later releases write.
 
+    Its `artifacts` also name what earlier settings made, and only the run's links tell those apart.
     A copy may have lost its links, so an artifact also counts if its manifest fits the rest of the record.
     """
     finals = {stage: stage for stage in _STAGES} | ({} if _setting(record, "train.tokens") else {"train": "init"})

@@ -18,7 +18,7 @@ _SAMPLES_PER_CENSUS = 20
 
 
 @dataclass
-class Recording:
+class Observed:
     notes: list[str] = field(default_factory=list)
     seconds: float = 0.0
     peak_memory_bytes: int = 0
@@ -38,10 +38,10 @@ class _Log(logging.Handler):
 
 
 @contextmanager
-def record(log: Path) -> Iterator[Recording]:
-    recording, logger = Recording(), logging.getLogger("tokengraft")
-    handler, level, finished = _Log(log, recording.notes), logger.level, threading.Event()
-    watcher = threading.Thread(target=_watch_memory, args=(recording, finished), daemon=True)
+def monitor(log: Path) -> Iterator[Observed]:
+    observed, logger = Observed(), logging.getLogger("tokengraft")
+    handler, level, finished = _Log(log, observed.notes), logger.level, threading.Event()
+    watcher = threading.Thread(target=_watch_memory, args=(observed, finished), daemon=True)
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     began = time.perf_counter()
@@ -50,16 +50,16 @@ def record(log: Path) -> Iterator[Recording]:
         with warnings.catch_warnings():
             # Libraries' warnings are for us, not for users.
             warnings.showwarning = lambda message, category, *_, **__: logger.info("%s: %s", category.__name__, message)
-            yield recording
+            yield observed
     finally:
-        recording.seconds = round(time.perf_counter() - began, 2)
+        observed.seconds = round(time.perf_counter() - began, 2)
         finished.set()
         watcher.join()
         logger.removeHandler(handler)
         logger.setLevel(level)
 
 
-def _watch_memory(recording: Recording, finished: threading.Event) -> None:
+def _watch_memory(observed: Observed, finished: threading.Event) -> None:
     """Sampled, because the system's own peak is the whole process's and never falls."""
     process = psutil.Process()
     while True:
@@ -67,6 +67,6 @@ def _watch_memory(recording: Recording, finished: threading.Event) -> None:
         for _ in range(_SAMPLES_PER_CENSUS):
             with suppress(psutil.Error):
                 used = sum(member.memory_info().rss for member in family)
-                recording.peak_memory_bytes = max(recording.peak_memory_bytes, used)
+                observed.peak_memory_bytes = max(observed.peak_memory_bytes, used)
             if finished.wait(_SAMPLE_SECONDS):
                 return

@@ -5,22 +5,22 @@ import zlib
 
 import numpy as np
 
-from tokengraft.cli.report.evidence import Evidence
-from tokengraft.cli.report.labels import labels_of
-from tokengraft.cli.report.remaining_loss import token_bits
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.vocab.links import Links
+from tokengraft.tasks.report.labels import labels_of
+from tokengraft.tasks.report.remaining_loss import token_bits
+from tokengraft.tasks.report.token_usage import TokenUsage
 
-_TITLES = {
-    "pieces": "pieces",
-    "neighbours": "neighbours",
-    "cooccurrence": "co-occurrence",
-    "usage": "usage",
-    "translations": "translations",
-    "containers": "containers",
-    "input weights": "input weights",
-    "head weights": "head weights",
-}
+_COLUMNS = (
+    "pieces",
+    "neighbours",
+    "cooccurrence",
+    "usage",
+    "translations",
+    "containers",
+    "input weights",
+    "head weights",
+)
 _MOST_LINKS = 4
 _BUDGET_BYTES = 9_000_000
 _BYTES_PER_LINK = 5.4  # packed and in base64, when ids and values are as good as random
@@ -28,25 +28,25 @@ _BYTES_PER_PIECE = 3.4
 _HUNDREDTHS = 100
 
 
-def token_table(evidence: Evidence) -> Json:
-    target, source = evidence.target, evidence.source
-    links = {title: evidence.links[name] for name, title in _TITLES.items() if name in evidence.links}
-    links = {title: part.keep(evidence.is_new[part.targets]) for title, part in links.items()}
+def token_table(usage: TokenUsage) -> Json:
+    target, source = usage.target, usage.source
+    links = {name: usage.links[name] for name in _COLUMNS if name in usage.links}
+    links = {title: part.keep(usage.is_new[part.targets]) for title, part in links.items()}
     links = {title: part for title, part in links.items() if len(part.sources)}
-    counts, bits = token_bits(evidence)
+    counts, bits = token_bits(usage)
     columns = {
         "labels": _pack_lines(labels_of(target, range(len(target)))),
         "sourceLabels": _pack_lines(labels_of(source, range(len(source))) if source and links else []),
-        "isNew": _pack_numbers(evidence.is_new),
-        "frequency": _pack_numbers(evidence.frequencies),
+        "isNew": _pack_numbers(usage.is_new),
+        "frequency": _pack_numbers(usage.frequencies),
         "bits": _pack_numbers(np.where(counts, np.rint(_HUNDREDTHS * bits / np.maximum(counts, 1)), -1)),
     }
     most = _links_per_row(links, _BUDGET_BYTES - sum(map(len, columns.values())))
     return {
         "data": columns | {"links": [_pack_links(part, None if t == "pieces" else most) for t, part in links.items()]},
-        "titles": list(links),
+        "titles": [name.replace("cooccurrence", "co-occurrence") for name in links],
         "most_links": most,
-        "new_tokens": int(evidence.is_new.sum()),
+        "new_tokens": int(usage.is_new.sum()),
         "is_scored": bool(counts.any()),
     }
 

@@ -1,4 +1,4 @@
-"""`compare`."""
+"""`report` and `compare`: finished runs as pages, tables and CSV."""
 
 import csv
 import io
@@ -8,16 +8,31 @@ from typing import Annotated, Any
 
 import typer
 
-from tokengraft.cli.options import OUTPUTS, AsJson, Outputs
-from tokengraft.cli.report.command import Names, write_comparison
-from tokengraft.cli.report.subjects import find_subjects
-from tokengraft.cli.summary import short
-from tokengraft.cli.terminal import print_json, print_table, say, visible, warn
+from tokengraft.cli.options import OUTPUTS, AsJson, Names, Outputs
+from tokengraft.cli.terminal import print_json, print_table, say, short, visible, warn
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
+from tokengraft.tasks.records import find_records
+from tokengraft.tasks.report.files import write_comparison
 from tokengraft.tasks.store import Store
 
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
+
+
+def report(names: Names, outputs: Outputs = OUTPUTS, as_json: AsJson = False) -> None:
+    """Write each run's report as one HTML file, and for several runs one more that compares them."""
+    from tokengraft.tasks.report.pages import write_run_page
+
+    store = Store(outputs)
+    records = find_records(store, names)
+    pages = {record.name: str(write_run_page(record)) for record in records if not record.unbegun}
+    alone = pages.get(names[0]) if len(records) == 1 else None
+    main = alone or str(write_comparison(store, names, records))
+    if as_json:
+        print_json({"report": main, "runs": pages})
+        return
+    for page in dict.fromkeys([*pages.values(), main]):
+        say(f"Wrote {short(page)}.")
 
 
 def compare(
@@ -30,14 +45,14 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Put runs side by side, with only the settings that differ. Only scores taken on the same text are ranked."""
-    from tokengraft.cli.report.comparison import compare_subjects, table_of
+    from tokengraft.tasks.report.comparison import compare_runs, table_of
 
     if csv_file == "-" and as_json:
         raise InputError("--csv - and --json both want standard output; give --csv a file.")
     store = Store(outputs)
-    subjects = find_subjects(store, names)
-    comparison = compare_subjects(subjects)
-    written = {"report": str(write_comparison(store, names, subjects))} if as_page else {}
+    records = find_records(store, names)
+    comparison = compare_runs(records)
+    written = {"report": str(write_comparison(store, names, records))} if as_page else {}
     if csv_file not in (None, "-"):
         path = Path(str(csv_file)).expanduser().absolute()
         # Without the mark, Excel reads UTF-8 as the local code page.
@@ -55,13 +70,13 @@ def compare(
 
 
 def _as_csv(comparison: Json) -> str:
-    from tokengraft.cli.report.comparison import shown
+    from tokengraft.tasks.report.comparison import as_typed
 
     def cell(value: Any) -> Any:
         if value is None or (isinstance(value, int | float) and not isinstance(value, bool)):
             return value
         # Some spreadsheets cut at semicolons, whatever the quotes say.
-        parts = visible(shown(value)).split(";")
+        parts = visible(as_typed(value)).split(";")
         return ";".join("'" + part if part.lstrip().lstrip('"').startswith(_FORMULA_STARTS) else part for part in parts)
 
     rows = []

@@ -4,26 +4,26 @@ import math
 
 import numpy as np
 
-from tokengraft.cli.report.evidence import Evidence
-from tokengraft.cli.report.labels import labels_of
 from tokengraft.pipeline.system.json_files import Json
+from tokengraft.tasks.report.labels import labels_of
+from tokengraft.tasks.report.token_usage import TokenUsage
 from tokengraft.tasks.stages.evaluate import TOKEN_COSTS
 
 _BANDS = {"never": 0, "1–9": 1, "10–99": 10, "100–999": 100, "1,000+": 1000}
 _WORST = 12
 
 
-def token_bits(evidence: Evidence, model: str = "trained") -> tuple[np.ndarray, np.ndarray]:
+def token_bits(usage: TokenUsage, model: str = "trained") -> tuple[np.ndarray, np.ndarray]:
     """Each token's count in the scored passages, and the bits that they cost in all. Zeros before `eval`."""
-    counts, bits = np.zeros(len(evidence.target), np.int64), np.zeros(len(evidence.target))
-    if costs := evidence.subject.read("eval", TOKEN_COSTS).get(model):
+    counts, bits = np.zeros(len(usage.target), np.int64), np.zeros(len(usage.target))
+    if costs := usage.record.read("eval", TOKEN_COSTS).get(model):
         counts[costs["ids"]], bits[costs["ids"]] = costs["counts"], np.array(costs["nats"]) / math.log(2)
     return counts, bits
 
 
-def remaining_loss(evidence: Evidence) -> Json:
-    (counts, bits), (_, initial) = token_bits(evidence), token_bits(evidence, "init")
-    sizes = counts * evidence.target.lengths
+def remaining_loss(usage: TokenUsage) -> Json:
+    (counts, bits), (_, initial) = token_bits(usage), token_bits(usage, "init")
+    sizes = counts * usage.target.lengths
     if not (sizes.any() and bits.any()):
         return {}
 
@@ -41,21 +41,21 @@ def remaining_loss(evidence: Evidence) -> Json:
             if sizes[members].any()
         ]
 
-    bands = np.digitize(evidence.frequencies, list(_BANDS.values())) - 1
+    bands = np.digitize(usage.frequencies, list(_BANDS.values())) - 1
     # One unlucky place says little about a token.
     candidates = np.flatnonzero(counts >= min(2, counts.max()))
     worst = candidates[np.argsort(-bits[candidates] / counts[candidates], kind="stable")[:_WORST]].tolist()
     return {
-        "by_kind": rows({"shared": ~evidence.is_new, "new": evidence.is_new}),
+        "by_kind": rows({"shared": ~usage.is_new, "new": usage.is_new}),
         "by_frequency": rows({name: bands == i for i, name in enumerate(_BANDS)}),
         "worst": [
             {
                 "label": label,
-                "kind": "new" if evidence.is_new[i] else "shared",
+                "kind": "new" if usage.is_new[i] else "shared",
                 "count": int(counts[i]),
                 "init": initial[i] / counts[i],
                 "trained": bits[i] / counts[i],
             }
-            for i, label in zip(worst, labels_of(evidence.target, worst), strict=True)
+            for i, label in zip(worst, labels_of(usage.target, worst), strict=True)
         ],
     }

@@ -4,6 +4,9 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+
+import regex
 
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -13,8 +16,6 @@ _UNSEEN = {"Cc", "Cf", "Cs", "Zs", "Zl", "Zp"}
 # Controls, and the marks that reorder the text around them. Joiners stay: Persian and Indic spelling needs them.
 _DISRUPTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _STRAY_BYTES = range(0xDC80, 0xDD00)  # as surrogateescape decodes them
-_JOINERS = "\u200c\u200d"
-_VIRAMA = 9
 
 
 def _code(character: str) -> str:
@@ -26,16 +27,12 @@ def readable(text: str) -> str:
     return _DISRUPTIVE.sub(lambda match: _code(match[0]), text)
 
 
-def _is_mark(character: str) -> bool:
-    return unicodedata.category(character).startswith("M")
-
-
 def token_label(raw: bytes) -> str:
     """A token by itself, with every byte visible."""
     text = raw.decode(errors="surrogateescape").replace(" ", _BLANKS[" "])
     if not text.isprintable():
         text = "".join(_BLANKS.get(c) or (_code(c) if unicodedata.category(c) in _UNSEEN else c) for c in text)
-    return "◌" + text if text and _is_mark(text[0]) else text
+    return "◌" + text if text and unicodedata.category(text[0]).startswith("M") else text
 
 
 def _bytes_of(vocabulary: Vocabulary, i: int) -> bytes:
@@ -62,23 +59,15 @@ class Stretch:
     def labels(self) -> list[str]:
         return [token_label(token) for token in self.tokens]
 
-    def needs(self, token: bytes) -> bool:
-        last, following = self.text[-1:], token.decode(errors="ignore")[:1]
-        if not last or 0x80 <= token[0] < 0xC0:  # the rest of a character
-            return True
-        is_joined = last in _JOINERS or unicodedata.combining(last) == _VIRAMA
-        return bool(following) and (_is_mark(following) or following in _JOINERS or (is_joined and following.isalpha()))
-
 
 def stretches(vocabulary: Vocabulary, text: str) -> list[Stretch]:
     tokens = [_bytes_of(vocabulary, i) for i in vocabulary.encode([text])[0]]
-    found = [Stretch(place, [token]) for place, token in enumerate(tokens) if token]
-    # Twice: whether bytes are a combining mark shows only once they are whole characters.
-    for _ in range(2):
-        parts, found = found, []
-        for part in parts:
-            if found and found[-1].needs(b"".join(part.tokens)):
-                found[-1].tokens += part.tokens
-            else:
-                found.append(part)
+    clusters = regex.findall(r"\X", b"".join(tokens).decode(errors="surrogateescape"))
+    cuts = {0, *accumulate(len(cluster.encode(errors="surrogateescape")) for cluster in clusters)}
+    found: list[Stretch] = []
+    for place, (token, end) in enumerate(zip(tokens, accumulate(map(len, tokens)), strict=True)):
+        if token and end - len(token) in cuts:
+            found.append(Stretch(place, [token]))
+        elif token:
+            found[-1].tokens.append(token)
     return found

@@ -1,5 +1,6 @@
 """A run's scores in plain words, and what to try next. docs/reports.md gives the thresholds."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -62,7 +63,7 @@ def judge(metrics: Json, workflow: Workflow) -> Verdict:
     tones = {finding.tone for name, finding in findings.items() if name != "speed"}
     tone: Tone = "good" if tones <= {"good", "plain"} else "mixed"
     tone = "bad" if "bad" in (quality.tone, findings["floor"].tone) else tone
-    return Verdict(headline, tone, findings, _advise(findings, metrics, workflow))
+    return Verdict(headline, tone, findings, list(_advise(findings, metrics, workflow)))
 
 
 def _relative(own: float, other: float) -> str:
@@ -137,11 +138,8 @@ def speed_up(metrics: Json, kind: str = "generation") -> float | None:
     """None unless both models were timed on one kind of device."""
     source, result = metrics["source"].get("speed"), metrics["trained"].get("speed")
     key = f"{kind}_bytes_per_second"
-    return (
-        result[key] / source[key]
-        if source and result and source["device"] == result["device"] and source[key]
-        else None
-    )
+    is_comparable = source and result and source["device"] == result["device"] and source[key]
+    return result[key] / source[key] if is_comparable else None
 
 
 def _speed(metrics: Json) -> Finding:
@@ -156,42 +154,38 @@ def _speed(metrics: Json) -> Finding:
     )
 
 
-def _advise(findings: dict[str, Finding], metrics: Json, workflow: Workflow) -> list[tuple[str, Json]]:
+def _advise(findings: dict[str, Finding], metrics: Json, workflow: Workflow) -> Iterator[tuple[str, Json]]:
     weak = {name for name, finding in findings.items() if finding.tone in ("mixed", "bad")}
-    train, mode, advice = workflow.train, workflow.tokenizer.mode, []
-
-    def suggest(reason: str, settings: Json) -> None:
-        advice.append((reason, settings))
+    train, mode = workflow.train, workflow.tokenizer.mode
 
     if weak & {"quality", "floor", "copying"}:
         if train.tokens and metrics["trained"]["bits_per_byte"] >= metrics["init"]["bits_per_byte"]:
-            suggest("Training did not help, so lower its rate.", {"train.learning_rate": train.learning_rate / 4})
+            yield "Training did not help, so lower its rate.", {"train.learning_rate": train.learning_rate / 4}
         else:
             reason = "Train for longer." if train.tokens else "Train the new rows."
-            suggest(reason, {"train.tokens": max(_FIRST_TOKENS, 8 * train.tokens)})
+            yield reason, {"train.tokens": max(_FIRST_TOKENS, 8 * train.tokens)}
         if workflow.init.method not in ("fitted", "auto") and mode != "prune":
-            suggest("Start from rows that are fitted to the model.", {"init.method": "fitted"})
+            yield "Start from rows that are fitted to the model.", {"init.method": "fitted"}
     if "quality" in weak and mode == "extend" and workflow.tokenizer.is_priced and not metrics["trained"].get("masked"):
         budget = round(min(quality_lost(metrics), workflow.tokenizer.max_loss or 1) / 2, 3)
-        suggest("Add only the tokens that cost the model least.", {"tokenizer.max_loss": budget})
+        yield "Add only the tokens that cost the model least.", {"tokenizer.max_loss": budget}
     if "copying" in weak and not train.repeated_spans:
-        suggest("Rehearse copying in training.", {"train.repeated_spans": 0.5})
+        yield "Rehearse copying in training.", {"train.repeated_spans": 0.5}
     if "retention" in weak:
         if (share := workflow.corpus.retain_share) < 0.3:
-            suggest("Give retained text a larger share.", {"corpus.retain_share": round(share + 0.2, 2)})
+            yield "Give retained text a larger share.", {"corpus.retain_share": round(share + 0.2, 2)}
         if mode == "replace":
             settings: Json = {"tokenizer.mode": "extend"} | (
                 {"tokenizer.vocab_size": "auto"} if workflow.tokenizer.size else {}
             )
             settings |= {"tokenizer.algorithm": "bpe"} if workflow.tokenizer.algorithm != "bpe" else {}
-            suggest("Keep the old tokens and their rows, and add to them.", settings)
+            yield "Keep the old tokens and their rows, and add to them.", settings
     if "tokens" in weak and mode != "adopt":
         if workflow.tokenizer.size:
-            suggest("Let the compression curve choose the size.", {"tokenizer.vocab_size": "auto"})
+            yield "Let the compression curve choose the size.", {"tokenizer.vocab_size": "auto"}
         elif mode != "prune" and workflow.tokenizer.algorithm == "bpe" and not workflow.tokenizer.supertokens:
-            suggest("Let tokens span words.", {"tokenizer.supertokens": "true"})
+            yield "Let tokens span words.", {"tokenizer.supertokens": "true"}
     if findings["quality"].tone == "good" and train.tokens and "control" not in metrics:
-        suggest("See how much of the gain the same training gives the source.", {"eval.control": "true"})
+        yield "See how much of the gain the same training gives the source.", {"eval.control": "true"}
     if findings["quality"].tone == "plain" and isinstance(passages := workflow.eval.passages, int):
-        suggest("Score more text, to tell the two models apart.", {"eval.passages": 4 * passages})
-    return advice
+        yield "Score more text, to tell the two models apart.", {"eval.passages": 4 * passages}

@@ -2,27 +2,27 @@
 
 import numpy as np
 
-from tokengraft.cli.report.evidence import Evidence
 from tokengraft.pipeline.evaluate.passages import choose_passages
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+from tokengraft.tasks.report.token_usage import TokenUsage
 
 _PASSAGES = 100
 _POINTS = 40
 
 
-def compression_curve(evidence: Evidence) -> Json:
+def compression_curve(usage: TokenUsage) -> Json:
     """The curve that chose an automatic size; for a given size, what fewer merges would have made of held-out text."""
-    subject, target = evidence.subject, evidence.target
-    if stored := subject.read("tokenizer", "curve.json"):
+    record, target = usage.record, usage.target
+    if stored := record.read("tokenizer", "curve.json"):
         points = [(point["vocab_size"], point["bytes_per_token"]) for point in stored["points"]]
-        source = subject.read("tokenizer")["source"]["bytes_per_token"]
+        source = record.read("tokenizer")["source"]["bytes_per_token"]
         return {"points": points, "chosen": stored["chosen"], "source": source, "automatic": True}
-    passages = choose_passages(evidence.test, _PASSAGES)
-    size, counts = sum(len(text.encode()) for text in passages), evidence.count(passages)
+    passages = choose_passages(usage.test, _PASSAGES)
+    size, counts = sum(len(text.encode()) for text in passages), usage.count(passages)
     savings = merge_savings(target, counts)
-    if subject.workflow and subject.workflow.tokenizer.mode == "extend":
-        savings = savings[max(0, len(savings) - int(evidence.is_new.sum())) :]
+    if record.workflow.tokenizer.mode == "extend":
+        savings = savings[max(0, len(savings) - int(usage.is_new.sum())) :]
     if not (len(savings) and counts.sum()):
         return {}
     sizes = np.unique(np.geomspace(len(target) - len(savings), len(target), _POINTS).round().astype(int))
@@ -30,7 +30,7 @@ def compression_curve(evidence: Evidence) -> Json:
     return {
         "points": list(zip(sizes.tolist(), (size / tokens).tolist(), strict=True)),
         "chosen": len(target),
-        "source": size / max(1, sum(map(len, evidence.source.encode(passages)))) if evidence.source else None,
+        "source": size / max(1, sum(map(len, usage.source.encode(passages)))) if usage.source else None,
         "automatic": False,
     }
 

@@ -1,12 +1,10 @@
-"""A run's tokenizers and text, as far as the run has got."""
+"""A run's tokens: which are new, where their rows came from, and how they cut its text."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from tokengraft.cli.report.labels import stretches
-from tokengraft.cli.report.subjects import Subject
 from tokengraft.pipeline.corpus.folder import read_test, read_test_by_language
 from tokengraft.pipeline.corpus.split_files import read_groups, sizes_of
 from tokengraft.pipeline.evaluate.passages import choose_passages, opening
@@ -16,6 +14,8 @@ from tokengraft.pipeline.vocab.files import read_vocabulary
 from tokengraft.pipeline.vocab.links import Links, load_links
 from tokengraft.pipeline.vocab.shared import match_shared
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+from tokengraft.tasks.records import Record
+from tokengraft.tasks.report.labels import stretches
 from tokengraft.tasks.stages.init import WEIGHTS
 
 _SAMPLE_BYTES = 1_000_000
@@ -24,18 +24,17 @@ _SENTENCE_BYTES = 220
 
 
 @dataclass
-class Evidence:
+class TokenUsage:
     """For a run whose `tokenizer` stage is done."""
 
-    subject: Subject
+    record: Record
     target: Vocabulary
 
     @cached_property
     def source(self) -> Vocabulary | None:
         """None if it is out of reach, or if only transformers could read it."""
-        assert self.subject.record
         try:
-            folder = self.subject.record.source_folder()
+            folder = self.record.source_folder()
             return read_vocabulary(folder) if folder and (folder / "tokenizer.json").exists() else None
         except (InputError, OSError):
             return None
@@ -43,7 +42,7 @@ class Evidence:
     @cached_property
     def links(self) -> dict[str, Links]:
         """The signals, then the weights that `init` gave to source rows."""
-        aligned, initialized = self.subject.artifact("align"), self.subject.artifact("init")
+        aligned, initialized = self.record.artifact("align"), self.record.artifact("init")
         signals = load_links(aligned.folder) if aligned else {}
         weights = load_links(initialized.folder / WEIGHTS) if initialized else {}
         return signals | {f"{side} weights": weights[side] for side in sorted(weights, reverse=True)}
@@ -58,7 +57,7 @@ class Evidence:
     @cached_property
     def sample(self) -> list[str]:
         """The start of the training text, which is shuffled."""
-        corpus = self.subject.artifact("corpus")
+        corpus = self.record.artifact("corpus")
         table = next(read_groups(corpus.folder / "train.parquet"), None) if corpus else None
         if table is None:
             return []
@@ -76,17 +75,14 @@ class Evidence:
 
     @cached_property
     def test(self) -> list[str]:
-        corpus = self.subject.artifact("corpus")
+        corpus = self.record.artifact("corpus")
         return read_test(corpus.folder) if corpus else []
 
     def sentences(self) -> list[Json]:
         """Held-out text as each tokenizer cuts it."""
-        corpus, retain = self.subject.artifact("corpus"), self.subject.artifact("retain")
-        retain = retain or (
-            self.subject.artifact("generated") if corpus != self.subject.artifact("generated") else None
-        )
-        has_languages = corpus and self.subject.workflow and self.subject.workflow.corpus.languages
-        languages = read_test_by_language(corpus.folder) if corpus and has_languages else {}
+        corpus, generated = self.record.artifact("corpus"), self.record.artifact("generated")
+        retain = self.record.artifact("retain") or (generated if generated != corpus else None)
+        languages = read_test_by_language(corpus.folder) if corpus and self.record.workflow.corpus.languages else {}
         texts = [(name, documents, 1) for name, documents in languages.items()] or [("", self.test, _SENTENCES)]
         texts += [("retained text", read_test(retain.folder), 1)] if retain else []
         sides = {"old": self.source, "new": self.target}

@@ -3,11 +3,12 @@
 import json
 from typing import Any
 
-from tokengraft.cli.report.subjects import Subject
-from tokengraft.cli.report.verdict import speed_up, tokens_saved
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.evaluate.costs import Costs
 from tokengraft.pipeline.system.json_files import Json
+from tokengraft.tasks.formatting import format_value
+from tokengraft.tasks.records import Record
+from tokengraft.tasks.report.verdict import speed_up, tokens_saved
 
 COLUMNS = {
     "bits_per_byte": ("bits per byte", "{:.3f}"),
@@ -22,19 +23,19 @@ COLUMNS = {
 """The scores that tables show, with their titles and forms."""
 
 
-def compare_subjects(subjects: list[Subject]) -> Json:
+def compare_runs(records: list[Record]) -> Json:
     """Best first within each group. A group is the runs with the same scored passages and the same kind of score."""
-    settings = [subject.workflow.select(*Workflow.types_by_key()) if subject.workflow else {} for subject in subjects]
+    settings = [record.workflow.select(*Workflow.types_by_key()) for record in records]
     keys = dict.fromkeys(key for own in settings for key in own)
-    differing = [key for key in keys if len({json.dumps(own.get(key)) for own in settings if own}) > 1]
+    differing = [key for key in keys if len({json.dumps(own.get(key)) for own in settings}) > 1]
     rows = {
-        subject.name: _row(subject) | {"settings": {key: own.get(key) for key in differing}}
-        for subject, own in zip(subjects, settings, strict=True)
+        record.name: _row(record) | {"settings": {key: own.get(key) for key in differing}}
+        for record, own in zip(records, settings, strict=True)
     }
-    groups: dict[tuple[str, bool], list[Subject]] = {}
-    for subject in subjects:
-        if result := subject.metrics.get("trained"):
-            groups.setdefault((result["text_sha256"], bool(result.get("masked"))), []).append(subject)
+    groups: dict[tuple[str, bool], list[Record]] = {}
+    for record in records:
+        if result := record.metrics.get("trained"):
+            groups.setdefault((result["text_sha256"], bool(result.get("masked"))), []).append(record)
     for number, members in enumerate(groups.values(), 1):
         scores = [member.metrics["trained"]["bits_per_byte"] for member in members]
         best = members[scores.index(min(scores))]
@@ -45,17 +46,17 @@ def compare_subjects(subjects: list[Subject]) -> Json:
                 row["rank"] = 1 + sum(other < score for other in scores)
                 row["scores"] |= _costs(member).minus(_costs(best)).summary("behind_best") if member is not best else {}
     ordered = sorted(rows.values(), key=lambda row: (row["group"] is None, row["group"] or 0, row["rank"] or 0))
-    return {"runs": ordered, "settings": differing, "same_text": len(groups) <= 1, "notes": _notes(subjects, ordered)}
+    return {"runs": ordered, "settings": differing, "same_text": len(groups) <= 1, "notes": _notes(records, ordered)}
 
 
-def _costs(subject: Subject) -> Costs:
-    scores = subject.read("score:trained", "scores.json") or subject.read("score:init", "scores.json")
+def _costs(record: Record) -> Costs:
+    scores = record.read("score:trained", "scores.json") or record.read("score:init", "scores.json")
     return Costs(**scores["costs"])
 
 
-def _row(subject: Subject) -> Json:
-    row: Json = {"name": subject.name, "state": subject.description["state"], "group": None, "rank": None}
-    if not (metrics := subject.metrics):
+def _row(record: Record) -> Json:
+    row: Json = {"name": record.name, "state": record.description["state"], "group": None, "rank": None}
+    if not (metrics := record.metrics):
         return row | {"text_sha256": None, "scores": {}}
     result, faster = metrics["trained"], speed_up(metrics)
     scores = {
@@ -73,13 +74,13 @@ def _row(subject: Subject) -> Json:
         "retain_change": (result.get("retain") or {}).get("change"),
         "speed_up": faster and round(faster, 2),
         "parameters": result["parameters"],
-        "seconds": round(sum(stage["seconds"] for stage in subject.description["stages"].values()), 2),
+        "seconds": round(sum(stage["seconds"] for stage in record.description["stages"].values()), 2),
     }
     return row | {"text_sha256": result["text_sha256"], "scores": scores}
 
 
-def _notes(subjects: list[Subject], rows: list[Json]) -> list[str]:
-    notes, results = [], {subject.name: subject.metrics["trained"] for subject in subjects if subject.metrics}
+def _notes(records: list[Record], rows: list[Json]) -> list[str]:
+    notes, results = [], {record.name: record.metrics["trained"] for record in records if record.metrics}
     if len({result["text_sha256"] for result in results.values()}) > 1:
         notes.append(
             "Runs in different groups were scored on different text, so they are not ranked against each other; "
@@ -93,19 +94,19 @@ def _notes(subjects: list[Subject], rows: list[Json]) -> list[str]:
         notes.append(f"Too close to the best to tell apart on these passages: {', '.join(close)}.")
     if lossy := [name for name, result in results.items() if result["lossy_passages"]]:
         notes.append(f"The tokenizer drops or changes text, which flatters the score, in {', '.join(lossy)}.")
-    for subject in subjects:
-        if not subject.metrics:
-            name, stage = next(item for item in subject.description["stages"].items() if item[1]["state"] != "done")
+    for record in records:
+        if not record.metrics:
+            name, stage = next(item for item in record.description["stages"].items() if item[1]["state"] != "done")
             why = f": {stage['reason'].rstrip('.')}" if stage.get("reason") else ""
-            notes.append(f"{subject.name} has no scores ({name} {stage['state']}){why}.")
+            notes.append(f"{record.name} has no scores ({name} {stage['state']}){why}.")
     return notes
 
 
-def shown(value: Any) -> str:
+def as_typed(value: Any) -> str:
     """A setting as it would be typed."""
     if isinstance(value, list) and value:
-        return ", ".join(map(shown, value))
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return ", ".join(map(as_typed, value))
+    return format_value(value)
 
 
 def table_of(comparison: Json) -> tuple[list[str], list[list[str]], range]:
@@ -114,7 +115,7 @@ def table_of(comparison: Json) -> tuple[list[str], list[list[str]], range]:
     words = {"run": [run["name"] for run in runs]}
     if any(run["state"] != "done" for run in runs):
         words["state"] = [run["state"] for run in runs]
-    words |= {key: [shown(run["settings"][key]) for run in runs] for key in comparison["settings"]}
+    words |= {key: [as_typed(run["settings"][key]) for run in runs] for key in comparison["settings"]}
     places = ("rank",) if comparison["same_text"] else ("group", "rank")
     numbers = {key: [str(run[key] or "") for run in runs] for key in places}
     for key, (title, form) in COLUMNS.items():
