@@ -6,8 +6,9 @@ INSTALL := $(BIN)/python $(PIP) --constraint constraints.txt
 # The oldest libraries have wheels only for the oldest Python.
 LOWEST_PYTHON ?= python3.11
 LOWEST ?= $(VENV)/lowest
+BENCH ?= outputs/bench
 
-.PHONY: demo test test-all test-lowest lint benchmarks
+.PHONY: demo test test-all test-lowest lint hooks benchmarks
 
 demo: $(VENV)/.demo  ## Give SmolLM2-135M a Ukrainian tokenizer
 	$(BIN)/tokengraft run workflows/demo.yaml
@@ -28,7 +29,12 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmarks: $(VENV)/.benchmarks  ## make benchmarks BENCH=folder
+hooks: $(VENV)/.dev  ## Lint before each commit
+	$(BIN)/pre-commit install
+
+# The demo's extra holds the Ukrainian text.
+benchmarks: $(VENV)/.demo  ## Build the corpora in BENCH from their public sources, then measure the defaults and methods
+	$(BIN)/python benchmarks/prepare.py $(BENCH)
 	$(BIN)/python benchmarks/quality.py $(BENCH)
 
 $(BIN)/python:

@@ -21,13 +21,15 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
+from runner import read_documents
+
 FORMATS = ("jsonl", "json", "csv", "txt", "parquet")
 
 
 def documents(bench: Path, megabytes: int) -> Iterator[str]:
     """The bench's training text over and over, numbered so that no document is dropped as a duplicate."""
     files = sorted(bench.glob("corpora/*/train.jsonl"))
-    texts = [json.loads(line)["text"] for file in files for line in file.read_bytes().splitlines()]
+    texts = [text for file in files for text in read_documents(file)]
     size = 0
     for number, text in enumerate(cycle(texts)):
         yield f"{number} {text}"

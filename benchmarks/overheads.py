@@ -1,66 +1,72 @@
-"""What the pipeline costs beyond the science: a cached run, `status`, and a training step against the bare body."""
+"""Time against a baseline: a cached run, a training step against the bare body, and tokenadapt against its encoder."""
 
-import json
-import subprocess
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from runner import COMMAND, SMOL, Bench, main, print_table
+from runner import NO_GRADIENT, SMOL, Bench, as_flags, best_seconds, main, print_table
+from transformers import AutoModel, AutoTokenizer
 
-from tokengraft.pipeline.model.loading import final_hidden
-from tokengraft.pipeline.train.ranks import Ranks
-from tokengraft.pipeline.train.spec import TrainingSpec
-from tokengraft.pipeline.train.trainer import Trainer
-from tokengraft.tasks.runs import Run
-from tokengraft.tasks.store import Store
+from tokengraft.pipeline.config.align import AlignSettings
+from tokengraft.pipeline.hub.repository import fetch, pin_model
+from tokengraft.pipeline.vocab.files import load_vocabulary
 
-
-def _best_of(count: int, work: Callable[[], object]) -> float:
-    def timed() -> float:
-        began = time.perf_counter()
-        work()
-        return time.perf_counter() - began
-
-    return min(timed() for _ in range(count))
+ENCODER = AlignSettings().encoder
+_AS_THE_BASELINES = {"device": "cpu", "precision": "fp32"}
+_STEPS, _WINDOWS, _WINDOW_TOKENS = 32, 2, 128
+_STRINGS_PER_BATCH, _TIMED_ONE_IN = 16, 50
 
 
 def cached(bench: Bench) -> None:
-    settings = bench.adopting(SMOL, "de") | {"eval.control": True, "eval.long_context": 2000, "eval.samples": 0}
-    name = bench.run(settings, "eval").name
-    flags = [word for key, value in settings.items() for word in ("--set", f"{key}={json.dumps(value)}")]
+    result = bench.run(bench.adopting(SMOL, "de") | {"eval.control": True, "eval.long_context": 2000})
 
-    def seconds(*words: str) -> float:
-        line = [*COMMAND, *words, "--outputs", str(bench.outputs)]
-        return _best_of(3, lambda: subprocess.run(line, capture_output=True, check=True))
+    def row(command: str, *words: str) -> list[str | float]:
+        return [command, best_seconds(lambda: bench.command(command, *words), 3)]
 
-    print_table(
-        ["command", "seconds"], [["run", seconds("run", *flags, "--name", name)], ["status", seconds("status", name)]]
-    )
+    rows = [row("run", *as_flags(result.settings), "--name", result.name), row("status", result.name)]
+    print_table(["command", "seconds"], rows)
 
 
 def step(bench: Bench) -> None:
-    result = bench.run(bench.adopting(SMOL, "de") | {"train.tokens": 16384})
-    run, unused = Run(Store(bench.outputs), result.name), Path("unused")
-    tokens = run.plan.artifact(run.plan.steps["tokens"])
-    assert tokens
-    folders = {
-        "start": run.folder / "init",
-        "source": run.plan.inputs.folder("model", "weights"),
-        "tokens": tokens.folder,
-    }
-    course = TrainingSpec(workflow=run.workflow, out=unused, checkpoints=unused, tracker_folder=unused, **folders)
-    trainer = Trainer(course, Ranks(run.workflow, ""))
-    whole = _best_of(4, lambda: trainer.step(trainer.schedule.steps - 1))
+    """A step's time is the difference between two trainings, so that loading, validating and saving cancel out."""
+    shape = {"train.batch_size": _WINDOWS, "train.sequence_length": _WINDOW_TOKENS}
+    only_steps = {"train.read_tokens": 0, "train.validation_steps": 2 * _STEPS}
+    settings = bench.adopting(SMOL, "de") | _AS_THE_BASELINES | shape | only_steps
+    short, long = (bench.run(settings | {"train.tokens": n * _WINDOWS * _WINDOW_TOKENS}) for n in (_STEPS, 2 * _STEPS))
+    whole = (long.stages["train"]["seconds"] - short.stages["train"]["seconds"]) / _STEPS
 
-    from tokengraft.pipeline.model.loading import load_model
+    body = AutoModel.from_pretrained(SMOL, dtype=torch.float32).requires_grad_(False)
+    embedded = torch.randn(_WINDOWS, _WINDOW_TOKENS, body.config.hidden_size, requires_grad=True)
+    bare = best_seconds(lambda: body(inputs_embeds=embedded, use_cache=False).last_hidden_state.sum().backward(), 4)
+    print_table(["a step, seconds", "the frozen body's passes alone", "ratio"], [[whole, bare, whole / bare]])
 
-    model = load_model(course.start, trainer.ranks.runtime)
-    embedded = model.get_input_embeddings()(torch.from_numpy(trainer.windows.training(range(2)))).requires_grad_()
-    body = _best_of(4, lambda: final_hidden(model, inputs_embeds=embedded).sum().backward())
-    print_table(["a step, seconds", "the frozen body's passes alone", "ratio"], [[whole, body, whole / body]])
+
+def tokenadapt(bench: Bench) -> None:
+    """The whole method, against only embedding the same strings."""
+    settings = {"init.method": "tokenadapt", "align.encoder": ENCODER}
+    ours = bench.run(bench.adopting(SMOL, "de") | NO_GRADIENT | _AS_THE_BASELINES | settings).seconds
+    folders = fetch(pin_model(SMOL, "model"), "tokenizer"), Path(bench.tokenizer("de"))
+    strings = sorted({text for folder in folders for text in load_vocabulary(folder).texts if text})
+    theirs = _embedding_seconds(strings)
+    header = ["strings", "tokenadapt, seconds", "embedding them in alphabetical batches", "ratio"]
+    print_table(header, [[len(strings), ours, theirs, ours / theirs]])
+
+
+@torch.inference_mode()
+def _embedding_seconds(strings: list[str]) -> float:
+    """To load the encoder and embed the strings as TokenAdapt's authors do, scaled up from a sample of the batches."""
+    start = time.perf_counter()
+    tokenizer, encoder = AutoTokenizer.from_pretrained(ENCODER), AutoModel.from_pretrained(ENCODER, dtype=torch.float32)
+    loading = time.perf_counter() - start
+    batches = [strings[i : i + _STRINGS_PER_BATCH] for i in range(0, len(strings), _STRINGS_PER_BATCH)]
+    sample = batches[_TIMED_ONE_IN // 2 :: _TIMED_ONE_IN]
+    start = time.perf_counter()
+    for batch in sample:
+        inputs = tokenizer(batch, padding=True, truncation=True, return_tensors="pt")
+        sums = (encoder(**inputs).last_hidden_state * inputs.attention_mask[..., None]).sum(1)
+        torch.nn.functional.normalize(sums, dim=1)
+    return loading + (time.perf_counter() - start) * len(batches) / len(sample)
 
 
 if __name__ == "__main__":
-    main(__doc__, {"cached": cached, "step": step})
+    main(__doc__, cached, step, tokenadapt)

@@ -1,18 +1,17 @@
-"""What each kind of job costs and keeps: retention, supertokens, teachers and drafts, chat models, masked models."""
+"""What each kind of job costs and keeps: teachers and drafts, chat models, masked models."""
 
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from runner import INSTRUCT, PYTHIA, SMOL, Bench, Json, main, print_table
+from runner import INSTRUCT, NO_GRADIENT, PYTHIA, SIZES, SMOL, Bench, Json, main, print_table, read_documents
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from tokengraft.pipeline.evaluate.passages import choose_passages
 
-SMOL_TOKENS = 49152
+MASKED = "FacebookAI/xlm-roberta-base"
 _DRAFT_PROMPTS = _DRAFTED_TOKENS = 32
 _ANSWER_TOKENS = 64
 # Each instruction, and a pattern that an answer which follows it holds.
@@ -37,48 +36,15 @@ _INSTRUCTIONS = [
 ]
 
 
-def _score(bench: Bench, model: Path | str, language: str) -> float:
-    return bench.referee(model, bench.text(language))["bits_per_byte"]
-
-
-def _documents(path: Path) -> list[str]:
-    return [json.loads(line)["text"] for line in path.read_text("utf-8").splitlines()]
-
-
-def retention(bench: Bench) -> None:
-    extend = {"tokenizer.mode": "extend", "tokenizer.vocab_size": SMOL_TOKENS + 4096}
-    cases = {
-        "extend, init": extend | {"train.tokens": 0},
-        "extend, trained": extend,
-        "replace, trained": {"tokenizer.vocab_size": 8192},
-    }
-
-    def row(title: str, settings: Json) -> list[Any]:
-        result = bench.run(bench.learning(SMOL, "uk") | settings)
-        return [title, _score(bench, result.model, "uk"), _score(bench, result.model, "en"), round(result.seconds)]
-
-    print_table(["adapted to Ukrainian", "Ukrainian", "English", "seconds"], (row(*case) for case in cases.items()))
-    print(f"\nThe source's English: {_score(bench, SMOL, 'en')}")
-
-
-def supertokens(bench: Bench) -> None:
-    def row(method: str | bool) -> list[Any]:
-        settings = {"tokenizer.vocab_size": 16384, "tokenizer.supertokens": method, "train.tokens": 0}
-        score = bench.referee(bench.run(bench.learning(PYTHIA, "python") | settings).model, bench.text("python"))
-        return [method, score["bytes_per_token"], score["bits_per_byte"]]
-
-    print_table(["supertokens", "bytes per token", "bits per byte"], map(row, (False, "superbpe", "chunks")))
-
-
 def teacher(bench: Bench) -> None:
     adopting = bench.learning(PYTHIA, "en") | {"tokenizer.mode": "adopt", "tokenizer.from": SMOL}
     # Any run on the teacher leaves a sample of its text in the store. This one is enough to train on without repeats.
-    sampling = {"corpus.generated_tokens": 24576, "init.method": "mean", "train.tokens": 0}
+    sampling = {"corpus.generated_tokens": 24576, "init.method": "mean"} | NO_GRADIENT
     name = bench.run(bench.adopting(SMOL, "de") | sampling).name
     generated = Path(bench.command("inspect", name, "tokenizer")["steps"]["generated"])
-    start = bench.run(adopting | {"train.tokens": 0})
+    start = bench.run(adopting | NO_GRADIENT)
     cases = {
-        "no training": {"train.tokens": 0},
+        "no training": NO_GRADIENT,
         "ordinary": {},
         "the teacher's text": {
             "corpus.train": str(generated / "*.parquet"),
@@ -88,7 +54,7 @@ def teacher(bench: Bench) -> None:
         "the teacher's distribution": {"train.teacher": SMOL, "train.teacher_weight": 1.0},
     }
     large = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    passages = choose_passages(_documents(bench.text("en")), _DRAFT_PROMPTS, 200)
+    passages = choose_passages(read_documents(bench.text("en")), _DRAFT_PROMPTS, 200)
     prompts = AutoTokenizer.from_pretrained(SMOL)(passages, truncation=True, max_length=24, return_tensors="pt")
     options = {"do_sample": False, "min_new_tokens": _DRAFTED_TOKENS, "max_new_tokens": _DRAFTED_TOKENS}
     greedy = large.generate(**prompts, **options)
@@ -105,55 +71,52 @@ def teacher(bench: Bench) -> None:
         matched = (chances(draft, greedy).argmax(-1) == greedy[:, -_DRAFTED_TOKENS:]).float().mean()
         overlap = torch.minimum(chances(draft, sampled), wanted).sum(-1).mean()
         assisted = large.generate(prompts["input_ids"][:1], assistant_model=draft, **options)
-        return [
-            title,
-            _score(bench, result.model, "en"),
-            f"{matched:.1%}",
-            f"{overlap:.1%}",
-            assisted[0].equal(greedy[0]),
-        ]
+        return [title, result.scores["bits_per_byte"], f"{matched:.1%}", f"{overlap:.1%}", assisted[0].equal(greedy[0])]
 
     with torch.no_grad():
         wanted = chances(large, sampled)
         header = ["training", "bits per byte", "accepted, greedy", "accepted, sampling", "same text"]
         print_table(header, (row(*case) for case in cases.items()))
-    print(f"\nWith its own tokenizer: {_score(bench, PYTHIA, 'en')}")
+    print(f"\nWith its own tokenizer: {start.metrics['source']['bits_per_byte']}")
 
 
-def _instruction_following(model: Path | str) -> Json:
+def _instruction_following(model: Path | str) -> tuple[int, int]:
+    """How many answers end, and how many follow their instruction."""
     tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
     chats = [[{"role": "user", "content": instruction}] for instruction, _ in _INSTRUCTIONS]
     batch = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
     network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    answers = network.generate(**batch, do_sample=False, max_new_tokens=_ANSWER_TOKENS)[
-        :, batch["input_ids"].shape[1] :
-    ]
+    chats_with_answers = network.generate(**batch, do_sample=False, max_new_tokens=_ANSWER_TOKENS)
+    answers = chats_with_answers[:, batch["input_ids"].shape[1] :]
     texts = tokenizer.batch_decode(answers, skip_special_tokens=True)
     followed = sum(bool(re.search(pattern, text)) for (_, pattern), text in zip(_INSTRUCTIONS, texts, strict=True))
     ended = int((answers == tokenizer.eos_token_id).any(1).sum())
-    return {"ended": ended, "followed": followed, "answers": texts}
+    return ended, followed
 
 
 def chat(bench: Bench) -> None:
-    modes = {"extend": SMOL_TOKENS + 4096, "replace": 8192}
+    def row(title: str, model: Path | str, scores: Json) -> list[Any]:
+        counts = (f"{count} of {len(_INSTRUCTIONS)}" for count in _instruction_following(model))
+        return [title, scores["bits_per_byte"], *counts]
 
-    def models() -> Iterator[tuple[str, Path | str]]:
-        yield "its own tokenizer", INSTRUCT
-        for mode, size in modes.items():
+    def as_it_is(title: str, model: Path | str) -> list[Any]:
+        """`eval` scores a model that no run made as the source of the cheapest run."""
+        cheapest = NO_GRADIENT | {"init.method": "mean", "corpus.retain": str(bench.text("en"))}
+        return row(title, model, bench.run(bench.adopting(str(model), "uk") | cheapest).metrics["source"])
+
+    def rows() -> Iterator[list[Any]]:
+        yield as_it_is("its own tokenizer", INSTRUCT)
+        for mode, size in {"extend": SIZES[SMOL] + 4096, "replace": 8192}.items():
             settings = {"tokenizer.mode": mode, "tokenizer.vocab_size": size}
-            base, sibling = bench.run(bench.learning(SMOL, "uk") | settings), bench.outputs / f"sibling-{mode}"
+            base = bench.run(bench.learning(SMOL, "uk") | settings)
+            sibling = bench.outputs / "siblings" / base.model.name
             if not sibling.exists():
                 bench.command("export", base.name, sibling, "--sibling", INSTRUCT)
-            yield f"{mode}, as a sibling", sibling
-            yield f"{mode}, directly", bench.run(bench.learning(INSTRUCT, "uk") | settings).model
+            yield as_it_is(f"{mode}, as a sibling", sibling)
+            direct = bench.run(bench.learning(INSTRUCT, "uk") | settings)
+            yield row(f"{mode}, directly", direct.model, direct.scores)
 
-    def row(title: str, model: Path | str) -> list[Any]:
-        answers = bench.remembered([str(model), _INSTRUCTIONS], lambda: _instruction_following(model))
-        counts = (f"{answers[count]} of {len(_INSTRUCTIONS)}" for count in ("ended", "followed"))
-        return [title, _score(bench, model, "uk"), *counts]
-
-    header = ["SmolLM2-135M-Instruct", "Ukrainian", "answers ended", "instructions followed"]
-    print_table(header, (row(*case) for case in models()))
+    print_table(["SmolLM2-135M-Instruct", "Ukrainian", "answers ended", "instructions followed"], rows())
 
 
 def masked(bench: Bench) -> None:
@@ -166,9 +129,8 @@ def masked(bench: Bench) -> None:
 
     def rows() -> Iterator[list[Any]]:
         for title, settings in cases.items():
-            shared = bench.learning("FacebookAI/xlm-roberta-base", "uk") | {"tokenizer.vocab_size": 8192}
-            result = bench.run(shared | {"eval.passages": 6} | settings, "eval")
-            metrics = json.loads((bench.outputs / "runs" / result.name / "eval/metrics.json").read_text())
+            shared = bench.learning(MASKED, "uk") | {"tokenizer.vocab_size": 8192, "eval.passages": 6}
+            metrics = bench.run(shared | settings).metrics
             for name in ("source", "init", "trained") if title == "replace" else ("init",):
                 yield [title, name, *map(metrics[name].get, measures)]
 
@@ -176,4 +138,4 @@ def masked(bench: Bench) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, {part.__name__: part for part in (retention, supertokens, teacher, chat, masked)})
+    main(__doc__, teacher, chat, masked)

@@ -1,10 +1,11 @@
-"""What the model benchmarks share: running the command, and scoring its result with the independent referee."""
+"""What the benchmarks share: the folder that prepare.py builds, and runs of the command, scored by its `eval`."""
 
 import argparse
 import hashlib
 import json
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,14 +15,23 @@ Json = dict[str, Any]
 SMOL, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PYTHIA, GPT2 = "EleutherAI/pythia-70m", "openai-community/gpt2"
 GRANITE = "ibm-granite/granite-4.0-350m"
+SIZES = {GRANITE: 100352, SMOL: 49152, PYTHIA: 50277}
+NO_GRADIENT = {"train.tokens": 0}
 COMMAND = [sys.executable, "-m", "tokengraft.cli"]
 
 
 @dataclass(frozen=True)
 class Result:
     name: str
+    settings: Json
     model: Path
     stages: Json
+    metrics: Json
+
+    @property
+    def scores(self) -> Json:
+        """Of `model`, whether or not it was trained."""
+        return self.metrics["trained"]
 
     @property
     def seconds(self) -> float:
@@ -30,7 +40,8 @@ class Result:
 
     @property
     def gigabytes(self) -> float:
-        return max(stage["peak_memory_bytes"] for stage in self.stages.values()) / 1e9
+        """The peak of making the model."""
+        return max(state["peak_memory_bytes"] for stage, state in self.stages.items() if stage != "eval") / 1e9
 
 
 @dataclass(frozen=True)
@@ -50,56 +61,61 @@ class Bench:
 
     def learning(self, model: str, language: str) -> Json:
         files = {"corpus.train": str(self.text(language, "train")), "corpus.test": str(self.text(language))}
-        return {"model": model, "language": language} | files
+        return {"model": model, "language": language, "eval.samples": 0} | files
 
     def command(self, *words: Any) -> Json:
         line = [*COMMAND, *map(str, words), "--outputs", str(self.outputs), "--json"]
         return json.loads(subprocess.run(line, stdout=subprocess.PIPE, check=True).stdout)
 
-    def run(self, settings: Json, until: str = "train") -> Result:
-        name = f"{Path(settings['model']).name}-{settings.get('language')}-{_digest(settings)}"
-        flags = [word for key, value in settings.items() for word in ("--set", f"{key}={json.dumps(value)}")]
-        described = self.command("run", *flags, "--name", name, "--until", until)
-        return Result(name, Path(described["model"]).resolve(), described["stages"])
+    def run(self, settings: Json) -> Result:
+        name = f"{Path(settings['model']).name}-{settings['language']}-{digest(settings)}"
+        described = self.command("run", *as_flags(settings), "--name", name)
+        return Result(name, settings, Path(described["model"]).resolve(), described["stages"], described["metrics"])
 
-    def referee(self, model: Path | str, text: Path, quick: bool = True, newline: bool = False) -> Json:
-        line = [sys.executable, str(self.folder.parent / "tools/referee.py"), str(model), str(text)]
-        line += ["--newline"] * newline
-
-        def score(*options: str) -> Json:
-            return json.loads(subprocess.run([*line, *options], capture_output=True, check=True).stdout)
-
-        full = self.remembered([str(model), str(text), "full"], None if quick else score)
-        return full or self.remembered([str(model), str(text)], lambda: score("--quick"))
-
-    def remembered(self, key: Any, measure: Callable[[], Json] | None) -> Json:
-        """Kept in the outputs folder, so that a benchmark that was stopped goes on where it was."""
-        path = self.outputs / "measurements" / f"{_digest(key)}.json"
-        if measure and not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(measure()))
-        return json.loads(path.read_text()) if path.exists() else {}
+    def bits_per_byte(self, result: Result, text: Path, model: str = "trained") -> float | str:
+        """Of one of a run's models on other text, if there is any. Only `corpus` and `eval` run again."""
+        if not text.exists():
+            return ""
+        return self.run(result.settings | {"corpus.test": str(text)}).metrics[model]["bits_per_byte"]
 
 
-def _digest(value: Any) -> str:
+def as_flags(settings: Json) -> list[str]:
+    return [word for key, value in settings.items() for word in ("--set", f"{key}={json.dumps(value)}")]
+
+
+def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def read_documents(path: Path) -> list[str]:
+    return [json.loads(line)["text"] for line in path.read_bytes().splitlines()]
+
+
+def best_seconds(work: Callable[[], object], repeats: int) -> float:
+    def timed() -> float:
+        began = time.perf_counter()
+        work()
+        return time.perf_counter() - began
+
+    return min(timed() for _ in range(repeats))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """As Markdown, each row as soon as it is measured."""
     print("\n| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|", flush=True)
     for row in rows:
-        print(
-            "| " + " | ".join(f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row) + " |",
-            flush=True,
-        )
+        cells = (f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row)
+        print("| " + " | ".join(cells) + " |", flush=True)
 
 
-def main(description: str | None, parts: dict[str, Callable[[Bench], None]]) -> None:
+def main(description: str | None, *parts: Callable[[Bench], None]) -> None:
+    by_name = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("bench", type=Path, help="holds corpora/ and tokenizers/, with tools/ and reference/ beside it")
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("bench", type=Path, help="the folder that prepare.py builds")
+    parser.add_argument("--only", nargs="+", choices=by_name, default=list(by_name))
     parser.add_argument("--outputs", type=Path, default=Path("outputs/benchmarks"))
     arguments = parser.parse_args()
+    if not (arguments.bench / "corpora").is_dir():
+        parser.error(f"{arguments.bench} has no corpora; run `python benchmarks/prepare.py {arguments.bench}` first")
     for name in arguments.only:
-        parts[name](Bench(arguments.bench.resolve(), arguments.outputs.resolve()))
+        by_name[name](Bench(arguments.bench.resolve(), arguments.outputs.resolve()))

@@ -4,10 +4,11 @@ Usage: python benchmarks/tokenizer_quality.py BENCH [modes] [supertokens] [parit
 """
 
 import argparse
-import json
 import tempfile
 from pathlib import Path
 from typing import Any
+
+from runner import SMOL, read_documents
 
 from tokengraft.pipeline.audit.fit import token_premiums
 from tokengraft.pipeline.audit.inputs import read_parallel
@@ -30,7 +31,7 @@ class Bench:
         self.source = load_vocabulary(self.model_folder)
 
     def read(self, language: str, split: str) -> list[str]:
-        return [json.loads(line)["text"] for line in (self.corpora / language / f"{split}.jsonl").open("rb")]
+        return read_documents(self.corpora / language / f"{split}.jsonl")
 
     def texts(self, language: str) -> CorpusSample:
         documents = self.read(language, "train")
@@ -96,7 +97,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bench", type=Path)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--model", default=SMOL)
     arguments = parser.parse_args()
     for name in arguments.parts:
         parts[name](Bench(arguments.bench, arguments.model))

@@ -4,14 +4,13 @@ Usage: python benchmarks/tokenizer_speed.py BENCH [--memory]
 """
 
 import argparse
-import json
 import resource
 import sys
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from runner import SMOL, best_seconds, read_documents
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
@@ -27,19 +26,6 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 ADDED = 8192
 
 
-def read(bench: Path, language: str) -> list[str]:
-    return [json.loads(line)["text"] for line in (bench / "corpora" / language / "train.jsonl").open("rb")]
-
-
-def seconds(work: Callable[[], object], repeats: int) -> float:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return min(times)
-
-
 def stock(texts: Sequence[str]) -> None:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -51,9 +37,9 @@ def stock(texts: Sequence[str]) -> None:
 
 def speed(source: Vocabulary, texts: Sequence[str], repeats: int) -> None:
     settings = TokenizerSettings(mode="extend", vocab_size=len(source) + ADDED)
-    theirs = seconds(lambda: stock(texts), repeats)
-    whole = seconds(lambda: extend_tokenizer(Order(source, CorpusSample(texts), settings)), repeats)
-    tenth = seconds(lambda: extend_tokenizer(Order(source, CorpusSample(texts[::10]), settings)), repeats)
+    theirs = best_seconds(lambda: stock(texts), repeats)
+    whole = best_seconds(lambda: extend_tokenizer(Order(source, CorpusSample(texts), settings)), repeats)
+    tenth = best_seconds(lambda: extend_tokenizer(Order(source, CorpusSample(texts[::10]), settings)), repeats)
     print(f"tokenizers trainer {theirs:.1f} s, extend {whole:.1f} s: {whole / theirs:.1f} times as long (at most 5)")
     print(f"a tenth of the text {tenth:.1f} s: ten times the text takes {whole / tenth:.1f} times as long (at most 12)")
 
@@ -76,12 +62,12 @@ def memory(source: Vocabulary, texts: Sequence[str]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bench", type=Path)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--model", default=SMOL)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--memory", action="store_true")
     arguments = parser.parse_args()
     vocabulary = load_vocabulary(fetch(pin_model(arguments.model, "model"), "tokenizer"))
     if arguments.memory:
-        memory(vocabulary, read(arguments.bench, "ja"))
+        memory(vocabulary, read_documents(arguments.bench / "corpora/ja/train.jsonl"))
     else:
-        speed(vocabulary, read(arguments.bench, "de"), arguments.repeats)
+        speed(vocabulary, read_documents(arguments.bench / "corpora/de/train.jsonl"), arguments.repeats)
