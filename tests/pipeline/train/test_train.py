@@ -18,9 +18,8 @@ from tokengraft import tasks
 from tokengraft.pipeline import InputError
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.data.token_files import TokenFiles
-from tokengraft.pipeline.data.windows import Windows
+from tokengraft.pipeline.data.windows import Windows, with_repeated_span
 from tokengraft.pipeline.model.kinds.causal import KIND as CAUSAL
-from tokengraft.pipeline.model.kinds.causal import with_repeated_span
 from tokengraft.pipeline.train import loss
 from tokengraft.pipeline.train.objectives.teacher import Teacher
 from tokengraft.pipeline.vocab.chat import ChatEncoder
