@@ -26,6 +26,7 @@ from transformers import BertConfig, BertModel
 from tokengraft.pipeline.align.signal import Pairing, compute_signal
 from tokengraft.pipeline.config.align import AlignSettings
 from tokengraft.pipeline.config.catalog import SIGNALS
+from tokengraft.pipeline.config.graft import GraftSettings
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.corpus.sample import CorpusSample
 from tokengraft.pipeline.vocab.files import load_vocabulary
@@ -73,7 +74,8 @@ def measure(name: str, folder: Path) -> dict[str, float]:
     texts = CorpusSample(documents, documents[:1000], parallel=list(zip(half, half, strict=True)))
     settings = {"device": "cpu", "align.cooccurrence.epochs": 1, "align.cooccurrence.assignment": "one_to_one"}
     vocabularies = load_vocabulary(folder / "source"), load_vocabulary(folder / "target")
-    pairing = Pairing(*vocabularies, build_workflow({"model": "synthetic"}, settings), texts, folder / "source")
+    workflow = build_workflow({"model": "synthetic"}, settings)
+    pairing = Pairing(*vocabularies, GraftSettings.of(workflow), texts, folder / "source")
     start = time.perf_counter()
     signal = compute_signal(name, pairing)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

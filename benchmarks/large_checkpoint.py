@@ -25,6 +25,7 @@ from tokengraft.pipeline.checkpoint.architecture import skeleton
 from tokengraft.pipeline.checkpoint.layout import read_layout
 from tokengraft.pipeline.checkpoint.surgery import write_grafted
 from tokengraft.pipeline.checkpoint.tensor_files import NewTensor, write_tensors
+from tokengraft.pipeline.config.graft import GraftSettings
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.corpus.sample import CorpusSample
 from tokengraft.pipeline.hub.repository import INDEX
@@ -38,7 +39,7 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 SOURCE_TOKENS, TARGET_TOKENS = 128256, 65536
 SHARD_BYTES = 5e9
 END = "<|end_of_text|>"
-WORKFLOW = build_workflow({"model": "synthetic", "device": "cpu"}, {"init.method": "retok"})
+SETTINGS = GraftSettings.of(build_workflow({"model": "synthetic", "device": "cpu"}, {"init.method": "retok"}))
 
 
 def save_tokenizer(folder: Path, size: int, seed: int) -> None:
@@ -86,7 +87,7 @@ def surgery(work: Path) -> None:
     """What the init stage does."""
     source, target = load_vocabulary(work / "source"), load_vocabulary(work / "target")
     rows, links = read_layout(work / "source").stored_rows(), load_links(work / "target")
-    graft = Graft(source, target, WORKFLOW, CorpusSample(), stored_rows=rows, links=links, load_model=None)
+    graft = Graft(source, target, SETTINGS, CorpusSample(), stored_rows=rows, links=links, load_model=None)
     write_grafted(work / "source", source, target, initialize("retok", graft).rows, work / "out")
 
 
@@ -141,7 +142,7 @@ def main() -> None:
         work = Path(name)
         save_tokenizer(work / "source", SOURCE_TOKENS, seed=0)
         save_tokenizer(work / "target", TARGET_TOKENS, seed=1)
-        pairing = Pairing(load_vocabulary(work / "source"), load_vocabulary(work / "target"), WORKFLOW)
+        pairing = Pairing(load_vocabulary(work / "source"), load_vocabulary(work / "target"), SETTINGS)
         pieces = compute_signal("pieces", pairing)
         save_links(pieces.links, work / "target")
         print(json.dumps({key: pieces.report[key] for key in ("new_tokens", "pieces_per_new_token")}))

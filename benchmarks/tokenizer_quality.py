@@ -41,7 +41,7 @@ class Bench:
     def build(self, texts: CorpusSample, **settings: Any) -> Vocabulary:
         workflow = build_workflow({"model": "source", "tokenizer": settings}, {})
         with tempfile.TemporaryDirectory() as out:
-            build_tokenizer(self.model_folder, None, texts, workflow, Path(out))
+            build_tokenizer(self.model_folder, None, texts, workflow.tokenizer, Path(out))
             return load_vocabulary(Path(out))
 
     def row(self, language: str, **settings: Any) -> float:

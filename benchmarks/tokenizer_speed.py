@@ -18,8 +18,8 @@ from tokengraft.pipeline.corpus.sample import CorpusSample
 from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.tokenizer.extend import extend_tokenizer
 from tokengraft.pipeline.tokenizer.mixture import sample_texts
-from tokengraft.pipeline.tokenizer.order import Order
 from tokengraft.pipeline.tokenizer.replace import replace_tokenizer
+from tokengraft.pipeline.tokenizer.request import Request
 from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -38,8 +38,8 @@ def stock(texts: Sequence[str]) -> None:
 def speed(source: Vocabulary, texts: Sequence[str], repeats: int) -> None:
     settings = TokenizerSettings(mode="extend", vocab_size=len(source) + ADDED)
     theirs = best_seconds(lambda: stock(texts), repeats)
-    whole = best_seconds(lambda: extend_tokenizer(Order(source, CorpusSample(texts), settings)), repeats)
-    tenth = best_seconds(lambda: extend_tokenizer(Order(source, CorpusSample(texts[::10]), settings)), repeats)
+    whole = best_seconds(lambda: extend_tokenizer(Request(source, CorpusSample(texts), settings)), repeats)
+    tenth = best_seconds(lambda: extend_tokenizer(Request(source, CorpusSample(texts[::10]), settings)), repeats)
     print(f"tokenizers trainer {theirs:.1f} s, extend {whole:.1f} s: {whole / theirs:.1f} times as long (at most 5)")
     print(f"a tenth of the text {tenth:.1f} s: ten times the text takes {whole / tenth:.1f} times as long (at most 12)")
 
@@ -54,7 +54,7 @@ def memory(source: Vocabulary, texts: Sequence[str]) -> None:
         for _ in range(int(2 * settings.sample_mb * 1e6 / 3000))
     ]
     sample = sample_texts(CorpusSample(documents, documents[:100]), settings.sample_mb * 1e6, 0)
-    replace_tokenizer(Order(source, sample, settings))
+    replace_tokenizer(Request(source, sample, settings))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"peak memory {peak / 1e9:.2f} GB (at most 4)")
 

@@ -32,7 +32,7 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     load = cache(load_vocabulary)  # a teacher is often the adopted model itself
     source = inputs.folder("model", "tokenizer")
     adopted = load(inputs.folder("tokenizer.from", "tokenizer")) if workflow.tokenizer.origin else None
-    check_tokenizers(read_vocabulary(source), adopted, workflow)
+    check_tokenizers(read_vocabulary(source), adopted, workflow.tokenizer, "gguf" in workflow.export)
     target = adopted or (load(built.folder) if (built := plan.result("tokenizer")) else None)
     named = {"train.teacher": workflow.train.teacher, "train.from": workflow.train.origin}
     _check_target(inputs, target, {key: load(inputs.folder(key, "tokenizer")) for key in named if named[key]})

@@ -1,8 +1,5 @@
 """The `tokenizer` stage."""
 
-from pathlib import Path
-
-from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages.corpus import Text, texts_of, weights_of
@@ -43,17 +40,6 @@ def _surprisal_step(inputs: Inputs, text: Text) -> Step:
 
 def needs_tokenizer(target: Step) -> dict[str, Need]:
     return {"tokenizer": Need(target, TOKENIZER)}
-
-
-def check_tokenizer_plan(source_folder: Path, adopted_folder: Path | None, workflow: Workflow) -> None:
-    """Raises InputError. Reading a tokenizer takes a good part of a second, so skip this for a cached stage."""
-    from tokengraft.pipeline.tokenizer.plan import check_tokenizers
-    from tokengraft.pipeline.vocab.files import read_vocabulary
-
-    # Only transformers can read a folder without tokenizer.json; the stage makes the same checks.
-    if all((folder / "tokenizer.json").exists() for folder in (source_folder, adopted_folder) if folder):
-        adopted = read_vocabulary(adopted_folder) if adopted_folder else None
-        check_tokenizers(read_vocabulary(source_folder), adopted, workflow.tokenizer, "gguf" in workflow.export)
 
 
 def _measure_surprisal(job: Job) -> Json:

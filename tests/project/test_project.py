@@ -1,6 +1,5 @@
 """The project's shape: which way imports point, what the wheel holds, and that the manual matches the product."""
 
-import ast
 import re
 import shutil
 import subprocess
@@ -15,23 +14,13 @@ from tokengraft.tasks.request import read_request
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("cli", "pipeline", "tasks", "workflows")
-MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize(
-    ("package", "forbidden"),
-    [
-        ("pipeline", ("tokengraft.tasks", "tokengraft.cli", "luigi", "typer", "rich")),
-        ("tasks", ("tokengraft.cli", "typer", "rich")),
-    ],
-)
-def test_imports_point_one_way(package, forbidden):
-    imported = set()
-    for path in (ROOT / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                imported |= {f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names}
-    assert imported and not [name for name in imported if name.startswith(forbidden)]
+def test_imports_point_one_way():
+    command = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
 
 
 def test_the_wheel_holds_every_source_file_under_our_own_name(tmp_path):

@@ -59,7 +59,7 @@ def test_roles_that_the_source_lacks_are_accounted_for(english):
 
 
 def test_padding_rows_are_not_tokens(tmp_path, english, source_tokenizer, source_model):
-    """Spare rows get handed to new tokens as they are, skew the statistics, or get sampled."""
+    """Spare rows must not be handed to new tokens, skew the statistics, or be sampled."""
     tokens, model = len(source_tokenizer), copy.deepcopy(source_model)
     rows = Rows.of(model)
     install_rows(model, rows.map(lambda part: torch.cat([part, torch.full((20, 32), 50.0)])))

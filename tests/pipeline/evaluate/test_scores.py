@@ -33,7 +33,7 @@ def test_bits_per_byte_compares_across_tokenizers_and_perplexity_does_not():
 
 
 def test_every_window_has_one_start_token_and_every_token_is_scored_once(source_tokenizer):
-    """A start token that is missing from later windows, or doubled."""
+    """Later windows need the start token too, and none may have it twice."""
     model, read = tiny.model(source_tokenizer, max_position_embeddings=8), []
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: read.append(inputs[0][0].tolist()))
     costs = Reader(model, as_vocabulary(source_tokenizer)).token_nats(np.arange(1, 21))

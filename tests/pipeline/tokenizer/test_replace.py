@@ -11,9 +11,10 @@ from transformers import PreTrainedTokenizerFast
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.corpus.sample import CorpusSample, Language
 from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.tokenizer.plan import check_tokenizers
 from tokengraft.pipeline.tokenizer.sizing import FEWEST_EXAMPLES, ModelCost, choose_size
+from tokengraft.pipeline.vocab.files import read_vocabulary
 from tokengraft.pipeline.vocab.shared import match_shared
-from tokengraft.tasks.stages.tokenizer import check_tokenizer_plan
 
 HINDI = CorpusSample(["नमस्ते தமிழ் " * 30] * 3, ["नमस्ते தமிழ்"])
 CODE = CorpusSample(["def f(x):\n    if x is not None:\n        return x + 12345\n    return 2024 of the\n"] * 40)
@@ -229,7 +230,7 @@ def test_gguf_gets_a_pretokenizer_that_llama_cpp_has(stage):
 def test_impossible_plans_are_refused(stage, source, settings, message):
     with pytest.raises(InputError, match=message):
         workflow = build_workflow({"model": "tiny", "tokenizer": settings, "export": ["gguf"]}, {})
-        check_tokenizer_plan(stage.folders[source], None, workflow)
+        check_tokenizers(read_vocabulary(stage.folders[source]), None, workflow.tokenizer, "gguf" in workflow.export)
 
 
 def test_planning_imports_no_heavy_library():

@@ -53,7 +53,7 @@ def validation_from_files(run, outputs):
 @pytest.mark.parametrize("body", ["frozen", "lora", "full"])
 @pytest.mark.parametrize("untie", [True, False])
 def test_the_saved_model_is_the_one_that_was_trained(workflow, outputs, body, untie):
-    """Tied weights trained as two copies, of which one is then thrown away."""
+    """Trained as two copies, one of them would be thrown away on saving."""
     run = trained(workflow, outputs, body=body, init__untie=untie)
     curve = losses(run)["validation"]
     assert curve[-1]["bits_per_byte"] < curve[0]["bits_per_byte"]
@@ -72,7 +72,6 @@ def test_the_saved_model_is_the_one_that_was_trained(workflow, outputs, body, un
 def test_training_only_new_rows_leaves_old_ones_bit_identical(
     workflow, tmp_path, source_tokenizer, english, architecture
 ):
-    """Rows meant to be frozen move, or new ones stay still."""
     source = tiny.pretrained(source_tokenizer, english, architecture, steps=30)
     workflow["model"] = str(tiny.save(tmp_path / "source", source_tokenizer, source))
     size = len(source_tokenizer)
@@ -88,7 +87,7 @@ def test_training_only_new_rows_leaves_old_ones_bit_identical(
 def test_half_precision_checkpoints_train_and_keep_their_dtype(
     workflow, tmp_path, source_folder, source_tokenizer, dtype
 ):
-    """Weights trained in half precision stall or overflow."""
+    """Weights that were trained in half precision would stall or overflow."""
     source = AutoModelForCausalLM.from_pretrained(source_folder, dtype=dtype)
     workflow |= {"model": str(tiny.save(tmp_path / "half", source_tokenizer, source)), "precision": "bf16"}
     run = trained(workflow, tmp_path / "o", body="frozen")
@@ -254,7 +253,6 @@ def test_every_documents_end_is_a_label(source_tokenizer):
 
 
 def test_replay_and_languages_get_their_shares(source_tokenizer):
-    """Training on the new language alone."""
     streams = [np.full(100, token) for token in (1, 2, 3)]
     windows = windows_of(
         as_vocabulary(source_tokenizer), streams[:2], (3, 1), streams[2], **{"corpus.retain_share": 0.2}
