@@ -10,7 +10,7 @@ import typer
 
 from tokengraft.cli import audit, export, gc, inspect, new, report, run, schema, status
 from tokengraft.cli.errors import with_exit_statuses
-from tokengraft.pipeline.system.quiet import quiet_libraries
+from tokengraft.pipeline.system.libraries import configure_libraries
 
 app = typer.Typer(
     help="Give a pretrained language model a new tokenizer, and keep what it knows.",
@@ -46,7 +46,7 @@ def _show_version(asked: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    quiet_libraries()
+    configure_libraries()
 
 
 def main() -> None:

@@ -63,7 +63,7 @@ def workflow_schema() -> Json:
 
 
 class _AsTyped(GenerateJsonSchema):
-    """Each value as `typed.as_meant` takes it. The strict form comes first, where `_keys` points."""
+    """Each value as `typed.coerce` takes it. The strict form comes first, where `_keys` points."""
 
     def int_schema(self, schema: Any) -> Json:
         return _any_of(super().int_schema(schema), {"type": "string", "pattern": _QUANTITY})

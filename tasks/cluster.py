@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.quiet import quiet_libraries
+from tokengraft.pipeline.system.libraries import configure_libraries
 from tokengraft.tasks.building import build_step, job_for
 from tokengraft.tasks.error_messages import explain
 from tokengraft.tasks.runs import Run
@@ -42,7 +42,7 @@ def main() -> int:
     parser.add_argument("name", help="a run that is done up to `init`")
     parser.add_argument("--outputs", type=Path, default=Path("outputs"), help="a folder that every machine shares")
     arguments = parser.parse_args()
-    quiet_libraries()
+    configure_libraries()
     try:
         train_as_rank(Run(Store(arguments.outputs), arguments.name), int(os.environ.get("RANK", "0")))
     except (Exception, KeyboardInterrupt) as error:

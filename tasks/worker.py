@@ -15,8 +15,8 @@ from pathlib import Path
 
 from tokengraft.pipeline.system.hardware import usable_cores, visible_gpus
 from tokengraft.pipeline.system.json_files import write_json
+from tokengraft.pipeline.system.libraries import configure_libraries
 from tokengraft.pipeline.system.parent_process import PARENT_VARIABLE, die_with_parent
-from tokengraft.pipeline.system.quiet import quiet_libraries
 from tokengraft.tasks.building import build_step, describe_failure
 from tokengraft.tasks.invocation import Invocation
 from tokengraft.tasks.runs import Run
@@ -61,7 +61,7 @@ def _one_gpu(run: Run) -> Iterator[dict[str, str]]:
 
 def main(outputs: str, name: str, step: str, invocation: str) -> int:
     die_with_parent()
-    quiet_libraries()
+    configure_libraries()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         run = Run(Store(Path(outputs)), name)

@@ -16,8 +16,9 @@ from tokengraft.pipeline.train.student import Student
 
 _INPUT_RATE = 1.5
 _TOKENS_PER_INPUT_STEP = 384
+# Of trained rows in a window, as a share of the mean.
+_FEWEST_USES = 0.25
 _STATES_PER_HEAD_STEP = 512
-_HEAD_EPOCHS = 1
 _WARMUP_STEPS = 5
 
 
@@ -31,8 +32,11 @@ def distil_input_rows(student: Student, reading: Reading, rate: float) -> None:
         is_shared = torch.from_numpy(reading.following[numbers] >= 0)
         return state_distance(states[is_shared.to(states.device)], reading.low_states(numbers)[is_shared])
 
+    # Under `extend`, retained text has hardly a row to teach.
+    slots, trained = student.changes.input.slots.cpu().numpy(), len(student.changes.input.ids)
+    uses = (slots[reading.windows[: reading.training_windows]] < trained).sum(1)
     # Backwards, so that the windows which the whole model is about to read are not yet stale.
-    numbers = np.arange(reading.training_windows)[::-1]
+    numbers = np.flatnonzero(uses >= _FEWEST_USES * uses.mean())[::-1]
     batches = np.split(numbers, range(size, len(numbers), size))
     _minimize(loss, batches, _groups(student, "input", _INPUT_RATE * rate), "distilling input rows")
 
@@ -53,8 +57,7 @@ def fit_head(student: Student, targets: SoftTargets, rate: float) -> None:
 
         return next_token_loss(states, labels, logits_of, head.size, [targets.term(*at)])[1]
 
-    rng = np.random.default_rng(0)
-    order = np.concatenate([rng.permutation(len(windows)) for _ in range(_HEAD_EPOCHS)])
+    order = np.random.default_rng(0).permutation(len(windows))
     batches = np.split(order, range(_STATES_PER_HEAD_STEP, len(order), _STATES_PER_HEAD_STEP))
     _minimize(loss, batches, _groups(student, ("head", "level"), rate), "fitting the head")
 

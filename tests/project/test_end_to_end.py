@@ -27,7 +27,7 @@ def assert_learns(result, auto=AutoModelForCausalLM):
 @pytest.mark.parametrize("architecture", architectures.ALL)
 def test_an_architecture(workflow, tmp_path, english, ukrainian, architecture):
     workflow["model"] = str(architectures.save(tmp_path / "model", architecture, [*english, *ukrainian[:2]]))
-    settings = {"train.body": "lora", "eval.samples": 0, "corpus.retain": workflow["corpus"]["train"]}
+    settings = {"train.body": "lora", "eval.samples": 0, "corpus.retain": write_jsonl(tmp_path / "en.jsonl", english)}
     if architecture in architectures.CAUSAL:
         settings["train.self_distillation"] = 0.1
     result = tasks.run(workflow, settings=settings, outputs=tmp_path / "o")

@@ -3,6 +3,7 @@
 docs/fitted.md explains the method.
 """
 
+import logging
 from collections.abc import Iterator
 
 import numpy as np
@@ -20,13 +21,20 @@ from tokengraft.pipeline.init.graft import Graft, Initialized
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.vocab.links import Links
 
+log = logging.getLogger(__name__)
+
 _TIED_STRENGTHS = (0.0, 0.2, 0.4, 0.8)
+# Less has no part to hold out, and a head fitted to one sentence predicts nothing else.
+_FEWEST_CHARACTERS = 100
 
 
 @torch.no_grad()
 def initialize(graft: Graft) -> Initialized:
     keeps_rows = graft.extends or graft.settings.mode == "prune"
     if keeps_rows and graft.copied.all():
+        return graft.mix(graft.links["pieces"])
+    if sum(map(len, graft.texts.train)) < _FEWEST_CHARACTERS:
+        log.warning("The corpus is too short to fit on, so a new token's rows are its pieces' mean; give more text.")
         return graft.mix(graft.links["pieces"])
     graft = respelled(graft, shared_too=not keeps_rows)
     stays_tied = graft.stored_rows.tied and not graft.settings.unties

@@ -1,6 +1,5 @@
 """The source as teacher: its predictions for the windows that it has read, weighed against the text."""
 
-import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -68,7 +67,7 @@ class Source(Objective):
     def warm_start(self) -> None:
         """Where the source hardly knows the text, its states may be worse than those that the head was fitted to."""
         changes = self.student.changes
-        before = copy.deepcopy(changes.input.state_dict())
+        before = {name: part.clone() for name, part in changes.input.state_dict().items()}
         warm_start.distil_input_rows(self.student, self.reading, self.rate)
         if self._held_out_nats() >= self.start_nats:
             changes.input.load_state_dict(before)

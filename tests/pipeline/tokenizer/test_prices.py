@@ -17,12 +17,12 @@ from tokengraft.pipeline.vocab.files import load_vocabulary
 
 
 def sentences(count, seed=0):
-    """After "a", the next letter is a coin's toss. After "c", which is rarer, the sentence's start settles it."""
+    """After "a", the next letter is a coin's toss. After "c", which is rarer, the word before settles it."""
     draw = random.Random(seed)
 
     def sentence():
         letter = draw.choice("xy")
-        return f"{letter} a{draw.choice('pq')} a{draw.choice('pq')} c{letter} de {draw.choice('fghi')}."
+        return f"{letter} c{letter} a{draw.choice('pq')} a{draw.choice('pq')} de {draw.choice('fghi')}."
 
     return [" ".join(sentence() for _ in range(12)) for _ in range(count)]
 
@@ -32,7 +32,9 @@ def knowing(tmp_path_factory):
     """A workflow whose model has a token for each letter, alone and after a space, and knows the text."""
     folder, texts = tmp_path_factory.mktemp("knowing"), sentences(200)
     tokenizer = tiny.byte_level([" a c d f g h i x y"] * 4, 266)
-    model = tiny.save(folder / "model", tokenizer, tiny.pretrained(tokenizer, texts, steps=400))
+    model = tiny.save(
+        folder / "model", tokenizer, tiny.pretrained(tokenizer, texts, steps=400, max_position_embeddings=48)
+    )
     return tiny_workflow(model, write_jsonl(folder / "text.jsonl", texts)) | {"eval": {"passages": 8, "samples": 0}}
 
 
@@ -48,7 +50,7 @@ def outputs(tmp_path_factory):
 
 
 def test_a_budget_buys_obvious_merges_and_not_those_that_hide_a_choice(knowing, outputs):
-    result, run = extended(knowing, outputs, tokenizer__max_loss=0.02)
+    result, run = extended(knowing, outputs, tokenizer__max_loss=0.02, train__tokens=16384)
     new = set(load_vocabulary(run / "tokenizer").tokens[266:])
     assert b" de" in new and not new & {b" cx", b" cy"}
     metrics = result["metrics"]
@@ -86,9 +88,9 @@ def test_a_budget_with_nothing_to_choose_is_refused(knowing, outputs, settings):
 
 def test_with_no_gradient_a_first_pieces_probability_is_shared_and_not_counted_twice(knowing, outputs):
     run = extended(knowing, outputs, until="init")[1]
-    source, target = load_vocabulary(run / "tokenizer"), load_vocabulary(run / "init")
+    source, target = load_vocabulary(Path(knowing["model"])), load_vocabulary(run / "init")
     before, after = (AutoModelForCausalLM.from_pretrained(folder) for folder in (knowing["model"], run / "init"))
-    ids = torch.tensor([[source.start, *source.encode(["x"])[0]]])
+    ids = torch.tensor([[source.start, *source.encode([" x cx"])[0]]])
     family = [i for i, token in enumerate(target.tokens) if token.startswith(b" a")]
     chances = after(ids).logits[0, -1].softmax(-1)
     assert len(family) == 3 and chances[target.index[b" a"]] < 0.05
