@@ -6,7 +6,7 @@ import uuid
 from pathlib import Path
 
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.tasks.run_json import read_record
+from tokengraft.tasks.run_json import read_record, standing
 from tokengraft.tasks.runs import Run
 from tokengraft.tasks.store import Store
 
@@ -48,7 +48,7 @@ def _unneeded(store: Store) -> list[Path]:
         keys |= {link.readlink().name for link in store.runs.glob(pattern) if link.is_symlink()}
     for name in store.names():
         record = read_record(store, name)
-        keys |= {*record["artifacts"].values(), record["source"]}
+        keys |= {key for one in (record, standing(record)) for key in (*one["artifacts"].values(), one["source"])}
         try:
             run = Run(store, name)
         except InputError as error:

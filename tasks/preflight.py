@@ -43,13 +43,14 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     from tokengraft.pipeline.checkpoint.layout import check_model
     from tokengraft.pipeline.checkpoint.positions import position_shift
     from tokengraft.pipeline.evaluate.harness import check_harness
-    from tokengraft.pipeline.export.formats import check_exportable
+    from tokengraft.pipeline.export.gguf import check_gguf
     from tokengraft.pipeline.system.runtime import Runtime
 
     check_model(source)
     if adopted:
         position_shift(skeleton(source), adopted.roles.get("pad"))
-    check_exportable(source, [*workflow.export])
+    if "gguf" in workflow.export:
+        check_gguf(source)
     device = Runtime.choose(workflow.device, inputs.precision).device.type
     if workflow.train.processes > 1 and any(step.kind == "train" for step in steps):
         _check_processes(device, workers)
@@ -64,7 +65,7 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
 
 
 def _estimate(plan: Plan, tokens: int, work: set[str], initialized: int) -> Json:
-    from tokengraft.pipeline.resources import check_resources
+    from tokengraft.pipeline.resources.check import check_resources
 
     inputs, workflow, init = plan.inputs, plan.inputs.workflow, plan.inputs.workflow.init
     teacher = inputs.folder("train.teacher", "tokenizer") if workflow.train.teacher else None
@@ -98,9 +99,9 @@ def _check_settings(inputs: Inputs) -> None:
             "Only a causal model can price merges; remove tokenizer.max_loss, and set tokenizer.vocab_size."
         )
     if not is_causal and workflow.eval.tasks:
-        raise InputError("lm-eval's tasks need a causal language model, not a masked one; remove eval.tasks.")
+        raise InputError("lm-eval's tasks need a causal language model; remove eval.tasks.")
     if settings.teacher and not inputs.pin("train.teacher").is_causal:
-        raise InputError("train.teacher is a masked model, which sees the token that it predicts; name a causal one.")
+        raise InputError("train.teacher does not predict the next token from those before it; name a causal model.")
     if settings.teacher and workflow.tokenizer.mode != "adopt":
         raise InputError(
             "train.teacher needs the student to have the teacher's vocabulary; "

@@ -1,5 +1,6 @@
 """What a run made, read from its run.json and the manifests alone, whatever has become of its inputs."""
 
+import logging
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +11,7 @@ from tokengraft.pipeline.hub.repository import Pin
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.tasks.preflight import refuse_missing
-from tokengraft.tasks.run_json import existing_record
+from tokengraft.tasks.run_json import existing_record, standing
 from tokengraft.tasks.runs import Run
 from tokengraft.tasks.source_copy import source_folder
 from tokengraft.tasks.states import cost_of, describe_refusal, describe_run, worst
@@ -18,12 +19,16 @@ from tokengraft.tasks.step import STAGES, check_stage
 from tokengraft.tasks.store import REPORT, Artifact, Store
 from tokengraft.tasks.sweeps import stored_cells
 
+log = logging.getLogger(__name__)
+
 
 class Record:
     def __init__(self, store: Store, name: str, unbegun: Workflow | None = None) -> None:
         """`unbegun` is the workflow of a sweep's cell that has no folder. Such a run has made nothing."""
         self.store, self.name, self.folder, self.unbegun = store, name, store.run_folder(name), unbegun
-        self.content: Json = {"finals": {}, "made": {}} if unbegun else existing_record(store, name)
+        self.content: Json = {"finals": {}, "made": {}} if unbegun else standing(existing_record(store, name))
+        if "previous" in self.content:
+            log.warning("The last rerun of %s has made no model, so this is the run as it was before.", name)
         self.workflow = unbegun or build_workflow(self.content["workflow"], {})
         self._whole: dict[str, Artifact] = {}
 

@@ -9,6 +9,8 @@ from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.tasks.first_release import upgraded
 from tokengraft.tasks.store import RECORD, WORKFLOW, Store, check_format
 
+PREVIOUS_FIELDS = ("inputs", "artifacts", "made", "finals", "stops_before_train", "source")
+
 
 class DamagedRecord(InputError):
     """`run` writes such a record anew, and every other command refuses it."""
@@ -37,6 +39,17 @@ class _Layout(BaseModel):
     """The initialized model is what was asked for, and not what a failure left."""
     source: str | None = None
     """The key of the source's copy."""
+    previous: Json = {}
+    """The `PREVIOUS_FIELDS` of when the run last had a model, while a rerun has yet to make one."""
+
+
+def standing(record: Json) -> Json:
+    """What readers are shown."""
+    return record | record.get("previous", {})
+
+
+def has_model(record: Json) -> bool:
+    return record["finals"]["init" if record["stops_before_train"] else "train"] in record["made"]
 
 
 def read_record(store: Store, name: str) -> Json:
@@ -53,7 +66,8 @@ def read_record(store: Store, name: str) -> Json:
         checked = _Layout.model_validate(record)
     except ValidationError:
         raise _damaged_record(store, name, "was edited") from None
-    if checked.workflow.model not in checked.inputs.pins or not set(checked.made) <= set(checked.artifacts):
+    is_whole = set(checked.made) <= set(checked.artifacts) and set(checked.previous) in (set(), set(PREVIOUS_FIELDS))
+    if checked.workflow.model not in checked.inputs.pins or not is_whole:
         raise _damaged_record(store, name, "was edited")
     if not {"made", "finals", "stops_before_train", "source"} <= set(record):
         record = upgraded(store, folder, record)

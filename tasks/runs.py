@@ -14,7 +14,7 @@ from tokengraft.tasks.inputs import read_inputs
 from tokengraft.tasks.plan import Plan
 from tokengraft.tasks.request import resolved
 from tokengraft.tasks.run_folder import add_earlier_model, join_logs, link_target, set_link, write_workflow
-from tokengraft.tasks.run_json import DamagedRecord, existing_record, read_record
+from tokengraft.tasks.run_json import PREVIOUS_FIELDS, DamagedRecord, existing_record, has_model, read_record, standing
 from tokengraft.tasks.source_copy import copy_source
 from tokengraft.tasks.step import STAGES
 from tokengraft.tasks.store import FORMAT, LOG, PAGE, RECORD, WORKFLOW, Artifact, Store, WorkFolder
@@ -155,7 +155,7 @@ class Run:
         artifacts = {name: key for name, key in self.record.get("artifacts", {}).items() if name in plan.steps}
         artifacts |= {name: found.folder.name for name, found in made.items()}
         recipes = set(map(plan.recipe, plan.steps.values()))
-        return {
+        record: Json = {
             "format": FORMAT,
             "workflow": self.workflow.model_dump(mode="json"),
             "inputs": plan.inputs.record(),
@@ -166,10 +166,16 @@ class Run:
             "stops_before_train": self.stops_before_train and plan.finals["train"].name not in made,
             "source": self.source,
         }
+        # Until a rerun has a model of its own, the same workflow's last one is what the run has made.
+        is_same = record["workflow"] == self.record.get("workflow")
+        if is_same and not has_model(record) and has_model(last := standing(self.record)):
+            record["previous"] = {field: last[field] for field in PREVIOUS_FIELDS}
+        return record
 
     def _write(self, record: Json) -> None:
         write_json(self.folder / RECORD, record)
-        if any(record[field] != self.record.get(field) for field in ("workflow", "artifacts", "made")):
+        now, before = standing(record), standing(self.record)
+        if any(now[field] != before.get(field) for field in ("workflow", "artifacts", "made")):
             (self.folder / PAGE).unlink(missing_ok=True)
         self.record = record
 

@@ -21,7 +21,7 @@ _LONGEST = 64
 def embed_texts(encoder: Path, texts: Sequence[str | None], runtime: Runtime) -> np.ndarray:
     """Unit-length means of the last hidden states; zeros where there is no text.
 
-    CorpusSample that the encoder reads alike (" the" and "the") are run once, in batches of one length and no padding.
+    Texts that the encoder reads alike (" the" and "the") are run once, in batches of one length and no padding.
     """
     path = encoder / "tokenizer.json"
     tokenizer = Tokenizer.from_file(str(path)) if path.exists() else load_vocabulary(encoder).tokenizer

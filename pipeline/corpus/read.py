@@ -7,14 +7,14 @@ from typing import Any
 
 from tokengraft.pipeline.config.corpus import CorpusSettings, HubDataset
 from tokengraft.pipeline.corpus.paths import RECORD_KINDS, expand, kind_of, sources_of
-from tokengraft.pipeline.corpus.readers.columns import choose_columns
-from tokengraft.pipeline.corpus.readers.conversations import Document, text_of
+from tokengraft.pipeline.corpus.readers.columns import choose_columns, warn_of_late_columns
+from tokengraft.pipeline.corpus.readers.conversations import Document, is_exchange, text_of
 from tokengraft.pipeline.corpus.readers.decoding import first_bytes, first_lines, read_lines
 from tokengraft.pipeline.corpus.readers.delimited import read_table
 from tokengraft.pipeline.corpus.readers.documents import COLUMN_KEY, Columns, advise_columns, document_in
 from tokengraft.pipeline.corpus.readers.json_text import holds_json_lines, read_json_records
 from tokengraft.pipeline.corpus.readers.plain_text import cut, unit_of
-from tokengraft.pipeline.corpus.readers.records import Broken, Record, Tally
+from tokengraft.pipeline.corpus.readers.records import Broken, Record, Tally, folded
 from tokengraft.pipeline.corpus.readers.tabbed_text import columns_in, read_numbered
 from tokengraft.pipeline.corpus.readers.tagged_text import holds_articles, holds_markup, read_articles
 from tokengraft.pipeline.corpus.ready_made import UA_GEC, read_ua_gec
@@ -162,6 +162,8 @@ def _documents(
         except Broken as problem:
             tally.broken(f"{origin}, {counted_in} {number}", problem)
         else:
+            if isinstance(record, dict) and not columns[0].names and is_exchange([*map(folded, record)]):
+                warn_of_late_columns(record, columns[0], origin, tally)
             yield row
 
 

@@ -52,15 +52,18 @@ def _loss(own: Json, source: Json) -> float:
 
 def _warn_if_much_worse(metrics: Json, tokenizer: TokenizerSettings) -> None:
     """A masked model's score favours shorter tokens, so it says nothing of the kind."""
-    if (loss := _loss(metrics["trained"], metrics["source"])) > _ACCEPTABLE_LOSS and not metrics["source"].get(
-        "masked"
-    ):
-        mend = "set tokenizer.max_loss to add only" if tokenizer.mode == "extend" else "use `extend`, which adds only"
-        log.warning(
-            "The result predicts the test text %.0f%% worse than the source. "
-            "Raise train.tokens, or %s the tokens that cost the model little.",
-            *(100 * loss, mend),
-        )
+    loss = _loss(metrics["trained"], metrics["source"])
+    if loss <= _ACCEPTABLE_LOSS or metrics["source"].get("masked"):
+        return
+    if tokenizer.mode != "extend":
+        mend = "use `extend`, which adds only the tokens that cost the model little"
+    elif tokenizer.is_priced:
+        mend = "set tokenizer.max_loss to add only the tokens that cost the model little"
+    else:
+        mend = "list fewer tokenizer.words"
+    log.warning(
+        "The result predicts the test text %.0f%% worse than the source. Raise train.tokens, or %s.", 100 * loss, mend
+    )
 
 
 def _check_budget(metrics: Json, max_loss: float) -> Json:

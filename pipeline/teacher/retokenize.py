@@ -11,6 +11,7 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 # What decoding leaves of bytes that are no whole character. A window may begin, end or be spliced inside one.
 _LOOSE_BYTES = re.compile("([\udc80-\udcff]+)")
+_SPACE_BEFORE_WORD = re.compile(r" (?=\S)")
 
 
 @dataclass(frozen=True)
@@ -46,19 +47,25 @@ class Retokenizer:
         source, tokens = self.source, [self.target.tokens[i] for i in ids.tolist()]
         raw = b"".join(tokens)
         parts = _LOOSE_BYTES.split(raw.decode(errors="surrogateescape"))
-        whole = source.encode(parts[::2])
         pieces = [
-            source.split(part.encode(errors="surrogateescape")) if i % 2 else whole[i // 2]
+            source.split(part.encode(errors="surrogateescape")) if i % 2 else self._encoded(part)
             for i, part in enumerate(parts)
         ]
         spelled = np.concatenate(pieces).astype(np.int64)
-        if b"".join(source.tokens[i] for i in spelled.tolist()) == raw:
+        if self._bytes_of(spelled) == raw:
             return spelled, *shared_ends(self.target, ids, source, spelled)
-        if len(parts) == 1 and raw.startswith(b" "):  # some tokenizers put the space in front themselves
-            spelled = source.encode([parts[0][1:]])[0]
-            if b"".join(source.tokens[i] for i in spelled.tolist()) == raw:
-                return spelled, *shared_ends(self.target, ids, source, spelled)
         # The source's pipeline changes this text, so no boundary could be trusted. Each token is spelled alone.
         pieces = [source.split(token) for token in tokens]
         counts = np.array([len(part) for part in pieces])
         return np.concatenate(pieces).astype(np.int64), np.flatnonzero(counts), counts.cumsum()[counts > 0] - 1
+
+    def _encoded(self, text: str) -> np.ndarray:
+        """SentencePiece puts a space in front of a text, so it is given what follows a space that is there."""
+        ids = self.source.encode([text])[0]
+        if self._bytes_of(ids) == text.encode():
+            return ids
+        opening, *rest = _SPACE_BEFORE_WORD.split(text, maxsplit=1)
+        return np.concatenate([self.source.split(opening.encode()), *self.source.encode(rest)])
+
+    def _bytes_of(self, ids: np.ndarray) -> bytes:
+        return b"".join(self.source.tokens[i] for i in ids.astype(int).tolist())

@@ -43,6 +43,11 @@ def extend_tokenizer(request: Request) -> Built:
         # The source already has the tokens that retained text needs.
         built = grow_as_requested(base, replace(request, retain_share=0.0))
     details["added"] = len(built.target) - len(source)
+    if not details["added"] and settings.max_loss is not None:
+        raise InputError(
+            f"No new token saves anything on this corpus within tokenizer.max_loss ({settings.max_loss:g}); "
+            "raise it, or keep the model as it is."
+        )
     _warn_of_split_words(built.target, settings.words)
     target = _at_source_size(built.target, request) if settings.keep_size else built.target
     return Built(target, built.curve, details | {"pruned": len(built.target) - len(target)}, built.trade)

@@ -37,6 +37,8 @@ class TrainingSpec(BaseModel):
     tracker_folder: Path
     earlier: Path | None = None
     """A trained model with `start`'s vocabulary, to go on from instead."""
+    earlier_seed: int = 0
+    """From its weights' fingerprint, which the reading's key holds too."""
     teacher: Path | None = None
     reading: Path | None = None
     """The source's, of the first windows."""
@@ -61,7 +63,7 @@ class TrainingSpec(BaseModel):
         from tokengraft.pipeline.data.windows import Windows
 
         length = min(self.settings.sequence_length, longest)
-        return Windows(files, vocabulary, length, self.settings, self.retain_share, self.seed + self.earlier_steps())
+        return Windows(files, vocabulary, length, self.settings, self.retain_share, self.seed + self.earlier_seed)
 
     def earlier_steps(self) -> int:
         return read_json(self.earlier / LOSSES).get("steps_in_all", 1) if self.earlier else 0

@@ -96,7 +96,7 @@ class Trainer:
         for numbers in self.schedule.batches(step):
             totals += self._backward(numbers)
         loss = Loss(*self.ranks.sum(*totals.tolist()))
-        trained = [part for group in self.optimizer.param_groups for part in group["params"]]
+        trained = list(self.trained.values())
         self.ranks.average_unsharded_gradients(trained)
         for part in () if has_joined else self.body_parameters:
             part.grad = None

@@ -50,12 +50,12 @@ def judge(metrics: Json, workflow: Workflow) -> Verdict:
     amount = f"{abs(saved):.0%} {'fewer' if saved > 0 else 'more'} tokens" if abs(saved) >= 0.005 else "as many tokens"
     standing = {"good": "better than", "plain": "about as well as"}.get(quality.tone, "worse than")
     headline = f"The new model needs {amount}, and predicts this text {standing} the source."
-    faults = {
+    shortcomings = {
         "floor": "does not beat a bigram table",
         "copying": "no longer copies from its context",
         "retention": "has lost much on retained text",
     }
-    costs = [fault for name, fault in faults.items() if findings[name].tone == "bad"]
+    costs = [words for name, words in shortcomings.items() if findings[name].tone == "bad"]
     costs += ["copies from its context less well"] if findings["copying"].tone == "mixed" else []
     if costs:
         listed = " and ".join(filter(None, [", ".join(costs[:-1]), costs[-1]]))
@@ -167,8 +167,9 @@ def _advise(findings: dict[str, Finding], metrics: Json, workflow: Workflow) -> 
         if workflow.init.method not in ("fitted", "auto") and mode != "prune":
             yield "Start from rows that are fitted to the model.", {"init.method": "fitted"}
     if "quality" in weak and mode == "extend" and workflow.tokenizer.is_priced and not metrics["trained"].get("masked"):
-        budget = round(min(quality_lost(metrics), workflow.tokenizer.max_loss or 1) / 2, 3)
-        yield "Add only the tokens that cost the model least.", {"tokenizer.max_loss": budget}
+        spent = 1 if workflow.tokenizer.max_loss is None else workflow.tokenizer.max_loss
+        if budget := round(min(quality_lost(metrics), spent) / 2, 3):
+            yield "Add only the tokens that cost the model least.", {"tokenizer.max_loss": budget}
     if "copying" in weak and not train.repeated_spans:
         yield "Rehearse copying in training.", {"train.repeated_spans": 0.5}
     if "retention" in weak:

@@ -139,6 +139,7 @@ def _spec(workflow: Workflow, keep_model: bool, job: Job) -> "TrainingSpec":
         source=source,
         tokens=job.parents["tokens"],
         earlier=folder("train.from", workflow.train.origin),
+        earlier_seed=int(job.inputs.fingerprints.get("train.from", "0")[:8], 16),
         teacher=folder("train.teacher", workflow.train.teacher),
         reading=job.parents.get("reading"),
         start_text=start.text_of(job),

@@ -108,6 +108,20 @@ def test_a_run_reads_the_same_whatever_became_of_its_inputs(original, project, m
     assert original.readings[1]["LICENSE"] == b"terms"
 
 
+@pytest.mark.parametrize(
+    ("line", "flags", "status"), [("{", (), 2), ('{"text": "Ще один."}', ("--until", "corpus"), 0)]
+)
+def test_a_rerun_that_makes_no_model_leaves_the_run_as_it_was(original, project, caplog, line, flags, status):
+    Path("data/more.jsonl").write_text(line)
+    invoke_json("rerun", "uk", *flags, status=status)
+    invoke_json("gc")
+    assert Path("outputs/runs/uk/report.html").read_text() == original.readings[2]
+    assert readings()[:2] == original.readings[:2] and "as it was before" in caplog.text
+    CHANGES["the corpus grew"](None)
+    invoke_json("rerun", "uk")
+    assert readings()[1]["model.safetensors"] != original.readings[1]["model.safetensors"]
+
+
 def test_status_does_not_trade_what_a_run_made_for_what_another_has(original, project):
     CHANGES["the corpus grew"](None)
     tasks.run(original.workflow, name="other", until="train")

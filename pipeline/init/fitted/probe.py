@@ -11,6 +11,7 @@ from torch import Tensor
 from tokengraft.pipeline.checkpoint.positions import move_pad
 from tokengraft.pipeline.init.fitted.evidence import Evidence
 from tokengraft.pipeline.init.graft import Graft
+from tokengraft.pipeline.model.head import OutputHead
 from tokengraft.pipeline.model.kinds import kind_of
 from tokengraft.pipeline.model.loading import context_limit, final_hidden
 from tokengraft.pipeline.model.logits import LogitRule
@@ -117,6 +118,10 @@ class Probe:
         embedding.weight, embedding.padding_idx = torch.nn.Parameter(table, requires_grad=False), None
         return table
 
+    @cached_property
+    def _head(self) -> OutputHead:
+        return OutputHead(self.model)
+
     def set_rows(self, ids: np.ndarray, rows: Tensor) -> None:
         self.table[ids] = rows.to(self.table)
 
@@ -137,12 +142,12 @@ class Probe:
         """`States.remainder` and `States.within`."""
         if not self.is_other.any():
             return hidden[:, :0].float(), torch.zeros_like(labels, dtype=torch.float32)
-        head, shared = self.model.get_output_embeddings(), self.graft.shared[labels.cpu().numpy()]
+        head, shared = self._head, self.graft.shared[labels.cpu().numpy()]
         left_out = torch.from_numpy(np.where(self.is_other, 0, -np.inf).astype(np.float32)).to(head.weight.device)
         totals, own = [], []
         for first in range(0, len(hidden), _STATES_PER_REMAINDER):
             some = slice(first, first + _STATES_PER_REMAINDER)
-            logits = linear(hidden[some].to(head.weight), head.weight, head.bias).float()
+            logits = linear(hidden[some].to(head.weight), head.weight, head.bias)
             logits = torch.add(left_out, logits, alpha=self.rule.scale, out=logits)
             own.append(logits[np.arange(len(logits)), shared[some].clip(0, len(left_out) - 1)])
             totals.append(logits.logsumexp(1))

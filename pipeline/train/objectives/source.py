@@ -19,6 +19,7 @@ from tokengraft.pipeline.train.student import Objective, Student
 
 _MOST_WEIGHT = 0.8
 _SHORTLIST = 8192
+_COUNTED_BLOCKS = 64
 
 
 def objective(spec: TrainingSpec, pairing: Pairing, student: Student) -> Objective | None:
@@ -27,7 +28,7 @@ def objective(spec: TrainingSpec, pairing: Pairing, student: Student) -> Objecti
 
 class Source(Objective):
     def __init__(self, reading: Reading, student: Student, settings: TrainSettings) -> None:
-        self.reading, self.student, self.rate = reading, student, settings.learning_rate
+        self.reading, self.student, self.settings = reading, student, settings
         targets, self.trained = SoftTargets.of(reading), student.changes.head.ids.cpu().numpy()
         self.weight = self._weigh(targets)
         self.targets = targets.weighing(self.weight)
@@ -60,21 +61,24 @@ class Source(Objective):
         step's cost then does not grow with the old vocabulary.
         """
         reading = self.reading
-        expected = reading.matrix @ np.bincount(reading.draws.ravel(), minlength=reading.matrix.shape[1])
+        blocks = np.array_split(reading.draws, _COUNTED_BLOCKS)
+        expected = reading.matrix @ sum(np.bincount(one.ravel(), minlength=reading.matrix.shape[1]) for one in blocks)
         expected[self.trained] = -1
         return np.setdiff1d(np.append(np.argsort(-expected, kind="stable")[:_SHORTLIST], reading.windows), self.trained)
 
     def warm_start(self) -> None:
         """Where the source hardly knows the text, its states may be worse than those that the head was fitted to."""
-        changes = self.student.changes
+        if self.settings.origin:  # its rows are past that, and its body may no longer give the source's states
+            return
+        changes, rate = self.student.changes, self.settings.learning_rate
         before = {name: part.clone() for name, part in changes.input.state_dict().items()}
-        warm_start.distil_input_rows(self.student, self.reading, self.rate)
+        warm_start.distil_input_rows(self.student, self.reading, rate)
         if self._held_out_nats() >= self.start_nats:
             changes.input.load_state_dict(before)
             return
         # The reading's remainder stands for exactly the rows that an extension keeps.
         if not changes.tied and np.array_equal(self.trained, self.reading.changing):
-            warm_start.fit_head(self.student, self.targets.over(self.trained, remainder=True), self.rate)
+            warm_start.fit_head(self.student, self.targets.over(self.trained, remainder=True), rate)
 
     def _has_read(self, numbers: Sequence[int]) -> bool:
         return numbers[-1] < self.reading.training_windows

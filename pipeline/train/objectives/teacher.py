@@ -7,9 +7,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from tokengraft.pipeline.align.signal import Pairing
+from tokengraft.pipeline.model.head import OutputHead
 from tokengraft.pipeline.model.kinds import Examples
 from tokengraft.pipeline.model.loading import final_hidden, load_model
-from tokengraft.pipeline.model.logits import LogitRule
 from tokengraft.pipeline.train.loss import LossTerm
 from tokengraft.pipeline.train.spec import TrainingSpec
 from tokengraft.pipeline.train.student import Objective, Student
@@ -27,15 +27,15 @@ class Teacher(Objective):
     judges = True
 
     def __init__(self, model: PreTrainedModel, tokens: int, weight: float) -> None:
-        self.model, self.tokens, self.weight, self.rule = model, tokens, weight, LogitRule.of(model)
+        self.model, self.tokens, self.weight, self.head = model, tokens, weight, OutputHead(model)
 
     def on_predictions(self, examples: Examples, numbers: Sequence[int]) -> LossTerm:
         """KL(teacher ‖ student), over real tokens only: the two models may pad their matrices differently."""
-        head = self.model.get_output_embeddings()
+        head = self.head
         hidden = final_hidden(self.model, input_ids=examples.inputs).flatten(0, 1)
 
         def term(positions: slice, log_probabilities: Tensor, loss: Tensor) -> Tensor:
-            wanted = self.rule(hidden[positions], head.weight, head.bias)[:, : self.tokens].log_softmax(-1)
+            wanted = head.rule(hidden[positions], head.weight, head.bias)[:, : self.tokens].log_softmax(-1)
             divergence = torch.nn.functional.kl_div(
                 log_probabilities[:, : wanted.shape[1]], wanted, reduction="sum", log_target=True
             )

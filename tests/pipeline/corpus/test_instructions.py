@@ -107,3 +107,19 @@ def test_listed_columns_leave_a_file_of_plain_texts_readable(tmp_path):
 
 def test_a_list_of_one_column_is_the_same_setting_as_that_column():
     assert CorpusSettings(column=["body"]) == CorpusSettings(column="body")
+
+
+def test_a_keyword_and_a_label_beside_a_passage_are_no_exchange(tmp_path):
+    assert read(write(tmp_path, "jsonl", [{"passage": GIVEN, "query": "river", "answer": 1}])) == [GIVEN]
+
+
+def test_a_field_that_first_comes_late_is_not_dropped_in_silence(tmp_path, caplog):
+    records = [{"instruction": ASK, "output": ANSWER}] * 150 + [{"instruction": ASK, "why": GIVEN, "output": ANSWER}]
+    read(path := write(tmp_path, "jsonl", records))
+    assert "set corpus.column to [instruction, why, output]" in caplog.text
+    assert GIVEN in str(read(path, column=["instruction", "why", "output"])[-1])
+
+
+def test_reasoning_beside_a_message_is_not_dropped_in_silence(tmp_path, caplog):
+    read(write(tmp_path, "jsonl", [{"messages": [EXCHANGE[0], EXCHANGE[1] | {"reasoning_content": GIVEN}]}]))
+    assert "without its messages' reasoning" in caplog.text

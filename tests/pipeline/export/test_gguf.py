@@ -13,8 +13,7 @@ from grafting import edit_json, load, stored, transplant
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from tokengraft.pipeline.checkpoint.auto_tokenizer import PROBES
-from tokengraft.pipeline.export.formats import check_exportable
-from tokengraft.pipeline.export.gguf import export_gguf
+from tokengraft.pipeline.export.gguf import check_gguf, export_gguf
 from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
@@ -105,18 +104,17 @@ def test_the_file_names_its_pretokenizer_and_has_a_token_for_every_row(tmp_path,
 
 def test_what_llama_cpp_could_not_run_is_refused(tmp_path, english, monkeypatch):
     with pytest.raises(InputError, match="not gpt2; export it as hf"):
-        check_exportable(architectures.save(tmp_path / "gpt2", "gpt2", english), ["hf", "gguf"])
+        check_gguf(architectures.save(tmp_path / "gpt2", "gpt2", english))
     source = architectures.save(tmp_path / "llama", "llama", english)
     with pytest.raises(InputError, match="no pre-tokenizer"):
         exported(source, as_vocabulary(tiny.sentencepiece()), tmp_path)
     assert not (tmp_path / "out").exists()
     edit_json(source / "config.json", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
     with pytest.raises(InputError, match="dynamic rope scaling"):
-        check_exportable(source, ["gguf"])
+        check_gguf(source)
     monkeypatch.setattr("tokengraft.pipeline.export.gguf.find_spec", lambda name: None)
-    check_exportable(source, ["hf"])
     with pytest.raises(InputError, match=r"tokengraft\[gguf\]"):
-        check_exportable(source, ["gguf"])
+        check_gguf(source)
 
 
 @needs_llama_cpp

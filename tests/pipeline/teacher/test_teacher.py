@@ -77,6 +77,14 @@ def test_boundaries_are_paired_only_on_the_same_byte(source_tokenizer, target_to
         assert b"".join(target.tokens[i] for i in ours) == b"".join(source.tokens[i] for i in theirs)
 
 
+@pytest.mark.parametrize("opening", [" a", "a", ",", "a "])
+def test_a_source_that_puts_a_space_in_front_still_reads_its_own_words(opening):
+    source = as_vocabulary(tiny.sentencepiece())
+    target = as_vocabulary(tiny.byte_level(["a"], 257))
+    read = Retokenizer(source, target)(target.encode([f"{opening} the the"])[0]).ids
+    assert [source.tokens[i] for i in read[-2:]] == [b" the", b" the"]
+
+
 def test_tokens_read_alone_give_their_last_pieces_states(source_model):
     states = read_alone(source_model, 0, np.array([5, 6, 7, 8, 9]), np.array([2, 0, 3]))
     for place, ids in ((0, [0, 5, 6]), (2, [0, 7, 8, 9])):

@@ -68,6 +68,16 @@ def test_a_size_with_no_budget_is_filled_and_its_price_is_stated(knowing, output
     assert losses == sorted(losses) and losses[0] < 0.01 < losses[-1]
 
 
+def test_a_budget_that_buys_nothing_says_so(knowing, tmp_path):
+    corpus = {
+        "train": str(write_jsonl(tmp_path / "covered.jsonl", [" a c d f g h i x y"[: 2 * n] for n in range(1, 10)]))
+    }
+    with pytest.raises(InputError, match=r"No new token .*max_loss"):
+        extended(
+            knowing | {"corpus": knowing["corpus"] | corpus}, tmp_path, until="tokenizer", tokenizer__max_loss=0.02
+        )
+
+
 def test_a_missed_budget_is_said(knowing, outputs):
     result, _ = extended(knowing, outputs, tokenizer__max_loss=0.05, init__method="mean", train__tokens=0)
     assert not result["metrics"]["budget"]["kept"]

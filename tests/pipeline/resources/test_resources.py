@@ -1,10 +1,12 @@
+import re
 from pathlib import Path
 
 import pytest
 from transformers import AutoConfig
 
 from tokengraft.pipeline.config.workflow_file import build_workflow, read_workflow_file
-from tokengraft.pipeline.resources import Machine, check_resources
+from tokengraft.pipeline.resources.check import check_resources
+from tokengraft.pipeline.resources.machine import Machine
 from tokengraft.pipeline.system.errors import InputError
 
 GB = 1e9
@@ -20,7 +22,8 @@ def estimate(tmp_path):
 
     def estimate(machine, settings, stages=("init", "train", "eval"), content=None, teacher_folder=None):
         workflow = build_workflow(content or {"model": "llama", "precision": "bf16"}, settings)
-        return check_resources(tmp_path, workflow, 65536, tmp_path / "outputs", stages, machine, teacher_folder)
+        rows = workflow.tokenizer.size or 65536
+        return check_resources(tmp_path, workflow, rows, tmp_path / "outputs", stages, machine, teacher_folder)
 
     return estimate
 
@@ -33,7 +36,7 @@ def test_an_8b_model_fits_one_large_gpu(estimate):
 
 
 def test_the_8b_recipe_fits_one_80_gb_gpu_with_room_to_spare(estimate):
-    recipe = read_workflow_file(Path(__file__).parents[2] / "workflows/8b.yaml")
+    recipe = read_workflow_file(Path(__file__).parents[3] / "workflows/8b.yaml")
     assert recipe["tokenizer"]["vocab_size"] == 65536
     assert estimate(ONE_GPU, {}, content=recipe)["gpu_gb"] < 60
 
@@ -59,7 +62,11 @@ def test_surgery_alone_fits_a_laptop(estimate):
 @pytest.mark.parametrize(
     ("machine", "settings", "words"),
     [
-        (LAPTOP, {}, "init stage needs about .* GB of memory but has 12.0 GB; set init.method to retok"),
+        (
+            LAPTOP,
+            {},
+            "init stage .* memory but has 12.0 GB; set init.method to retok and stop with --until init",
+        ),
         (Machine(30 * GB, (), 500 * GB), {"precision": "fp32"}, "set precision to bf16"),
         (ONE_GPU, {"train.body": "full"}, "GPU memory but has 80.0 GB; set train.body to lora"),
         (ONE_GPU, {"train.sequence_length": 8192, "train.batch_size": 8}, "train.gradient_checkpointing"),
@@ -71,6 +78,20 @@ def test_surgery_alone_fits_a_laptop(estimate):
 def test_what_cannot_fit_is_refused_with_the_setting_that_helps(estimate, machine, settings, words):
     with pytest.raises(InputError, match=words):
         estimate(machine, settings)
+
+
+@pytest.mark.parametrize("key", ["tokenizer.vocab_size", "train.batch_size", "train.lora_rank", "train.read_tokens"])
+def test_a_runaway_setting_is_named_and_the_advice_fits(estimate, key):
+    settings = {"train.body": "lora", key: 10**9}
+    with pytest.raises(InputError) as refusal:
+        estimate(ONE_GPU, settings)
+    advised = dict(re.findall(r"(?:set|lower) (\S+) to (\w+)", str(refusal.value)))
+    assert list(advised) == [key]
+    assert estimate(ONE_GPU, settings | advised)["gpu_gb"] < 80
+
+
+def test_windows_are_no_longer_than_the_models_context(estimate):
+    assert estimate(ONE_GPU, {"train.sequence_length": 10**9}) == estimate(ONE_GPU, {"train.sequence_length": 2048})
 
 
 def test_a_tiny_model_fits_this_machine(source_folder, tmp_path):
