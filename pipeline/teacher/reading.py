@@ -85,8 +85,7 @@ def write_reading(
     """
     windows = given["windows"]
     head, depth, rng = OutputHead(model), low_depth(model), np.random.default_rng(0)
-    limit, rows = context_limit(model) - 1, len(model.get_input_embeddings().weight)
-    spelled = [_within(retokenize(window), limit, rows) for window in windows]
+    spelled = [readable(model, retokenize(window)) for window in windows]
     layout: dict[str, tuple[Any, ...]] = {
         "following": (np.int32,),
         "chance": (np.float32,),
@@ -137,8 +136,9 @@ def write_reading(
     }
 
 
-def _within(spelled: Retokenized, limit: int, rows: int) -> Retokenized:
+def readable(model: PreTrainedModel, spelled: Retokenized) -> Retokenized:
     """Up to the model's context, or to the first token that it has no row for."""
+    limit, rows = context_limit(model) - 1, len(model.get_input_embeddings().weight)
     return Retokenized(spelled.ids[: min([limit, *np.flatnonzero(spelled.ids >= rows)[:1]])], spelled.ends)
 
 

@@ -16,11 +16,11 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 TRADE_FILE = "trade.json"
 # Each gives one series of merges: the price at which a merge is worth nothing, in the source's bits per token.
 _LIMITS = (0.3, 0.45, 0.7, 1.2, 3.0, math.inf)
-# Of a head that splits first pieces by frequency alone, the share of the loss that the default training leaves.
-# docs/tokenizers.md has the measurements.
-_LEFT_AFTER_TRAINING = 0.65
+# The loss after the default training, as a multiple of the merges' prices. The head wins a third of them back, and
+# the input rows lose twice that. docs/tokenizers.md has the measurements.
+_LOSS_PER_PRICE = 1.3
 # A size is asked for to save tokens. So with no budget, a hundredth of loss is given for this much of a saving.
-_SAVING_PER_LOSS = 0.5
+_SAVING_PER_LOSS = 0.25
 _FEWEST_USES = 4
 _CURVE_POINTS = 24
 
@@ -56,7 +56,7 @@ def grow_by_price(base: Vocabulary, mixture: Mixture, size: int, pricing: Pricin
     # Every opening of every series is a vocabulary that could be chosen.
     which = np.repeat(np.arange(len(series)), [len(merges) + 1 for merges in series])
     counts = np.concatenate([np.arange(len(merges) + 1) for merges in series])
-    losses = spent + _LEFT_AFTER_TRAINING * np.concatenate([merges.losses for merges in series])
+    losses = spent + _LOSS_PER_PRICE * np.concatenate([merges.losses for merges in series])
     before = sum(map(len, pricing.source.encode(mixture.held_out)))
     saved = 1 - np.concatenate([merges.held_out_tokens for merges in series]) / max(1, before)
     if pricing.max_loss is None:

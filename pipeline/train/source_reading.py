@@ -3,26 +3,37 @@
 from itertools import count
 
 import numpy as np
+from transformers import PreTrainedModel
 
 from tokengraft.pipeline.align.pieces import new_or_piece
 from tokengraft.pipeline.align.signal import compute_signal
+from tokengraft.pipeline.data.bigrams import Bigrams, count_following
 from tokengraft.pipeline.data.token_files import TokenFiles
 from tokengraft.pipeline.model.loading import context_limit, load_model
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.teacher.alone import read_alone
-from tokengraft.pipeline.teacher.reading import write_reading
+from tokengraft.pipeline.teacher.reading import readable, write_reading
 from tokengraft.pipeline.teacher.retokenize import Retokenizer
+from tokengraft.pipeline.teacher.surprisal import surprisal
 from tokengraft.pipeline.teacher.translation import Translation
 from tokengraft.pipeline.train.spec import TrainingSpec
 
 _HELD_OUT_TOKENS = 1024
+_TRIAL_TOKENS = 512
+# Of a bigram table's bits. A source that needs more teaches no better than the text, at three times the cost.
+_KNOWS_THE_TEXT = 0.8
 
 
 def read_as_teacher(spec: TrainingSpec) -> Json:
-    """Of `spec.start`, only the tokenizer is read."""
+    """Of `spec.start`, only the tokenizer is read. Nothing is written if the source has nothing to teach."""
     pairing, files = spec.pairing(), TokenFiles.open(spec.tokens)
     model, retokenize = load_model(spec.source, pairing.runtime), Retokenizer(pairing.source, pairing.target)
     windows = spec.windows(files, pairing.target, context_limit(model))
+    # An extension is always taught, since its head is still the source's.
+    if spec.settings.read_tokens is None and not pairing.extends:
+        scores = _source_and_bigrams(model, retokenize, files, windows.validation(_TRIAL_TOKENS))
+        if scores["source"] > _KNOWS_THE_TEXT * scores["bigram"]:
+            return {"windows": 0, "bits_per_byte": scores}
     training, left = [], spec.settings.reading_size
     for number in count():
         training.append(windows.training(range(number, number + 1)))
@@ -48,3 +59,18 @@ def read_as_teacher(spec: TrainingSpec) -> Json:
         changing=np.flatnonzero(changing),
         alone=read_alone(model, pairing.source.start, new.sources, new.counts).numpy(),
     )
+
+
+def _source_and_bigrams(
+    model: PreTrainedModel, retokenize: Retokenizer, files: TokenFiles, windows: np.ndarray
+) -> dict[str, float]:
+    """The bits per byte of each on these windows."""
+    source, target = retokenize.source, retokenize.target
+    spelled = [ids for window in windows if len(ids := readable(model, retokenize(window)).ids)]
+    table = Bigrams.of(count_following(files.openings(), len(target)))
+    bits = sum(float(one.sum()) for one in surprisal(model, source.start, spelled))
+    counted = -np.log2(table.probabilities(windows[:, :-1].ravel(), windows[:, 1:].ravel())).sum()
+    return {
+        "source": round(bits / max(1, sum(int(source.lengths[ids].sum()) for ids in spelled)), 3),
+        "bigram": round(float(counted / max(1, target.lengths[windows[:, 1:]].sum())), 3),
+    }

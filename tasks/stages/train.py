@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages import start
 from tokengraft.tasks.stages.corpus import Text, weights_of
 from tokengraft.tasks.stages.tokenizer import TOKENIZER, needs_tokenizer
 from tokengraft.tasks.step import Job, Need, Step
+from tokengraft.tasks.store import REPORT
 
 if TYPE_CHECKING:
     from tokengraft.pipeline.train.spec import TrainingSpec
@@ -127,7 +128,7 @@ def _spec(workflow: Workflow, keep_model: bool, job: Job) -> "TrainingSpec":
     def folder(key: str, named: str | None) -> Path | None:
         return job.inputs.folder(key, "weights") if named else None
 
-    source = job.inputs.folder("model", "weights")
+    source, reading = job.inputs.folder("model", "weights"), job.parents.get("reading")
     return TrainingSpec(
         settings=workflow.train,
         mode=workflow.tokenizer.mode,
@@ -141,7 +142,7 @@ def _spec(workflow: Workflow, keep_model: bool, job: Job) -> "TrainingSpec":
         earlier=folder("train.from", workflow.train.origin),
         earlier_seed=int(job.inputs.fingerprints.get("train.from", "0")[:8], 16),
         teacher=folder("train.teacher", workflow.train.teacher),
-        reading=job.parents.get("reading"),
+        reading=reading if reading and read_json(reading / REPORT)["windows"] else None,
         start_text=start.text_of(job),
         out=job.out,
         checkpoints=job.checkpoints,

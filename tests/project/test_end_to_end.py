@@ -29,7 +29,7 @@ def test_an_architecture(workflow, tmp_path, english, ukrainian, architecture):
     workflow["model"] = str(architectures.save(tmp_path / "model", architecture, [*english, *ukrainian[:2]]))
     settings = {"train.body": "lora", "eval.samples": 0, "corpus.retain": write_jsonl(tmp_path / "en.jsonl", english)}
     if architecture in architectures.CAUSAL:
-        settings["train.self_distillation"] = 0.1
+        settings |= {"train.self_distillation": 0.1, "train.read_tokens": 1024}
     result = tasks.run(workflow, settings=settings, outputs=tmp_path / "o")
     assert_learns(result, AutoModelForMaskedLM if architecture in architectures.MASKED else AutoModelForCausalLM)
     assert result["metrics"]["init"]["bits_per_byte"] < result["metrics"]["source"]["bits_per_byte"]

@@ -215,7 +215,7 @@ TRAININGS = {
 def test_training_and_resuming(
     stand_in, folder_of, workflow, tmp_path, target_tokenizer, architecture, variant, precision
 ):
-    workflow["model"] = str(folder_of(architecture))
+    workflow["model"], workflow["train"]["read_tokens"] = str(folder_of(architecture)), 1024
     workflow["corpus"]["retain"] = str(running.write_jsonl(tmp_path / "en.jsonl", ENGLISH))
     settings = {"init.method": "retok", "train.tokens": 256, "train.checkpoint_steps": 3, "precision": "fp32"}
     settings |= TRAININGS[variant]

@@ -15,13 +15,16 @@ from tokengraft.pipeline.model.states import discriminant
 
 _PRIOR_USES = 0.5
 _PRIOR_RETAINED_USES = 5
+_ACROSS_FAMILIES = ("contexts", "bigram lifts", "bigram states", "input row")
 
 
 class SplitFitter(HeadFitter):
     prior = {"language": (1.0, 1.0)}  # noqa: RUF012
 
-    def __init__(self, side: RowSignals, free: np.ndarray) -> None:
+    def __init__(self, side: RowSignals, free: np.ndarray, across: bool = False) -> None:
+        """With `across`, signals may also overrule the source's choice among first pieces."""
         super().__init__(side, free)
+        self.across = across
         uses = self._tensor(side.evidence.counts - side.evidence.retained_counts)[side.ids]
         self.families = Families.of(side.pieces.of_rows(side.ids), uses + _PRIOR_USES)
 
@@ -39,8 +42,12 @@ class SplitFitter(HeadFitter):
         def centred(signal: Signal) -> Signal:
             return Signal(lambda: self.families.centred(signal.make()))
 
-        signals = {name: centred(signal) for name, signal in super()._signals_on(states, table).items()}
-        return signals | self._language(states)
+        whole = super()._signals_on(states, table)
+        signals = {name: centred(signal) for name, signal in whole.items()} | self._language(states)
+        if self.across:
+            signals |= {f"{name}, across families": whole[name] for name in _ACROSS_FAMILIES if name in whole}
+            signals["first piece"] = self.first
+        return signals
 
     def _language(self, states: States) -> dict[str, Signal]:
         """In retained text, new tokens are rare and their pieces are not. The states tell which text this is."""

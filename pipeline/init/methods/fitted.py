@@ -24,6 +24,8 @@ from tokengraft.pipeline.vocab.links import Links
 log = logging.getLogger(__name__)
 
 _TIED_STRENGTHS = (0.0, 0.2, 0.4, 0.8)
+# The source's own choice among first pieces holds in every domain, so it gives way only to a clear gain.
+_CLEARLY_BETTER = 0.98
 # Less has no part to hold out, and a head fitted to one sentence predicts nothing else.
 _FEWEST_CHARACTERS = 100
 
@@ -73,6 +75,14 @@ def _fit(
         heads = {"pieces": plain, "blend": fitter.fit(table.states, probe.table)}
         losses = {name: table.states.loss(head.rows, head.bias) for name, head in heads.items()}
         head = heads[min(losses, key=losses.__getitem__)]
+        if kind is SplitFitter:
+            # In a language that the source hardly knows, the corpus also chooses first pieces better.
+            freer, best = (
+                SplitFitter(fitter.side, free, across=True).fit(table.states, probe.table),
+                min(losses.values()),
+            )
+            losses["across families"] = table.states.loss(freer.rows, freer.bias)
+            head = freer if losses["across families"] < _CLEARLY_BETTER * best else head
     report = {
         "held_out_tokens": evidence.windows.size,
         "input_weights": table.report,

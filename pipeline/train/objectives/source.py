@@ -1,6 +1,7 @@
 """The source as teacher: its predictions for the windows that it has read, weighed against the text."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -16,6 +17,8 @@ from tokengraft.pipeline.train.loss import LossTerm
 from tokengraft.pipeline.train.soft_targets import SoftTargets, mixture_weight
 from tokengraft.pipeline.train.spec import TrainingSpec
 from tokengraft.pipeline.train.student import Objective, Student
+
+log = logging.getLogger(__name__)
 
 _MOST_WEIGHT = 0.8
 _SHORTLIST = 8192
@@ -50,7 +53,7 @@ class Source(Objective):
             found.append(targets.chances(log_probabilities, following[positions])[:, 0])
             return loss
 
-        self.start_nats = self._held_out_nats(note)
+        self.best_nats = self._held_out_nats(note)
         weight = mixture_weight(reading.chance[held].ravel()[is_taught], torch.cat(found).cpu().numpy()[is_taught])
         return round(_MOST_WEIGHT * weight, 2)
 
@@ -67,18 +70,28 @@ class Source(Objective):
         return np.setdiff1d(np.append(np.argsort(-expected, kind="stable")[:_SHORTLIST], reading.windows), self.trained)
 
     def warm_start(self) -> None:
-        """Where the source hardly knows the text, its states may be worse than those that the head was fitted to."""
+        """The head is fitted to the source's states, which helps only where the student's have come close to them."""
         if self.settings.origin:  # its rows are past that, and its body may no longer give the source's states
             return
-        changes, rate = self.student.changes, self.settings.learning_rate
-        before = {name: part.clone() for name, part in changes.input.state_dict().items()}
-        warm_start.distil_input_rows(self.student, self.reading, rate)
-        if self._held_out_nats() >= self.start_nats:
-            changes.input.load_state_dict(before)
-            return
+        student, rate = self.student, self.settings.learning_rate
+        is_closer = self._helps("input rows", lambda: warm_start.distil_input_rows(student, self.reading, rate))
         # The reading's remainder stands for exactly the rows that an extension keeps.
-        if not changes.tied and np.array_equal(self.trained, self.reading.changing):
-            warm_start.fit_head(self.student, self.targets.over(self.trained, remainder=True), rate)
+        if is_closer and not student.changes.tied and np.array_equal(self.trained, self.reading.changing):
+            targets = self.targets.over(self.trained, remainder=True)
+            self._helps("head", lambda: warm_start.fit_head(student, targets, rate))
+
+    def _helps(self, name: str, phase: Callable[[], None]) -> bool:
+        """Runs it, and undoes it unless validation improves."""
+        changes = self.student.changes
+        before = {key: part.clone() for key, part in changes.state_dict().items()}
+        phase()
+        nats = self._held_out_nats()
+        log.info("The warm start of the %s changed the held-out loss by %+.1f nats.", name, nats - self.best_nats)
+        if nats < self.best_nats:
+            self.best_nats = nats
+            return True
+        changes.load_state_dict(before)
+        return False
 
     def _has_read(self, numbers: Sequence[int]) -> bool:
         return numbers[-1] < self.reading.training_windows

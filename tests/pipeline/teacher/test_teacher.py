@@ -146,9 +146,8 @@ def test_the_source_is_weighed_by_what_it_knows(workflow, tmp_path, english, sou
     ignorant = str(tiny.save(tmp_path / "ignorant", source_tokenizer, tiny.model(source_tokenizer)))
 
     def weight(model):
-        tasks.run(
-            workflow, settings={"model": model, "tokenizer.vocab_size": 290}, name="r", outputs=tmp_path, until="train"
-        )
+        settings = {"model": model, "tokenizer.vocab_size": 290, "train.read_tokens": 3072}
+        tasks.run(workflow, settings=settings, name="r", outputs=tmp_path, until="train")
         return json.loads((tmp_path / "runs/r/train/report.json").read_text())["source_weight"]
 
     assert weight(ignorant) < 0.1 < 0.4 < weight(workflow["model"])

@@ -131,6 +131,14 @@ def test_the_reading_is_shared_by_methods_and_can_be_turned_off(knowing, tmp_pat
     assert "source_weight" not in json.loads((run / "train/report.json").read_text())
 
 
+def test_outside_extend_only_a_source_that_beats_bigrams_teaches(knowing, workflow, tmp_path):
+    def is_taught(content, size):
+        tasks.run(content, settings={"tokenizer.vocab_size": size}, name="r", outputs=tmp_path, until="train")
+        return "source_weight" in json.loads((tmp_path / "runs/r/train/report.json").read_text())
+
+    assert is_taught(knowing, 264) and not is_taught(workflow, 340)
+
+
 def test_audit_draws_the_trade_before_any_run(knowing):
     arguments = "audit", knowing["model"], "--corpus", knowing["corpus"]["train"], "--price"
     points = invoke_json(*arguments)["models"][knowing["model"]]["prices"]

@@ -323,6 +323,7 @@ def test_two_processes_train_as_one_does_and_resume(workflow, outputs, tmp_path,
 
     workflow["train"] |= {
         "tokens": 32 * 3 * 60,
+        "read_tokens": 4096,
         "batch_size": 3,
         "body": body,
         "body_start": 0.1,
