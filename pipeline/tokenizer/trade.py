@@ -16,11 +16,13 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 TRADE_FILE = "trade.json"
 # Each gives one series of merges: the price at which a merge is worth nothing, in the source's bits per token.
 _LIMITS = (0.3, 0.45, 0.7, 1.2, 3.0, math.inf)
-# The loss after the default training, as a multiple of the merges' prices. The head wins a third of them back, and
-# the input rows lose twice that. docs/tokenizers.md has the measurements.
-_LOSS_PER_PRICE = 1.3
-# A size is asked for to save tokens. So with no budget, a hundredth of loss is given for this much of a saving.
-_SAVING_PER_LOSS = 0.25
+# The loss that the default training leaves; docs/tokenizers.md has the measurements. The head's is a share of the
+# merges' prices. The input rows' is the same for every token saved, however cheap its merge: a share of the mean
+# price of merges by frequency, which tells how much more than counts the source knew.
+_HEAD_LOSS_PER_PRICE = 0.65
+_INPUT_LOSS_PER_PRICE = 0.7
+# A size is asked for to save tokens. So with no budget, a hundredth of the head's loss is given for this much saving.
+_SAVING_PER_LOSS = 0.5
 _FEWEST_USES = 4
 _CURVE_POINTS = 24
 
@@ -56,11 +58,14 @@ def grow_by_price(base: Vocabulary, mixture: Mixture, size: int, pricing: Pricin
     # Every opening of every series is a vocabulary that could be chosen.
     which = np.repeat(np.arange(len(series)), [len(merges) + 1 for merges in series])
     counts = np.concatenate([np.arange(len(merges) + 1) for merges in series])
-    losses = spent + _LOSS_PER_PRICE * np.concatenate([merges.losses for merges in series])
+    prices = np.concatenate([merges.losses for merges in series])
     before = sum(map(len, pricing.source.encode(mixture.held_out)))
     saved = 1 - np.concatenate([merges.held_out_tokens for merges in series]) / max(1, before)
+    head_losses, gained = _HEAD_LOSS_PER_PRICE * prices, saved - saved[0]
+    mean_price = max(0, prices[-1]) / gained[-1] if gained[-1] > 0 else 0  # the last series goes by frequency
+    losses = spent + head_losses + _INPUT_LOSS_PER_PRICE * mean_price * gained
     if pricing.max_loss is None:
-        value = np.where(counts == counts.max(), saved - _SAVING_PER_LOSS * losses, -np.inf)
+        value = np.where(counts == counts.max(), saved - _SAVING_PER_LOSS * head_losses, -np.inf)
     else:
         value = np.where((losses <= pricing.max_loss) | (counts == 0), saved, -np.inf)
     best = int(value.argmax())

@@ -217,7 +217,7 @@ def test_what_an_adopted_tokenizer_rules_out_is_refused_before_any_stage(flow, t
     cases = {
         "splits into": ['init.overrides={"not one token": a}'],
         "init.embedding_rows is 300": ["init.embedding_rows=300"],
-        "masked model, which sees": [f"train.teacher={roberta}"],
+        "does not predict the next token": [f"train.teacher={roberta}"],
         "has a pad token": [f"model={roberta}", f"tokenizer.from={tiny.save(tmp_path / 'no-pad', no_pad)}"],
         "name a sentence encoder": ["init.method=tokenadapt", f"align.encoder={tmp_path / 't'}"],
         "corpus.parallel.target": ["language=null", f"corpus.parallel={tmp_path / 'uk.jsonl'}"],

@@ -50,11 +50,11 @@ def outputs(tmp_path_factory):
 
 
 def test_a_budget_buys_obvious_merges_and_not_those_that_hide_a_choice(knowing, outputs):
-    result, run = extended(knowing, outputs, tokenizer__max_loss=0.02, train__tokens=16384)
+    result, run = extended(knowing, outputs, tokenizer__max_loss=0.07, train__tokens=16384)
     new = set(load_vocabulary(run / "tokenizer").tokens[266:])
     assert b" de" in new and not new & {b" cx", b" cy"}
     metrics = result["metrics"]
-    assert metrics["budget"]["kept"] and metrics["budget"]["validation"] <= 0.02
+    assert metrics["budget"]["kept"] and metrics["budget"]["validation"] <= 0.07
     assert metrics["trained"]["bytes_per_token"] > 1.1 * metrics["source"]["bytes_per_token"]
     invoke_json("report", "e", "--outputs", outputs)
     assert "rise in bits per byte" in (run / "report.html").read_text()
@@ -131,7 +131,9 @@ def test_the_reading_is_shared_by_methods_and_can_be_turned_off(knowing, tmp_pat
     assert "source_weight" not in json.loads((run / "train/report.json").read_text())
 
 
-def test_outside_extend_only_a_source_that_beats_bigrams_teaches(knowing, workflow, tmp_path):
+def test_outside_extend_only_a_source_that_beats_bigrams_teaches(knowing, workflow, tmp_path, monkeypatch):
+    monkeypatch.setattr("tokengraft.pipeline.train.source_reading._KNOWS_THE_TEXT", 1.0)
+
     def is_taught(content, size):
         tasks.run(content, settings={"tokenizer.vocab_size": size}, name="r", outputs=tmp_path, until="train")
         return "source_weight" in json.loads((tmp_path / "runs/r/train/report.json").read_text())
