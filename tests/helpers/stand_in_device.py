@@ -8,10 +8,14 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from unittest import mock
 
+import pytest
 import torch
 from torch.utils import backend_registration
 
 from tokengraft.pipeline.system.runtime import Runtime
+
+if not hasattr(backend_registration, "_DummyBackendModule"):
+    pytest.skip("This torch cannot register a device from Python.", allow_module_level=True)
 
 NAME = "standin"
 aten = torch.ops.aten
