@@ -97,16 +97,15 @@ def test_a_budget_with_nothing_to_choose_is_refused(knowing, outputs, settings):
 
 
 def test_with_no_gradient_a_first_pieces_probability_is_shared_and_not_counted_twice(knowing, outputs):
-    run = extended(knowing, outputs, until="init")[1]
+    run = extended(knowing, outputs, until="init", tokenizer__words=["ap", "aq"], tokenizer__vocab_size="auto")[1]
     source, target = load_vocabulary(Path(knowing["model"])), load_vocabulary(run / "init")
     before, after = (AutoModelForCausalLM.from_pretrained(folder) for folder in (knowing["model"], run / "init"))
     ids = torch.tensor([[source.start, *source.encode([" x cx"])[0]]])
     family = [i for i, token in enumerate(target.tokens) if token.startswith(b" a")]
     chances = after(ids).logits[0, -1].softmax(-1)
     assert len(family) == 3 and chances[target.index[b" a"]] < 0.05
-    assert chances[family].sum().item() == pytest.approx(
-        before(ids).logits[0, -1].softmax(-1)[family[0]].item(), abs=0.1
-    )
+    assert before(ids).logits[0, -1].softmax(-1)[family[0]] > 0.9
+    assert chances[family[1:]].sum() > 0.7 and chances[family[1:]].min() > 0.15
 
 
 @pytest.mark.parametrize(
