@@ -5,6 +5,8 @@ import logging
 import math
 import time
 
+import torch
+
 from tokengraft.pipeline.checkpoint.surgery import write_trained
 from tokengraft.pipeline.system.json_files import Json, write_json
 from tokengraft.pipeline.system.progress import track
@@ -28,7 +30,7 @@ _TOKENS_PER_VALIDATION_TOKEN = 8
 def train(spec: TrainingSpec) -> Json:
     """Write the trained model and its loss log, going on from a checkpoint if there is one."""
     ranks = Ranks(spec.settings, Runtime.choose(spec.device, spec.precision), str(spec.tracker_folder))
-    with fast_products(ranks.runtime):
+    with fast_products(ranks.runtime), torch.enable_grad():  # a Python caller may have turned gradients off
         report = _train(spec, ranks)
     # DDP must go before its process group does. As the group's last owner it would wait for the group's threads
     # while holding the GIL, which they may need.

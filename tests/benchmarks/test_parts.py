@@ -38,6 +38,7 @@ def bench(tmp_path, monkeypatch, english, ukrainian, target_tokenizer, encoder):
 
     def run_small(bench, settings):
         limited = {key: min(settings[key], most) for key, most in MOST.items() if key in settings}
+        limited |= {"tokenizer.vocab_size": 150} if settings.get("tokenizer.mode") == "prune" else {}
         return run(bench, SMALL | {"align.encoder": encoder} | settings | limited)
 
     monkeypatch.setattr(runner.Bench, "run", run_small)
