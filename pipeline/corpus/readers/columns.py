@@ -60,11 +60,11 @@ def warn_of_late_columns(record: dict[str, Any], columns: Columns, origin: str, 
     late = [name for name in record if name not in columns.passed_over and folded(name) not in ROLES]
     if late := [name for name in late if type(record[name]) is str and is_prose([record[name]])]:
         read = [name for name in record if folded(name) in columns.fields or name in late]
-        tally.warn(
-            "unread column",
-            f"{origin} was read without the text in {listed(late)}; "
-            f"to read that too, {advise_columns(columns.key, read)}.",
-        )
+        _warn_of_unread(late, advise_columns(columns.key, read), origin, tally)
+
+
+def _warn_of_unread(names: Sequence[str], advice: str, origin: str, tally: Tally) -> None:
+    tally.warn("unread column", f"{origin} was read without the text in {listed(names)}; to read that too, {advice}.")
 
 
 def is_prose(values: Sequence[str]) -> bool:
@@ -134,11 +134,8 @@ class _ColumnFinder:
             suspects += self.worded  # the answer has a name of its own
         if lost := [name for name in self.values if name in suspects and self._is_lost(name, columns)]:
             read = columns.names or self.in_turn_order(fields)
-            self.tally.warn(
-                "unread column",
-                f"{self.origin} was read without the text in {listed(lost)}; "
-                f"to read that too, {advise_columns(self.key, self.in_turn_order([*read, *lost]))}.",
-            )
+            advice = advise_columns(self.key, self.in_turn_order([*read, *lost]))
+            _warn_of_unread(lost, advice, self.origin, self.tally)
         return columns
 
     def in_turn_order(self, names: Sequence[str]) -> list[str]:

@@ -77,10 +77,8 @@ def _fit(
         head = heads[min(losses, key=losses.__getitem__)]
         if kind is SplitFitter:
             # In a language that the source hardly knows, the corpus also chooses first pieces better.
-            freer, best = (
-                SplitFitter(fitter.side, free, across=True).fit(table.states, probe.table),
-                min(losses.values()),
-            )
+            best = min(losses.values())
+            freer = SplitFitter(fitter.side, free, across=True).fit(table.states, probe.table)
             losses["across families"] = table.states.loss(freer.rows, freer.bias)
             head = freer if losses["across families"] < _CLEARLY_BETTER * best else head
     report = {
