@@ -21,13 +21,16 @@ def export(
     sibling: Annotated[
         str | None, typer.Option(metavar="M", help="Export this fine-tune of the source, with the run's vocabulary.")
     ] = None,
+    adapter: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Add this PEFT adapter of the source, made to fit the result.")
+    ] = None,
     outputs: Outputs = OUTPUTS,
     as_json: AsJson = False,
 ) -> None:
     """Write a run's model to a self-contained folder, with a model card."""
     with redirect_stdout(sys.stderr):
         # Hashed afresh, since a failing disk changes bytes and not times.
-        result = export_run(Record(Store(outputs, verify=True), name), folder, format_name, sibling)
+        result = export_run(Record(Store(outputs, verify=True), name), folder, format_name, sibling, adapter)
     if result["training_is_unfinished"]:
         warn(f"Note: {name} has not been trained yet, so this is its initialized model.")
     if not result["has_source"]:

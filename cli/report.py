@@ -85,6 +85,6 @@ def _as_csv(comparison: Json) -> str:
         low, high = scores.pop("behind_best_interval", None) or (None, None)
         row = {key: run[key] for key in ("name", "state", "group", "rank")} | run["settings"] | scores
         rows.append(row | {"behind_best_low": low, "behind_best_high": high, "text_sha256": run["text_sha256"]})
-    header, text = list(max(rows, key=len)), io.StringIO()
+    header, text = list(dict.fromkeys(key for row in (max(rows, key=len), *rows) for key in row)), io.StringIO()
     csv.writer(text).writerows([map(cell, header), *([cell(row.get(key)) for key in header] for row in rows)])
     return text.getvalue()

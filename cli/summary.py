@@ -7,6 +7,7 @@ from rich.text import Text
 
 from tokengraft.cli.terminal import print_table, say, short
 from tokengraft.pipeline.config.workflow import dotted
+from tokengraft.pipeline.evaluate.task_measures import TITLES, headline, is_task, task_table
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.formatting import format_bytes, format_seconds
 
@@ -41,11 +42,16 @@ def print_summary(description: Json) -> None:
 def _print_runs(runs: list[Json]) -> None:
     def row(run: Json) -> tuple[Any, ...]:
         stopped = [(name, stage) for name, stage in run["stages"].items() if stage["state"] == run["state"] != "done"]
-        score = run.get("metrics", {}).get("trained", {}).get("bits_per_byte")
+        metrics = run.get("metrics", {})
+        score = metrics.get("trained", {}).get("bits_per_byte")
+        shown = "" if score is None else f"{score:.3f}"
+        if is_task(metrics):
+            shown = f"{TITLES[headline(metrics)]}: {metrics['trained']['agreement'][headline(metrics)]:.3f}"
         detail = ": ".join(filter(None, (stopped[0][0], stopped[0][1].get("reason")))) if stopped else ""
-        return run["name"], _state(run["state"]), "" if score is None else f"{score:.3f}", detail
+        return run["name"], _state(run["state"]), shown, detail
 
-    print_table(("run", "state", "bits per byte", ""), map(row, runs), right=(2,))
+    title = "score" if any(is_task(run.get("metrics", {})) for run in runs) else "bits per byte"
+    print_table(("run", "state", title, ""), map(row, runs), right=(2,))
 
 
 def _state(state: str) -> Text:
@@ -65,6 +71,9 @@ def _stage_row(name: str, stage: Json) -> tuple[Any, ...]:
 
 
 def print_metrics(metrics: Json) -> None:
+    if is_task(metrics):
+        print_table(("", *_MODELS[:3]), task_table(metrics, _MODELS[:3]), right=(1, 2, 3))
+        return
     scores, source = {name: dotted(metrics[name]) for name in _MODELS if name in metrics}, metrics["source"]
 
     def row(title: str, key: str, form: Callable[[Any], str] = "{:.3f}".format) -> list[str]:

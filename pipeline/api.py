@@ -1,34 +1,37 @@
 """The transplant for models that are already loaded."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from tokengraft.pipeline.align.signal import Pairing, compute_signal
+from tokengraft.pipeline.checkpoint.architecture import kind_name
 from tokengraft.pipeline.checkpoint.layout import check_supported
 from tokengraft.pipeline.checkpoint.positions import move_pad
 from tokengraft.pipeline.checkpoint.rows import Rows, install_rows
-from tokengraft.pipeline.checkpoint.token_ids import TokenIds
+from tokengraft.pipeline.checkpoint.token_ids import TokenIds, update_configs
 from tokengraft.pipeline.config.catalog import METHODS, needs_of, signals_of
 from tokengraft.pipeline.config.graft import GraftSettings
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.corpus.sample import CorpusSample
 from tokengraft.pipeline.corpus.split import hold_out
+from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS
 from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.init.apply import initialize
 from tokengraft.pipeline.init.graft import Graft
 from tokengraft.pipeline.init.padding import embedding_rows
-from tokengraft.pipeline.model.kinds import kind_of
+from tokengraft.pipeline.model.kinds.task import task_of
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.teacher.generated_text import generate_documents
 from tokengraft.pipeline.teacher.start import choose_start
-from tokengraft.pipeline.vocab.files import as_vocabulary
+from tokengraft.pipeline.vocab.files import as_vocabulary, save_vocabulary
 
 _ARGUMENTS = {"corpus": "texts", "donor": "donor", "parallel": "parallel"}
 
@@ -47,6 +50,8 @@ def transplant(
 ) -> PreTrainedModel:
     """A copy of `model` that reads `target_tokenizer`'s ids. The model passed in is left as it was.
 
+    A SentenceTransformer or a CrossEncoder comes back as one, with the target tokenizer in it.
+
     Args:
         texts: documents in the new language or domain.
         retain: documents of what the model must not forget; by default, text that it generates.
@@ -54,6 +59,13 @@ def transplant(
         donor: a model that was trained with the target tokenizer.
         settings: dotted workflow keys, such as `{"init.untie": False}`.
     """
+    if not isinstance(model, PreTrainedModel) and hasattr(model, "tokenizer"):
+        options: Json = {"retain": retain, "parallel": parallel, "donor": donor, "settings": settings}
+        return _around(
+            model,
+            target_tokenizer,
+            lambda inner: transplant(inner, source_tokenizer, target_tokenizer, method, texts, **options),
+        )
     given = {
         "model": "in-memory",
         "device": str(model.device) if model.device.type == "cuda" else model.device.type,
@@ -80,7 +92,7 @@ def transplant(
             parameter.data = parameter.data.to(runtime.dtype)
         return duplicate
 
-    kept, generates = _documents(retain), kind_of(model).generates
+    kept, generates = _documents(retain), kind_name(model) == "causal"
     if METHODS[method].reads("start") and generates:
         start = choose_start(load_model(), source, documents or kept)["text"]
         source, target = source.starting_with(start), target.starting_with(start)
@@ -89,7 +101,7 @@ def transplant(
             generated = generate_documents(load_model(), source, workflow.corpus.generated_tokens, workflow.seed)
             kept = [one if isinstance(one, str) else "\n".join(turn["content"] for turn in one) for one in generated]
         elif not documents:
-            raise InputError("A masked model cannot write text to stand in for a corpus; pass `texts`.")
+            raise InputError("This model cannot write text to stand in for a corpus; pass `texts`.")
     corpus = CorpusSample(*hold_out(documents or kept, workflow.seed), *hold_out(kept, workflow.seed), pairs)
     encoder = _fetch_encoder(workflow.align.encoder) if "encoder" in needs_of(method, workflow.init.signals) else None
     pairing = Pairing(source, target, GraftSettings.of(workflow), corpus, encoder)
@@ -107,8 +119,23 @@ def transplant(
         links=links,
         load_model=load_model,
         donor=None if donor is None else Rows.of(donor).fitted_to(len(target)),
+        as_task=None if kind_name(model) in LANGUAGE_MODELS else task_of,
     )
     return _grafted_copy(model, initialize(method, graft).rows.padded(size), TokenIds(source, target))
+
+
+def _around(wrapper: Any, tokenizer: Any, graft: Callable[[PreTrainedModel], PreTrainedModel]) -> Any:
+    """A SentenceTransformer or CrossEncoder is rebuilt from its own files, which carry all of its settings."""
+    inner = next((part for part in wrapper.modules() if isinstance(part, PreTrainedModel)), None)
+    if inner is None:
+        raise InputError(f"This {type(wrapper).__name__} holds no transformer; pass a model that does.")
+    grafted, target = graft(inner), as_vocabulary(tokenizer)
+    target.options |= {key: getattr(wrapper.tokenizer, key) for key in ("model_max_length", "model_input_names")}
+    with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        wrapper.save_pretrained(scratch, create_model_card=False)
+        grafted.save_pretrained(scratch)
+        save_vocabulary(target, Path(scratch))
+        return type(wrapper)(scratch, device=str(inner.device))
 
 
 def _documents(texts: Iterable[str] | None) -> list[str]:
@@ -124,17 +151,6 @@ def _fetch_encoder(reference: str) -> Path:
 def _grafted_copy(model: PreTrainedModel, rows: Rows, ids: TokenIds) -> PreTrainedModel:
     result = copy.deepcopy(model)
     install_rows(result, rows)
-    _update_config(result.config, ids.config(model.config.to_dict(), len(rows), rows.tied))
-    if generation := getattr(model, "generation_config", None):
-        result.generation_config = GenerationConfig(**ids.generation_config(generation.to_diff_dict(), len(rows)))
+    update_configs(result, ids, rows)
     move_pad(result, ids.target.roles.get("pad"))
     return result
-
-
-def _update_config(config: PreTrainedConfig, values: Json) -> None:
-    before = config.to_dict()
-    for key, value in values.items():
-        if isinstance(getattr(config, key, None), PreTrainedConfig):
-            _update_config(getattr(config, key), value)
-        elif before.get(key) != value:
-            setattr(config, key, value)

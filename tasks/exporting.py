@@ -12,12 +12,21 @@ from tokengraft.tasks.records import Record
 from tokengraft.tasks.source_copy import has_fingerprint
 
 
-def export_run(run: Record, destination: Path, format_name: str, sibling: str | None) -> Json:
-    """With `sibling`, that fine-tune of the run's source gets the run's vocabulary, and is exported instead."""
+def export_run(
+    run: Record, destination: Path, format_name: str, sibling: str | None, adapter: Path | None = None
+) -> Json:
+    """With `sibling`, that fine-tune of the run's source gets the run's vocabulary, and is exported instead.
+
+    With `adapter`, the folder also holds that adapter of the source, made to fit.
+    """
     if format_name not in ("hf", "gguf"):
         raise InputError(f"There is no format {format_name!r}; choose hf or gguf.")
     if sibling == "":
         raise InputError("--sibling is empty; name a fine-tune of the run's source, or leave it out.")
+    if adapter and (sibling or format_name != "hf"):
+        raise InputError(
+            "--adapter goes with neither --sibling nor gguf; merge the adapter, and name that with --sibling."
+        )
     destination = destination.expanduser().absolute()
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise InputError(f"{destination} already holds something; name a new or empty folder.")
@@ -33,9 +42,15 @@ def export_run(run: Record, destination: Path, format_name: str, sibling: str | 
         if sibling:
             report["sibling"], facts = _adapt_sibling(run, model, sibling, draft / "sibling", facts)
             model = draft / "sibling"
+        if adapter:
+            report["adapter"] = _carry_adapter(run, model, adapter.expanduser(), draft / "adapter", destination)
+            facts |= {"metrics": {}, "has_adapter": True}  # the run's scores are not the adapter's
         report["has_source"] = facts["source_folder"] is not None
         report |= (export_hf if format_name == "hf" else export_gguf)(model, draft / "export", facts)
-        report["files"] = {path.name: path.stat().st_size for path in sorted((draft / "export").iterdir())}
+        for path in draft.glob("adapter/*"):
+            path.rename(draft / "export" / path.name)
+        files = sorted(filter(Path.is_file, (draft / "export").rglob("*")))
+        report["files"] = {path.relative_to(draft / "export").as_posix(): path.stat().st_size for path in files}
         if destination.exists():  # moved into, since it may be a mount or the working folder
             for path in (draft / "export").iterdir():
                 shutil.move(path, destination)
@@ -73,14 +88,14 @@ def _about_source(pin: Pin, folder: Path | None) -> Json:
 
 
 def _source_weights(run: Record) -> Path:
-    """A sibling is carried over as its difference from these."""
+    """A sibling, and an adapter's saved rows, are carried over as their difference from these."""
     pin = run.source_pin
     if pin.revision:
         return fetch(pin, "weights")
     folder = Path(pin.reference)
     if not has_fingerprint(run.store, folder, run.content["inputs"]["fingerprints"]["model"], with_weights=True):
         raise InputError(
-            f"--sibling needs the source as the run read it, but {folder} has changed or gone; restore it."
+            f"This export needs the source as the run read it, but {folder} has changed or gone; restore it."
         )
     return folder
 
@@ -96,3 +111,11 @@ def _adapt_sibling(run: Record, model: Path, sibling: str, out: Path, facts: Jso
     report = write_sibling(source, model, folder, out, run.workflow.init.pad_to_multiple, at_source_level)
     # The run's scores are not this model's.
     return report, facts | _about_source(pin, folder) | {"metrics": {}, "adapted_base": facts["source"]}
+
+
+def _carry_adapter(run: Record, model: Path, adapter: Path, out: Path, destination: Path) -> Json:
+    from tokengraft.pipeline.export.adapter import write_adapter
+
+    out.mkdir()
+    source = run.source_folder() or _source_weights(run)
+    return write_adapter(adapter, source, lambda: _source_weights(run), model, out, str(destination))

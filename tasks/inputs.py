@@ -113,7 +113,10 @@ def check_unchanged(inputs: Inputs, hashes: FileHashes, fingerprints: dict[str, 
 
 def content_of(paths: list[Path], hash_of: Callable[[Path], str]) -> str:
     """The fingerprint of a model's files."""
-    return digest({path.name: hash_of(path) for path in paths})
+    hashes: dict[str, str] = {}
+    for path in paths:  # each module of a sentence encoder has a config.json too
+        hashes[path.name] = hashes.get(path.name, "") + hash_of(path)
+    return digest(hashes)
 
 
 def _named(workflow: Workflow) -> dict[str, str | list[str | HubDataset]]:
@@ -125,7 +128,7 @@ def _check_models(inputs: Inputs) -> None:
     for key in {"model", "train.teacher", "train.from"} & set(_models(inputs.workflow)):
         inputs.pin(key).require_model(key)
     if "align.encoder" in _models(inputs.workflow) and not inputs.pin("align.encoder").has_weights:
-        raise InputError("align.encoder has no config.json with safetensors weights; name a sentence encoder.")
+        raise InputError("align.encoder has no config.json with weights; name a sentence encoder.")
     if not (inputs.has_corpus or inputs.pin("model").is_causal or inputs.workflow.corpus.retain):
         raise InputError("This model cannot write text to stand in for a corpus; give --corpus.")
 
@@ -134,6 +137,8 @@ def _files(workflow: Workflow) -> dict[str, list[str | HubDataset]]:
     files = dict(sources_of(workflow.corpus))
     if workflow.corpus.parallel:
         files["corpus.parallel"] = [workflow.corpus.parallel.path]
+    if workflow.eval.labelled:
+        files["eval.labelled"] = [workflow.eval.labelled]
     if task_files := [task for task in workflow.eval.tasks if is_task_file(task)]:
         files["eval.tasks"] = [*task_files]
     return files

@@ -9,6 +9,7 @@ from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.plan import Plan
+from tokengraft.tasks.stages.evaluate import read_labelled
 
 if TYPE_CHECKING:
     from tokengraft.pipeline.vocab.vocabulary import Vocabulary
@@ -25,6 +26,7 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
         refuse_missing(plan, until)
         return {}
 
+    from tokengraft.pipeline.tokenizer.adopt import with_needed_markers
     from tokengraft.pipeline.tokenizer.plan import check_tokenizers
     from tokengraft.pipeline.vocab.files import load_vocabulary, read_vocabulary
 
@@ -33,6 +35,7 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     source = inputs.folder("model", "tokenizer")
     adopted = load(inputs.folder("tokenizer.from", "tokenizer")) if workflow.tokenizer.origin else None
     check_tokenizers(read_vocabulary(source), adopted, workflow.tokenizer, "gguf" in workflow.export)
+    adopted = adopted and with_needed_markers(load(source), adopted, source)
     target = adopted or (load(built.folder) if (built := plan.result("tokenizer")) else None)
     named = {"train.teacher": workflow.train.teacher, "train.from": workflow.train.origin}
     _check_target(inputs, target, {key: load(inputs.folder(key, "tokenizer")) for key in named if named[key]})
@@ -47,6 +50,8 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     from tokengraft.pipeline.system.runtime import Runtime
 
     check_model(source)
+    if any(step.kind == "score" for step in steps):
+        read_labelled(inputs)
     if adopted:
         position_shift(skeleton(source), adopted.roles.get("pad"))
     if "gguf" in workflow.export:
@@ -93,11 +98,20 @@ def _check_settings(inputs: Inputs) -> None:
     if workflow.corpus.parallel:
         workflow.corpus.parallel.target_column(workflow.language)
     if not is_causal and (settings.teacher or settings.self_distillation):
-        raise InputError("Distillation needs a causal model; remove train.teacher and train.self_distillation.")
+        raise InputError(
+            "Distillation by these keys needs a causal model; remove train.teacher and train.self_distillation."
+        )
     if not is_causal and workflow.tokenizer.max_loss is not None:
         raise InputError(
             "Only a causal model can price merges; remove tokenizer.max_loss, and set tokenizer.vocab_size."
         )
+    is_task = inputs.pin("model").is_task_model
+    if is_task and workflow.eval.control:
+        raise InputError(
+            "This model is trained to match its source, so a control would learn nothing; remove eval.control."
+        )
+    if workflow.eval.labelled and not is_task:
+        raise InputError("eval.labelled is for encoders, classifiers and encoder-decoders; use eval.tasks.")
     if not is_causal and workflow.eval.tasks:
         raise InputError("lm-eval's tasks need a causal language model; remove eval.tasks.")
     if settings.teacher and not inputs.pin("train.teacher").is_causal:

@@ -129,7 +129,9 @@ def _anchored(workflow: Workflow, folder: Path) -> Workflow:
         section = getattr(workflow, name)
         changes[name] = section.model_copy(update={key: place(getattr(section, key)) for key in keys})
     tasks = [str(folder / task) if is_task_file(task) else task for task in workflow.eval.tasks]
-    return workflow.model_copy(update=changes | {"eval": workflow.eval.model_copy(update={"tasks": tasks})})
+    labelled = workflow.eval.labelled and str(folder / Path(workflow.eval.labelled).expanduser())
+    changes["eval"] = workflow.eval.model_copy(update={"tasks": tasks, "labelled": labelled})
+    return workflow.model_copy(update=changes)
 
 
 def _default_name(workflow: Workflow) -> str:

@@ -4,7 +4,15 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from tokengraft.pipeline.hub.repository import Pin, card_paths, folder_at_hand, tokenizer_paths, weight_paths
+from tokengraft.pipeline.hub.repository import (
+    PROCESSOR_FILES,
+    Pin,
+    card_paths,
+    folder_at_hand,
+    side_paths,
+    tokenizer_paths,
+    weight_paths,
+)
 from tokengraft.tasks.first_release import fingerprinted
 from tokengraft.tasks.hashing import digest
 from tokengraft.tasks.inputs import content_of
@@ -23,9 +31,11 @@ def source_folder(store: Store, key: str | None, pin: Pin, fingerprint: str) -> 
 
 
 def has_fingerprint(store: Store, folder: Path, fingerprint: str, with_weights: bool = False) -> bool:
-    """Over the files that this release reads, or over those that 0.1.0 read."""
+    """Over the files that this release reads, or over those that an earlier one read."""
     paths, weights = tokenizer_paths(folder), weight_paths(folder) if with_weights else []
-    return any(content_of(read + weights, store.hashes.of) == fingerprint for read in (paths, fingerprinted(paths)))
+    without_sides = [path for path in paths if path.name in PROCESSOR_FILES or path not in side_paths(folder)]
+    readings = (paths, without_sides, fingerprinted(without_sides))
+    return any(content_of(read + weights, store.hashes.of) == fingerprint for read in readings)
 
 
 def copy_source(store: Store, pin: Pin, fingerprint: str) -> str | None:

@@ -4,16 +4,12 @@ import numpy as np
 
 from tokengraft.pipeline.align.signal import Pairing, Signal
 from tokengraft.pipeline.vocab.links import Links
+from tokengraft.pipeline.vocab.shared import pieces_in
 
 
 def compute(pairing: Pairing) -> Signal:
-    """A shared token is its own one piece. A new special token has none: its spelling is not its meaning."""
     source, target, shared = pairing.source, pairing.target, pairing.shared
-    rows = [
-        [match] if match >= 0 else [] if special else source.split(token)
-        for token, match, special in zip(target.tokens, shared.tolist(), target.special, strict=True)
-    ]
-    pieces = Links.from_lists(rows, len(source))
+    pieces = pieces_in(source, target, shared)
     new = shared < 0
     report = {
         "shared_tokens": int((~new).sum()),

@@ -8,9 +8,9 @@ import numpy as np
 from tokengraft.pipeline.audit.advice import recommend, try_transplants
 from tokengraft.pipeline.audit.fit import measure_fit, token_premiums
 from tokengraft.pipeline.audit.inventory import describe_vocabulary, listing
-from tokengraft.pipeline.hub.model_config import model_kind
+from tokengraft.pipeline.hub.model_config import folder_kind
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import Json, read_json
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.vocab.files import read_vocabulary
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -25,7 +25,7 @@ def audit_model(
     verify: bool = False,
     price: bool = False,
 ) -> Json:
-    is_causal = model_kind(read_json(folder / "config.json")) == "causal"
+    is_causal = folder_kind(folder) == "causal"
     if verify and not is_causal:
         raise InputError(f"--verify prompts a causal model, which {folder} is not; use --weights alone.")
     vocabulary = read_vocabulary(folder)

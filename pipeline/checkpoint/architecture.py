@@ -1,39 +1,88 @@
 """Which parts of an architecture depend on token ids, found by building it with no weights."""
 
 import copy
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from transformers import AutoConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from tokengraft.pipeline.hub.model_config import config_problem, kind_entry
+from tokengraft.pipeline.hub.model_config import (
+    LANGUAGE_MODELS,
+    config_problem,
+    folder_kind,
+    folder_problem,
+    kind_entry,
+    model_kind,
+)
 from tokengraft.pipeline.system.errors import InputError, first_line
 from tokengraft.pipeline.system.json_files import read_json
 
 
 def auto_class(folder: Path) -> Any:
-    return getattr(transformers, kind_entry(read_json(folder / "config.json")).auto_class)
+    """A multimodal wrapper is loaded whole, and a sentence encoder without its architecture's decoder."""
+    config, name = read_json(folder / "config.json"), kind_entry(folder).auto_class
+    declared, model_type = config.get("architectures") or [], config.get("model_type")
+    if name == "AutoModelForCausalLM" and MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(model_type) in declared:
+        name = "AutoModelForImageTextToText"
+    if name == "AutoModel" and any(one.endswith("EncoderModel") for one in declared):
+        name = "AutoModelForTextEncoding"
+    return getattr(transformers, name)
 
 
 def skeleton(folder: Path) -> PreTrainedModel:
     """The architecture, with no memory behind its weights."""
     declared = read_json(folder / "config.json")
-    if problem := config_problem(declared):
+    if problem := folder_problem(folder):
         raise InputError(f"The model in {folder} {problem}.")
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        if not config.is_encoder_decoder:
-            with torch.device("meta"):
-                return auto_class(folder).from_config(config, trust_remote_code=False)
+        if config.is_encoder_decoder and folder_kind(folder) in LANGUAGE_MODELS:
+            raise ValueError("its config.json does not say that it is an encoder-decoder")
+        with torch.device("meta"):
+            return auto_class(folder).from_config(config, trust_remote_code=False)
     except Exception as error:  # each architecture validates its config in a way of its own
         cause = "it needs code from its own repository" if "auto_map" in declared else first_line(error)
         raise InputError(
             f"transformers cannot build the {declared.get('model_type')} model in {folder} ({cause}); "
             "upgrade transformers or choose another model."
         ) from error
-    raise InputError(f"The model in {folder} {config_problem(declared | {'is_encoder_decoder': True})}.")
+
+
+def kind_name(model: PreTrainedModel) -> str | None:
+    classes = [parent.__name__ for parent in type(model).__mro__]
+    return model_kind(model.config.to_dict() | {"architectures": classes})
+
+
+def language_part(model: PreTrainedModel) -> torch.nn.Module:
+    """Without a multimodal wrapper's towers."""
+    return model if model.config.get_text_config() is model.config else model.get_decoder()
+
+
+def input_tables(model: PreTrainedModel) -> dict[str, torch.nn.Embedding]:
+    """The embedding, and the modules that share its table, as an encoder's and a decoder's do."""
+    weight = model.get_input_embeddings().weight
+    return {
+        name: module
+        for name, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, torch.nn.Embedding) and module.weight is weight
+    }
+
+
+def head_bias(model: PreTrainedModel) -> torch.Tensor | None:
+    """One value for each token."""
+    names = bias_names(model)
+    return attrgetter(names[0])(model).flatten() if names else None
+
+
+def vocabulary_names(model: PreTrainedModel) -> set[str]:
+    """Of the tensors that have a row for each token."""
+    head = model.get_output_embeddings()
+    modules = [*input_tables(model), *([] if head is None else [module_name(model, head)])]
+    return {*(f"{name}.weight" for name in modules), *bias_names(model)}
 
 
 def module_name(model: PreTrainedModel, module: torch.nn.Module) -> str:
@@ -43,8 +92,8 @@ def module_name(model: PreTrainedModel, module: torch.nn.Module) -> str:
 def bias_names(model: PreTrainedModel) -> list[str]:
     """Every name of the head's bias. BERT's kind keeps a second one on the module around the head."""
     head = model.get_output_embeddings()
-    if head.bias is None:
-        return []
+    if head is None or head.bias is None:
+        return ["final_logits_bias"] if hasattr(model, "final_logits_bias") else []  # BART's kind has it as a buffer
     name = module_name(model, head)
     outer = name.rpartition(".")[0]
     twin = getattr(model.get_submodule(outer), "bias", None)
@@ -69,13 +118,16 @@ def rebuilt(model: PreTrainedModel, **changes: object) -> PreTrainedModel:
 
 def check_supported(model: PreTrainedModel) -> None:
     """Refuse a model in which anything that we cannot remap depends on token ids."""
-    if problem := config_problem(model.config.to_dict() | {"architectures": [type(model).__name__]}):
+    name = type(model).__name__
+    if problem := config_problem(model.config.to_dict() | {"architectures": [name]}, kind_name(model)):
         raise InputError(f"This model {problem}.")
+    if model.main_input_name != "input_ids" or (kind_name(model) == "embedding" and model.config.sub_configs):
+        raise InputError(f"A {name} gives no output for text alone; choose a model that does.")
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if not isinstance(embedding, torch.nn.Embedding) or not isinstance(head, torch.nn.Linear):
-        raise InputError(f"A {type(model).__name__} has no plain embedding and linear head; choose another model.")
-    handled = {f"{module_name(model, embedding)}.weight", f"{module_name(model, head)}.weight", *bias_names(model)}
-    handled.add(f"{pad_relative_positions(model)}.weight")
+    has_head = isinstance(head, torch.nn.Linear) or (head is None and kind_name(model) not in LANGUAGE_MODELS)
+    if not (isinstance(embedding, torch.nn.Embedding) and has_head):
+        raise InputError(f"A {name} has no plain embedding and linear head; choose another model.")
+    handled = {*vocabulary_names(model), f"{pad_relative_positions(model)}.weight"}
     grown = rebuilt(model, vocab_size=model.config.get_text_config().vocab_size + 1).state_dict()
     others = [name for name, part in model.state_dict().items() if name in grown and grown[name].shape != part.shape]
     for name, module in model.named_modules():

@@ -7,9 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key, revert_weight_conversion
 
-from tokengraft.pipeline.checkpoint.architecture import bias_names, check_supported, module_name, skeleton
+from tokengraft.pipeline.checkpoint.architecture import bias_names, check_supported, input_tables, module_name, skeleton
 from tokengraft.pipeline.checkpoint.rows import Rows
 from tokengraft.pipeline.checkpoint.tensor_files import FLOATS, StoredTensor, read_header
 from tokengraft.pipeline.hub.repository import listed_files
@@ -17,7 +18,7 @@ from tokengraft.pipeline.system.errors import InputError
 
 __all__ = ["Layout", "check_model", "check_supported", "read_layout", "skeleton"]
 
-_OTHER_FORMATS = (".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".gguf")
+_OTHER_FORMATS = (".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".gguf")
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,12 @@ class Layout:
     model: PreTrainedModel
     """The skeleton."""
     stored: dict[str, StoredTensor]
+    names: dict[str, str]
+    """The stored name of each tensor that transformers only renames on loading, by its name in memory."""
     input: str
-    head: str
+    copies: list[str]
+    """The other names that the input table is stored under."""
+    head: str | None
     """Its stored name, or the name it would be stored under if it were untied."""
     bias: str | None
     bias_names: list[str]
@@ -42,29 +47,28 @@ class Layout:
     def stored_rows(self) -> Rows:
         """Memory-mapped and in their stored dtype, for `Graft.stored_rows`."""
         table = self.tensor(self.input)
-        return Rows(
-            table, table if self.tied else self.tensor(self.head), self.tensor(self.bias) if self.bias else None
-        )
+        head = table if self.tied or not self.head else self.tensor(self.head)
+        return Rows(table, head, self.tensor(self.bias).flatten() if self.bias else None)
 
     def rows(self) -> Rows:
         return self.stored_rows().map(Tensor.float)
 
     def body(self) -> dict[str, StoredTensor]:
         """All but the vocabulary tensors, by the names that a written copy gives them."""
-        vocabulary = {self.input, self.head, *self.bias_names}
+        vocabulary = {self.input, *self.copies, self.head, *self.bias_names}
         return {self.missing_prefix + name: part for name, part in self.stored.items() if name not in vocabulary}
 
     def as_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Tensors named and shaped as in memory, as this checkpoint stores them: fused experts come apart."""
         found, others = {}, {}
         for name, tensor in tensors.items():
-            stored = _find(name, self.stored, self.missing_prefix)
+            stored = self.names.get(name)
             if stored and self.stored[stored].shape == tuple(tensor.shape):
                 found[stored] = tensor
             else:
                 others[name] = tensor
         for name, tensor in revert_weight_conversion(self.model, others).items():
-            found[_find(name, self.stored, self.missing_prefix) or name] = tensor
+            found[name if name in self.stored else name.removeprefix(self.missing_prefix)] = tensor
         return found
 
     def check_whole(self) -> None:
@@ -86,7 +90,7 @@ def check_model(folder: Path) -> None:
     check_supported(skeleton(folder))
     files = listed_files(folder)
     if not files and (others := sorted(path.name for path in folder.iterdir() if path.suffix in _OTHER_FORMATS)):
-        raise InputError(f"{folder} has {others[0]} but no safetensors weights; convert it with save_pretrained.")
+        raise InputError(f"{folder} has {others[0]} but no weights that can be read; convert it with save_pretrained.")
     if files and all(path.exists() for path in files):
         read_layout(folder).check_whole()
 
@@ -97,23 +101,27 @@ def read_layout(folder: Path) -> Layout:
     # Of a donor, only the shards with vocabulary tensors are downloaded.
     stored = {name: part for path in listed_files(folder) if path.exists() for name, part in read_header(path).items()}
     if not stored:
-        raise InputError(f"{folder} has no safetensors weights; convert them with save_pretrained.")
-    prefix = f"{model.base_model_prefix}."
+        raise InputError(f"{folder} has no weights; save them with save_pretrained.")
+    names, tensors = _stored_names(model, stored), model.state_dict()
 
     def on_disk(name: str) -> str:
         """Its stored name, or else the one that every version of transformers reads."""
-        (original,) = revert_weight_conversion(model, {name: model.get_parameter(name)})
-        return _find(name, stored, prefix) or _find(original, stored, prefix) or original
+        return names.get(name) or next(iter(revert_weight_conversion(model, {name: tensors[name]})))
 
     in_memory = f"{module_name(model, embedding)}.weight"
-    input_name, head_name = on_disk(in_memory), on_disk(f"{module_name(model, head)}.weight")
+    input_name = on_disk(in_memory)
+    head_name = None if head is None else on_disk(f"{module_name(model, head)}.weight")
+    copies = [name for table in input_tables(model) if (name := on_disk(f"{table}.weight")) in stored]
     biases = [on_disk(name) for name in bias_names(model)]
     bias = next((name for name in biases if name in stored), None)
-    tied = head.weight is embedding.weight
-    if tied and input_name not in stored and head_name in stored:  # some tools keep the head's copy of a tied pair
-        stored[input_name] = stored.pop(head_name)
+    tied = head is None or head.weight is embedding.weight
+    if input_name not in stored and (kept := next(iter(copies), head_name if tied else None)) in stored:
+        stored[input_name] = stored.pop(kept)  # some tools keep another copy of a tied table
+    copies = [name for name in copies if name in stored and name != input_name]
     needed = {input_name: embedding.weight} | ({} if tied else {head_name: head.weight})
-    for name, parameter in (needed | ({bias or biases[0]: head.bias} if biases else {})).items():
+    if bias or (biases and head.bias is not None):
+        needed[bias or biases[0]] = tensors[bias_names(model)[0]]
+    for name, parameter in needed.items():
         if name not in stored or stored[name].shape != tuple(parameter.shape) or stored[name].dtype not in FLOATS:
             raise InputError(
                 f"The weights in {folder} lack a floating-point {name} of shape {tuple(parameter.shape)}; "
@@ -121,12 +129,19 @@ def read_layout(folder: Path) -> Layout:
             )
     if tied and head_name in stored:  # as transformers does, believe two different tensors over the config
         tied = torch.equal(stored[input_name].load(), stored[head_name].load())
+    prefix = f"{model.base_model_prefix}."
     missing_prefix = prefix if in_memory == prefix + input_name else ""
-    return Layout(folder, model, stored, input_name, head_name, bias, biases, tied, missing_prefix)
+    return Layout(folder, model, stored, names, input_name, copies, head_name, bias, biases, tied, missing_prefix)
 
 
-def _find(name: str, stored: Collection[str], prefix: str) -> str | None:
-    """Old checkpoints leave out the base model's prefix, or call a LayerNorm's parameters gamma and beta."""
-    legacy = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
-    spellings = (name, name.removeprefix(prefix), legacy, legacy.removeprefix(prefix))
-    return next((spelling for spelling in spellings if spelling in stored), None)
+def _stored_names(model: PreTrainedModel, stored: Collection[str]) -> dict[str, str]:
+    """By the rules that transformers loads with."""
+    renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+    tensors, names = model.state_dict(), {}
+    for name in stored:
+        spellings = (
+            rename_source_key(name, rules, [], model.base_model_prefix, tensors)[0] for rules in (renamings, [])
+        )
+        if found := next((spelling for spelling in spellings if spelling in tensors), None):
+            names[found] = name
+    return names

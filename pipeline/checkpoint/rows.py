@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.checkpoint.architecture import bias_names
+from tokengraft.pipeline.checkpoint.architecture import bias_names, head_bias, input_tables
 from tokengraft.pipeline.vocab.links import Links
 
 # Few enough that a block's fp32 copy stays in the processor's cache.
@@ -19,7 +19,7 @@ BLOCK_ROWS = 128
 class Rows:
     """One row per token, on the CPU, and in fp32 unless they are a checkpoint's `stored_rows`.
 
-    A tied model's head is the same object as its input.
+    A tied model's head is the same object as its input, and so is that of a model that has none.
     """
 
     input: Tensor
@@ -57,7 +57,7 @@ class Rows:
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Rows":
         table, head = model.get_input_embeddings().weight, model.get_output_embeddings()
-        rows = cls(table, table if head.weight is table else head.weight, head.bias)
+        rows = cls(table, table if head is None or head.weight is table else head.weight, head_bias(model))
         return rows.map(lambda part: part.detach().to("cpu", torch.float32, copy=True))
 
 
@@ -68,24 +68,27 @@ def install_rows(model: PreTrainedModel, rows: Rows) -> None:
     def parameter(values: Tensor, like: Tensor) -> torch.nn.Parameter:
         return torch.nn.Parameter(values.to(like, copy=True), like.requires_grad)
 
-    embedding.weight = parameter(rows.input, embedding.weight)
-    head.weight = embedding.weight if rows.tied else parameter(rows.head, head.weight)
-    if rows.bias is not None:
-        names, bias = bias_names(model), parameter(rows.bias, head.bias)
-        for name in names:
-            model.get_submodule(name.rpartition(".")[0]).bias = bias
-    embedding.num_embeddings = head.out_features = len(rows)
-    embedding.padding_idx = None
+    table, names = parameter(rows.input, embedding.weight), bias_names(model)
+    for module in input_tables(model).values():
+        module.weight, module.num_embeddings, module.padding_idx = table, len(rows), None
     model.config.get_text_config().vocab_size = len(rows)
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and "vocab_size" in vars(module):
             module.vocab_size = len(rows)
-    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = rows.tied
-    if not rows.tied:
-        # Untied, a masked LM saves and loads its bias under each of its two names.
-        for name in bias_names(model)[1:]:
-            model.get_submodule(name.rpartition(".")[0]).bias = parameter(head.bias.detach(), head.bias)
-        model.all_tied_weights_keys = {}
+    if head is None:
+        return
+    head.weight, head.out_features = table if rows.tied else parameter(rows.head, head.weight), len(rows)
+    if rows.bias is not None and head.bias is None:
+        model.final_logits_bias = rows.bias[None].to(model.final_logits_bias)
+    elif rows.bias is not None:
+        bias = parameter(rows.bias, head.bias)
+        for name in names:
+            # Untied, a masked LM saves and loads its bias under each of its two names.
+            model.get_submodule(name.rpartition(".")[0]).bias = bias if rows.tied else parameter(rows.bias, bias)
+    if not model.config.is_encoder_decoder:  # see declared_tie
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = rows.tied
+        if not rows.tied:
+            model.all_tied_weights_keys = {}
 
 
 def weighted_rows(weights: Links, source: Tensor) -> Tensor:

@@ -19,8 +19,7 @@ from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.vocab.chat import template_markers
 from tokengraft.pipeline.vocab.files import load_vocabulary
-from tokengraft.pipeline.vocab.links import Links
-from tokengraft.pipeline.vocab.shared import match_shared
+from tokengraft.pipeline.vocab.shared import pieces_in
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 # Fine-tuning leaves the embedding's rows pointing as they did; separate pretraining runs share no directions.
@@ -144,11 +143,7 @@ def _with_markers(new: Vocabulary, own: Vocabulary, markers: list[int]) -> Vocab
 def _carry_rows(source: Layout, adapted: Layout, sibling: Layout, old: Vocabulary, new: Vocabulary) -> Rows:
     """The adapted rows, each moved as the sibling moved its pieces on average."""
     before, after, rows = source.stored_rows(), sibling.stored_rows(), adapted.rows().fitted_to(len(new))
-    spellings = [
-        [match] if match >= 0 else [] if special else old.split(token)
-        for token, match, special in zip(new.tokens, match_shared(old, new).tolist(), new.special, strict=True)
-    ]
-    pieces = Links.from_lists(spellings, len(old))
+    pieces = pieces_in(old, new)
     pieces = pieces.keep(pieces.sources < min(len(before), len(after))).normalized()
 
     def moved(part: Tensor, start: Tensor, end: Tensor) -> Tensor:

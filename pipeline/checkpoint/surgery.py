@@ -7,7 +7,7 @@ from types import MappingProxyType
 
 from torch import Tensor
 
-from tokengraft.pipeline.checkpoint.architecture import bias_names, module_name, pad_relative_positions
+from tokengraft.pipeline.checkpoint.architecture import pad_relative_positions, vocabulary_names
 from tokengraft.pipeline.checkpoint.auto_tokenizer import keep_pipeline
 from tokengraft.pipeline.checkpoint.layout import Layout, read_layout
 from tokengraft.pipeline.checkpoint.positions import position_shift, shifted
@@ -19,11 +19,12 @@ from tokengraft.pipeline.checkpoint.tensor_files import (
     StoredTensor,
     copy_file,
     read_header,
+    safetensors_name,
     write_tensors,
 )
-from tokengraft.pipeline.checkpoint.token_ids import TokenIds, with_default_ids
-from tokengraft.pipeline.hub.model_config import model_kind
-from tokengraft.pipeline.hub.repository import INDEX, PROCESSOR_FILES, SINGLE_FILE, listed_files
+from tokengraft.pipeline.checkpoint.token_ids import TokenIds, declared_tie, with_default_ids
+from tokengraft.pipeline.hub.model_config import folder_kind
+from tokengraft.pipeline.hub.repository import INDEX, PROCESSOR_FILES, SINGLE_FILE, listed_files, side_paths
 from tokengraft.pipeline.system.json_files import read_json, write_json
 from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.vocab.files import load_vocabulary, save_vocabulary
@@ -47,7 +48,7 @@ def write_grafted(
     layout = read_layout(source_folder)
     ids = TokenIds(source, target)
     declared = with_default_ids(read_json(source_folder / "config.json"), layout.model.config.to_dict())
-    config = ids.config(declared, len(rows), rows.tied)
+    config = ids.config(declared, len(rows), declared_tie(layout.model, rows))
 
     def changed(name: str, stored: StoredTensor) -> Tensor:
         return change_body(name, stored.load()) if change_body else stored.load()
@@ -65,10 +66,10 @@ def write_grafted(
         config["max_position_embeddings"] = body[written].shape[0]
     _write_weights(layout, rows, body, out)
     write_json(out / "config.json", config)
-    if model_kind(declared) == "causal":
-        generation = read_json(source_folder / "generation_config.json") or {
-            key: value for key, value in declared.items() if key in ("bos_token_id", "eos_token_id", "pad_token_id")
-        }
+    generation = read_json(source_folder / "generation_config.json")
+    if folder_kind(source_folder) == "causal" and not generation:
+        generation = {key: declared.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    if generation:  # without one, an encoder-decoder reads its beams and forced tokens from config.json
         write_json(out / "generation_config.json", ids.generation_config(generation, len(rows)))
     write_tokenizer(target, source_folder, out)
 
@@ -81,9 +82,7 @@ def write_trained(
     With `add`, they are added to the stored tensors instead of replacing them.
     """
     layout = read_layout(start)
-    model = layout.model
-    modules = (model.get_input_embeddings(), model.get_output_embeddings())
-    vocabulary = {*(f"{module_name(model, module)}.weight" for module in modules), *bias_names(model)}
+    vocabulary = vocabulary_names(layout.model)
     body: dict[str, AnyTensor] = {}
     for name, values in layout.as_stored(
         {name: part for name, part in changed.items() if name not in vocabulary}
@@ -99,21 +98,32 @@ def write_trained(
         raise ValueError(f"{len(rows)} rows are too few for {len(target)} tokens.")
     _write_weights(layout, rows, body, out)
     config = read_json(start / "config.json")
-    write_json(out / "config.json", TokenIds.resized(config, len(rows), rows.tied))
+    write_json(out / "config.json", TokenIds.resized(config, len(rows), declared_tie(layout.model, rows)))
     if generation := read_json(start / "generation_config.json"):
         write_json(out / "generation_config.json", TokenIds.without_padding(generation, len(target), len(rows)))
     write_tokenizer(target, start, out)
 
 
 def write_tokenizer(vocabulary: Vocabulary, model_folder: Path, out: Path) -> None:
-    """Beside a config.json, and with the settings of the model's image processor, if it has one."""
+    """Beside a config.json, and with the model's processor or its pooling and dense layers."""
     save_vocabulary(vocabulary, out)
     keep_pipeline(out)
-    processors = [name for name in PROCESSOR_FILES if (model_folder / name).exists()]
-    for name in processors:
-        copy_file(model_folder / name, out / name)
-    if processors and isinstance(template := vocabulary.options.get("chat_template"), str):
-        (out / "chat_template.jinja").write_text(template, "utf-8")  # a processor does not read the tokenizer's
+    copy_side_files(model_folder, out)
+    has_processor = any((out / name).exists() for name in PROCESSOR_FILES)
+    # A processor does not read the tokenizer's template, and may have one of its own.
+    template = None if (out / "chat_template.json").exists() else vocabulary.options.get("chat_template")
+    if has_processor and isinstance(template, str):
+        (out / "chat_template.jinja").write_text(template, "utf-8")
+
+
+def copy_side_files(folder: Path, out: Path) -> None:
+    for path in side_paths(folder):
+        copy = out / path.relative_to(folder)
+        copy.parent.mkdir(exist_ok=True)
+        if path.suffix != ".bin":
+            copy_file(path, copy)
+        elif not path.with_name(SINGLE_FILE).exists():
+            write_tensors(copy.with_name(SINGLE_FILE), read_header(path))
 
 
 def _sum(stored: StoredTensor, change: Tensor) -> Tensor:
@@ -130,10 +140,13 @@ def _write_weights(layout: Layout, rows: Rows, body: Mapping[str, AnyTensor], ou
         shards[stored.path][name] = body.get(name, stored)
 
     def place(name: str, values: Tensor, like: str) -> None:
-        shards[layout.stored[like].path][name] = NewTensor.of(values, layout.stored[like].dtype)
+        stored = layout.stored[like]
+        is_wrapped = values.ndim < len(stored.shape)  # as BART's bias is
+        shards[stored.path][name] = NewTensor.of(values[None] if is_wrapped else values, stored.dtype)
 
-    place(layout.missing_prefix + layout.input, rows.input, layout.input)
-    if not rows.tied:
+    for name in (layout.input, *layout.copies):
+        place(layout.missing_prefix + name, rows.input, name)
+    if layout.head and not rows.tied:
         place(layout.head, rows.head, layout.head if layout.head in layout.stored else layout.input)
     if layout.bias and rows.bias is not None:
         # Untying the head also unties the two names of a masked LM's bias, so then each must be stored.
@@ -142,11 +155,11 @@ def _write_weights(layout: Layout, rows: Rows, body: Mapping[str, AnyTensor], ou
                 place(name, rows.bias, layout.bias)
     shards = {path: tensors for path, tensors in shards.items() if tensors}
     for path in track(list(shards), "writing weights"):
-        if shards[path] == read_header(path):
+        if path.suffix != ".bin" and shards[path] == read_header(path):
             copy_file(path, out / path.name)
         else:
-            write_tensors(out / path.name, shards[path])
-    if [path.name for path in shards] != [SINGLE_FILE]:
+            write_tensors(out / safetensors_name(path), shards[path])
+    if list(map(safetensors_name, shards)) != [SINGLE_FILE]:
         total = sum(part.nbytes for tensors in shards.values() for part in tensors.values())
-        weight_map = {name: path.name for path, tensors in shards.items() for name in sorted(tensors)}
+        weight_map = {name: safetensors_name(path) for path, tensors in shards.items() for name in sorted(tensors)}
         write_json(out / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})

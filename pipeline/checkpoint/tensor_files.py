@@ -6,8 +6,10 @@ The safetensors library can only write a file whose tensors are all in memory at
 import json
 import math
 import os
+import zipfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,6 +20,8 @@ from torch import Tensor
 from tokengraft.pipeline.system.errors import InputError, first_line
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_OTHERS = {"I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool}
+_DTYPE_NAMES = {dtype: name for name, dtype in (FLOATS | _OTHERS).items()}
 _BLOCK_BYTES = 1 << 22
 
 
@@ -67,10 +71,37 @@ class NewTensor:
             out.write(block.to("cpu", FLOATS[self.dtype]).contiguous().flatten().view(torch.uint8).numpy().data)
 
 
+class PickledTensor(StoredTensor):
+    """One of a pytorch_model.bin, whose bytes may be shared with others or strided."""
+
+    def load(self) -> Tensor:
+        return _unpickled(self.path, self.path.stat().st_mtime_ns)[self.name].clone()
+
+    def write(self, out: BinaryIO) -> None:
+        out.write(self.load().contiguous().flatten().view(torch.uint8).numpy().data)
+
+
 AnyTensor = StoredTensor | NewTensor
 
 
+@lru_cache(maxsize=1)
+def _unpickled(path: Path, modified: int) -> dict[str, Tensor]:
+    """Through torch's weights-only reader, which runs no code from the file."""
+    try:
+        stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return {name: part.detach() for name, part in stored.items()}
+    except Exception as error:  # a damaged pickle fails in any way
+        raise InputError(
+            f"{path} is damaged, or holds more than tensors; download it again, or save the model with save_pretrained."
+        ) from error
+
+
 def read_header(path: Path) -> dict[str, StoredTensor]:
+    if path.suffix == ".bin":
+        return {
+            name: PickledTensor(path, name, _DTYPE_NAMES.get(part.dtype, ""), tuple(part.shape), 0, part.nbytes)
+            for name, part in _unpickled(path, path.stat().st_mtime_ns).items()
+        }
     try:
         with safe_open(path, "pt"), path.open("rb") as file:  # safe_open validates what is parsed here
             length = int.from_bytes(file.read(8), "little")
@@ -83,6 +114,10 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
         start, end = entry["data_offsets"]
         tensors[name] = StoredTensor(path, name, entry["dtype"], tuple(entry["shape"]), 8 + length + start, end - start)
     return tensors
+
+
+def safetensors_name(path: Path) -> str:
+    return path.name.replace("pytorch_model", "model").replace(".bin", ".safetensors")
 
 
 def write_tensors(path: Path, tensors: Mapping[str, AnyTensor]) -> None:

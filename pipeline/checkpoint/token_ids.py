@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
+from tokengraft.pipeline.checkpoint.rows import Rows
 from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.pipeline.vocab.shared import match_shared
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
@@ -22,6 +24,11 @@ def with_default_ids(declared: Json, full: Json) -> Json:
     if isinstance(full.get("text_config"), dict):
         spelled["text_config"] = with_default_ids(declared.get("text_config") or {}, full["text_config"])
     return spelled
+
+
+def declared_tie(model: PreTrainedModel, rows: Rows) -> bool | None:
+    """None where the config must stay as it is: T5's key also scales its logits, and BART's also ties its halves."""
+    return None if model.config.is_encoder_decoder or model.get_output_embeddings() is None else rows.tied
 
 
 def stop_ids(folder: Path) -> list[int]:
@@ -42,7 +49,7 @@ class TokenIds:
             if (namesake := target.tokenizer.token_to_id(source.names[i])) in target.added:
                 self.moved[i] = namesake
 
-    def config(self, config: Json, rows: int, tied: bool) -> Json:
+    def config(self, config: Json, rows: int, tied: bool | None) -> Json:
         had_pad = (config.get("text_config") or config).get("pad_token_id") is not None
         config = self.resized(self._rewrite(config), rows, tied)
         text_config = config.get("text_config") or config
@@ -61,12 +68,14 @@ class TokenIds:
         return self.without_padding(config, len(self.target), rows)
 
     @staticmethod
-    def resized(config: Json, rows: int, tied: bool) -> Json:
-        both = {"vocab_size": rows, "tie_word_embeddings": tied}
+    def resized(config: Json, rows: int, tied: bool | None) -> Json:
+        sizes = {key: rows for key in ("vocab_size", "decoder_vocab_size") if key in config}
+        # LFM2's own key overrides the usual one.
+        keys = ("tie_word_embeddings", *(["tie_embedding"] if "tie_embedding" in config else []))
+        ties = {} if tied is None else dict.fromkeys(keys, tied)
         if not config.get("text_config"):
-            return config | both
-        outer = both if "vocab_size" in config else {"tie_word_embeddings": tied}
-        return config | outer | {"text_config": config["text_config"] | both}
+            return config | sizes | {"vocab_size": rows} | ties
+        return config | sizes | ties | {"text_config": TokenIds.resized(config["text_config"], rows, tied)}
 
     @staticmethod
     def without_padding(generation: Json, tokens: int, rows: int) -> Json:
@@ -98,6 +107,8 @@ class TokenIds:
         role = key.removesuffix("_token_id")
         if self.source.roles.get(role) == i and role in self.target.roles:
             return self.target.roles[role]
+        if i >= max(len(self.source), len(self.target)):  # a class's default, which names no token on either side
+            return i if role not in ("bos", "eos", "pad") and key.endswith(("_id", "_index")) else None
         if i not in self.moved and 0 <= i < len(self.source):
             log.warning("The new tokenizer has no %r, so it was dropped from %s.", self.source.label(i), key)
         return self.moved.get(i)
@@ -111,3 +122,19 @@ class TokenIds:
         if self.source.special[value].any():
             return [self.moved[i] for i in value if i in self.moved]
         return self.target.split(b"".join(self.source.tokens[i] for i in value))
+
+
+def update_configs(model: PreTrainedModel, ids: TokenIds, rows: Rows) -> None:
+    """Of a model in memory that has been given these rows."""
+    _update_config(model.config, ids.config(model.config.to_dict(), len(rows), declared_tie(model, rows)))
+    if generation := getattr(model, "generation_config", None):
+        model.generation_config = GenerationConfig(**ids.generation_config(generation.to_diff_dict(), len(rows)))
+
+
+def _update_config(config: PreTrainedConfig, values: Json) -> None:
+    before = config.to_dict()
+    for key, value in values.items():
+        if isinstance(getattr(config, key, None), PreTrainedConfig):
+            _update_config(getattr(config, key), value)
+        elif before.get(key) != value:
+            setattr(config, key, value)

@@ -14,3 +14,5 @@ class EvalSettings(Section):
     long_context: Annotated[int, Field(ge=64)] | None = None
     tasks: list[Name] = []
     task_limit: Count | None = None
+    labelled: Name | None = None
+    """For a task model: a file of inputs with their true answers."""

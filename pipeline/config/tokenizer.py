@@ -27,6 +27,8 @@ class TokenizerSettings(Section):
     """For `extend`: words that must each become one token."""
     keep_size: bool = False
     """For `extend`: prune as many tokens as are added."""
+    keep_characters: bool = False
+    """For `prune`: keep every character, even of scripts that the corpus never uses."""
     max_loss: Annotated[float, Field(ge=0, lt=1)] | None = None
     """For `extend`: save the most tokens for at most this rise in bits per byte. `vocab_size` is then a ceiling."""
     priced_tokens: Annotated[int, Field(ge=256)] = 16384
@@ -50,6 +52,7 @@ class TokenizerSettings(Section):
             ("parity", self.parity, learning),
             ("words", self.words, ("extend",)),
             ("max_loss", self.max_loss is not None, ("extend",)),
+            ("keep_characters", self.keep_characters, ("prune",)),
             ("keep_size", self.keep_size, ("extend",)),
         ):
             if is_set and self.mode not in modes:

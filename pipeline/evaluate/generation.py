@@ -1,6 +1,5 @@
 """What a model writes, and how fast it reads and writes."""
 
-import time
 from collections.abc import Sequence
 
 import torch
@@ -37,31 +36,3 @@ def samples(reader: Reader, passages: Sequence[str], count: int) -> list[Json]:
         {"prompt": text, "continuation": reader.vocabulary.decode(_continue(reader, _prompt(reader, text)))}
         for text in track(choose_passages(passages, count, _PROMPT_BYTES), "writing samples")
     ]
-
-
-def speed(reader: Reader, passages: Sequence[str], bytes_per_token: float) -> Json:
-    """Bytes a second at batch size 1, each the best of a few timings.
-
-    Tokens count at the test text's bytes per token, so that a model stuck on one long word does not look fast.
-    """
-
-    def seconds(prompt: torch.Tensor, tokens: int) -> float:
-        began = time.perf_counter()
-        _continue(reader, prompt, tokens)
-        return time.perf_counter() - began
-
-    prompts = [_prompt(reader, text) for text in choose_passages(passages, 3)]
-    prefill = max(prompt.numel() / seconds(prompt, 1) for prompt in prompts)
-    writing = max(_NEW_TOKENS / seconds(prompt[:, :2], _NEW_TOKENS) for prompt in prompts[:2])
-    return {
-        "prefill_bytes_per_second": round(prefill * bytes_per_token),
-        "generation_bytes_per_second": round(writing * bytes_per_token, 1),
-        "device": _hardware(reader.model.device),
-    }
-
-
-def _hardware(device: torch.device) -> str:
-    """Scores are cached, so two speeds compare only if this is the same for both."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    return f"cpu, {torch.get_num_threads()} threads" if device.type == "cpu" else device.type

@@ -14,6 +14,7 @@ from tokengraft.pipeline.evaluate import context, generation
 from tokengraft.pipeline.evaluate.costs import Costs
 from tokengraft.pipeline.evaluate.passages import choose_passages
 from tokengraft.pipeline.evaluate.reader import Reader
+from tokengraft.pipeline.evaluate.speed import speed
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.tokenizer.statistics import count_lossy
@@ -74,5 +75,5 @@ def score_model(
         scores["long_context"] = context.long_context(reader, test, passages, settings.long_context)
     return scores | {
         "samples": generation.samples(reader, passages, settings.samples),
-        "speed": generation.speed(reader, passages, scores["bytes_per_token"]),
+        "speed": speed(reader, passages, scores["bytes_per_token"]),
     }

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import yaml
 
+from tokengraft.pipeline.evaluate.task_measures import is_task, task_table
 from tokengraft.pipeline.hub.model_config import kind_entry
 from tokengraft.pipeline.hub.repository import LICENCE_FILES
 from tokengraft.pipeline.system.json_files import Json, read_json
@@ -38,7 +39,11 @@ def write_card(model_folder: Path, out: Path, facts: Json, library: str, usage: 
             shutil.copyfile(path, out / name)
     config, licence = read_json(model_folder / "config.json"), source_licence(facts)
     source, language = source_name(facts), facts.get("language")
-    header: Json = {"library_name": library, "pipeline_tag": kind_entry(config).task, "tags": ["tokengraft"]} | licence
+    header: Json = {
+        "library_name": library,
+        "pipeline_tag": kind_entry(model_folder).task,
+        "tags": ["tokengraft"],
+    } | licence
     if facts.get("revision"):
         header["base_model"] = source
     if language and re.fullmatch("[a-z]{2,3}", language):  # else it labels a domain
@@ -68,6 +73,7 @@ def _method(facts: Json, config: Json) -> str:
     tokenizer, train = workflow.get("tokenizer") or {}, workflow.get("train") or {}
     settings = {
         "Vocabulary carried over from an adaptation of": facts.get("adapted_base"),
+        "PEFT adapter": "carried over from the source; it loads with the model" if facts.get("has_adapter") else None,
         "Tokenizer mode": tokenizer.get("mode"),
         "Adopted tokenizer": Path(tokenizer["from"]).name if tokenizer.get("from") else None,
         "Embedding rows": (config.get("text_config") or config).get("vocab_size"),
@@ -80,6 +86,9 @@ def _method(facts: Json, config: Json) -> str:
 
 
 def _scores(metrics: Json) -> list[str]:
+    if is_task(metrics):
+        table = _table(["", "Source", "This model"], task_table(metrics, ["source", "trained"]))
+        return [f"## Scores\n\nOn held-out text.\n\n{table}"]
     tasks = {
         f"{task} {measure}": (task, measure)
         for task, measures in (metrics.get("source") or {}).get("tasks", {}).items()

@@ -5,21 +5,30 @@ from pathlib import Path
 from tokengraft.pipeline.checkpoint.architecture import auto_class
 from tokengraft.pipeline.checkpoint.auto_tokenizer import PLAIN_TOKENIZER_FILE, check_loads_faithfully, keep_pipeline
 from tokengraft.pipeline.checkpoint.layout import read_layout
+from tokengraft.pipeline.checkpoint.surgery import copy_side_files
 from tokengraft.pipeline.checkpoint.tensor_files import copy_file
 from tokengraft.pipeline.export.card import write_card
-from tokengraft.pipeline.hub.repository import INDEX, PROCESSOR_FILES, listed_files
+from tokengraft.pipeline.hub.model_config import folder_kind
+from tokengraft.pipeline.hub.repository import INDEX, listed_files
 from tokengraft.pipeline.system.json_files import Json, read_json, write_json
 from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.pipeline.vocab.gguf_pretokenizers import llama_cpp_pretokenizer
 
 # Copied and not saved again, so that a later release exports the tokenizer that the run was scored with.
-_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", PLAIN_TOKENIZER_FILE, *PROCESSOR_FILES)
+_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", PLAIN_TOKENIZER_FILE)
 _USAGE = """```python
 from transformers import {auto}, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained(folder)  # this folder, or its Hub id
 model = {auto}.from_pretrained(folder)
+```"""
+
+
+_SENTENCE_USAGE = """```python
+from sentence_transformers import {wrapper}
+
+model = {wrapper}(folder)  # this folder, or its Hub id
 ```"""
 
 
@@ -34,12 +43,19 @@ def export_hf(model_folder: Path, out: Path, facts: Json) -> Json:
     out.mkdir()
     for path in track([path for path in files if path.exists()], "copying files"):
         copy_file(path, out / path.name)
+    copy_side_files(model_folder, out)
     write_json(out / "config.json", _for_both_versions(read_json(model_folder / "config.json")))
     keep_pipeline(out)
     checked = check_loads_faithfully(out)
-    write_card(model_folder, out, facts, "transformers", _USAGE.format(auto=auto_class(model_folder).__name__))
+    write_card(model_folder, out, facts, *_library_and_usage(model_folder))
     pretokenizer = llama_cpp_pretokenizer(vocabulary.definition)
     return {"format": "hf", "auto_tokenizer": checked, "llama_cpp_pretokenizer": pretokenizer}
+
+
+def _library_and_usage(folder: Path) -> tuple[str, str]:
+    if wrapper := {"embedding": "SentenceTransformer", "reranker": "CrossEncoder"}.get(folder_kind(folder) or ""):
+        return "sentence-transformers", _SENTENCE_USAGE.format(wrapper=wrapper)
+    return "transformers", _USAGE.format(auto=auto_class(folder).__name__)
 
 
 def _for_both_versions(config: Json) -> Json:

@@ -3,20 +3,38 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.hub.sentence_modules import is_sentence_encoder, modules_problem, sentence_settings
+from tokengraft.pipeline.system.json_files import Json, read_json
 
 _ENCODERS = {"albert", "bert", "camembert", "distilbert", "electra", "modernbert", "roberta", "xlm-roberta"}
+LANGUAGE_MODELS = ("causal", "masked")
+"""The kinds that are judged by how they predict text. The others are judged by whether their outputs stay the same."""
+CANDIDATES = 4
+"""How many passages a reranker is given for each query."""
 
 
 @dataclass(frozen=True)
 class KindEntry:
-    recognizes: Callable[[str, Json], bool]
+    recognizes: Callable[[str, Json], object]
     """Given the names of the config's `architectures`, and the config."""
     auto_class: str
     """The one in transformers that loads it."""
     task: str
     """Its `pipeline_tag` on the Hub."""
+
+
+def _named(pattern: str) -> Callable[[str, Json], object]:
+    return lambda classes, config: re.search(pattern, classes)
+
+
+def _is_reranker(classes: str, config: Json) -> bool:
+    return "ForSequenceClassification" in classes and len(config.get("id2label") or ()) == 1
+
+
+def _is_seq2seq(classes: str, config: Json) -> object:
+    return config.get("is_encoder_decoder") and (not classes or re.search("Generation|MTModel|LMHeadModel", classes))
 
 
 def _is_masked(classes: str, config: Json) -> bool:
@@ -28,36 +46,65 @@ def _is_causal(classes: str, config: Json) -> bool:
     return not classes or bool(re.search("CausalLM|LMHeadModel|ConditionalGeneration", classes))
 
 
+def _is_bare(classes: str, config: Json) -> bool:
+    return classes.split()[0].endswith("Model") and not config.get("is_encoder_decoder")
+
+
 KINDS = {
+    "reranker": KindEntry(_is_reranker, "AutoModelForSequenceClassification", "text-ranking"),
+    "classifier": KindEntry(
+        _named("ForSequenceClassification"), "AutoModelForSequenceClassification", "text-classification"
+    ),
+    "tagger": KindEntry(_named("ForTokenClassification"), "AutoModelForTokenClassification", "token-classification"),
+    "spans": KindEntry(_named("ForQuestionAnswering"), "AutoModelForQuestionAnswering", "question-answering"),
+    "seq2seq": KindEntry(_is_seq2seq, "AutoModelForSeq2SeqLM", "text-generation"),
     "masked": KindEntry(_is_masked, "AutoModelForMaskedLM", "fill-mask"),
     "causal": KindEntry(_is_causal, "AutoModelForCausalLM", "text-generation"),
+    "embedding": KindEntry(_is_bare, "AutoModel", "sentence-similarity"),
 }
-"""The first that recognizes a config wins. Kind NAME is `KIND` in model/kinds/NAME.py."""
+"""The first that recognizes a config wins. Kind NAME is in model/kinds/NAME.py."""
 
 
 def model_kind(config: Json) -> str | None:
-    """None for a model without a language-model head."""
+    """None for a model with a head of some other kind."""
     classes = " ".join(config.get("architectures") or [])
     return next((name for name, entry in KINDS.items() if entry.recognizes(classes, config)), None)
 
 
-def kind_entry(config: Json) -> KindEntry:
-    return KINDS[model_kind(config) or "causal"]
+def folder_kind(folder: Path) -> str | None:
+    """A sentence encoder's config may still name the language model that it began as."""
+    return "embedding" if is_sentence_encoder(folder) else model_kind(read_json(folder / "config.json"))
+
+
+def kind_entry(folder: Path) -> KindEntry:
+    return KINDS[folder_kind(folder) or "causal"]
+
+
+def prompts_of(folder: Path) -> list[str]:
+    """What the model puts before its inputs: a sentence encoder's prompts, or T5's prefixes."""
+    tasks = read_json(folder / "config.json").get("task_specific_params") or {}
+    prefixes = [task.get("prefix") for task in tasks.values() if isinstance(task, dict)]
+    return [text for text in (*(sentence_settings(folder).get("prompts") or {}).values(), *prefixes) if text]
 
 
 def is_bf16(config: Json) -> bool:
     return "bfloat16" in (config.get("dtype"), config.get("torch_dtype"))
 
 
-def config_problem(config: Json) -> str | None:
+def folder_problem(folder: Path) -> str | None:
     """Why no transplant is possible, as the end of a sentence about the model."""
+    return modules_problem(folder) or config_problem(read_json(folder / "config.json"), folder_kind(folder))
+
+
+def config_problem(config: Json, kind: str | None) -> str | None:
     if not config:
         return "has no config.json; name a folder or Hub id that holds a whole model"
     if quantization := config.get("quantization_config") or config.get("quantization"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
         return f"is quantized{f' ({method})' if method else ''}; use its unquantized original, and quantize the result"
-    if config.get("is_encoder_decoder"):
-        return f"is an encoder-decoder ({config.get('model_type')}); choose a causal or masked language model"
-    if model_kind(config) is None:
-        return f"is a {config['architectures'][0]}, which has no language-model head; choose a causal or masked one"
+    if kind is None:
+        return (
+            f"is a {config['architectures'][0]}, whose output cannot be compared with a result's; choose a language "
+            "model, a sentence encoder, a reranker, a classifier, a question answerer or an encoder-decoder"
+        )
     return None

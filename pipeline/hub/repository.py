@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,17 +12,20 @@ from typing import Literal
 
 from tokengraft.pipeline.config.credentials import redact
 from tokengraft.pipeline.hub.errors import hub_fault, retried
-from tokengraft.pipeline.hub.model_config import config_problem, is_bf16, model_kind
+from tokengraft.pipeline.hub.model_config import folder_kind, folder_problem, is_bf16
+from tokengraft.pipeline.hub.sentence_modules import MODULE_FILES
 from tokengraft.pipeline.system.errors import InputError, Unavailable
 from tokengraft.pipeline.system.json_files import read_json
 
 log = logging.getLogger(__name__)
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+SIDE_FILES = (*PROCESSOR_FILES, "video_preprocessor_config.json", "chat_template.json", *MODULE_FILES)
+"""What a processor or sentence-transformers reads. None depends on the vocabulary, so a result gets copies."""
 SENTENCEPIECE_FILES = ("tokenizer.model", "tokenizer.model.v*", "spiece.model", "sentencepiece*.model", "spm.model")
 TEKKEN_FILE = "tekken.json"
 TOKENIZER_FILES = (
-    *PROCESSOR_FILES,
+    *SIDE_FILES,
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -38,9 +42,11 @@ TOKENIZER_FILES = (
 )
 LICENCE_FILES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "USE_POLICY.md")
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+# What a folder's weights are found through, in order of preference.
+_ENTRIES = (SINGLE_FILE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 _CARD_FILES = ("README.md", *LICENCE_FILES)
 _VOCABULARY_FILES = ("tokenizer.json", *SENTENCEPIECE_FILES, TEKKEN_FILE, "vocab.json", "vocab.txt")
-_VOCABULARY_TENSOR = re.compile(r"embed|wte|lm_head|predictions|output\.weight$")
+_VOCABULARY_TENSOR = re.compile(r"embed|shared|wte|lm_head|predictions|output\.weight$")
 _TIMEOUT_SECONDS = 15
 _TIMEOUT_SECONDS_IF_CACHED = 3
 _PARALLEL_DOWNLOADS = 4
@@ -56,22 +62,27 @@ class Pin:
     is_causal: bool = False
     is_masked: bool = False
     problem: str | None = None
-    """Why it is no usable language model, as the end of a sentence about it; its tokenizer may still serve."""
+    """Why it is no usable model, as the end of a sentence about it; its tokenizer may still serve."""
     weight_bytes: int = field(default=0, compare=False)
     """Zero if the Hub does not say."""
     files: list[str] = field(default_factory=list, compare=False)
     """Those of the repository's files that we read. Empty if the Hub could not be asked."""
     is_bf16: bool = field(default=False, compare=False)
 
+    @property
+    def is_task_model(self) -> bool:
+        """Whether it is judged by its outputs staying the same, and not by how it predicts text."""
+        return not (self.is_causal or self.is_masked or self.problem)
+
     def require_model(self, key: str) -> None:
-        """Refuse all but a causal or masked LM with weights; `key` is the workflow key to blame."""
+        """Refuse all but a supported model with weights; `key` is the workflow key to blame."""
         if self.problem:
             raise InputError(f"{key} is {self.reference}, which {self.problem}.")
 
 
 def pin_model(reference: str, key: str) -> Pin:
     """`reference` is a folder, a Hub id, or `id@revision`; `key` is the workflow key to blame."""
-    no_weights = "has no safetensors weights; convert them with save_pretrained, or choose another model"
+    no_weights = "has neither model.safetensors nor pytorch_model.bin; save its weights with save_pretrained"
     listed: list[str] = []
     if Path(reference).is_dir():
         folder = Path(reference).absolute()
@@ -102,12 +113,10 @@ def pin_model(reference: str, key: str) -> Pin:
             f"{key} is {reference}, which holds no tokenizer; name a folder or Hub id with tokenizer.json."
         )
     config = read_json(folder / "config.json")
-    has_weights = bool(config) and bool({SINGLE_FILE, INDEX} & set(sizes))
-    problem = config_problem(config)
-    kind = None if problem else model_kind(config)
-    weight_bytes = sizes.get(SINGLE_FILE) or sum(
-        size for name, size in sizes.items() if fnmatch(name, "*model*.safetensors")
-    )
+    entry, problem = _entry(sizes), folder_problem(folder)
+    has_weights, kind = bool(config and entry), None if problem else folder_kind(folder)
+    shards = "*model*.bin" if ".bin" in entry else "*model*.safetensors"
+    weight_bytes = sizes.get(SINGLE_FILE) or sum(size for name, size in sizes.items() if fnmatch(name, shards))
     problem = problem or (None if has_weights else no_weights)
     kinds = kind == "causal", kind == "masked"
     return Pin(reference, revision, has_weights, *kinds, problem, weight_bytes, listed, is_bf16(config))
@@ -148,12 +157,12 @@ def fetch(pin: Pin, part: Literal["tokenizer", "rows", "weights"]) -> Path:
             raise InputError(f"The folder {pin.reference} is gone; restore it, or run again with its new path.")
         return Path(pin.reference)
     files = pin.files or _list_again(pin.reference, pin.revision, needs_weights=part != "tokenizer")
-    weights = () if part == "tokenizer" else (SINGLE_FILE,) if SINGLE_FILE in files else (INDEX,)
+    entry = "" if part == "tokenizer" else _entry(files)
     folder = _download(
-        pin.reference, pin.revision, [name for name in files if _is_tokenizer_file(name) or name in weights]
+        pin.reference, pin.revision, [name for name in files if _is_tokenizer_file(name) or name == entry]
     )
-    if INDEX in weights:
-        shards = read_json(folder / INDEX).get("weight_map", {})
+    if entry.endswith(".json"):
+        shards = read_json(folder / entry).get("weight_map", {})
         wanted = {file for name, file in shards.items() if part == "weights" or _VOCABULARY_TENSOR.search(name)}
         _download(pin.reference, pin.revision, sorted(wanted))
     return folder
@@ -174,18 +183,27 @@ def tokenizer_paths(folder: Path) -> list[Path]:
     return sorted(path for pattern in TOKENIZER_FILES for path in folder.glob(pattern))
 
 
+def side_paths(folder: Path) -> list[Path]:
+    return sorted(path for pattern in SIDE_FILES for path in folder.glob(pattern))
+
+
 def listed_files(folder: Path) -> list[Path]:
     """The weight files that the folder should hold."""
-    return [folder / SINGLE_FILE] if (folder / SINGLE_FILE).exists() else _shards(folder)
+    entry = _entry([name for name in _ENTRIES if (folder / name).exists()])
+    return _shards(folder, entry) if entry.endswith(".json") else [folder / entry] if entry else []
 
 
 def weight_paths(folder: Path) -> list[Path]:
     """Those that are there. Shards may have any name, and a folder may hold a second copy that is never read."""
-    return sorted(filter(Path.exists, {folder / SINGLE_FILE, folder / INDEX, *_shards(folder)}))
+    return sorted(filter(Path.exists, {folder / INDEX, *_shards(folder, INDEX), *listed_files(folder)}))
 
 
-def _shards(folder: Path) -> list[Path]:
-    return [folder / name for name in sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))]
+def _entry(names: Collection[str]) -> str:
+    return next((name for name in _ENTRIES if name in names), "")
+
+
+def _shards(folder: Path, index: str) -> list[Path]:
+    return [folder / name for name in sorted(set(read_json(folder / index).get("weight_map", {}).values()))]
 
 
 def _is_tokenizer_file(name: str) -> bool:
@@ -204,7 +222,7 @@ def _ask_hub(repository: str, revision: str | None, hurry: bool = False) -> tupl
 
 def _list_again(repository: str, revision: str, needs_weights: bool) -> list[str]:
     cached = _cached_snapshot(repository, revision)
-    if cached and (not needs_weights or (cached / SINGLE_FILE).exists() or (cached / INDEX).exists()):
+    if cached and (not needs_weights or listed_files(cached)):
         return _ours(_sizes(cached))
     try:
         return _ours(_ask_hub(repository, revision)[1])
@@ -260,4 +278,5 @@ def _sizes(folder: Path) -> dict[str, int]:
 
 
 def _ours(sizes: dict[str, int]) -> list[str]:
-    return sorted(name for name in sizes if _is_tokenizer_file(name) or name in (SINGLE_FILE, INDEX))
+    converted = {name.replace("model.safetensors", "pytorch_model.bin") for name in sizes if name.endswith(SINGLE_FILE)}
+    return sorted(name for name in sizes.keys() - converted if _is_tokenizer_file(name) or name == _entry(sizes))

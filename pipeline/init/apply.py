@@ -17,6 +17,8 @@ def initialize(method: str, graft: Graft) -> Initialized:
         log.warning("%d source tokens have no embedding row; nothing is taken from them.", rowless)
     overrides = override_links(graft)
     result: Initialized = import_module(f"tokengraft.pipeline.init.methods.{method}").initialize(graft)
+    if graft.as_task and graft.stored_rows.tied:  # it has no head, or one that its architecture cannot untie
+        result = replace(result, rows=replace(result.rows, head=result.rows.input))
     if len(overrides.sources):
         result = apply_overrides(result, graft, overrides)
     # A NaN or infinity shows in the extremes, which take no memory to find.

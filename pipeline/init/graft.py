@@ -12,8 +12,10 @@ from transformers import PreTrainedModel
 from tokengraft.pipeline.align.signal import Pairing
 from tokengraft.pipeline.checkpoint.rows import BLOCK_ROWS, Rows, weighted_rows
 from tokengraft.pipeline.checkpoint.under_trained import under_trained
+from tokengraft.pipeline.model.kinds.task import Task
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.vocab.links import Links
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 # A row this much shorter than a typical one tells its token from no other.
 _VANISHED_NORM = 1e-3
@@ -39,6 +41,8 @@ class Graft(Pairing):
     """A frozen copy of the source model on the runtime's device, for the caller to change as it likes."""
     donor: Rows | None = None
     """The rows of a model that was trained with the target tokenizer, one per target token."""
+    as_task: Callable[[PreTrainedModel, Vocabulary], Task] | None = None
+    """None for a language model."""
 
     @cached_property
     def under_trained(self) -> np.ndarray:

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from tokengraft.pipeline.checkpoint.architecture import language_part
 from tokengraft.pipeline.model.loading import final_hidden
 
 
 def blocks_of(model: PreTrainedModel) -> nn.ModuleList:
     depth = model.config.get_text_config().num_hidden_layers
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == depth]
+    modules = language_part(model).modules()
+    lists = [module for module in modules if isinstance(module, nn.ModuleList) and len(module) == depth]
     return max(lists, key=lambda blocks: sum(part.numel() for part in blocks.parameters()))
 
 

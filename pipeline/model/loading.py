@@ -16,7 +16,7 @@ _SHARE_OF_ONE_GPU = 0.7
 
 
 def load_model(folder: Path, runtime: Runtime, *, spread: bool = True) -> PreTrainedModel:
-    """A causal or masked LM: frozen, in evaluation mode, on the runtime's device and in its dtype.
+    """Frozen, in evaluation mode, on the runtime's device and in its dtype.
 
     On CUDA the weights go straight to the GPU, and over every GPU if one is too small. Training places a model
     itself, and passes `spread=False`.
@@ -26,11 +26,12 @@ def load_model(folder: Path, runtime: Runtime, *, spread: bool = True) -> PreTra
         folder,
         dtype=runtime.dtype,
         device_map=placement,
-        use_safetensors=True,
+        weights_only=True,
         trust_remote_code=False,
         output_loading_info=True,
     )
-    if missing := sorted(loading["missing_keys"]):  # transformers would fill them with noise
+    # transformers would fill them with noise. A bare encoder's pooler feeds nothing that is read.
+    if missing := sorted(name for name in loading["missing_keys"] if not name.startswith("pooler.")):
         raise InputError(f"The weights in {folder} lack {missing[0]}; use a whole checkpoint that matches its config.")
     model = (model if placement else model.to(runtime.device)).eval().requires_grad_(False)
     use_fast_products(model)

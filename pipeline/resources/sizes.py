@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedModel
 
+from tokengraft.pipeline.checkpoint.architecture import kind_name
 from tokengraft.pipeline.config.workflow import Workflow
+from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS
 from tokengraft.pipeline.model.loading import context_limit
 from tokengraft.pipeline.resources.machine import Machine
 from tokengraft.pipeline.system.hardware import choose_precision, has_bf16_gpu
@@ -51,12 +53,14 @@ class Sizes:
 
     def __init__(self, model: PreTrainedModel, workflow: Workflow, target_rows: int, teacher: int) -> None:
         self.workflow, self.model, self.teacher = workflow, model, teacher
-        table, head = self.model.get_input_embeddings().weight, self.model.get_output_embeddings().weight
+        table = model.get_input_embeddings().weight
+        head = getattr(model.get_output_embeddings(), "weight", table)
+        self.is_task = kind_name(model) not in LANGUAGE_MODELS
         self.parameters: int = self.model.num_parameters()
         self.source = table.numel() * (1 if head is table else 2)
         self.body = self.parameters - self.source
         self.runs_model = workflow.init.method in _RUNS_THE_MODEL
-        stays_tied = head is table and not (self.runs_model and workflow.unties)
+        stays_tied = head is table and (self.is_task or not (self.runs_model and workflow.unties))
         self.matrix = target_rows * table.shape[1]
         self.added = max(0, self.matrix - table.numel())
         # An extension also changes the head rows of its pieces, which are about as many as its new tokens.
@@ -109,6 +113,7 @@ class Sizes:
         disk += settings.reading_size * (4 * config.hidden_size + _BYTES_PER_READ_TOKEN)
         # Every process holds them whole. Self-distillation keeps the source's lowest third.
         teachers = (self.teacher + (self.source + self.body / 3 if settings.self_distillation else 0)) * self.width
+        teachers += self.parameters * self.width if self.is_task else 0
         return Need(
             self.target * 2 * self.stored_width + changed * _HOST_BYTES_PER_TRAINED_ROW_VALUE,
             body / shares + rows + activations + teachers,

@@ -2,14 +2,20 @@
 
 import copy
 import logging
+import re
+from pathlib import Path
 
-from tokengraft.pipeline.system.json_files import Json
+from tokenizers import Tokenizer
+
+from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS, folder_kind
+from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.pipeline.tokenizer.framing import drops_space_before, framed_like
 from tokengraft.pipeline.vocab.chat import template_markers
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
+_IMAGE_MARKER = re.compile("im(a?g)|vision|video|audio|patch|tile", re.IGNORECASE)
 MODEL_OPTIONS = ("model_input_names", "padding_side", "truncation_side")
 """Settings that suit the model, whatever its vocabulary."""
 
@@ -24,6 +30,33 @@ def adopt_tokenizer(source: Vocabulary, adopted: Vocabulary) -> Vocabulary:
             token | {"lstrip": True} if i == mask else token for i, token in target.added.items()
         ]
     return target.redefined(target.definition | changes)
+
+
+def with_needed_markers(source: Vocabulary, adopted: Vocabulary, folder: Path) -> Vocabulary:
+    """With, after its last id, the source's tokens that the model cannot work without: a wrapper's image markers,
+    and a task model's frame, padding and sentinels."""
+    config, needed, roles = read_json(folder / "config.json"), [], {}
+    if "text_config" in config:
+        ids = [value for key, value in config.items() if key.endswith(("_token_id", "_token_index"))]
+        marked = [i for i in source.added if i in ids and i not in source.roles.values()]
+        needed += [*(source.names[i] for i in marked), *source.named_tokens.values()]
+        needed += [source.names[i] for i in source.added if _IMAGE_MARKER.search(source.names[i])]
+    if folder_kind(folder) not in LANGUAGE_MODELS:
+        served: dict[int, int] = {}
+        for role, i in source.roles.items():
+            # One token cannot stand for two that the model tells apart.
+            if role != "unk" and (role not in adopted.roles or served.setdefault(adopted.roles[role], i) != i):
+                roles[role] = source.names[i]
+        needed += [*roles.values(), *source.listed_tokens]
+    if not needed:
+        return adopted
+    tokenizer = Tokenizer.from_str(adopted.tokenizer.to_str())
+    tokenizer.add_special_tokens(list(dict.fromkeys(needed)))
+    options = adopted.options | {
+        "additional_special_tokens": [*dict.fromkeys(adopted.listed_tokens + source.listed_tokens)]
+    }
+    options |= {"extra_special_tokens": adopted.named_tokens | source.named_tokens} if source.named_tokens else {}
+    return Vocabulary(tokenizer.to_str(), adopted.role_names | roles, options)
 
 
 def _with_roles_and_options(source: Vocabulary, adopted: Vocabulary) -> Vocabulary:

@@ -5,16 +5,17 @@ from pathlib import Path
 
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
 from tokengraft.pipeline.corpus.sample import CorpusSample
+from tokengraft.pipeline.hub.model_config import folder_kind, prompts_of
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json, read_json, write_json
 from tokengraft.pipeline.teacher.passages import Surprisal
-from tokengraft.pipeline.tokenizer.adopt import adopt_tokenizer
+from tokengraft.pipeline.tokenizer.adopt import adopt_tokenizer, with_needed_markers
 from tokengraft.pipeline.tokenizer.extend import extend_tokenizer
 from tokengraft.pipeline.tokenizer.fidelity import check_fidelity
 from tokengraft.pipeline.tokenizer.mixture import sample_texts, size_in_bytes
 from tokengraft.pipeline.tokenizer.plan import check_tokenizers
 from tokengraft.pipeline.tokenizer.pretokenizers import cuts_at_marks
-from tokengraft.pipeline.tokenizer.prune import prune_tokenizer
+from tokengraft.pipeline.tokenizer.prune import prune_tokenizer, warn_of_lost_characters
 from tokengraft.pipeline.tokenizer.replace import replace_tokenizer
 from tokengraft.pipeline.tokenizer.request import Built, Request
 from tokengraft.pipeline.tokenizer.statistics import compare_by_text, compare_tokenizers, trace_markers
@@ -47,8 +48,12 @@ def build_tokenizer(
         raise InputError("tokenizer.parity needs a corpus of several languages; name them, or turn it off.")
     sample = sample_texts(texts, settings.sample_mb * 1e6, seed)
     config = read_json(source_folder / "config.json")
-    request = Request(source, sample, settings, config, retain_share, for_gguf, seed, surprisal)
-    built = Built(adopt_tokenizer(source, adopted)) if adopted else _MODES[settings.mode](request)
+    kind, prompts = folder_kind(source_folder) or "causal", prompts_of(source_folder)
+    request = Request(source, sample, settings, config, retain_share, for_gguf, seed, surprisal, kind, prompts)
+    if adopted:
+        built = Built(adopt_tokenizer(source, with_needed_markers(source, adopted, source_folder)))
+    else:
+        built = _MODES[settings.mode](request)
 
     out.mkdir(parents=True, exist_ok=True)
     save_vocabulary(built.target, out)
@@ -78,7 +83,9 @@ def _report(request: Request, built: Built, given_bytes: int) -> Json:
         log.warning("The tokenizer learned from a sample of %.3g MB; tokenizer.sample_mb sets how much.", used / 1e6)
     if built.curve and settings.mode != "prune" and built.curve["chosen"] == built.curve["points"][0]["vocab_size"]:
         log.warning("The corpus has too few examples for any new token; give more text, or set tokenizer.vocab_size.")
-    if settings.mode == "replace" and source.options.get("chat_template"):
+    if settings.mode == "prune":
+        warn_of_lost_characters(source, target)
+    if settings.mode == "replace" and source.options.get("chat_template") and request.kind == "causal":
         log.warning(
             "If this is a chat model, a short run will not bring its instruction following back; extend keeps it."
         )

@@ -7,17 +7,31 @@ from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.vocab.spelling import components
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
+_MERGE_BONUS = 1e-4
+
 
 def with_tokens(base: Vocabulary, names: Sequence[str], pairs: Sequence[tuple[int, int]] = ()) -> Vocabulary:
-    """With these names after the last id, and for BPE these merges of ids after the last merge."""
+    """With these names after the last id, which are the merges `pairs` of ids, if those are given."""
     if not names:
         return base
     every, holes = [*base.names, *names], set(base.holes)
     # Added tokens go into the model too: on loading they would otherwise be numbered after the new ones.
     model = base.definition["model"] | {"vocab": {name: i for i, name in enumerate(every) if i not in holes}}
+    if model["type"] == "Unigram":
+        model["vocab"] = _scored(base, every, pairs)
     if "merges" in model:
         model["merges"] = [*model["merges"], *([every[left], every[right]] for left, right in pairs)]
     return base.redefined(base.definition | {"model": model})
+
+
+def _scored(base: Vocabulary, names: Sequence[str], pairs: Sequence[tuple[int, int]]) -> list[tuple[str, float]]:
+    """A merged token just beats its two parts, and an earlier merge a later one. So text is cut as before, but for
+    the cuts that merges close."""
+    scores = [score for _, score in base.definition["model"]["vocab"]]
+    scores += [min(scores)] * (len(names) - len(scores) - len(pairs))
+    for rank, (left, right) in enumerate(pairs):
+        scores.append(scores[left] + scores[right] + _MERGE_BONUS * (2 - rank / len(pairs)))
+    return list(zip(names, scores, strict=True))
 
 
 def with_bytes(base: Vocabulary, wanted: Sequence[int]) -> Vocabulary:
@@ -44,7 +58,9 @@ def rearranged(base: Vocabulary, order: Sequence[int]) -> Vocabulary:
     else:
         model["vocab"] = ids
     if "merges" in model:
-        model["merges"] = [[a, b] for a, b in model["merges"] if a in ids and b in ids and a + b in ids]
+        model["merges"] = [
+            [a, b] for a, b in model["merges"] if a in ids and b in ids and base.spelling.joined(a, b) in ids
+        ]
     added = [token | {"id": ids[token["content"]]} for token in base.added.values()]
     post_processor = renumbered(base.definition["post_processor"], ids)
     return base.redefined(base.definition | {"model": model, "added_tokens": added, "post_processor": post_processor})

@@ -1,4 +1,4 @@
-"""`extend`: the source's BPE, continued on the corpus. Old ids stay, and every new token is reachable."""
+"""`extend`: merges of the source's tokens, learned on the corpus. Old ids stay."""
 
 import logging
 from collections import Counter
@@ -21,7 +21,7 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-EXTENDABLE = ("byte-level BPE", "SentencePiece BPE")
+EXTENDABLE = ("byte-level BPE", "SentencePiece BPE", "word-marked BPE", "Unigram", "WordPiece")
 _WORDS_SHOWN = 5
 
 
@@ -55,21 +55,26 @@ def extend_tokenizer(request: Request) -> Built:
 
 def extension_base(source: Vocabulary, preset: str) -> Vocabulary:
     """The source with the bytes that it lacks. Its pre-tokenizer changes only on request."""
-    base = with_bytes(source, source.missing_bytes) if source.reads_bytes else source
+    base = (
+        with_bytes(source, source.missing_bytes)
+        if source.reads_bytes and source.family != "word-marked BPE"
+        else source
+    )
     return base if preset in ("auto", "source") else with_pretokenizer(base, choose_pretokenizer(source, preset))
 
 
 def with_characters(base: Vocabulary, texts: Sequence[str], fewest: int, room: int | None) -> Vocabulary:
-    """SentencePiece cannot merge fallback bytes, so a common character that it lacks becomes a token outright."""
+    """Neither fallback bytes nor the unknown token can be merged, so a common character becomes a token outright."""
     if base.spelling.byte_level:
         return base
     characters: Counter[str] = Counter()
     for word, count in count_words(word_cutter(base), texts).items():
-        for character in word:
+        for character in base.spelling.letters(word):
             characters[character] += count
     known = set(base.names)
-    # An ASCII character is one token already, as a byte.
-    wanted = [c for c, count in characters.most_common() if count >= fewest and c not in known and not c.isascii()]
+    # With fallback bytes, an ASCII character is one token already.
+    common = (name for name, count in characters.most_common() if count >= fewest and name not in known)
+    wanted = [name for name in common if not (name.isascii() and base.reads_bytes)]
     return with_tokens(base, wanted[:room])
 
 
@@ -105,7 +110,7 @@ def _warn_of_split_words(target: Vocabulary, words: Sequence[str]) -> None:
 def _at_source_size(extended: Vocabulary, request: Request) -> Vocabulary:
     """The new tokens take the ids of the least used old ones, so every old token that stays keeps its id."""
     old = len(request.source)
-    keep = essential(extended)
+    keep = essential(extended, keep_characters=True)
     keep[old:] = True
     removals, uses = removal_order(extended, count_uses(extended, request), keep)
     added = len(extended) - old

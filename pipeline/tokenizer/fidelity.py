@@ -62,7 +62,7 @@ def _derived(source: Loaded, result: Loaded, settings: TokenizerSettings) -> Ite
     yield from _chats(source, result, markers, exact)
     if not replaced:
         yield from _decodings(source, result)
-    elif settings.algorithm != "wordpiece":
+    elif result.vocabulary.spelling.byte_level:
         normalizer = result.vocabulary.tokenizer.normalizer  # qwen2's stays
         for text in map(normalizer.normalize_str, PROBES) if normalizer else PROBES:
             back = result.tokenizer.decode(result.tokenizer(text).input_ids, skip_special_tokens=True)

@@ -29,7 +29,7 @@ def grow_to_knee(
 
 def word_cutter(base: Vocabulary) -> Json:
     """The tokenizer.json whose pre-tokens bound the merges."""
-    if base.family == "SentencePiece BPE":
+    if base.family in ("SentencePiece BPE", "Unigram") and not base.spelling.byte_level:
         return base.definition | {"pre_tokenizer": within_words(base)}
     return base.definition
 

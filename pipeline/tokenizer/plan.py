@@ -5,11 +5,11 @@ from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.tokenizer.extend import EXTENDABLE, extension_base
 from tokengraft.pipeline.tokenizer.initial import carried_markers, initial_bpe
 from tokengraft.pipeline.tokenizer.pretokenizers import choose_pretokenizer
-from tokengraft.pipeline.tokenizer.prune import essential, pruning_base
+from tokengraft.pipeline.tokenizer.prune import least_size, pruning_base
 from tokengraft.pipeline.vocab.gguf_pretokenizers import llama_cpp_pretokenizer
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-_FAMILIES = {"extend": EXTENDABLE, "prune": (*EXTENDABLE, "Unigram", "WordPiece")}
+_FAMILIES = {"extend": EXTENDABLE, "prune": EXTENDABLE}
 
 
 def check_tokenizers(
@@ -24,7 +24,9 @@ def check_tokenizers(
     if settings.mode == "replace":
         start = initial_bpe(source, choose_pretokenizer(source, settings.pretokenizer))
     elif settings.mode == "extend":
-        if not source.spelling.byte_level and (settings.supertokens or settings.pretokenizer not in ("auto", "source")):
+        if source.family != "byte-level BPE" and (
+            settings.supertokens or settings.pretokenizer not in ("auto", "source")
+        ):
             key = "supertokens" if settings.supertokens else "pretokenizer"
             raise InputError(
                 f"tokenizer.{key} cannot change how {source.family} cuts text in mode extend; "
@@ -36,13 +38,13 @@ def check_tokenizers(
     else:
         start = adopted or source
     if settings.size is not None:
-        _check_size(source, start, settings.mode, settings.size)
+        _check_size(source, start, settings, settings.size)
     if for_gguf:
         _check_gguf(start, settings)
 
 
-def _check_size(source: Vocabulary, start: Vocabulary, mode: str, size: int) -> None:
-    example = ""
+def _check_size(source: Vocabulary, start: Vocabulary, settings: TokenizerSettings, size: int) -> None:
+    mode, example = settings.mode, ""
     if mode == "replace":
         markers = len(carried_markers(source))
         least, reason = 256 + markers, f"256 bytes and {markers} special tokens must fit"
@@ -50,7 +52,7 @@ def _check_size(source: Vocabulary, start: Vocabulary, mode: str, size: int) -> 
         least, example = max(len(start), len(source) + 1), f", such as {len(source) + 4096}"
         reason = f"it counts the source's {len(source)} tokens and the {len(start) - len(source)} bytes that those lack"
     else:
-        least = int(essential(start).sum())
+        least = least_size(start, settings.keep_characters)
         reason = f"pruning must keep {least} special tokens, bytes and single characters to lose no text"
     if size < least:
         raise InputError(f"tokenizer.vocab_size is {size}, but {reason}; set it to {least} or more{example}.")

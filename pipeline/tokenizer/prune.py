@@ -1,6 +1,8 @@
 """`prune`: dropping the tokens that a corpus uses least, leaves of the merge graph first."""
 
 import heapq
+import logging
+import unicodedata
 from collections import Counter
 from itertools import chain
 
@@ -11,17 +13,25 @@ from tokengraft.pipeline.tokenizer.editing import rearranged, with_bytes
 from tokengraft.pipeline.tokenizer.mixture import size_in_bytes, within_budget
 from tokengraft.pipeline.tokenizer.request import Built, Request
 from tokengraft.pipeline.tokenizer.sizing import candidate_sizes, choose_size
+from tokengraft.pipeline.tokenizer.words import count_words
 from tokengraft.pipeline.vocab.merge_graph import parents
 from tokengraft.pipeline.vocab.spelling import NEVER_IN_UTF8
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
+log = logging.getLogger(__name__)
+
 _CURVE_BYTES = 200_000
+# Every character stays if they are this few, or take at most this share of the size.
+_FEW_CHARACTERS, _CHARACTER_SHARE = 512, 1 / 8
+_SPARE_CHARACTERS = 128
+_SCRIPT_SHARE = 0.001
+_ALWAYS = 1e12
 _MOST_CURVE_POINTS = 16
 
 
 def prune_tokenizer(request: Request) -> Built:
     base = pruning_base(request.source)
-    removals, _ = removal_order(base, count_uses(base, request), essential(base))
+    removals, _ = pruning_order(base, request)
 
     def pruned(size: int) -> Vocabulary:
         return rearranged(base, np.delete(np.arange(len(base)), removals[: max(0, len(base) - size)]).tolist())
@@ -37,6 +47,10 @@ def prune_tokenizer(request: Request) -> Built:
     return Built(pruned(curve["chosen"]), curve)
 
 
+def least_size(base: Vocabulary, keep_characters: bool) -> int:
+    return int(essential(base, keep_characters or len(_characters(base)) <= _FEW_CHARACTERS).sum())
+
+
 def pruning_base(source: Vocabulary) -> Vocabulary:
     """The source without holes in its ids, and with any byte that it would drop from valid text."""
     if holes := source.holes:
@@ -46,15 +60,60 @@ def pruning_base(source: Vocabulary) -> Vocabulary:
     return with_bytes(source, [byte for byte in source.missing_bytes if byte not in NEVER_IN_UTF8])
 
 
-def essential(base: Vocabulary) -> np.ndarray:
-    """True for the tokens without which some text could no longer be written, and for markers."""
-    has_bytes = base.spelling.byte_level or (base.definition["model"].get("byte_fallback") and not base.missing_bytes)
+def pruning_order(base: Vocabulary, request: Request) -> tuple[list[int], list[float]]:
+    """As `removal_order`. The characters of scripts that the corpus never uses go too, if they would crowd it."""
+    counts, characters = count_uses(base, request), _characters(base)
+    if request.kind == "embedding":  # a vector loses most when a long word is cut at its start
+        counts *= base.lengths.clip(1, 8) * np.where([token.startswith(b" ") for token in base.tokens], 3, 1) / 8
+    counts[base.stream(request.prompts)] += _ALWAYS
+    room = max(_FEW_CHARACTERS, _CHARACTER_SHARE * (request.settings.size or 0))
+    keeps_all = request.settings.keep_characters or len(characters) <= room
+    if not base.spelling.byte_level:
+        seen: Counter[str] = Counter()
+        for word, count in count_words(base.definition, [*request.texts.train, *request.mixture.retain]).items():
+            for character in word:
+                seen[character] += count
+        # Of the tokens that the corpus lacks, those in its alphabet are the likeliest to come up.
+        counts += [0.5 * (seen.keys() >= set(base.spelling.bare(name))) for name in base.names]
+        if not keeps_all:
+            scripts: Counter[str] = Counter()
+            for character, count in seen.items():
+                scripts[_script(character)] += count
+            used = {"", *(name for name, count in scripts.items() if count >= _SCRIPT_SHARE * scripts.total())}
+            spare = [i for i, character in characters.items() if character not in seen and _script(character) in used]
+            counts[spare[:_SPARE_CHARACTERS]] += _ALWAYS / 2
+            counts[[i for i, character in characters.items() if character in seen]] += _ALWAYS
+    return removal_order(base, counts, essential(base, keeps_all))
+
+
+def warn_of_lost_characters(source: Vocabulary, target: Vocabulary) -> None:
+    if lost := len(set(_characters(source).values()) - set(_characters(target).values())):
+        log.warning(
+            "%d characters that the corpus never uses were dropped, and are now read as unknown; "
+            "tokenizer.keep_characters keeps them.",
+            lost,
+        )
+
+
+def _script(character: str) -> str:
+    """Empty for digits, punctuation and symbols."""
+    return unicodedata.name(character, "").partition(" ")[0] if unicodedata.category(character)[0] in "LM" else ""
+
+
+def _characters(base: Vocabulary) -> dict[int, str]:
+    """The tokens of one character, by id, unless bytes can spell them."""
+    if base.spelling.byte_level or (base.reads_bytes and not base.missing_bytes):
+        return {}
+    return {i: bare for i, bare in enumerate(map(base.spelling.bare, base.names)) if len(bare) == 1}
+
+
+def essential(base: Vocabulary, keep_characters: bool) -> np.ndarray:
+    """True for markers, bytes and ASCII, and on request for all else without which some text could not be written."""
     keep = base.special | (base.lengths == 1)
     keep[list(base.added)] = True
-    if not has_bytes:
-        # WordPiece needs each character both at a word's start and inside it.
-        opening = " " if base.spelling.continuation_prefix else ""
-        keep |= [text is not None and len(text.removeprefix(opening)) == 1 for text in base.texts]
+    keep[[i for i, character in _characters(base).items() if keep_characters or character.isascii()]] = True
+    if base.spelling.byte_level and base.family == "word-marked BPE":  # each byte, in each place in a word
+        keep |= [len(base.spelling.bare(name)) == 1 for name in base.names]
     model = base.definition["model"]
     unknown = model.get("unk_id") if "unk_id" in model else model["vocab"].get(model.get("unk_token"))
     keep[[] if unknown is None else [unknown]] = True

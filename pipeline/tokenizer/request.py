@@ -1,5 +1,6 @@
 """The inputs and the result that every mode shares, and growing a BPE as the settings ask."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
@@ -27,6 +28,9 @@ class Request:
     seed: int = 0
     surprisal: Surprisal | None = None
     """Without it, merges go by frequency."""
+    kind: str = "causal"
+    prompts: Sequence[str] = ()
+    """What the model puts before its inputs."""
 
     @property
     def cost(self) -> ModelCost:

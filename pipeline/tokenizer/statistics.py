@@ -48,7 +48,10 @@ def compare_tokenizers(source: Vocabulary, target: Vocabulary, texts: Sequence[s
     same_rule = report["source"]["digit_groups"] is None and target.spelling.byte_level and not cuts_digits(target)
     if report["source"]["digit_groups"] != report["target"]["digit_groups"] and not same_rule:
         log.warning("The two tokenizers group digits differently, which is known to damage arithmetic.")
-    if lossy := report["target"]["lossy_documents"]:
+    # An encoder's own normalizer changes text, and that is how the model has always read it.
+    is_as_before = not source.reads_bytes and target.family == source.family
+    is_as_before &= report["target"]["lossy_documents"] <= report["source"]["lossy_documents"]
+    if (lossy := report["target"]["lossy_documents"]) and not is_as_before:
         dropped = report["target"]["dropped_characters"] = dropped_characters(target, texts)
         listed = ", ".join(f"{character!r} × {count}" for character, count in list(dropped.items())[:5])
         log.warning(
@@ -57,7 +60,7 @@ def compare_tokenizers(source: Vocabulary, target: Vocabulary, texts: Sequence[s
             len(texts),
             f"; it loses {listed}" if listed else "",
         )
-    if target.family == "WordPiece":
+    if target.family == "WordPiece" and source.family != "WordPiece":
         log.warning(
             "WordPiece cannot be lossless: it drops line ends, indentation and the spacing around punctuation, "
             "and every word with a character that it lacks."

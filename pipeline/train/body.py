@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from tokengraft.pipeline.checkpoint.architecture import language_part, vocabulary_names
 from tokengraft.pipeline.config.train import TrainSettings
 from tokengraft.pipeline.model.blocks import blocks_of
 from tokengraft.pipeline.train.ranks import whole
@@ -23,8 +24,9 @@ def prepare_body(model: PreTrainedModel, settings: TrainSettings) -> None:
     if settings.body == "lora":
         _add_lora(model, settings.lora_rank)
     elif settings.body == "full":
-        ends = (model.get_input_embeddings(), model.get_output_embeddings())
-        for part in set(model.parameters()) - {part for end in ends for part in end.parameters()}:
+        rows = vocabulary_names(model)
+        fixed = {part for name, part in model.named_parameters(remove_duplicate=False) if name in rows}
+        for part in set(language_part(model).parameters()) - fixed:
             part.requires_grad_()
     for part in trained_parameters(model).values():
         part.data = part.data.float()
@@ -35,10 +37,18 @@ def _add_lora(model: PreTrainedModel, rank: int) -> None:
     from transformers.pytorch_utils import Conv1D
 
     inside = set(blocks_of(model).modules())
+    # A state-space mixer's kernels read these layers' weights directly, so an adapter on them would do nothing.
+    fused = {
+        layer
+        for mixer in inside
+        if hasattr(mixer, "A_log") and hasattr(mixer, "D")
+        for name, layer in mixer.named_children()
+        if name in ("out_proj", "dt_proj")
+    }
     layers = {
         name: module
         for name, module in model.named_modules()
-        if module in inside and type(module) in (nn.Linear, Conv1D)
+        if module in inside and module not in fused and type(module) in (nn.Linear, Conv1D)
     }
     transposed = any(isinstance(module, Conv1D) for module in layers.values())
     inject_adapter_in_model(
@@ -59,7 +69,10 @@ def changed_weights(model: PreTrainedModel, kind: str, keep: bool) -> dict[str, 
     """
     changed: dict[str, Tensor] = {}
     if kind == "full":
+        inside = set(language_part(model).parameters())
         for name, part in model.named_parameters():
+            if part not in inside:
+                continue
             gathered = whole(part.detach())
             changed |= {name: gathered.cpu()} if keep else {}
     for name, layer in model.named_modules():

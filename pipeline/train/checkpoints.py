@@ -30,6 +30,7 @@ class History:
     losses: list[float] = field(default_factory=list)
     """Each step's next-token loss, in nats per token."""
     bits_per_byte: list[float] = field(default_factory=list)
+    """Or a task model's divergence."""
     validation: list[Json] = field(default_factory=list)
 
 

@@ -36,18 +36,23 @@ def describe_trained_rows(
     spec: TrainingSpec, pairing: Pairing, start: Rows, files: TokenFiles
 ) -> tuple[Features, Features]:
     """Of the input rows that are trained, and of the head rows. An extension keeps the old input rows."""
-    pieces, is_new, rows = compute_signal("pieces", pairing).links["pieces"], pairing.shared < 0, spec.settings.rows
-    extends = spec.mode == "extend" or (pairing.extends and is_new.any())
-    if rows == "all" or (rows == "auto" and not extends):
-        inputs = outputs = np.arange(min(len(is_new), len(start)))
-    elif is_new.any():
-        inputs = np.flatnonzero(is_new)
-        outputs = inputs if rows == "new" or start.tied else np.flatnonzero(new_or_piece(pairing, pieces))
-    else:
-        raise InputError("There are no new tokens to train; set train.rows to all, or train.tokens to 0.")
+    pieces = compute_signal("pieces", pairing).links["pieces"]
+    inputs, outputs = trained_ids(spec, pairing, pieces, start)
     describe = _Describer(pairing, pieces, read_layout(spec.source).stored_rows(), files)
     alone = Reading.open(spec.reading).alone if spec.reading else None
     return describe.input(inputs, alone), describe.head(outputs, start)
+
+
+def trained_ids(spec: TrainingSpec, pairing: Pairing, pieces: Links, start: Rows) -> tuple[np.ndarray, np.ndarray]:
+    is_new, rows = pairing.shared < 0, spec.settings.rows
+    extends = spec.mode == "extend" or (pairing.extends and is_new.any())
+    if rows == "all" or (rows == "auto" and not extends):
+        every = np.arange(min(len(is_new), len(start)))
+        return every, every
+    if not is_new.any():
+        raise InputError("There are no new tokens to train; set train.rows to all, or train.tokens to 0.")
+    inputs = np.flatnonzero(is_new)
+    return inputs, inputs if rows == "new" or start.tied else np.flatnonzero(new_or_piece(pairing, pieces))
 
 
 class _Describer:
@@ -67,7 +72,7 @@ class _Describer:
             return Features(ids, [], [])
         rows = [self._mixed(weights, self.source.input, new) for weights in (is_last, 0.5**places)]
         rows += [torch.tensor(states) for states in (() if alone is None else alone) if states.shape == rows[0].shape]
-        rows, follows = list(map(_standardized, rows)), _CONTEXT_WEIGHT * _standardized(self.follows[new])
+        rows, follows = list(map(standardized, rows)), _CONTEXT_WEIGHT * standardized(self.follows[new])
         # A fixed random layer, through which the map need not be linear.
         known = torch.cat([*rows, follows], 1)
         mixing = torch.randn(known.shape[1], _HIDDEN_UNITS, generator=torch.Generator().manual_seed(0))
@@ -85,7 +90,7 @@ class _Describer:
         first, table = self._mixed(self.pieces.positions == 0, self.source.head, ids), start.input[ids].float()
         if not self.pairing.extends or self.pairing.shared.min() >= 0:
             return Features(
-                ids, [], [*map(_standardized, (first, table)), _CONTEXT_WEIGHT * _standardized(self.precedes[ids])]
+                ids, [], [*map(standardized, (first, table)), _CONTEXT_WEIGHT * standardized(self.precedes[ids])]
             )
         return self._within_families(ids, table)
 
@@ -103,5 +108,5 @@ class _Describer:
         return Features(ids, [centred(later)], [centred(table), _CONTEXT_WEIGHT * centred(self.precedes[ids])])
 
 
-def _standardized(rows: Tensor) -> Tensor:
+def standardized(rows: Tensor) -> Tensor:
     return functional.normalize(rows - rows.mean(0), dim=1)

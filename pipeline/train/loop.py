@@ -8,14 +8,17 @@ import time
 import torch
 
 from tokengraft.pipeline.checkpoint.surgery import write_trained
+from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS, folder_kind
 from tokengraft.pipeline.system.json_files import Json, write_json
 from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.train.body import changed_weights
 from tokengraft.pipeline.train.checkpoints import Checkpoints, History
+from tokengraft.pipeline.train.language_trainer import LanguageTrainer
 from tokengraft.pipeline.train.ranks import Ranks, fast_products
-from tokengraft.pipeline.train.spec import LOSSES, TrainingSpec
+from tokengraft.pipeline.train.spec import LOSSES, TrainingSpec, plain_score
 from tokengraft.pipeline.train.stopping import deferred_stop
+from tokengraft.pipeline.train.task_trainer import TaskTrainer
 from tokengraft.pipeline.train.trainer import Trainer
 from tokengraft.pipeline.train.validation import Loss
 
@@ -41,7 +44,7 @@ def train(spec: TrainingSpec) -> Json:
 
 
 def _train(spec: TrainingSpec, ranks: Ranks) -> Json:
-    trainer = Trainer(spec, ranks)
+    trainer = (LanguageTrainer if folder_kind(spec.source) in LANGUAGE_MODELS else TaskTrainer)(spec, ranks)
     checkpoints = Checkpoints(spec.checkpoints, ranks, trainer.trained, trainer.optimizer)
     history = checkpoints.resume()
     resumed_from = history.step
@@ -55,19 +58,23 @@ def _train(spec: TrainingSpec, ranks: Ranks) -> Json:
         checkpoints.restore_best()
     if _judged(best) < _judged(history.validation[-1]):
         log.warning(
-            "Training made validation worse (%.3f bits per byte), so the weights of step %d (%.3f) are kept.",
-            *(_judged(history.validation[-1]), best["step"], _judged(best)),
+            "Training made validation worse (%.3f %s), so the weights of step %d (%.3f) are kept.",
+            *(
+                _judged(history.validation[-1]),
+                trainer.start_loss.measure.replace("_", " "),
+                best["step"],
+                _judged(best),
+            ),
         )
     _write(spec, trainer, history)
     schedule = trainer.schedule
     return {
         "steps": history.step,
         "tokens": schedule.windows * schedule.length,
-        "replayed_tokens": trainer.windows.replayed(schedule.windows) * schedule.length,
         "body": trainer.settings.body,
         "processes": ranks.count,
         "kept_step": best["step"],
-        **{key: value for one in trainer.student.objectives for key, value in one.report().items()},
+        **trainer.report(),
         "validation": history.validation,
         "resumed_from_step": resumed_from,
     }
@@ -75,12 +82,12 @@ def _train(spec: TrainingSpec, ranks: Ranks) -> Json:
 
 def _judged(point: Json) -> float:
     """A student may come nearer to its teacher while it predicts the text itself worse."""
-    return point["taught" if "taught" in point else "bits_per_byte"]
+    return point.get("taught", plain_score(point))
 
 
 def _run(trainer: Trainer, checkpoints: Checkpoints, history: History) -> None:
     settings, steps, ranks = trainer.settings, trainer.schedule.steps, trainer.ranks
-    affordable = settings.tokens // (_TOKENS_PER_VALIDATION_TOKEN * trainer.validation.size)
+    affordable = settings.tokens // (_TOKENS_PER_VALIDATION_TOKEN * trainer.validation_size)
     validation_steps = settings.validation_steps or math.ceil(steps / min(max(1, affordable), _MOST_VALIDATIONS))
     saved_at = time.monotonic()
     with deferred_stop() as stop:
@@ -88,10 +95,8 @@ def _run(trainer: Trainer, checkpoints: Checkpoints, history: History) -> None:
             loss = trainer.step(step)
             history.step = step + 1
             history.losses.append(loss.nats / loss.tokens)
-            history.bits_per_byte.append(loss.bits_per_byte)
-            ranks.accelerator.log(
-                {"train/loss": history.losses[-1], "train/bits_per_byte": loss.bits_per_byte}, history.step
-            )
+            history.bits_per_byte.append(loss.score)
+            ranks.accelerator.log({"train/loss": history.losses[-1], f"train/{loss.measure}": loss.score}, history.step)
             if history.step % validation_steps == 0 or history.step == steps:
                 _note_validation(trainer.validate(), trainer, checkpoints, history)
             stopping, overdue = ranks.sum(stop.is_set(), time.monotonic() - saved_at > _CHECKPOINT_SECONDS)
@@ -111,8 +116,8 @@ def _note_validation(loss: Loss, trainer: Trainer, checkpoints: Checkpoints, his
         checkpoints.mark_best()
     tokens = min(history.step * trainer.schedule.windows_per_step, trainer.schedule.windows) * trainer.schedule.length
     history.validation.append({"step": history.step, "tokens": tokens} | loss.scores())
-    trainer.ranks.accelerator.log({"validation/bits_per_byte": loss.bits_per_byte}, history.step)
-    log.info("step %d: %.4f bits per byte on validation", history.step, loss.bits_per_byte)
+    trainer.ranks.accelerator.log({f"validation/{loss.measure}": loss.score}, history.step)
+    log.info("step %d: %.4f %s on validation", history.step, loss.score, loss.measure.replace("_", " "))
 
 
 def _write(spec: TrainingSpec, trainer: Trainer, history: History) -> None:
@@ -128,7 +133,7 @@ def _write(spec: TrainingSpec, trainer: Trainer, history: History) -> None:
             "tokens_in_all": spec.earlier_tokens() + trainer.schedule.windows * trainer.schedule.length,
             "tokens_per_step": trainer.schedule.windows_per_step * trainer.schedule.length,
             "training": history.losses,
-            "training_bits_per_byte": history.bits_per_byte,
+            f"training_{trainer.start_loss.measure}": history.bits_per_byte,
             "validation": history.validation,
         }
         write_json(spec.out / LOSSES, losses)

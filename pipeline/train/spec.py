@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from tokengraft.pipeline.config.graft import GraftSettings
 from tokengraft.pipeline.config.train import TrainSettings
-from tokengraft.pipeline.system.json_files import read_json
+from tokengraft.pipeline.system.json_files import Json, read_json
 
 if TYPE_CHECKING:
     from tokengraft.pipeline.align.signal import Pairing
@@ -16,6 +16,11 @@ if TYPE_CHECKING:
     from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 LOSSES = "losses.json"
+
+
+def plain_score(point: Json) -> float:
+    """Of one of the validations in LOSSES."""
+    return point["divergence" if "divergence" in point else "bits_per_byte"]
 
 
 class TrainingSpec(BaseModel):

@@ -52,7 +52,7 @@ class Student(nn.Module):
         super().__init__()
         self.model, self.vocabulary, self.runtime, self.batch_size = model, vocabulary, runtime, batch_size
         self.kind, self.rule = kind_of(model), LogitRule.of(model)
-        self.embedding_scale = _scale_of(model.get_input_embeddings())
+        self.embedding_scale = scale_of(model.get_input_embeddings())
         self.objectives: list[Objective] = []
 
     def learn(self, changes: RowChanges) -> None:
@@ -105,7 +105,7 @@ class Student(nn.Module):
 
 
 @torch.no_grad()
-def _scale_of(embedding: nn.Embedding) -> float:
+def scale_of(embedding: nn.Embedding) -> float:
     """What the module multiplies its rows by, as Gemma's does."""
     ids = torch.arange(min(256, len(embedding.weight)), device=embedding.weight.device)
     return float(embedding(ids).float().norm() / embedding.weight[ids].float().norm())

@@ -1,6 +1,8 @@
 """Setting a training run up, and taking its steps."""
 
 import math
+from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,57 +10,57 @@ from accelerate.utils import set_seed
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.checkpoint.architecture import skeleton
 from tokengraft.pipeline.checkpoint.layout import read_layout
-from tokengraft.pipeline.data.token_files import TokenFiles
 from tokengraft.pipeline.model.blocks import blocks_of
-from tokengraft.pipeline.model.loading import context_limit, load_model
+from tokengraft.pipeline.model.loading import load_model
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.train import body
-from tokengraft.pipeline.train.features import describe_trained_rows
-from tokengraft.pipeline.train.objectives import OBJECTIVES
 from tokengraft.pipeline.train.ranks import Ranks, whole
-from tokengraft.pipeline.train.row_changes import RowChanges
 from tokengraft.pipeline.train.schedule import Schedule
 from tokengraft.pipeline.train.spec import TrainingSpec
-from tokengraft.pipeline.train.student import Student
-from tokengraft.pipeline.train.validation import Loss, validate, validation_tokens
+from tokengraft.pipeline.train.validation import Loss
 from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.pipeline.vocab.same import check_same_vocabulary
 
 
-class Trainer:
+class Trainer(ABC):
+    """What training any kind of model has in common. A subclass sets the attributes below, and then calls `_begin`."""
+
+    student: Any
+    """A module with a `model` and its row `changes`."""
+    schedule: Schedule
+    start_loss: Loss
+    validation_size: int
+    """In tokens."""
+
     def __init__(self, spec: TrainingSpec, ranks: Ranks) -> None:
         self.settings, self.ranks, self.folder = spec.settings, ranks, spec.earlier or spec.start
-        pairing, files = spec.pairing(), TokenFiles.open(spec.tokens)
+        self.pairing = spec.pairing()
         if spec.earlier:
-            check_same_vocabulary(pairing.target, load_vocabulary(spec.earlier), "train.from")
+            check_same_vocabulary(self.pairing.target, load_vocabulary(spec.earlier), "train.from")
         set_seed(spec.seed)
-        batch_size = self.settings.batch_size // ranks.count
-        self.student = student = Student(self._load(), pairing.target, ranks.runtime, batch_size)
-        self.trained = {f"body.{name}": part for name, part in body.trained_parameters(student.model).items()}
+        self.model, self.start = self._load(), read_layout(self.folder).stored_rows()
+        self.trained = {f"body.{name}": part for name, part in body.trained_parameters(self.model).items()}
         self.body_parameters = list(self.trained.values())
 
-        longest = student.kind.longest_window(student.model)
-        if spec.teacher:
-            longest = min(longest, context_limit(skeleton(spec.teacher)))
-        self.windows = spec.windows(files, pairing.target, longest)
-        self.schedule = Schedule(self.settings, self.windows.length)
-        self.start = read_layout(self.folder).stored_rows()
-        wanted = validation_tokens(self.settings.tokens, self.start.head.shape[1])
-        self.validation = self.windows.validation(wanted * student.kind.text_factor)
+    def _begin(self) -> None:
+        self.trained |= dict(self.student.changes.named_parameters("rows"))
+        self.replicated, self.optimizer = self.ranks.replicate(self.student), self._optimizer()
 
-        features = describe_trained_rows(spec, pairing, self.start, files)
-        hidden, labels = student.states(self.validation)
-        if not hidden.isfinite().all():
-            raise FloatingPointError("The model's states are not finite; check its weights, or set precision to fp32.")
-        student.learn(RowChanges(self.start, *features, hidden.cpu(), ranks.runtime.dtype))
-        student.objectives = [one for make in OBJECTIVES if (one := make(spec, pairing, student))]
-        self.trained |= dict(student.changes.named_parameters("rows"))
-        self.replicated, self.optimizer = ranks.replicate(student), self._optimizer()
-        with torch.no_grad():
-            plain = Loss(float(student.head_loss(hidden, labels)[0]), len(labels), student.bytes_in(labels))
-        self.start_loss = self.validate() if any(one.judges for one in student.objectives) else plain
+    @abstractmethod
+    def _losses(self, numbers: range) -> tuple[Tensor, tuple[float, int, int]]:
+        """Of these windows: what to minimize, and the sums that make a `Loss`."""
+
+    @abstractmethod
+    def validate(self) -> Loss: ...
+
+    @abstractmethod
+    def report(self) -> Json: ...
+
+    @abstractmethod
+    def warm_start(self) -> None:
+        """Work before the first step."""
 
     def _load(self) -> PreTrainedModel:
         runtime = self.ranks.runtime
@@ -80,14 +82,6 @@ class Trainer:
             groups.append({"params": alike, "peak": peak, "body": True})
         return torch.optim.Adam(groups, betas=(0.9, 0.95), fused=not self.ranks.shards)
 
-    def warm_start(self) -> None:
-        for objective in self.student.objectives:
-            objective.warm_start()
-        self.ranks.agree(list(self.student.changes.parameters()))
-
-    def validate(self) -> Loss:
-        return validate(self.student, self.validation, self.ranks)
-
     def step(self, step: int) -> Loss:
         has_joined = step >= self.schedule.body_start
         for part in self.body_parameters if self.ranks.count == 1 else ():  # DDP and FSDP fix what has gradients
@@ -95,7 +89,7 @@ class Trainer:
         totals = np.zeros(3)
         for numbers in self.schedule.batches(step):
             totals += self._backward(numbers)
-        loss = Loss(*self.ranks.sum(*totals.tolist()))
+        loss = type(self.start_loss)(*self.ranks.sum(*totals.tolist()))
         trained = list(self.trained.values())
         self.ranks.average_unsharded_gradients(trained)
         for part in () if has_joined else self.body_parameters:
@@ -110,10 +104,9 @@ class Trainer:
     def _backward(self, numbers: range) -> tuple[float, int, int]:
         """A rank with no window of its own reads one anyway, at no weight, to stay in step with the others."""
         own = numbers[self.ranks.index :: self.ranks.count]
-        examples = self.student.examples(self.windows.training(own or numbers[:1]))
-        loss, nats = self.replicated(examples, own or numbers[:1])
+        loss, sums = self._losses(own or numbers[:1])
         self.ranks.accelerator.backward(loss * bool(own))
-        return (float(nats), len(examples.labels), self.student.bytes_in(examples.labels)) if own else (0.0, 0, 0)
+        return sums if own else (0.0, 0, 0)
 
     def _scale_gradients(self, gradients: list[Tensor], loss: Loss, step: int) -> None:
         """From the ranks' mean of sums to a clipped mean over tokens."""

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -21,13 +22,25 @@ class Loss:
     taught: float | None = None
     """With a teacher: the loss that training minimizes, in nats."""
 
+    measure: ClassVar[str] = "bits_per_byte"
+
     @property
-    def bits_per_byte(self) -> float:
+    def score(self) -> float:
         return self.nats / math.log(2) / max(1, self.bytes)
 
     def scores(self) -> dict[str, float]:
         taught = {} if self.taught is None else {"taught": self.taught / math.log(2) / max(1, self.bytes)}
-        return {"bits_per_byte": self.bits_per_byte} | taught
+        return {self.measure: self.score} | taught
+
+
+class Divergence(Loss):
+    """Of a task model's outputs from the source's. `tokens` counts inputs."""
+
+    measure = "divergence"
+
+    @property
+    def score(self) -> float:
+        return self.nats / max(1, self.tokens)
 
 
 def validation_tokens(trained_tokens: int, width: int) -> int:

@@ -8,6 +8,7 @@ from itertools import pairwise
 import numpy as np
 from tokenizers import Tokenizer
 
+from tokengraft.pipeline.vocab.spelling import Spelling
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 
@@ -35,18 +36,23 @@ def parents(vocabulary: Vocabulary) -> dict[int, tuple[int, int]]:
     ranks = {pair: rank for rank, pair in enumerate(merges)}
     ways = defaultdict(list)
     for left, right in merges:
-        ways[left + right].append((left, right))
+        ways[vocabulary.spelling.joined(left, right)].append((left, right))
     # Converted SentencePiece and tiktoken files list every split of a token, of which only one is ever taken.
-    last = {name: pairs[0] if len(pairs) == 1 else _last_merge(name, ranks) for name, pairs in ways.items()}
+    last = {
+        name: pairs[0] if len(pairs) == 1 else _last_merge(name, ranks, vocabulary.spelling)
+        for name, pairs in ways.items()
+    }
     ids = vocabulary.definition["model"]["vocab"]
     return {ids[name]: (ids[pair[0]], ids[pair[1]]) for name, pair in last.items() if pair}
 
 
-def _last_merge(name: str, ranks: dict[tuple[str, str], int]) -> tuple[str, str] | None:
-    pieces = list(name)
+def _last_merge(name: str, ranks: dict[tuple[str, str], int], spelling: Spelling) -> tuple[str, str] | None:
+    bare = spelling.bare(name)
+    pieces, (before, _, after) = spelling.letters(bare), name.partition(bare)
+    pieces[0], pieces[-1] = before + pieces[0], pieces[-1].removesuffix(spelling.word_end_suffix) + after
     while len(pieces) > 2:
         _, i = min((ranks.get(pair, math.inf), i) for i, pair in enumerate(pairwise(pieces)))
         if (pieces[i], pieces[i + 1]) not in ranks:
             return None
-        pieces[i : i + 2] = [pieces[i] + pieces[i + 1]]
+        pieces[i : i + 2] = [spelling.joined(pieces[i], pieces[i + 1])]
     return (pieces[0], pieces[1]) if (pieces[0], pieces[1]) in ranks else None

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tokengraft.pipeline.vocab.links import Links
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 # What a source lacks a token for, another of its tokens has usually stood in for.
@@ -29,3 +30,13 @@ def match_shared(source: Vocabulary, target: Vocabulary) -> np.ndarray:
         )
         shared[i] = next((choice for choice in choices if choice is not None), -1)
     return shared
+
+
+def pieces_in(source: Vocabulary, target: Vocabulary, shared: np.ndarray | None = None) -> Links:
+    """A shared token is its own one piece. A new special token has none: its spelling is not its meaning."""
+    matches = (match_shared(source, target) if shared is None else shared).tolist()
+    rows = [
+        [match] if match >= 0 else [] if special else source.split(token)
+        for token, match, special in zip(target.tokens, matches, target.special, strict=True)
+    ]
+    return Links.from_lists(rows, len(source))

@@ -78,16 +78,31 @@ class Spelling:
 
     def to_name(self, raw: bytes) -> str:
         """The bytes as this family's model reads them; a family that reads characters loses partial ones."""
-        if self.byte_level:
-            return raw.decode("latin-1").translate(_BYTE_TO_CHARACTER)
-        text = raw.decode(errors="ignore")
+        prefix = suffix = ""
         if self.continuation_prefix:
-            return text[1:] if text.startswith(" ") else self.continuation_prefix + text
-        return text.replace(" ", "▁")
+            prefix, raw = ("", raw[1:]) if raw.startswith(b" ") else (self.continuation_prefix, raw)
+        if self.word_end_suffix and raw.endswith(b" "):
+            suffix, raw = self.word_end_suffix, raw[:-1]
+        if self.byte_level:
+            return prefix + raw.decode("latin-1").translate(_BYTE_TO_CHARACTER) + suffix
+        return prefix + raw.decode(errors="ignore").replace(" ", "▁") + suffix
+
+    def joined(self, left: str, right: str) -> str:
+        """The name that merging these two makes."""
+        return left + right.removeprefix(self.continuation_prefix)
+
+    def letters(self, word: str) -> list[str]:
+        """The names of a pre-token's characters, before any merge."""
+        names = [word[:1], *(self.continuation_prefix + character for character in word[1:])]
+        return [*names[:-1], names[-1] + self.word_end_suffix]
+
+    def bare(self, name: str) -> str:
+        """Without the marks of its place in a word."""
+        return name.removeprefix(self.continuation_prefix).removesuffix(self.word_end_suffix) or name
 
     def byte_name(self, byte: int) -> str:
         """The name of the token for one byte."""
-        return self.to_name(bytes([byte])) if self.byte_level else f"<0x{byte:02X}>"
+        return chr(byte).translate(_BYTE_TO_CHARACTER) if self.byte_level else f"<0x{byte:02X}>"
 
 
 BYTE_LEVEL = Spelling(True, "", "")

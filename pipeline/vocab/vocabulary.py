@@ -131,7 +131,8 @@ class Vocabulary:
         """The tokens that spell these bytes, with no normalizer, pre-tokenizer or added space in the way."""
         if raw in self.index:
             return [self.index[raw]]
-        ids = [piece.id for piece in self.tokenizer.model.tokenize(self.spelling.to_name(raw))]
+        name = self.spelling.to_name(raw).removesuffix(self.spelling.word_end_suffix)  # the model adds it itself
+        ids = [piece.id for piece in self.tokenizer.model.tokenize(name)]
         if b"".join(self.tokens[i] for i in ids) == raw and not self.special[ids].any():
             return ids
         ids = self._split_greedily(raw)

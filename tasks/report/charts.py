@@ -135,6 +135,14 @@ def training_chart(axes: Axes, losses: Json, control: Json, metrics: Json, kept_
 
 
 @_chart
+def divergence_chart(axes: Axes, losses: Json) -> None:
+    points = [(point["tokens"], point["divergence"]) for point in losses["validation"]]
+    axes.plot(*zip(*points, strict=True), "o-", color=_RESULT, lw=2, ms=4, label="validation")
+    _count_along(axes, "tokens trained on")
+    axes.set(ylabel="divergence from the source", ylim=(0, None))
+
+
+@_chart
 def compression_chart(axes: Axes, curve: Json) -> None:
     sizes, rates = zip(*curve["points"], strict=True)
     axes.plot(sizes, rates, color=_RESULT, lw=2, label="new tokenizer")

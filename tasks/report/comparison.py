@@ -5,12 +5,17 @@ from typing import Any
 
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.evaluate.costs import Costs
+from tokengraft.pipeline.evaluate.task_measures import headline, is_task
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.formatting import format_value
 from tokengraft.tasks.records import Record
-from tokengraft.tasks.report.verdict import speed_up, tokens_saved
+from tokengraft.tasks.report.findings import tokens_saved
+from tokengraft.tasks.report.task_verdict import throughput_gain
+from tokengraft.tasks.report.verdict import speed_up
 
 COLUMNS = {
+    "agreement": ("agreement", "{:.3f}"),
+    "parameter_share": ("parameters", "{:.0%}"),
     "bits_per_byte": ("bits per byte", "{:.3f}"),
     "behind_best": ("behind best", "{:+.3f}"),
     "init_bits_per_byte": ("at init", "{:.3f}"),
@@ -32,21 +37,30 @@ def compare_runs(records: list[Record]) -> Json:
         record.name: _row(record) | {"settings": {key: own.get(key) for key in differing}}
         for record, own in zip(records, settings, strict=True)
     }
-    groups: dict[tuple[str, bool], list[Record]] = {}
+    groups: dict[tuple[str, object], list[Record]] = {}
     for record in records:
         if result := record.metrics.get("trained"):
-            groups.setdefault((result["text_sha256"], bool(result.get("masked"))), []).append(record)
+            groups.setdefault((result["text_sha256"], _kind(record.metrics)), []).append(record)
     for number, members in enumerate(groups.values(), 1):
-        scores = [member.metrics["trained"]["bits_per_byte"] for member in members]
+        scores = [_rank_by(rows[member.name]["scores"]) for member in members]
         best = members[scores.index(min(scores))]
         for member, score in zip(members, scores, strict=True):
             row = rows[member.name]
             row["group"] = number
             if len(members) > 1:
                 row["rank"] = 1 + sum(other < score for other in scores)
-                row["scores"] |= _costs(member).minus(_costs(best)).summary("behind_best") if member is not best else {}
+                if member is not best and not is_task(member.metrics):
+                    row["scores"] |= _costs(member).minus(_costs(best)).summary("behind_best")
     ordered = sorted(rows.values(), key=lambda row: (row["group"] is None, row["group"] or 0, row["rank"] or 0))
     return {"runs": ordered, "settings": differing, "same_text": len(groups) <= 1, "notes": _notes(records, ordered)}
+
+
+def _kind(metrics: Json) -> str:
+    return metrics.get("kind") or ("masked" if metrics["trained"].get("masked") else "causal")
+
+
+def _rank_by(scores: Json) -> float:
+    return -scores["agreement"] if "agreement" in scores else scores["bits_per_byte"]
 
 
 def _costs(record: Record) -> Costs:
@@ -58,7 +72,8 @@ def _row(record: Record) -> Json:
     row: Json = {"name": record.name, "state": record.description["state"], "group": None, "rank": None}
     if not (metrics := record.metrics):
         return row | {"text_sha256": None, "scores": {}}
-    result, faster = metrics["trained"], speed_up(metrics)
+    source, result = metrics["source"], metrics["trained"]
+    faster = throughput_gain(source, result) if is_task(metrics) else speed_up(metrics)
     scores = {
         "bits_per_byte": result["bits_per_byte"],
         "behind_best": None,
@@ -76,6 +91,9 @@ def _row(record: Record) -> Json:
         "parameters": result["parameters"],
         "seconds": round(sum(stage["seconds"] for stage in record.description["stages"].values()), 2),
     }
+    if is_task(metrics):
+        scores["agreement"] = result["agreement"][headline(metrics)]
+        scores["parameter_share"] = round(result["parameters"] / source["parameters"], 4)
     return row | {"text_sha256": result["text_sha256"], "scores": scores}
 
 
@@ -86,13 +104,14 @@ def _notes(records: list[Record], rows: list[Json]) -> list[str]:
             "Runs in different groups were scored on different text, so they are not ranked against each other; "
             "give them the same corpus.test and eval.passages."
         )
-    if len({bool(result.get("masked")) for result in results.values()}) > 1:
-        notes.append("Masked and causal models have different kinds of score, so they are not ranked together.")
+    if len(kinds := sorted({_kind(record.metrics) for record in records if record.metrics}, reverse=True)) > 1:
+        named = " and ".join(kinds).capitalize()
+        notes.append(f"{named} models have different kinds of score, so they are not ranked together.")
     if len({result["retain"]["text_sha256"] for result in results.values() if result.get("retain")}) > 1:
         notes.append("The retained text differs between runs; give them the same corpus.retain to compare that column.")
     if close := [row["name"] for row in rows if (row["scores"].get("behind_best_interval") or [1])[0] <= 0]:
         notes.append(f"Too close to the best to tell apart on these passages: {', '.join(close)}.")
-    if lossy := [name for name, result in results.items() if result["lossy_passages"]]:
+    if lossy := [name for name, result in results.items() if result.get("lossy_passages")]:
         notes.append(f"The tokenizer drops or changes text, which flatters the score, in {', '.join(lossy)}.")
     for record in records:
         if not record.metrics:

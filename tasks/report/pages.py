@@ -13,6 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from tokengraft.pipeline.config.workflow import Workflow, dotted
+from tokengraft.pipeline.evaluate.task_measures import is_task, task_table
 from tokengraft.pipeline.system.atomic import replacing
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.tokenizer.trade import TRADE_FILE
@@ -23,11 +24,12 @@ from tokengraft.tasks.records import Record
 from tokengraft.tasks.report import charts
 from tokengraft.tasks.report.comparison import as_typed, compare_runs, table_of
 from tokengraft.tasks.report.compression import compression_curve
+from tokengraft.tasks.report.findings import tokens_saved
 from tokengraft.tasks.report.labels import Stretch, readable
 from tokengraft.tasks.report.remaining_loss import remaining_loss
 from tokengraft.tasks.report.token_table import token_table
 from tokengraft.tasks.report.token_usage import TokenUsage
-from tokengraft.tasks.report.verdict import judge, quality_lost, tokens_saved
+from tokengraft.tasks.report.verdict import judge, quality_lost
 from tokengraft.tasks.store import PAGE
 
 _PACKAGE = "tokengraft.tasks.report"
@@ -55,7 +57,12 @@ def write_run_page(record: Record) -> Path:
         "is_trained": is_trained,
         "tokenizers": record.read("tokenizer"),
         "init": record.read("init"),
-        "training": charts.training_chart(losses, control, metrics, kept_step) if losses else None,
+        "is_task": (imitates := record.source_pin.is_task_model),
+        "task_table": task_table(metrics, ["source", "init", "trained"]) if is_task(metrics) else None,
+        "training": losses
+        and (
+            charts.divergence_chart(losses) if imitates else charts.training_chart(losses, control, metrics, kept_step)
+        ),
         "origins": {stage: _origin(record, stage) for stage in stages},
         "tokens": _about_tokens(record, is_trained),
     }
@@ -68,7 +75,7 @@ def _about_tokens(record: Record, is_trained: bool) -> Json | None:
     usage = TokenUsage(record, load_vocabulary(made.folder))
     curve, loss = compression_curve(usage), remaining_loss(usage)
     trade, metrics = record.read("tokenizer", TRADE_FILE), record.metrics
-    measured = (tokens_saved(metrics), quality_lost(metrics)) if metrics else None
+    measured = (tokens_saved(metrics), quality_lost(metrics)) if metrics and trade else None
     return {
         "price": charts.price_chart(trade, measured) if trade else None,
         "has_source": usage.source is not None,
@@ -105,9 +112,10 @@ def write_comparison_page(records: list[Record], title: str, path: Path) -> Path
         curves = {
             row["number"]: found for row in rows[:_MOST_CURVES] if (found := by_name[row["name"]].read("train", LOSSES))
         }
-        groups.append(
-            {"rows": rows, "trade_off": charts.trade_off_chart(rows), "curves": curves and charts.curves_chart(curves)}
-        )
+        drawn: Json = {"trade_off": None, "curves": None}
+        if "agreement" not in rows[0]["scores"]:
+            drawn = {"trade_off": charts.trade_off_chart(rows), "curves": curves and charts.curves_chart(curves)}
+        groups.append({"rows": rows} | drawn)
     header, cells, numeric = table_of(comparison)
     content = comparison | {"name": title, "groups": groups, "header": header, "cells": cells, "numeric": numeric}
     return _write("comparison.html", content, path)

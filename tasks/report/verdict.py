@@ -1,42 +1,26 @@
 """A run's scores in plain words, and what to try next. docs/reports.md gives the thresholds."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
 
 from tokengraft.pipeline.config.workflow import Workflow
+from tokengraft.pipeline.evaluate.task_measures import is_task
 from tokengraft.pipeline.system.json_files import Json
+from tokengraft.tasks.report.findings import (
+    FIRST_TOKENS,
+    TIMING_NOISE,
+    Finding,
+    Tone,
+    Verdict,
+    relative,
+    token_change,
+    token_finding,
+)
+from tokengraft.tasks.report.task_verdict import judge_task
 
-Tone = Literal["good", "mixed", "bad", "plain"]
-
-_WORTH_SAVING = 0.1
 _SLIGHTLY_WORSE, _MUCH_WORSE = 1.05, 1.25
 _COPIES = 0.75
 """A model copies if a repeated line costs it less than this share of what fresh text does."""
 _ECHO_SLACK = 0.1
-_TIMING_NOISE = 1.1
-_FIRST_TOKENS = 16384
-
-
-@dataclass(frozen=True)
-class Finding:
-    title: str
-    figure: str
-    tone: Tone
-    detail: str
-
-
-@dataclass(frozen=True)
-class Verdict:
-    headline: str
-    tone: Tone
-    findings: dict[str, Finding]
-    advice: list[tuple[str, Json]]
-    """Each a reason, and the settings to try."""
-
-
-def tokens_saved(metrics: Json) -> float:
-    return 1 - metrics["source"]["bytes_per_token"] / metrics["trained"]["bytes_per_token"]
 
 
 def quality_lost(metrics: Json) -> float:
@@ -44,10 +28,11 @@ def quality_lost(metrics: Json) -> float:
 
 
 def judge(metrics: Json, workflow: Workflow) -> Verdict:
-    measures = (_tokens, _quality, _floor, _copying, _retention, _speed)
-    findings = {measure.__name__.lstrip("_"): measure(metrics) for measure in measures}
-    quality, saved = findings["quality"], tokens_saved(metrics)
-    amount = f"{abs(saved):.0%} {'fewer' if saved > 0 else 'more'} tokens" if abs(saved) >= 0.005 else "as many tokens"
+    if is_task(metrics):
+        return judge_task(metrics, workflow)
+    measures = (_quality, _floor, _copying, _retention, _speed)
+    findings = {"tokens": token_finding(metrics)} | {one.__name__.lstrip("_"): one(metrics) for one in measures}
+    quality, amount = findings["quality"], token_change(metrics)
     standing = {"good": "better than", "plain": "about as well as"}.get(quality.tone, "worse than")
     headline = f"The new model needs {amount}, and predicts this text {standing} the source."
     shortcomings = {
@@ -66,22 +51,6 @@ def judge(metrics: Json, workflow: Workflow) -> Verdict:
     return Verdict(headline, tone, findings, list(_advise(findings, metrics, workflow)))
 
 
-def _relative(own: float, other: float) -> str:
-    if own >= 2 * other > 0:
-        return f"{own / other:.1f}×"
-    return f"{own / other - 1:+.1%}".replace("-", "−") if other else "n/a"
-
-
-def _tokens(metrics: Json) -> Finding:
-    source, result, saved = metrics["source"], metrics["trained"], tokens_saved(metrics)
-    detail = f"{result['bytes_per_token']:.2f} bytes per token, from {source['bytes_per_token']:.2f}."
-    if result["parameters"] != source["parameters"]:
-        detail += f" Parameters: {_relative(result['parameters'], source['parameters'])}."
-    is_smaller = result["parameters"] < source["parameters"]
-    tone: Tone = "good" if saved >= _WORTH_SAVING else "plain" if is_smaller and saved > -_WORTH_SAVING else "mixed"
-    return Finding("Tokens saved", f"{saved:.0%}".replace("-", "−"), tone, detail)
-
-
 def _quality(metrics: Json) -> Finding:
     source, result = metrics["source"], metrics["trained"]
     own, other = result["bits_per_byte"], source["bits_per_byte"]
@@ -98,7 +67,7 @@ def _quality(metrics: Json) -> Finding:
         detail += " A masked model's score favours shorter tokens."
     if result["lossy_passages"] or source["lossy_passages"]:
         detail += " A tokenizer drops or changes some of the text, which flatters its score."
-    return Finding("Loss against the source", _relative(own, other), tone, detail)
+    return Finding("Loss against the source", relative(own, other), tone, detail)
 
 
 def _floor(metrics: Json) -> Finding:
@@ -106,7 +75,7 @@ def _floor(metrics: Json) -> Finding:
     if metrics["trained"].get("masked"):
         return Finding(title, "n/a", "plain", "A masked model sees both sides of a token, and a bigram table one.")
     detail = f"A table of token pairs from the training text gets {floor:.3f}. A model should beat it."
-    return Finding(title, _relative(own, floor), "good" if own < floor else "bad", detail)
+    return Finding(title, relative(own, floor), "good" if own < floor else "bad", detail)
 
 
 def _copying(metrics: Json) -> Finding:
@@ -131,7 +100,7 @@ def _retention(metrics: Json) -> Finding:
     tone: Tone = "good" if own <= _SLIGHTLY_WORSE * other else "mixed" if own <= _MUCH_WORSE * other else "bad"
     longer = source["bytes_per_token"] / result["bytes_per_token"]
     detail = f"{own:.3f} bits per byte, from {other:.3f}. That text takes {longer:.2f}× the tokens."
-    return Finding(title, _relative(own, other), tone, detail)
+    return Finding(title, relative(own, other), tone, detail)
 
 
 def speed_up(metrics: Json, kind: str = "generation") -> float | None:
@@ -147,7 +116,7 @@ def _speed(metrics: Json) -> Finding:
     if writing is None or reading is None:
         why = "The models were timed on different devices." if "speed" in metrics["trained"] else "It writes no text."
         return Finding(title, "n/a", "plain", why)
-    tone: Tone = "good" if writing > _TIMING_NOISE else "plain" if writing * _TIMING_NOISE > 1 else "mixed"
+    tone: Tone = "good" if writing > TIMING_NOISE else "plain" if writing * TIMING_NOISE > 1 else "mixed"
     device = metrics["trained"]["speed"]["device"]
     return Finding(
         title, f"{writing:.1f}×", tone, f"Reading: {reading:.1f}×. Short timings in bytes a second, on {device}."
@@ -163,7 +132,7 @@ def _advise(findings: dict[str, Finding], metrics: Json, workflow: Workflow) -> 
             yield "Training did not help, so lower its rate.", {"train.learning_rate": train.learning_rate / 4}
         else:
             reason = "Train for longer." if train.tokens else "Train the new rows."
-            yield reason, {"train.tokens": max(_FIRST_TOKENS, 8 * train.tokens)}
+            yield reason, {"train.tokens": max(FIRST_TOKENS, 8 * train.tokens)}
         if workflow.init.method not in ("fitted", "auto") and mode != "prune":
             yield "Start from rows that are fitted to the model.", {"init.method": "fitted"}
     if "quality" in weak and mode == "extend" and workflow.tokenizer.is_priced and not metrics["trained"].get("masked"):

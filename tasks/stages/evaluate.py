@@ -1,13 +1,18 @@
 """The `eval` stage: a step that scores each model, and one that sets the scores side by side."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from tokengraft.pipeline.hub.model_config import folder_kind
 from tokengraft.pipeline.system.json_files import Json, read_json, write_json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages import start, train
 from tokengraft.tasks.stages.corpus import LEARNED_FROM, Text, texts_of, weights_of
 from tokengraft.tasks.stages.tokenizer import needs_tokenizer
 from tokengraft.tasks.step import Job, Need, Step
+
+if TYPE_CHECKING:
+    from tokengraft.pipeline.evaluate.labelled import Labelled
 
 _SCORES = "scores.json"
 TOKEN_COSTS = "token_costs.json"
@@ -23,6 +28,8 @@ def step(inputs: Inputs, text: Text, target: Step, initialized: Step, trained: S
     if inputs.workflow.eval.control and inputs.workflow.train.tokens:
         scores["control"] = _score_step("control", inputs, text, train.control_step(inputs, text))
     parents = {f"score:{name}": Need(score) for name, score in scores.items()}
+    if inputs.pin("model").is_task_model:
+        return Step("eval", "eval", _compare_tasks, parents=parents)
     parents |= needs_tokenizer(target) | _needs_text(text, LEARNED_FROM + _TEST)
     settings = inputs.select("eval.passages", "align.sample_mb", "tokenizer.mode", "tokenizer.max_loss")
     return Step("eval", "eval", _compare, 2, settings | weights_of(inputs), parents=parents)
@@ -39,10 +46,11 @@ def _score_step(name: str, inputs: Inputs, text: Text, model: Step | None) -> St
     return Step(
         f"score:{name}",
         "eval",
-        _score,
+        _score_task if inputs.pin("model").is_task_model else _score,
         version=2,
-        settings=inputs.select("eval", without=("eval.control",)) | {"precision": inputs.scoring_precision},
-        inputs=inputs.fingerprint("eval.tasks", *([] if model else ["model"])),
+        settings=inputs.select("eval", without=("eval.control", "eval.labelled"))
+        | {"precision": inputs.scoring_precision},
+        inputs=inputs.fingerprint("eval.tasks", "eval.labelled", *([] if model else ["model"])),
         parents=parents | ({"model": Need(model, train.MODEL)} if model else {}),
     )
 
@@ -81,15 +89,57 @@ def _score(job: Job) -> Json:
     return {"bits_per_byte": scores["bits_per_byte"]}
 
 
+def _score_task(job: Job) -> Json:
+    from tokengraft.pipeline.corpus.folder import read_test_by_language
+    from tokengraft.pipeline.evaluate.task_score import score_task
+    from tokengraft.pipeline.model.kinds.task import task_of
+    from tokengraft.pipeline.model.loading import load_model
+    from tokengraft.pipeline.system.runtime import Runtime
+    from tokengraft.pipeline.vocab.files import load_vocabulary
+
+    folder = job.parents.get("model") or job.inputs.folder("model", "weights")
+    model = load_model(folder, Runtime.choose(job.workflow.device, job.inputs.scoring_precision))
+    task, corpus = task_of(model, load_vocabulary(folder), folder), job.parents["corpus"]
+    others = {f"language:{name}": texts for name, texts in read_test_by_language(corpus).items()}
+    others["retain"] = _test_of(job.parents.get("retain"))
+    scores = score_task(task, folder, _test_of(corpus), others, job.workflow.eval) | {"kind": folder_kind(folder)}
+    if labelled := read_labelled(job.inputs):
+        scores["labelled"] = labelled.score(task)
+    write_json(job.out / _SCORES, scores)
+    return {"inputs": len(scores["inputs"])}
+
+
+def read_labelled(inputs: Inputs) -> "Labelled | None":
+    if not (path := inputs.workflow.eval.labelled):
+        return None
+    from transformers import AutoConfig
+
+    from tokengraft.pipeline.evaluate.labelled import Labelled
+
+    source = inputs.folder("model", "tokenizer")
+    labels = AutoConfig.from_pretrained(source, trust_remote_code=False).id2label
+    return Labelled.read(Path(path), str(folder_kind(source)), labels, inputs.workflow.corpus.encoding)
+
+
+def _scores_of(job: Job) -> dict[str, Json]:
+    folders = {alias.removeprefix("score:"): path for alias, path in job.parents.items() if alias.startswith("score:")}
+    return {name: read_json(folder / _SCORES) for name, folder in folders.items()}
+
+
+def _compare_tasks(job: Job) -> Json:
+    from tokengraft.pipeline.evaluate.task_compare import compare_tasks
+
+    scores = _scores_of(job)
+    metrics = compare_tasks(scores["source"]["kind"], scores)
+    write_json(job.out / "metrics.json", metrics)
+    return {name: metrics[name]["agreement"] for name in scores}
+
+
 def _compare(job: Job) -> Json:
     from tokengraft.pipeline.evaluate.compare import compare_scores
     from tokengraft.pipeline.vocab.files import load_vocabulary
 
-    scores = {
-        alias.removeprefix("score:"): read_json(folder / _SCORES)
-        for alias, folder in job.parents.items()
-        if alias.startswith("score:")
-    }
+    scores = _scores_of(job)
     write_json(job.out / TOKEN_COSTS, {name: own.pop("token_costs") for name, own in scores.items()})
     metrics = compare_scores(
         scores,

@@ -4,7 +4,7 @@ from functools import partial
 
 from tokengraft.pipeline.config.catalog import METHODS, signals_of
 from tokengraft.pipeline.system.json_files import Json, read_json, write_json
-from tokengraft.pipeline.train.spec import LOSSES
+from tokengraft.pipeline.train.spec import LOSSES, plain_score
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages import train
 from tokengraft.tasks.stages.align import needs_of_entry, pairing_of, settings_of_entry
@@ -55,6 +55,7 @@ def _initialize(method: str, has_donor: bool, job: Job) -> Json:
     from tokengraft.pipeline.init.apply import initialize
     from tokengraft.pipeline.init.graft import Graft
     from tokengraft.pipeline.init.padding import embedding_rows
+    from tokengraft.pipeline.model.kinds.task import task_of
     from tokengraft.pipeline.model.loading import load_model
     from tokengraft.pipeline.vocab.links import load_links, save_links
 
@@ -74,6 +75,7 @@ def _initialize(method: str, has_donor: bool, job: Job) -> Json:
             links={name: links for signal in signals for name, links in load_links(signal).items()},
             load_model=lambda: load_model(folder, pairing.runtime),
             donor=None if donor is None else donor.fitted_to(len(pairing.target)),
+            as_task=partial(task_of, folder=folder) if job.inputs.pin("model").is_task_model else None,
         ),
     )
     write_grafted(folder, pairing.source, pairing.target, result.rows.padded(size), job.out)
@@ -86,7 +88,7 @@ def _choose(job: Job) -> Json:
     ranking = []
     for alias, folder in job.parents.items():
         if alias.startswith("probe:"):
-            curve = [point["bits_per_byte"] for point in read_json(folder / LOSSES)["validation"]]
+            curve = list(map(plain_score, read_json(folder / LOSSES)["validation"]))
             ranking.append({"method": alias.removeprefix("probe:"), "initial": curve[0], "probed": min(curve)})
     ranking.sort(key=lambda candidate: candidate["probed"])
     report = copy_artifact(job.parents[f"init:{ranking[0]['method']}"], job.out)

@@ -8,7 +8,7 @@ from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages import start
-from tokengraft.tasks.stages.corpus import Text, weights_of
+from tokengraft.tasks.stages.corpus import Text, texts_of, weights_of
 from tokengraft.tasks.stages.tokenizer import TOKENIZER, needs_tokenizer
 from tokengraft.tasks.step import Job, Need, Step
 from tokengraft.tasks.store import REPORT
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 MODEL = ("*.safetensors*", "config.json", "generation_config.json", *TOKENIZER)
 _VERSION = 3
 _FEWEST_TOKENS = 1 << 24
+_TOKENS_PER_MB = 1 << 18
 # These change how training is carried out or watched, and not what it learns.
 _OPERATIONAL = (
     "train.checkpoint_steps",
@@ -36,9 +37,13 @@ def tokens_step(inputs: Inputs, text: Text, target: Step | None) -> Step:
     """With no `target`, under the source's own tokenizer."""
     workflow = inputs.workflow
     most = max(_FEWEST_TOKENS, 1 << workflow.train.tokens.bit_length())
+    stage = "eval" if not target else "init" if workflow.init.method == "auto" else "train"
+    if inputs.pin("model").is_task_model:
+        settings = {"most_tokens": most} | inputs.select("corpus.retain_share") | weights_of(inputs)
+        return Step("sentences", stage, partial(_cut, most), settings=settings, parents=text.needs("corpus", "retain"))
     return Step(
         "tokens" if target else "tokens:control",
-        "eval" if not target else "init" if workflow.init.method == "auto" else "train",
+        stage,
         partial(_tokenize, most),
         settings={"most_tokens": most} | weights_of(inputs),
         inputs={} if target else inputs.fingerprint("model.tokenizer"),
@@ -108,6 +113,12 @@ def _tokenize(most: int, job: Job) -> Json:
     tokenizer = job.parents.get("tokenizer") or job.inputs.folder("model", "tokenizer")
     corpus, retain = job.parents["corpus"], job.parents.get("retain")
     return write_token_files(tokenizer, corpus, retain, job.workflow.corpus, most, job.out)
+
+
+def _cut(most: int, job: Job) -> Json:
+    from tokengraft.pipeline.data.sentences import write_sentences
+
+    return write_sentences(texts_of(job, most / _TOKENS_PER_MB), job.workflow.corpus.retain_share, job.out)
 
 
 def _read(job: Job) -> Json:

@@ -17,6 +17,7 @@ from tokengraft.pipeline.init.fitted.probe import Probe
 from tokengraft.pipeline.init.fitted.respelling import respelled
 from tokengraft.pipeline.init.fitted.signals import RowSignals
 from tokengraft.pipeline.init.fitted.split_head import SplitFitter
+from tokengraft.pipeline.init.fitted.task_rows import fit_task_rows
 from tokengraft.pipeline.init.graft import Graft, Initialized
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.vocab.links import Links
@@ -38,6 +39,8 @@ def initialize(graft: Graft) -> Initialized:
     if sum(map(len, graft.texts.train)) < _FEWEST_CHARACTERS:
         log.warning("The corpus is too short to fit on, so a new token's rows are its pieces' mean; give more text.")
         return graft.mix(graft.links["pieces"])
+    if graft.as_task:
+        return fit_task_rows(graft, graft.as_task)
     graft = respelled(graft, shared_too=not keeps_rows)
     stays_tied = graft.stored_rows.tied and not graft.settings.unties
     if keeps_rows:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.hub.model_config import model_kind
+from tokengraft.pipeline.checkpoint.architecture import kind_name
 from tokengraft.pipeline.model.loading import context_limit
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -52,6 +52,5 @@ class Kind(ABC):
 
 
 def kind_of(model: PreTrainedModel) -> Kind:
-    classes = [parent.__name__ for parent in type(model).__mro__]
-    name = model_kind(model.config.to_dict() | {"architectures": classes})
-    return import_module(f"{__name__}.{name}").KIND
+    """Of a language model. The other kinds are tasks."""
+    return import_module(f"{__name__}.{kind_name(model)}").KIND

@@ -1,0 +1,77 @@
+"""Training a task model to give, under its new tokenizer, the outputs that the source gives under the old."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from tokengraft.pipeline.data.sentences import SENTENCES
+from tokengraft.pipeline.model.batch import Input
+from tokengraft.pipeline.model.kinds.task import Output, Task, by_length, task_of
+from tokengraft.pipeline.model.loading import load_model
+from tokengraft.pipeline.system.json_files import Json, read_json
+from tokengraft.pipeline.system.runtime import Runtime
+from tokengraft.pipeline.train.ranks import Ranks
+from tokengraft.pipeline.train.schedule import Schedule
+from tokengraft.pipeline.train.spec import TrainingSpec
+from tokengraft.pipeline.train.task_rows import TaskRows
+from tokengraft.pipeline.train.task_windows import TaskWindows
+from tokengraft.pipeline.train.trainer import Trainer
+from tokengraft.pipeline.train.validation import Divergence, Loss
+
+# An output says little about which word went wrong, and the words' states say much.
+_STATE_WEIGHT = 0.3
+
+
+class Imitator(nn.Module):
+    def __init__(self, task: Task, changes: TaskRows, runtime: Runtime) -> None:
+        super().__init__()
+        self.task, self.model, self.changes, self.runtime = task, task.model, changes.to(runtime.device), runtime
+        changes.attach(task.model)
+
+    def forward(self, inputs: Sequence[Input], wanted: Output) -> tuple[Tensor, Tensor]:
+        """The loss to minimize and the outputs' divergence, both summed."""
+        with self.runtime.autocast():
+            output = self.task.read(inputs)
+        divergence, distance = self.task.distances(output, wanted)
+        return divergence + _STATE_WEIGHT * distance, divergence.detach()
+
+
+class TaskTrainer(Trainer):
+    def __init__(self, spec: TrainingSpec, ranks: Ranks) -> None:
+        super().__init__(spec, ranks)
+        pairing, runtime, sentences = self.pairing, ranks.runtime, read_json(spec.tokens / SENTENCES)
+        self.source = task_of(load_model(spec.source, runtime, spread=False), pairing.source, spec.source)
+        self.schedule = Schedule(self.settings, self.settings.sequence_length)
+        inputs, held = (self.source.inputs(sentences[split]) for split in ("train", "validation"))
+        self.windows = TaskWindows(inputs, pairing, self.schedule, spec.seed + spec.earlier_seed)
+        changes = TaskRows(spec, pairing, self.start, self.windows.new_shares, runtime.dtype)
+        self.student = Imitator(task_of(self.model, pairing.target, spec.source), changes, runtime)
+        self.validation = [self._taught([held[i] for i in places]) for places in by_length(held)]
+        self.validation_size = sum(map(len, pairing.target.encode(sentences["validation"]))) + 1
+        self._begin()
+        self.start_loss = self.validate()
+
+    @torch.no_grad()
+    def _taught(self, inputs: Sequence[Input]) -> tuple[Sequence[Input], Output]:
+        inputs = self.source.prepared(inputs)
+        return inputs, self.source.read(inputs)
+
+    def _losses(self, numbers: range) -> tuple[Tensor, tuple[float, int, int]]:
+        inputs, wanted = self._taught(self.windows.training(numbers))
+        loss, divergence = self.replicated(inputs, wanted)
+        return loss, (float(divergence), len(inputs), 0)
+
+    @torch.no_grad()
+    def validate(self) -> Loss:
+        """Every rank reads all of it, which is little."""
+        total = sum(float(self.student(*batch)[1]) for batch in self.validation)
+        count = sum(len(inputs) for inputs, _ in self.validation)
+        nats, inputs = self.ranks.sum(total, count)
+        return Divergence(nats, inputs, 0)
+
+    def warm_start(self) -> None:
+        """There is none."""
+
+    def report(self) -> Json:
+        return {}

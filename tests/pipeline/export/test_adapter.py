@@ -1,0 +1,72 @@
+import copy
+
+import pytest
+import tiny
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from running import invoke, invoke_json
+from transformers import AutoModelForCausalLM
+
+from tokengraft import tasks
+
+
+@pytest.fixture
+def extended(outputs, workflow):
+    settings = {"tokenizer.mode": "extend", "tokenizer.vocab_size": 350, "init.method": "retok", "train.tokens": 0}
+    tasks.run(
+        workflow, name="more", outputs=outputs, settings=settings | {"tokenizer.priced_tokens": 256}, until="init"
+    )
+    return outputs
+
+
+def save_adapter(folder, model, **config):
+    torch.manual_seed(0)
+    adapted = get_peft_model(copy.deepcopy(model), LoraConfig(r=2, **config))
+    with torch.no_grad():
+        for part in adapted.parameters():
+            part += 0.1 * torch.randn_like(part) * part.requires_grad
+    adapted.save_pretrained(folder)
+    return adapted.eval()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"target_modules": ["q_proj", "embed_tokens", "lm_head"]},
+        {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]},
+    ],
+)
+def test_on_old_tokens_the_carried_adapter_does_what_it_did(config, extended, source_model, tmp_path):
+    adapted = save_adapter(tmp_path / "adapter", source_model, **config)
+    report = invoke_json(
+        "export", "more", out := tmp_path / "out", "--adapter", tmp_path / "adapter", "--outputs", extended
+    )
+    assert len(report["adapter"]["carried_through_pieces"]) >= 2
+    base = AutoModelForCausalLM.from_pretrained(extended / "runs/more/model")
+    ids, size = torch.arange(300, 320)[None], source_model.config.vocab_size
+    expected = adapted(ids).logits
+    assert not torch.allclose(expected, source_model(ids).logits, atol=0.1)
+    for model in (
+        PeftModel.from_pretrained(base, out),
+        AutoModelForCausalLM.from_pretrained(out.rename(tmp_path / "moved")),
+    ):
+        torch.testing.assert_close(model(ids).logits[..., :size], expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_adapter_of_another_model_is_refused(outputs, source_tokenizer, tmp_path):
+    save_adapter(tmp_path / "wide", tiny.model(source_tokenizer, hidden_size=64), target_modules=["q_proj"])
+    save_adapter(
+        tmp_path / "grown",
+        tiny.model(source_tokenizer, vocab_size=400),
+        target_modules=["q_proj"],
+        modules_to_save=["lm_head"],
+    )
+    for name, cause in (
+        ("wide", "no adapter of the run's source"),
+        ("grown", "has 400 tokens"),
+        ("none", "lacks adapter_config"),
+    ):
+        result = invoke("export", "first", tmp_path / "out", "--adapter", tmp_path / name, "--outputs", outputs)
+        assert result.exit_code == 2 and cause in result.stderr and not (tmp_path / "out").exists()

@@ -1,0 +1,251 @@
+"""Sentence encoders, rerankers, classifiers, question answerers and encoder-decoders, from `run` to `export`."""
+
+import json
+
+import families
+import numpy as np
+import pytest
+import running
+import task_models
+import tiny
+import torch
+from running import invoke, invoke_json
+from transformers import AutoTokenizer
+
+from tokengraft import tasks
+from tokengraft.pipeline import transplant
+from tokengraft.pipeline.evaluate.agreement import agreement
+from tokengraft.pipeline.evaluate.labelled import Labelled
+from tokengraft.pipeline.model.batch import Input
+from tokengraft.pipeline.model.kinds.task import task_of
+from tokengraft.pipeline.model.loading import load_model
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.runtime import Runtime
+from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
+
+KNOWN = [*tiny.documents(tiny.ENGLISH, 20), *families.babble("abcdefghiklmnoprstuvy", documents=10)]
+CORPUS = [text.replace(" ", ". A", 1) for text in families.babble("aeinorst", words=60, documents=24, seed=1)]
+MODES = ("replace", "extend", "prune", "adopt")
+# The quick suite has every kind and every mode, and the slow one every pair of them.
+QUICK = {
+    *zip(
+        task_models.MODELS, ("prune", "adopt", "replace", "extend", "replace", "extend", "adopt", "prune"), strict=True
+    )
+}
+
+
+def workflow_for(source, mode, folder, **more):
+    size = len(load_vocabulary(source))
+    sizes = {"replace": 330, "extend": size + 30, "prune": size - 20}
+    tokenizer = (
+        {"vocab_size": sizes[mode]}
+        if mode in sizes
+        else {"from": str(tiny.save(folder / "other", tiny.byte_level(CORPUS)))}
+    )
+    return {
+        "model": str(source),
+        "corpus": {"train": str(running.write_jsonl(folder / "corpus.jsonl", [*CORPUS, *KNOWN[:2]]))},
+        "tokenizer": {"mode": mode} | tokenizer,
+        "train": {"tokens": 512},
+        "eval": {"passages": 1},
+        "device": "cpu",
+    } | more
+
+
+@pytest.fixture(scope="module")
+def stage(tmp_path_factory):
+    return families.Stage(tmp_path_factory)
+
+
+def task_in(folder):
+    return task_of(load_model(folder, Runtime.choose("cpu", "fp32")), load_vocabulary(folder), folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        pytest.param(name, mode, marks=() if (name, mode) in QUICK else pytest.mark.slow)
+        for name in task_models.MODELS
+        for mode in MODES
+    ],
+)
+def test_each_kind_runs_in_each_mode_and_its_export_loads_with_the_sources_class(name, mode, tmp_path):
+    source, outputs = task_models.save(tmp_path / "source", name, KNOWN), tmp_path / "outputs"
+    result = tasks.run(workflow_for(source, mode, tmp_path), name="run", outputs=outputs)
+    metrics, page = result["metrics"], (outputs / "runs/run/report.html").read_text()
+    assert next(iter(metrics["source"]["agreement"].values())) == 1
+    assert "of the parameters" in page and "erplexity" not in page
+    assert (metrics["trained"]["bits_per_byte"] is not None) == (metrics["kind"] == "seq2seq")
+
+    invoke_json("export", "run", out := tmp_path / "export", "--outputs", outputs)
+    model, loading = task_models.auto_class(name).from_pretrained(out, output_loading_info=True)
+    original, tokenizer = task_models.auto_class(name).from_pretrained(source), AutoTokenizer.from_pretrained(out)
+    assert (
+        not any(loading.values())
+        and type(model) is type(original)
+        and model.config.id2label == original.config.id2label
+    )
+    assert len(model.get_input_embeddings().weight) == len(tokenizer)
+    assert metrics["trained"]["parameters"] == model.num_parameters()
+    if metrics["kind"] == "seq2seq":
+        old = AutoTokenizer.from_pretrained(source)
+        start = [
+            t.convert_ids_to_tokens(m.generation_config.decoder_start_token_id)
+            for t, m in ((tokenizer, model), (old, original))
+        ]
+        assert start[0] == start[1] or mode == "adopt"
+        assert len(tokenizer.tokenize("<extra_id_1>")) == 1
+        assert model.generate(**tokenizer(["a tree"], return_tensors="pt"), max_new_tokens=3).max() < len(tokenizer)
+
+
+@pytest.mark.parametrize("name", task_models.MODELS)
+def test_in_memory_a_model_answers_as_before_on_text_that_is_cut_as_before(name, stage, tmp_path):
+    tokenizer, model = task_models.build(name, KNOWN)
+    stage(
+        tiny.save(tmp_path, tokenizer, model),
+        families.CorpusSample(KNOWN[:20], KNOWN[:2]),
+        mode="prune",
+        vocab_size=len(tokenizer) - 10,
+    )
+    target = AutoTokenizer.from_pretrained(stage.out)
+    assert target.tokenize(KNOWN[0]) == tokenizer.tokenize(KNOWN[0]) and target.get_vocab() != tokenizer.get_vocab()
+    before, after = (
+        task_of(model, as_vocabulary(tokenizer)),
+        task_of(transplant(model, tokenizer, target, "retok"), as_vocabulary(target)),
+    )
+    inputs = before.inputs(KNOWN[0].split(". ")[:4])
+    inputs = [one._replace(reply=one.text) for one in inputs]
+    with torch.no_grad():
+        divergence, distance = after.distances(after.read(inputs), before.read(inputs))
+    # A decoder's softmax has lost the pruned tokens.
+    assert distance < 1e-6 and divergence < (1 if model.config.is_encoder_decoder else 1e-6)
+
+
+def test_training_brings_the_outputs_nearer_to_the_sources(tmp_path):
+    source = task_models.save(tmp_path / "source", "embedding", KNOWN)
+    content = workflow_for(source, "extend", tmp_path, train={"tokens": 8192})
+    result = tasks.run(content, name="run", outputs=tmp_path / "outputs", settings={"init.method": "mean"})
+    before, after = (1 - result["metrics"][model]["agreement"]["cosine"] for model in ("init", "trained"))
+    assert after < 0.7 * before
+    old, new = (
+        running.weights(folder)["embeddings.word_embeddings.weight"]
+        for folder in (source, tmp_path / "outputs/runs/run/model")
+    )
+    assert new[: len(old)].equal(old)
+    tasks.run(content, name="plain", outputs=tmp_path / "outputs", settings={"init.method": "mean", "train.tokens": 0})
+    compared = invoke_json("compare", "plain", "run", "--report", "--outputs", tmp_path / "outputs")
+    assert [(run["name"], run["rank"]) for run in compared["runs"]] == [("run", 1), ("plain", 2)]
+    assert "cosine to the source" in invoke("status", "run", "--outputs", tmp_path / "outputs").stdout
+
+
+@pytest.mark.parametrize(
+    ("pooling", "includes_prompt"),
+    [("mean", False), ("cls", True), ("max", True), ("weightedmean", True), ("lasttoken", True)],
+)
+def test_vectors_are_those_of_sentence_transformers(pooling, includes_prompt, tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    folder = task_models.save_sentence_encoder(tmp_path / "source", KNOWN, pooling, include_prompt=includes_prompt)
+    texts, task = ["a dog sees the city", KNOWN[0]], task_in(folder)
+    expected = SentenceTransformer(str(folder), device="cpu").encode(texts, prompt_name="query")
+    ours = task.answer_all([Input("my sister: " + text) for text in texts], "")
+    np.testing.assert_allclose(ours, expected, atol=1e-5)
+
+
+def test_a_sentence_transformer_comes_back_whole_from_an_export_and_in_memory(tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    source, outputs = task_models.save_sentence_encoder(tmp_path / "source", KNOWN), tmp_path / "outputs"
+    dense = next(source.glob("*_Dense"))
+    torch.save(running.weights(dense), dense / "pytorch_model.bin")
+    (dense / "model.safetensors").unlink()
+    tasks.run(workflow_for(source, "prune", tmp_path, train={"tokens": 0}), name="run", outputs=outputs)
+    invoke_json("export", "run", out := tmp_path / "export", "--outputs", outputs)
+    before, after = (SentenceTransformer(str(folder), device="cpu") for folder in (source, out))
+    moved = transplant(before, before.tokenizer, after.tokenizer, "retok")
+    assert not list(out.rglob("*.bin")) and "SentenceTransformer(folder)" in (out / "README.md").read_text()
+    for model in (after, moved):
+        assert (model.max_seq_length, model.prompts, len(model.tokenizer)) == (
+            48,
+            before.prompts,
+            len(before.tokenizer) - 20,
+        )
+        np.testing.assert_allclose(*(one.encode(CORPUS[:2], prompt_name="query") for one in (model, before)), atol=1e-5)
+
+
+def test_a_words_label_and_an_answers_span_follow_the_words_under_any_cut():
+    tokenizer, model = task_models.build("tagger", KNOWN)
+    words = ["the", "teacher", "treehouses", ",", "paints"]
+    encoded = tokenizer(words, is_split_into_words=True, return_tensors="pt")
+    labels = model(**encoded).logits[0].argmax(1).tolist()
+    expected = [model.config.id2label[labels[encoded.word_ids().index(i)]] for i in range(len(words))]
+    assert len(labels) > len(words) + 2
+    assert task_of(model, as_vocabulary(tokenizer)).answer_all([Input("the teacher treehouses, paints")], "") == [
+        expected
+    ]
+
+    tokenizer, model = task_models.build("spans", KNOWN)
+    passage = "the zookeepers paint a green tree"
+    (answer,) = task_of(model, as_vocabulary(tokenizer)).answer_all([Input("who sees?", passage)], "")
+    assert answer and f" {answer} " in f" {passage} "
+
+
+@pytest.mark.parametrize(
+    ("kind", "ours", "theirs", "expected"),
+    [
+        ("embedding", [[1, 0], [0, 2]], [[1, 0], [1, 0]], {"cosine": 0.5, "same_neighbours": 1}),
+        ("reranker", [4, 3, 2, 1], [3, 4, 2, 1], {"same_order": 0.8333, "same_best": 0}),
+        (
+            "tagger",
+            [["O", "X", "O", "O"]],
+            [["O", "O", "O", None]],
+            {"same_word_labels": 0.6667, "same_rarer_labels": 0},
+        ),
+        ("spans", ["ab", "cd"], ["ab", "ce"], {"same_spans": 0.5, "text_overlap": 0.75}),
+    ],
+)
+def test_agreement_worked_out_on_paper(kind, ours, theirs, expected):
+    assert {key: value for key, value in agreement(kind, ours, theirs).items() if "interval" not in key} == expected
+
+
+def test_a_labelled_file_gives_the_true_score_however_it_is_saved(saved):
+    tokenizer, model = task_models.build("classifier", KNOWN)
+    task, texts = task_of(model, as_vocabulary(tokenizer)), ["the cat", "a dog, sees", "river", "my sister"]
+    labels = task.answer_all(list(map(Input, texts)), "")
+    labels[0] = next(name for name in model.config.id2label.values() if name != labels[0])
+    numbers = {name: i for i, name in model.config.id2label.items()}
+    rows = list(zip(texts, labels, strict=True))
+    files = {
+        "a.jsonl": "".join(json.dumps({"sentence": text, "label": numbers[label]}) + "\n" for text, label in rows),
+        "b.csv": "\ufeffText;Label\r\n" + "".join(f"{text};{label.lower()}\r\n" for text, label in rows),
+    }
+    for name, content in files.items():
+        labelled = Labelled.read(saved(name, content), "classifier", model.config.id2label, "utf-8")
+        assert labelled.score(task)["accuracy"] == 0.75
+    for content, cause in (
+        ('{"text": "a", "label": 7}', "has the label '7'"),
+        ('{"text": "a"}', "none of the columns label"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            Labelled.read(saved("bad.jsonl", content + "\n"), "classifier", model.config.id2label, "utf-8")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"config.json": {"architectures": ["BertForMultipleChoice"]}}, "is a BertForMultipleChoice"),
+        (
+            {"modules.json": [{"type": "sentence_transformers.SpladePooling", "path": "1_S"}]},
+            "has a SpladePooling module",
+        ),
+    ],
+)
+def test_an_unsupported_model_is_refused_before_any_work(change, cause, tmp_path):
+    source = task_models.save(tmp_path / "source", "reranker", KNOWN)
+    content = workflow_for(source, "prune", tmp_path)
+    for name, value in change.items():
+        kept = json.loads((source / name).read_text()) | value if isinstance(value, dict) else value
+        (source / name).write_text(json.dumps(kept))
+    with pytest.raises(InputError, match=cause):
+        tasks.run(content, outputs=tmp_path / "outputs")
+    assert not (tmp_path / "outputs/store").exists()
