@@ -21,7 +21,21 @@ from tokengraft.tasks.store import LOG, REPORT, WorkFolder
 
 log = logging.getLogger(__name__)
 
-_HOLD_MODELS = ("start", "generated", "surprisal", "init", "probe", "reading", "train", "score")
+_HOLD_MODELS = (
+    "start",
+    "generated",
+    "surprisal",
+    "replies",
+    "generation",
+    "round_trip",
+    "forecast",
+    "contexts",
+    "init",
+    "probe",
+    "reading",
+    "train",
+    "score",
+)
 _LIBRARIES = ("tokengraft", "torch", "transformers", "tokenizers", "datasets", "accelerate", "numpy")
 
 

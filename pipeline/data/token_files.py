@@ -25,6 +25,8 @@ class TokenFiles:
     weights: list[float]
     retain: np.ndarray
     validation: np.ndarray
+    conversations: Sequence[np.ndarray] = ()
+    """Each through the chat template."""
 
     def openings(self) -> list[np.ndarray]:
         """As much of the corpus as is worth counting."""
@@ -36,14 +38,21 @@ class TokenFiles:
             path = folder / f"{name}.tokens"
             return np.memmap(path, _DTYPE, "r") if path.stat().st_size else np.zeros(0, _DTYPE)
 
-        weights = read_json(folder / _INDEX)["weights"]
-        return cls(
-            [stream(f"corpus-{i}") for i in range(len(weights))], weights, stream("retain"), stream("validation")
-        )
+        index = read_json(folder / _INDEX)
+        weights, ends = index["weights"], index.get("conversation_ends")
+        corpus = [stream(f"corpus-{i}") for i in range(len(weights))]
+        conversations = np.split(stream("chat"), ends[:-1]) if ends else []
+        return cls(corpus, weights, stream("retain"), stream("validation"), conversations)
 
 
 def write_token_files(
-    tokenizer: Path, corpus: Path, retain: Path | None, settings: CorpusSettings, most: int, out: Path
+    tokenizer: Path,
+    corpus: Path,
+    retain: Path | None,
+    settings: CorpusSettings,
+    most: int,
+    out: Path,
+    conversations: Sequence[Conversation] = (),
 ) -> Json:
     """Up to about `most` tokens of each stream. Splits are shuffled, so a stream's opening is a fair sample."""
     vocabulary = load_vocabulary(tokenizer)
@@ -75,5 +84,11 @@ def write_token_files(
         fill(stream_training(retain, settings), {None: "retain"})
     held = read_texts(corpus, None, None, settings, _VALIDATION_MB)
     append("validation", [held.conversations.get(text, text) for text in held.validation])
-    write_json(out / _INDEX, {"weights": list(weights.values()) or [1.0]})
+    index: Json = {"weights": list(weights.values()) or [1.0]}
+    if conversations:
+        encoded = [chat.encode(messages) for messages in conversations]
+        np.concatenate(encoded).astype(_DTYPE).tofile(out / "chat.tokens")
+        index["conversation_ends"] = np.cumsum([len(ids) for ids in encoded]).tolist()
+        written["chat"] = index["conversation_ends"][-1]
+    write_json(out / _INDEX, index)
     return {"tokens": written}

@@ -9,6 +9,8 @@ from tokengraft.pipeline.data.random_splits import RandomSplitter
 from tokengraft.pipeline.data.token_files import TokenFiles
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
+CHAT_SHARE = 0.2
+"""Of the windows that are not retained text, where there are conversations."""
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -24,11 +26,16 @@ class Windows:
     ) -> None:
         self.files, self.length, self.seed, self.settings = files, length, seed, settings
         self.replay_share = retain_share if len(files.retain) else 0.0
+        self.chat_share = CHAT_SHARE if files.conversations else 0.0
         self.splitter = RandomSplitter(vocabulary) if settings.random_splits else None
 
     def replayed(self, count: int) -> int:
         """How many of the first `count` windows are retained text."""
         return int(count * self.replay_share)
+
+    def chats(self, count: int) -> int:
+        """How many of the first `count` windows are conversations."""
+        return int((count - self.replayed(count)) * self.chat_share)
 
     def training(self, numbers: range) -> np.ndarray:
         return np.stack([self._training_window(number) for number in numbers])
@@ -42,12 +49,24 @@ class Windows:
         rng, replays = np.random.default_rng([self.seed, number]), self.replayed(number)
         if self.replayed(number + 1) > replays:
             return self._window_at(self.files.retain, replays)
-        place = number - replays
+        if self.chats(number + 1) > (chats := self.chats(number)):
+            return self._conversations_at(chats)
+        place = number - replays - chats
         window = self._window_at(*self._language_of(place))
         if self.splitter:
             window = self.splitter(window, self.settings.random_splits, rng)[: self.length]
         share = self.settings.repeated_spans
         return with_repeated_span(window, rng) if int((place + 1) * share) > int(place * share) else window
+
+    def _conversations_at(self, place: int) -> np.ndarray:
+        """From one's beginning, since a template cut in half tells the model nothing. Others fill what is left."""
+        known = self.files.conversations
+        epoch, slot = divmod(place, len(known))
+        chosen = [known[np.random.default_rng([self.seed, epoch]).permutation(len(known))[slot]]]
+        draw = np.random.default_rng([self.seed, epoch, slot])
+        while sum(map(len, chosen)) < self.length:
+            chosen.append(known[draw.integers(len(known))])
+        return np.concatenate(chosen)[: self.length].astype(np.int64)
 
     def _language_of(self, place: int) -> tuple[np.ndarray, int]:
         """The stream that the corpus's window number `place` comes from, and its number within that stream."""

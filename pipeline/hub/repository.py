@@ -68,6 +68,8 @@ class Pin:
     files: list[str] = field(default_factory=list, compare=False)
     """Those of the repository's files that we read. Empty if the Hub could not be asked."""
     is_bf16: bool = field(default=False, compare=False)
+    is_chat: bool = field(default=False, compare=False)
+    """Whether it is causal and has a chat template."""
 
     @property
     def is_task_model(self) -> bool:
@@ -119,7 +121,9 @@ def pin_model(reference: str, key: str) -> Pin:
     weight_bytes = sizes.get(SINGLE_FILE) or sum(size for name, size in sizes.items() if fnmatch(name, shards))
     problem = problem or (None if has_weights else no_weights)
     kinds = kind == "causal", kind == "masked"
-    return Pin(reference, revision, has_weights, *kinds, problem, weight_bytes, listed, is_bf16(config))
+    has_template = "chat_template.jinja" in sizes or read_json(folder / "tokenizer_config.json").get("chat_template")
+    is_chat = kind == "causal" and bool(has_template)
+    return Pin(reference, revision, has_weights, *kinds, problem, weight_bytes, listed, is_bf16(config), is_chat)
 
 
 def pin_dataset(name: str) -> Pin:

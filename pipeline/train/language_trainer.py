@@ -61,4 +61,6 @@ class LanguageTrainer(Trainer):
 
     def report(self) -> Json:
         replayed = {"replayed_tokens": self.windows.replayed(self.schedule.windows) * self.schedule.length}
+        if chats := self.windows.chats(self.schedule.windows):
+            replayed["chat_tokens"] = chats * self.schedule.length
         return replayed | {key: value for one in self.student.objectives for key, value in one.report().items()}

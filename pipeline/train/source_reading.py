@@ -54,7 +54,8 @@ def read_as_teacher(spec: TrainingSpec) -> Json:
         np.isin(np.arange(len(pairing.source)), pairing.shared[~changing]),
         spec.out,
         windows=read,
-        is_retained=(np.diff([windows.replayed(number) for number in range(len(read) + 1)]) > 0) & ~is_held_out,
+        is_retained=(np.diff([windows.replayed(n) + windows.chats(n) for n in range(len(read) + 1)]) > 0)
+        & ~is_held_out,
         is_held_out=is_held_out,
         changing=np.flatnonzero(changing),
         alone=read_alone(model, pairing.source.start, new.sources, new.counts).numpy(),

@@ -8,6 +8,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from tokengraft.pipeline.system.errors import InputError, first_line
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 Conversation = list[dict[str, str]]
@@ -48,7 +49,8 @@ class ChatEncoder:
             tokenizer_object=backend, chat_template=template, extra_special_tokens=vocabulary.named_tokens, **roles
         )
 
-    def render(self, messages: Conversation, prompt: bool = False) -> str:
+    def render(self, messages: Conversation, prompt: bool = False, tools: list[Json] | None = None) -> str:
+        """A model that can think aloud is asked not to, since its replies are kept short."""
         if not self.has_template:
             return "\n".join(message["content"] for message in messages)
         escaped = [
@@ -56,7 +58,9 @@ class ChatEncoder:
             for message in messages
         ]
         try:
-            return self._renderer.apply_chat_template(escaped, tokenize=False, add_generation_prompt=prompt)
+            return self._renderer.apply_chat_template(
+                escaped, tools=tools, tokenize=False, add_generation_prompt=prompt, enable_thinking=False
+            )
         except Exception as error:  # a template may raise anything
             raise InputError(
                 f"The model's chat template refuses a conversation ({first_line(error)}); change its roles to suit."

@@ -67,6 +67,7 @@ def steps(inputs: Inputs) -> Text:
             "generated",
             started.stage,
             _generate,
+            version=2,
             settings=inputs.select("corpus.generated_tokens", "precision", "seed"),
             inputs=inputs.fingerprint("model"),
             parents=start.needs(started),
@@ -112,12 +113,7 @@ def _parallel(job: Job) -> Json:
 
 def _generate(job: Job) -> Json:
     from tokengraft.pipeline.corpus.build import write_generated
-    from tokengraft.pipeline.model.loading import load_model
-    from tokengraft.pipeline.system.runtime import Runtime
     from tokengraft.pipeline.teacher.generated_text import generate_documents
 
-    workflow, folder = job.workflow, job.inputs.folder("model", "weights")
-    model = load_model(folder, Runtime.choose(workflow.device, workflow.precision))
-    source = start.vocabulary_of(job, folder)
-    documents = generate_documents(model, source, workflow.corpus.generated_tokens, workflow.seed)
-    return write_generated(documents, workflow.seed, job.out)
+    documents = generate_documents(*start.source_of(job), job.workflow.corpus.generated_tokens, job.workflow.seed)
+    return write_generated(documents, job.workflow.seed, job.out)

@@ -48,7 +48,7 @@ def _score_step(name: str, inputs: Inputs, text: Text, model: Step | None) -> St
         "eval",
         _score_task if inputs.pin("model").is_task_model else _score,
         version=2,
-        settings=inputs.select("eval", without=("eval.control", "eval.labelled"))
+        settings=inputs.select("eval", without=("eval.control", "eval.labelled", "eval.prompts"))
         | {"precision": inputs.scoring_precision},
         inputs=inputs.fingerprint("eval.tasks", "eval.labelled", *([] if model else ["model"])),
         parents=parents | ({"model": Need(model, train.MODEL)} if model else {}),

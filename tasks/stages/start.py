@@ -9,6 +9,8 @@ from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.step import Job, Need, Step
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
     from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 _START = "start.json"
@@ -53,16 +55,20 @@ def vocabulary_of(job: Job, folder: Path) -> "Vocabulary":
     return load_vocabulary(folder).starting_with(text_of(job))
 
 
+def source_of(job: Job) -> tuple["PreTrainedModel", "Vocabulary"]:
+    from tokengraft.pipeline.model.loading import load_model
+    from tokengraft.pipeline.system.runtime import Runtime
+
+    folder = job.inputs.folder("model", "weights")
+    return load_model(folder, Runtime.choose(job.workflow.device, job.workflow.precision)), vocabulary_of(job, folder)
+
+
 def _choose(job: Job) -> Json:
     from tokengraft.pipeline.config.corpus import CorpusSettings
     from tokengraft.pipeline.corpus.folder import read_texts
-    from tokengraft.pipeline.model.loading import load_model
-    from tokengraft.pipeline.system.runtime import Runtime
     from tokengraft.pipeline.teacher.start import choose_start
 
-    folder = job.inputs.folder("model", "weights")
-    model = load_model(folder, Runtime.choose(job.workflow.device, job.workflow.precision))
     texts = read_texts(job.parents.get("corpus"), None, None, CorpusSettings(), _SAMPLE_MB).validation
-    report = choose_start(model, vocabulary_of(job, folder), texts)
+    report = choose_start(*source_of(job), texts)
     write_json(job.out / _START, {"text": report["text"]})
     return report

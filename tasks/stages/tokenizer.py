@@ -3,7 +3,7 @@
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages.corpus import Text, texts_of, weights_of
-from tokengraft.tasks.stages.start import vocabulary_of
+from tokengraft.tasks.stages.start import source_of
 from tokengraft.tasks.step import Job, Need, Step
 
 TOKENIZER = ("tokenizer*.json", "chat_template*")
@@ -20,7 +20,7 @@ def step(inputs: Inputs, text: Text) -> Step:
         "tokenizer",
         "tokenizer",
         _build,
-        version=3,
+        version=4,
         settings=settings | weights_of(inputs) | {"export.gguf": "gguf" in inputs.workflow.export},
         inputs=inputs.fingerprint("model.tokenizer", "tokenizer.from.tokenizer"),
         parents=parents,
@@ -43,14 +43,10 @@ def needs_tokenizer(target: Step) -> dict[str, Need]:
 
 
 def _measure_surprisal(job: Job) -> Json:
-    from tokengraft.pipeline.model.loading import load_model
-    from tokengraft.pipeline.system.runtime import Runtime
     from tokengraft.pipeline.teacher.surprisal import measure_surprisal
 
-    workflow, folder, texts = job.workflow, job.inputs.folder("model", "weights"), texts_of(job, _PRICED_FROM_MB)
-    model = load_model(folder, Runtime.choose(workflow.device, workflow.precision))
-    tokens = workflow.tokenizer.priced_tokens
-    surprisal = measure_surprisal(model, vocabulary_of(job, folder), texts.train, texts.validation, tokens)
+    texts, tokens = texts_of(job, _PRICED_FROM_MB), job.workflow.tokenizer.priced_tokens
+    surprisal = measure_surprisal(*source_of(job), texts.train, texts.validation, tokens)
     surprisal.save(job.out)
     return {"passages": len(surprisal.choosing), "held_out_passages": len(surprisal.held_out)}
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.pipeline.system.json_files import Json, read_json
+from tokengraft.pipeline.system.json_files import Json, read_json, write_json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages import start
 from tokengraft.tasks.stages.corpus import Text, texts_of, weights_of
@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 MODEL = ("*.safetensors*", "config.json", "generation_config.json", *TOKENIZER)
 _VERSION = 3
 _FEWEST_TOKENS = 1 << 24
+_REPLIES = "replies.json"
+_TOKENS_PER_REPLY = 256
+_MOST_REPLIES = 4096
+_PROMPTED_FROM_MB = 8
 _TOKENS_PER_MB = 1 << 18
 # These change how training is carried out or watched, and not what it learns.
 _OPERATIONAL = (
@@ -41,13 +45,29 @@ def tokens_step(inputs: Inputs, text: Text, target: Step | None) -> Step:
     if inputs.pin("model").is_task_model:
         settings = {"most_tokens": most} | inputs.select("corpus.retain_share") | weights_of(inputs)
         return Step("sentences", stage, partial(_cut, most), settings=settings, parents=text.needs("corpus", "retain"))
+    converses = inputs.pin("model").is_chat and workflow.train.tokens
     return Step(
         "tokens" if target else "tokens:control",
         stage,
         partial(_tokenize, most),
         settings={"most_tokens": most} | weights_of(inputs),
         inputs={} if target else inputs.fingerprint("model.tokenizer"),
-        parents=text.needs("corpus", "retain") | (needs_tokenizer(target) if target else {}),
+        parents=text.needs("corpus", "retain")
+        | (needs_tokenizer(target) if target else {})
+        | ({"replies": Need(_replies_step(inputs, text, stage))} if converses else {}),
+    )
+
+
+def _replies_step(inputs: Inputs, text: Text, stage: str) -> Step:
+    # In powers of two, so that budgets near each other share them.
+    count = min(_MOST_REPLIES, max(3, (1 << (inputs.workflow.train.tokens - 1).bit_length()) // _TOKENS_PER_REPLY))
+    return Step(
+        "replies",
+        stage,
+        partial(_reply, count),
+        settings={"count": count} | inputs.select("precision", "seed") | weights_of(inputs),
+        inputs=inputs.fingerprint("model"),
+        parents=text.needs("corpus", "retain"),
     )
 
 
@@ -112,7 +132,20 @@ def _tokenize(most: int, job: Job) -> Json:
 
     tokenizer = job.parents.get("tokenizer") or job.inputs.folder("model", "tokenizer")
     corpus, retain = job.parents["corpus"], job.parents.get("retain")
-    return write_token_files(tokenizer, corpus, retain, job.workflow.corpus, most, job.out)
+    replies = read_json(job.parents["replies"] / _REPLIES)["conversations"] if "replies" in job.parents else []
+    return write_token_files(tokenizer, corpus, retain, job.workflow.corpus, most, job.out, replies)
+
+
+def _reply(count: int, job: Job) -> Json:
+    from tokengraft.pipeline.model.decoding import Decoder
+    from tokengraft.pipeline.teacher.replies import write_replies
+
+    texts = texts_of(job, _PROMPTED_FROM_MB)
+    conversations = [texts.conversations[text] for text in texts.train if text in texts.conversations][:_MOST_REPLIES]
+    if not (are_own := len(conversations) >= min(count, len(texts.train) / 2)):
+        conversations += write_replies(Decoder(*start.source_of(job), job.workflow.seed), texts, count)
+    write_json(job.out / _REPLIES, {"conversations": conversations})
+    return {"conversations": len(conversations), "from_the_corpus": are_own}
 
 
 def _cut(most: int, job: Job) -> Json:

@@ -33,7 +33,7 @@ def tiny_workflow(model, corpus):
         "corpus": {"train": str(corpus), "generated_tokens": 1024},
         "tokenizer": {"vocab_size": 340},
         "train": {"tokens": 1024, "sequence_length": 32},
-        "eval": {"passages": 2, "samples": 1},
+        "eval": {"passages": 2, "samples": 1, "prompts": 0},
         "device": "cpu",
     }
 

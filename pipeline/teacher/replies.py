@@ -1,0 +1,45 @@
+"""A chat model's replies to prompts made from the corpus, so that training meets the new tokens inside its template."""
+
+from itertools import cycle
+from textwrap import shorten
+
+from tokengraft.pipeline.corpus.sample import CorpusSample
+from tokengraft.pipeline.data.sentences import spread_sentences
+from tokengraft.pipeline.model.decoding import Decoder, stop_tokens
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.teacher.generated_text import CHAT_TEMPERATURE, plain_text, whole_sentences
+from tokengraft.pipeline.vocab.chat import ChatEncoder, Conversation
+
+_REPLY_TOKENS = 80
+_PROMPT_CHARACTERS = 100
+# Half call for a short answer, so that replies are seen to end. None is among the instructions that `eval` gives.
+_REQUESTS = (
+    "{}",
+    "Which is the longest word here? {}",
+    "{}\n\nIs that true? Reply in its language, in one sentence.",
+    "Translate this: {}",
+    "{}",
+    "Mend the spelling, and give me just the text: {}",
+    "Give this a title of three words: {}",
+)
+
+
+def write_replies(decoder: Decoder, texts: CorpusSample, count: int) -> list[Conversation]:
+    """A third of the prompts quote retained text. The conversations that the retained text holds are added."""
+    chat = ChatEncoder(decoder.vocabulary)
+    retained = [text for text in texts.retain if text not in texts.conversations]
+    old = spread_sentences(retained, count // 3, run=1) if count >= 3 else []
+    sentences = [*spread_sentences(texts.train, count - len(old), run=1), *old]
+    quoted = (shorten(text, _PROMPT_CHARACTERS, placeholder="") or text[:_PROMPT_CHARACTERS] for text in sentences)
+    asked = [{"role": "user", "content": form.format(text)} for form, text in zip(cycle(_REQUESTS), quoted)]
+    try:
+        prompts = [chat.encode([message], prompt=True) for message in asked]
+    except InputError:
+        return []
+    stops = stop_tokens(decoder.model, decoder.vocabulary) | decoder.vocabulary.special
+    conversations = [texts.conversations[text] for text in texts.retain if text in texts.conversations][: count // 3]
+    for message, ids in zip(asked, decoder.write(prompts, _REPLY_TOKENS, CHAT_TEMPERATURE, stops), strict=True):
+        if reply := plain_text(decoder.vocabulary, ids):
+            reply = reply if stops[ids[-1]] else whole_sentences(reply)
+            conversations.append([message, {"role": "assistant", "content": reply}])
+    return conversations
