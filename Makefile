@@ -7,6 +7,11 @@ INSTALL := $(BIN)/python $(PIP) --constraint constraints.txt
 LOWEST_PYTHON ?= python3.11
 LOWEST ?= $(VENV)/lowest
 BENCH ?= outputs/bench
+# Or mamba, or conda.
+CONDA ?= micromamba
+LLAMA_CPP := $(abspath $(VENV))/llama.cpp
+# Last, so that its other programs hide none of the system's.
+WITH_LLAMA_CPP := PATH="$$PATH:$(LLAMA_CPP)/bin"
 
 .PHONY: demo test test-all test-lowest lint hooks benchmarks
 
@@ -16,8 +21,8 @@ demo: $(VENV)/.demo  ## Give SmolLM2-135M a Ukrainian tokenizer
 test: $(VENV)/.dev  ## Tiny models only
 	$(BIN)/pytest -q -n auto -m "not slow"
 
-test-all: $(VENV)/.dev  ## Also pretrained models, several processes, a clean install and the lowest versions
-	$(BIN)/pytest -q -n auto
+test-all: $(VENV)/.dev $(LLAMA_CPP)/bin/llama-tokenize  ## Also pretrained models, llama.cpp, several processes, a clean install and the lowest versions
+	$(WITH_LLAMA_CPP) $(BIN)/pytest -q -n auto
 	$(MAKE) test-lowest
 
 # With torch's plainest kernels too, so that a test which hinges on one CPU's rounding shows itself.
@@ -39,6 +44,9 @@ benchmarks: $(VENV)/.demo  ## Build the corpora in BENCH from their public sourc
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(LLAMA_CPP)/bin/llama-tokenize: | $(BIN)/python
+	$(CONDA) create --yes --quiet --prefix $(LLAMA_CPP) --override-channels --channel conda-forge 'llama.cpp=9222=cpu*'
 
 $(LOWEST)/constraints.txt: pyproject.toml
 	$(LOWEST_PYTHON) -m venv $(LOWEST)

@@ -24,13 +24,17 @@ def export(
     adapter: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Add this PEFT adapter of the source, made to fit the result.")
     ] = None,
+    quantize: Annotated[
+        str | None, typer.Option(metavar="q8_0", help="With gguf: store the matrices in 8 bits.")
+    ] = None,
     outputs: Outputs = OUTPUTS,
     as_json: AsJson = False,
 ) -> None:
     """Write a run's model to a self-contained folder, with a model card."""
     with redirect_stdout(sys.stderr):
         # Hashed afresh, since a failing disk changes bytes and not times.
-        result = export_run(Record(Store(outputs, verify=True), name), folder, format_name, sibling, adapter)
+        run = Record(Store(outputs, verify=True), name)
+        result = export_run(run, folder, format_name, sibling, adapter, quantize)
     if result["training_is_unfinished"]:
         warn(f"Note: {name} has not been trained yet, so this is its initialized model.")
     if not result["has_source"]:

@@ -1,5 +1,6 @@
 """A run's model, written outside `outputs/` as a folder that stands by itself."""
 
+import logging
 import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,16 +12,25 @@ from tokengraft.pipeline.train.spec import LOSSES
 from tokengraft.tasks.records import Record
 from tokengraft.tasks.source_copy import has_fingerprint
 
+log = logging.getLogger(__name__)
+
 
 def export_run(
-    run: Record, destination: Path, format_name: str, sibling: str | None, adapter: Path | None = None
+    run: Record,
+    destination: Path,
+    format_name: str,
+    sibling: str | None,
+    adapter: Path | None = None,
+    quantize: str | None = None,
 ) -> Json:
     """With `sibling`, that fine-tune of the run's source gets the run's vocabulary, and is exported instead.
 
     With `adapter`, the folder also holds that adapter of the source, made to fit.
     """
     if format_name not in ("hf", "gguf"):
-        raise InputError(f"There is no format {format_name!r}; choose hf or gguf.")
+        raise InputError(f"There is no format {format_name!r}; choose hf, which vLLM reads too, or gguf.")
+    if quantize is not None and (quantize.lower(), format_name) != ("q8_0", "gguf"):
+        raise InputError("--quantize takes only q8_0, with --format gguf; make other types with llama-quantize.")
     if sibling == "":
         raise InputError("--sibling is empty; name a fine-tune of the run's source, or leave it out.")
     if adapter and (sibling or format_name != "hf"):
@@ -46,7 +56,11 @@ def export_run(
             report["adapter"] = _carry_adapter(run, model, adapter.expanduser(), draft / "adapter", destination)
             facts |= {"metrics": {}, "has_adapter": True}  # the run's scores are not the adapter's
         report["has_source"] = facts["source_folder"] is not None
-        report |= (export_hf if format_name == "hf" else export_gguf)(model, draft / "export", facts)
+        if format_name == "hf":
+            _check_head(run, model)
+            report |= export_hf(model, draft / "export", facts)
+        else:
+            report |= export_gguf(model, draft / "export", facts, quantize)
         for path in draft.glob("adapter/*"):
             path.rename(draft / "export" / path.name)
         files = sorted(filter(Path.is_file, (draft / "export").rglob("*")))
@@ -69,6 +83,16 @@ def _model(run: Record) -> Path:
             f"or settle for the untrained model with {run.rerun('--until', 'init')}.{run.earlier_model()}"
         )
     return initialized.folder
+
+
+def _check_head(run: Record, model: Path) -> None:
+    """A sibling, or a run of an earlier release, may have a head that preflight never saw."""
+    from tokengraft.pipeline.export.vllm import ignored_head
+
+    if problem := ignored_head(model):
+        if "vllm" in run.workflow.export:
+            raise InputError(f"export names vllm, but {problem}; choose a tied model, or drop vllm from export.")
+        log.warning("Serve it only with transformers: %s. A new run from a tied source stays tied.", problem)
 
 
 def _facts(run: Record, model: Path) -> Json:

@@ -47,6 +47,7 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     from tokengraft.pipeline.checkpoint.positions import position_shift
     from tokengraft.pipeline.evaluate.harness import check_harness
     from tokengraft.pipeline.export.gguf import check_gguf
+    from tokengraft.pipeline.export.vllm import check_vllm
     from tokengraft.pipeline.system.runtime import Runtime
 
     check_model(source)
@@ -56,6 +57,8 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
         position_shift(skeleton(source), adopted.roles.get("pad"))
     if "gguf" in workflow.export:
         check_gguf(source)
+    if "vllm" in workflow.export:
+        check_vllm(source, workflow.init)
     device = Runtime.choose(workflow.device, inputs.precision).device.type
     if workflow.train.processes > 1 and any(step.kind == "train" for step in steps):
         _check_processes(device, workers)

@@ -13,6 +13,7 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key, r
 from tokengraft.pipeline.checkpoint.architecture import bias_names, check_supported, input_tables, module_name, skeleton
 from tokengraft.pipeline.checkpoint.rows import Rows
 from tokengraft.pipeline.checkpoint.tensor_files import FLOATS, StoredTensor, read_header
+from tokengraft.pipeline.checkpoint.tying import is_served_tied
 from tokengraft.pipeline.hub.repository import listed_files
 from tokengraft.pipeline.system.errors import InputError
 
@@ -48,7 +49,8 @@ class Layout:
         """Memory-mapped and in their stored dtype, for `Graft.stored_rows`."""
         table = self.tensor(self.input)
         head = table if self.tied or not self.head else self.tensor(self.head)
-        return Rows(table, head, self.tensor(self.bias).flatten() if self.bias else None)
+        bias = self.tensor(self.bias).flatten() if self.bias else None
+        return Rows(table, head, bias, can_untie=not is_served_tied(self.model.config.to_dict()))
 
     def rows(self) -> Rows:
         return self.stored_rows().map(Tensor.float)

@@ -1,7 +1,7 @@
 """A model's vocabulary tensors."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from tokengraft.pipeline.checkpoint.architecture import bias_names, head_bias, input_tables
+from tokengraft.pipeline.checkpoint.tying import is_served_tied
 from tokengraft.pipeline.vocab.links import Links
 
 # Few enough that a block's fp32 copy stays in the processor's cache.
@@ -25,6 +26,8 @@ class Rows:
     input: Tensor
     head: Tensor
     bias: Tensor | None = None
+    can_untie: bool = True
+    """Of a source's rows: whether the engines that serve its architecture would read a head of its own."""
 
     def __len__(self) -> int:
         return len(self.input)
@@ -58,7 +61,8 @@ class Rows:
     def of(cls, model: PreTrainedModel) -> "Rows":
         table, head = model.get_input_embeddings().weight, model.get_output_embeddings()
         rows = cls(table, table if head is None or head.weight is table else head.weight, head_bias(model))
-        return rows.map(lambda part: part.detach().to("cpu", torch.float32, copy=True))
+        rows = rows.map(lambda part: part.detach().to("cpu", torch.float32, copy=True))
+        return replace(rows, can_untie=not is_served_tied(model.config.to_dict()))
 
 
 def install_rows(model: PreTrainedModel, rows: Rows) -> None:

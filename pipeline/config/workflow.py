@@ -22,7 +22,7 @@ class Workflow(Section):
     init: InitSettings = InitSettings()
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
-    export: list[Literal["hf", "gguf"]] = []
+    export: list[Literal["hf", "gguf", "vllm"]] = []
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0

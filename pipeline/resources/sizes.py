@@ -6,6 +6,7 @@ import torch
 from transformers import PreTrainedModel
 
 from tokengraft.pipeline.checkpoint.architecture import kind_name
+from tokengraft.pipeline.checkpoint.tying import is_served_tied
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS
 from tokengraft.pipeline.model.loading import context_limit
@@ -60,7 +61,8 @@ class Sizes:
         self.source = table.numel() * (1 if head is table else 2)
         self.body = self.parameters - self.source
         self.runs_model = workflow.init.method in _RUNS_THE_MODEL
-        stays_tied = head is table and (self.is_task or not (self.runs_model and workflow.unties))
+        unties = self.runs_model and workflow.unties and not is_served_tied(model.config.to_dict())
+        stays_tied = head is table and (self.is_task or not unties)
         self.matrix = target_rows * table.shape[1]
         self.added = max(0, self.matrix - table.numel())
         # An extension also changes the head rows of its pieces, which are about as many as its new tokens.

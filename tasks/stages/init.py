@@ -2,7 +2,10 @@
 
 from functools import partial
 
+from tokengraft.pipeline.checkpoint.tying import is_served_tied
 from tokengraft.pipeline.config.catalog import METHODS, signals_of
+from tokengraft.pipeline.hub.repository import folder_at_hand
+from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json, read_json, write_json
 from tokengraft.pipeline.train.spec import LOSSES, plain_score
 from tokengraft.tasks.inputs import Inputs
@@ -43,9 +46,20 @@ def _method_step(name: str, method: str, inputs: Inputs, text: Text, target: Ste
         f"signal:{signal}": Need(signals[signal]) for signal in signals_of(method, inputs.workflow.init.signals)
     }
     build = partial(_initialize, method, has_donor)
-    return Step(
-        name, "init", build, _VERSION + entry.version, settings | settings_of_entry(entry, inputs), read, parents
-    )
+    settings |= settings_of_entry(entry, inputs)
+    if settings.get("init.untie") and is_served_tied(_source_config(inputs)):
+        settings["init.untie"] = False
+    return Step(name, "init", build, _VERSION + entry.version, settings, read, parents)
+
+
+def _source_config(inputs: Inputs) -> Json:
+    """Empty if the source is out of reach, which is refused only where a step has yet to read it."""
+    if (folder := folder_at_hand(inputs.pin("model"))) and (config := read_json(folder / "config.json")):
+        return config
+    try:
+        return read_json(inputs.folder("model", "tokenizer") / "config.json")
+    except InputError:
+        return {}
 
 
 def _initialize(method: str, has_donor: bool, job: Job) -> Json:

@@ -57,7 +57,9 @@ def test_its_runs_export_the_same_bytes_even_after_status_and_gc(expected):
     invoke_json("gc")
     for name, run in expected["runs"].items():
         assert inspected(name) == run["stages"], name
-        assert {one: exported(name, one) for one in run["exports"]} == run["exports"], name
+        for format_name, files in run["exports"].items():
+            now = exported(name, format_name)
+            assert {file: now[file] for file in now if file in files or file != "Modelfile"} == files, name
 
 
 def test_its_runs_compare_and_report_as_they_did(expected):

@@ -41,8 +41,8 @@ def initialize(graft: Graft) -> Initialized:
         return graft.mix(graft.links["pieces"])
     if graft.as_task:
         return fit_task_rows(graft, graft.as_task)
+    stays_tied = graft.stored_rows.tied and not (graft.settings.unties and graft.stored_rows.can_untie)
     graft = respelled(graft, shared_too=not keeps_rows)
-    stays_tied = graft.stored_rows.tied and not graft.settings.unties
     if keeps_rows:
         in_play = new_or_piece(graft, graft.links["pieces"]) | ~graft.copied
         free = ~graft.copied if stays_tied or graft.settings.keeps_old_rows else in_play

@@ -81,7 +81,7 @@ def test_pretokenizers_are_matched_exactly(source_tokenizer, english):
         plain | {"normalizer": {"type": "Lowercase"}},
         plain | {"pre_tokenizer": plain["pre_tokenizer"] | {"add_prefix_space": True}},
         plain | {"model": plain["model"] | {"ignore_merges": True}},
-        as_vocabulary(tiny.sentencepiece()).definition,
+        as_vocabulary(tiny.listed("a")).definition,
     ):
         assert llama_cpp_pretokenizer(other) is None
 
@@ -107,7 +107,7 @@ def test_what_llama_cpp_could_not_run_is_refused(tmp_path, english, monkeypatch)
         check_gguf(architectures.save(tmp_path / "gpt2", "gpt2", english))
     source = architectures.save(tmp_path / "llama", "llama", english)
     with pytest.raises(InputError, match="no pre-tokenizer"):
-        exported(source, as_vocabulary(tiny.sentencepiece()), tmp_path)
+        exported(source, as_vocabulary(tiny.listed("a", " the")), tmp_path)
     assert not (tmp_path / "out").exists()
     edit_json(source / "config.json", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
     with pytest.raises(InputError, match="dynamic rope scaling"):

@@ -1,0 +1,10 @@
+"""Which models must keep one matrix for the embedding and the head. Planning imports this, so it needs no torch."""
+
+from tokengraft.pipeline.system.json_files import Json
+
+_ALWAYS_TIED = ("cohere", "cohere2", "gemma", "gemma2", "lfm2", "lfm2_moe")
+
+
+def is_served_tied(config: Json) -> bool:
+    """Whether vLLM or llama.cpp would predict with this model's embedding even if it had a head, and not say so."""
+    return (config.get("text_config") or config).get("model_type") in _ALWAYS_TIED

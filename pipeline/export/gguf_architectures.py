@@ -1,0 +1,103 @@
+"""Which of llama.cpp's architectures runs a model, and which settings it would silently run otherwise."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tokengraft.pipeline.system.errors import InputError
+
+_ARCHITECTURES = {
+    "llama": "llama",
+    "mistral": "llama",
+    "qwen2": "qwen2",
+    "qwen2_moe": "qwen2moe",
+    "qwen3": "qwen3",
+    "qwen3_moe": "qwen3moe",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
+    "gemma": "gemma",
+    "gemma2": "gemma2",
+    "gemma3_text": "gemma3",
+    "granite": "granite",
+    "granitemoe": "granitemoe",
+    "granitemoehybrid": "granitehybrid",
+}
+_ROPE_TYPES = {"llama": ("default", "linear", "llama3"), "qwen35": ("default",), "qwen35moe": ("default",)}
+# Every so many layers, one attends beyond the sliding window.
+SLIDING_PERIODS = {"gemma2": 2, "gemma3": 6}
+# llama.cpp knows the 27B models by their depth, and scales their queries by width over heads.
+_LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}
+
+
+def architecture_of(config: Any) -> str:
+    """`config` is the text model's. Raises InputError unless llama.cpp computes what transformers does."""
+    if config.model_type not in _ARCHITECTURES:
+        raise InputError(
+            f"GGUF export supports {', '.join(_ARCHITECTURES)} models, not {config.model_type}; export it as hf."
+        )
+    architecture = _ARCHITECTURES[config.model_type]
+    if architecture == "granitehybrid" and not any(recurrent_layers(config)):
+        architecture = "granitemoe" if expert_count(config) else "granite"
+    if (rope := rope_of(config)["rope_type"]) not in _ROPE_TYPES.get(architecture, ("default", "linear")):
+        raise InputError(f"GGUF export does not support this model's {rope} rope scaling; export it as hf.")
+    activation = getattr(config, "hidden_activation", None) or config.hidden_act
+    if (built_in := "gelu" if architecture.startswith("gemma") else "silu") != activation.removesuffix("_pytorch_tanh"):
+        raise InputError(f"llama.cpp would run this model with {built_in}, not its {activation}; export it as hf.")
+    for key, value, assumed in _assumptions(config, architecture):
+        if value != assumed:
+            raise InputError(
+                f"llama.cpp would run this model as if its {key} were {assumed}, not {value}; export it as hf."
+            )
+    return architecture
+
+
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def expert_count(config: Any) -> int:
+    return getattr(config, "num_local_experts", 0) or getattr(config, "num_experts", 0)
+
+
+def recurrent_layers(config: Any) -> list[bool]:
+    return [kind in ("mamba", "linear_attention") for kind in getattr(config, "layer_types", None) or ()]
+
+
+def rope_of(config: Any, layer_type: str = "full_attention") -> dict[str, Any]:
+    return config.rope_parameters.get(layer_type) or config.rope_parameters
+
+
+def attention_period(config: Any) -> int:
+    """Of a hybrid whose layers repeat: so many recurrent ones, and then one with attention."""
+    return [*recurrent_layers(config), False].index(False) + 1
+
+
+def _assumptions(config: Any, architecture: str) -> Iterator[tuple[str, Any, Any]]:
+    """Settings that a GGUF file cannot state: the model's value, and the one that llama.cpp has built in."""
+    layers = config.num_hidden_layers
+
+    def layer_types(usual: str, period: int) -> tuple[str, Any, Any]:
+        return (
+            "layer_types",
+            config.layer_types,
+            [usual if (i + 1) % period else "full_attention" for i in range(layers)],
+        )
+
+    yield "use_bidirectional_attention", bool(getattr(config, "use_bidirectional_attention", False)), False
+    if architecture in SLIDING_PERIODS:
+        yield layer_types("sliding_attention", SLIDING_PERIODS[architecture])
+        is_27b = layers == _LAYERS_OF_27B[architecture]
+        scalar = config.hidden_size // config.num_attention_heads if is_27b else head_size(config)
+        yield "query_pre_attn_scalar", config.query_pre_attn_scalar, scalar
+    if architecture == "gemma3":
+        yield "sliding layers' rope_type", rope_of(config, "sliding_attention")["rope_type"], "default"
+    if architecture in ("qwen2moe", "qwen3moe"):
+        yield "norm_topk_prob", config.norm_topk_prob, architecture == "qwen3moe"
+        yield "mlp_only_layers", config.mlp_only_layers, []
+        yield "decoder_sparse_step", config.decoder_sparse_step, 1
+    if architecture.startswith("qwen35"):
+        yield layer_types("linear_attention", attention_period(config))
+        yield "linear_value_head_dim", config.linear_value_head_dim, config.linear_key_head_dim
+    if architecture == "granitehybrid":
+        yield "mamba_expand", config.mamba_expand, 2
+        yield "mamba_n_groups", config.mamba_n_groups, 1  # with more, it normalizes each group by itself
+        yield "mamba_proj_bias", config.mamba_proj_bias, False
