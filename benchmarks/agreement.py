@@ -1,4 +1,4 @@
-"""How nearly encoders, classifiers and encoder-decoders answer as before, on FLORES: a domain that no run learned from."""
+"""How nearly task models answer as before, on FLORES: a domain that no run learned from."""
 
 import json
 from pathlib import Path

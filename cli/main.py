@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tokengraft.cli import audit, export, gc, inspect, new, report, run, schema, status
+from tokengraft.cli import audit, check, export, gc, inspect, new, report, run, schema, status
 from tokengraft.cli.errors import with_exit_statuses
 from tokengraft.pipeline.system.libraries import configure_libraries
 
@@ -25,6 +25,7 @@ for command in (
     status.status,
     run.rerun,
     inspect.inspect,
+    check.check,
     report.report,
     report.compare,
     audit.audit,

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from tokengraft.cli.terminal import print_table, say, short
 from tokengraft.pipeline.config.workflow import dotted
+from tokengraft.pipeline.evaluate import generation_measures
 from tokengraft.pipeline.evaluate.task_measures import TITLES, headline, is_task, task_table
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.formatting import format_bytes, format_seconds
@@ -91,6 +92,7 @@ def print_metrics(metrics: Json) -> None:
         row(f"{pseudo}perplexity per token", "perplexity", "{:.1f}".format),
         row("bytes read per second", "speed.prefill_bytes_per_second", "{:,.0f}".format),
         row("bytes written per second", "speed.generation_bytes_per_second", "{:,.0f}".format),
+        *(row(title, key, f"{{:{form}}}".format) for title, key, form in generation_measures.ROWS),
         row("parameters", "parameters", lambda count: f"{count / 1e6:,.1f}M"),
     ]
     for task, measures in source.get("tasks", {}).items():

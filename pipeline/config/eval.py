@@ -10,7 +10,7 @@ from tokengraft.pipeline.config.section import Count, Name, Section
 class EvalSettings(Section):
     passages: Count | Literal["all"] = 24
     samples: Annotated[int, Field(ge=0)] = 3
-    prompts: Annotated[int, Field(ge=0)] = 12
+    prompts: Annotated[int, Field(ge=0)] = 15
     """How many texts each model writes, to measure generation. With 0 it is not measured."""
     control: bool = False
     long_context: Annotated[int, Field(ge=64)] | None = None

@@ -76,7 +76,11 @@ class TokenizerSettings(Section):
         return None if self.vocab_size == "auto" else self.vocab_size
 
     @property
+    def only_listed(self) -> bool:
+        """Whether the listed words are all that is added."""
+        return bool(self.words) and self.size is None
+
+    @property
     def is_priced(self) -> bool:
         """Whether merges are chosen by what they cost the model, where that is a causal one."""
-        only_words = bool(self.words) and self.size is None
-        return (self.mode == "extend" or bool(self.supertokens)) and not only_words
+        return (self.mode == "extend" or bool(self.supertokens)) and not self.only_listed

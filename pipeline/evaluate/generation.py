@@ -1,38 +1,122 @@
-"""What a model writes, and how fast it reads and writes."""
+"""Having a model write: continuations, copies and replies. generation_scores.py judges them."""
 
-from collections.abc import Sequence
+import codecs
+from collections.abc import Mapping, Sequence
+from itertools import cycle, islice
 
-import torch
+import numpy as np
 
-from tokengraft.pipeline.evaluate.passages import choose_passages
+from tokengraft.pipeline.evaluate.copying import EXAMPLES, strings_to_copy
+from tokengraft.pipeline.evaluate.instructions import ENGLISH_TEXT, TOOLS, Instruction, instructions, tool_requests
+from tokengraft.pipeline.evaluate.passages import choose_passages, opening
 from tokengraft.pipeline.evaluate.reader import Reader
+from tokengraft.pipeline.model.decoding import Decoder, stop_tokens
+from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.system.progress import track
+from tokengraft.pipeline.vocab.chat import ChatEncoder
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 _PROMPT_BYTES = 120
-_NEW_TOKENS = 24
+_SAMPLE_TOKENS = 24
+_TOKENS = 64
+# Greedy text loops even in a sound model, which would hide the loops that a graft causes.
+_TEMPERATURE = 0.7
 
 
-def _prompt(reader: Reader, text: str) -> torch.Tensor:
-    ids = reader.encode(text)[: max(1, reader.window - _NEW_TOKENS - 1)]
-    return torch.tensor([[reader.vocabulary.start, *ids]], device=reader.model.device)
-
-
-def _continue(reader: Reader, prompt: torch.Tensor, tokens: int = _NEW_TOKENS) -> list[int]:
-    ids = reader.model.generate(
-        prompt,
-        attention_mask=torch.ones_like(prompt),
-        do_sample=False,
-        min_new_tokens=tokens,
-        max_new_tokens=tokens,
-        pad_token_id=reader.vocabulary.end,
-    )
-    return ids[0, prompt.shape[1] :].tolist()
+def _started(vocabulary: Vocabulary, texts: Sequence[str], room: int) -> list[np.ndarray]:
+    return [np.concatenate([[vocabulary.start], ids[-max(1, room) :]]) for ids in vocabulary.encode(texts)]
 
 
 def samples(reader: Reader, passages: Sequence[str], count: int) -> list[Json]:
     """Greedy continuations of passages' first words."""
-    return [
-        {"prompt": text, "continuation": reader.vocabulary.decode(_continue(reader, _prompt(reader, text)))}
-        for text in track(choose_passages(passages, count, _PROMPT_BYTES), "writing samples")
-    ]
+    texts, vocabulary = choose_passages(passages, count, _PROMPT_BYTES), reader.vocabulary
+    prompts = _started(vocabulary, texts, reader.window - _SAMPLE_TOKENS)
+    written = Decoder(reader.model, vocabulary).write(prompts, _SAMPLE_TOKENS)
+    return [{"prompt": text, "continuation": vocabulary.decode(ids)} for text, ids in zip(texts, written, strict=True)]
+
+
+class Writer:
+    def __init__(self, reader: Reader, source: Vocabulary) -> None:
+        self.vocabulary, self.source, self.window = reader.vocabulary, source, reader.window
+        self.decoder, self.chat = Decoder(reader.model, reader.vocabulary), ChatEncoder(reader.vocabulary)
+
+    def write_all(self, test: Sequence[str], languages: Mapping[str | None, Sequence[str]], count: int) -> Json:
+        """`languages` holds the test text of each language, under the code that its instructions are worded for."""
+        passages = choose_passages(test, count)
+        written: Json = {"continuations": self._continuations(passages, count), "copies": self._copies(passages)}
+        if not self.chat.has_template:
+            return written
+        share = -(-count // len(languages))
+        new = [one for name, own in languages.items() for one in instructions(name, choose_passages(own, count), share)]
+        try:
+            replies = self._replies([*instructions("en", ENGLISH_TEXT, count), *new])
+            written["chat"] = {"old": replies[:count], "new": replies[count:]}
+            asked = [{"role": "user", "content": "?"}]
+            if self.chat.render(asked, tools=TOOLS) != self.chat.render(asked):
+                written["tool_calls"] = self._replies(tool_requests(), TOOLS)
+        except InputError:  # the template wants other roles, or no tools
+            pass
+        return written
+
+    def _continuations(self, passages: Sequence[str], count: int) -> list[Json]:
+        texts = [opening(text, _PROMPT_BYTES).rsplit(" ", 1)[0].rstrip() for text in islice(cycle(passages), count)]
+        written = self.decoder.write(_started(self.vocabulary, texts, self.window // 2), _TOKENS, _TEMPERATURE)
+        return [self._described(text, ids) for text, ids in zip(texts, written, strict=True)]
+
+    def _copies(self, passages: Sequence[str]) -> list[Json]:
+        wanted = strings_to_copy(passages)
+        prompts = _started(self.vocabulary, [f"{EXAMPLES}{text}\n" for _, text in wanted], self.window // 2)
+        line_ends = np.array([b"\n" in token for token in self.vocabulary.tokens]) | self.vocabulary.special
+        longest = max(len(text.encode()) for _, text in wanted)
+        lines = (
+            self._text(ids)[0].partition("\n")[0] for ids in self.decoder.write(prompts, longest + 1, 0, line_ends)
+        )
+        return [
+            {"kind": kind, "prompt": text, "text": line, "followed": line.strip() == text}
+            for (kind, text), line in zip(wanted, lines, strict=True)
+        ]
+
+    def _replies(self, asked: Sequence[Instruction], tools: list[Json] | None = None) -> list[Json]:
+        rendered = (self.chat.render([{"role": "user", "content": one.text}], True, tools) for one in asked)
+        stops, replies = stop_tokens(self.decoder.model, self.vocabulary), []
+        written = self.decoder.write([self.chat.encode_rendered(text) for text in rendered], _TOKENS, 0, stops)
+        for one, ids in zip(asked, written, strict=True):
+            reply = self._described(one.text, ids) | {"kind": one.kind, "stopped": bool(stops[ids].any())}
+            replies.append(reply | {"followed": one.is_followed(reply["text"])})
+        return replies
+
+    def _text(self, ids: np.ndarray) -> tuple[str, bool]:
+        """And whether its bytes are broken. A last character that the limit cut in half is not."""
+        raw = b"".join(self.vocabulary.tokens[i] for i in ids[~self.vocabulary.special[ids]])
+        text = codecs.getincrementaldecoder("utf-8")("replace").decode(raw)
+        return text, not raw.startswith(text.encode())
+
+    def _described(self, prompt: str, ids: np.ndarray) -> Json:
+        (text, is_broken), ids = self._text(ids), ids[~self.vocabulary.special[ids]]
+        return {
+            "prompt": prompt,
+            "text": text,
+            "broken": is_broken,
+            "bytes": int(self.vocabulary.lengths[ids].sum()),
+            "tokens": len(ids),
+            "new_tokens": sum(self.vocabulary.tokens[i] not in self.source.index for i in ids),
+            "fewest_tokens": len(_after(self.vocabulary, prompt, text)[1]),
+            "source_tokens": len(_after(self.source, prompt, text)[1]),
+        }
+
+
+def _after(vocabulary: Vocabulary, prompt: str, text: str) -> tuple[np.ndarray, np.ndarray]:
+    """The ids of both, encoded together: alone, some tokenizers would put a space before the text."""
+    alone, both = vocabulary.encode([prompt, prompt + text])
+    size = min(len(alone), len(both))
+    shared = int((alone[:size] == both[:size]).cumprod().sum())
+    if shared < len(alone):  # a token spans the seam
+        return alone, vocabulary.encode([text])[0]
+    return alone, both[shared:]
+
+
+def source_nats(source: Reader, continuations: Sequence[Json]) -> list[float]:
+    """What each costs the source after its prompt."""
+    pairs = [_after(source.vocabulary, one["prompt"], one["text"]) for one in continuations]
+    return [source.nats(ids, given) for given, ids in track(pairs, "scoring what was written")]

@@ -34,8 +34,15 @@ model = {wrapper}(folder)  # this folder, or its Hub id
 
 def export_hf(model_folder: Path, out: Path, facts: Json) -> Json:
     """Real copies of just the files that a model needs, with a model card."""
+    checked = copy_model(model_folder, out)
+    write_card(model_folder, out, facts, *_library_and_usage(model_folder))
+    pretokenizer = llama_cpp_pretokenizer(load_vocabulary(model_folder).definition)
+    return {"format": "hf", "auto_tokenizer": checked, "llama_cpp_pretokenizer": pretokenizer}
+
+
+def copy_model(model_folder: Path, out: Path) -> Json:
+    """Returns what checking the stock tokenizer found."""
     read_layout(model_folder).check_whole()
-    vocabulary = load_vocabulary(model_folder)
     files = [
         *listed_files(model_folder),
         *(model_folder / name for name in (INDEX, "generation_config.json", *_TOKENIZER)),
@@ -46,10 +53,7 @@ def export_hf(model_folder: Path, out: Path, facts: Json) -> Json:
     copy_side_files(model_folder, out)
     write_json(out / "config.json", _for_both_versions(read_json(model_folder / "config.json")))
     keep_pipeline(out)
-    checked = check_loads_faithfully(out)
-    write_card(model_folder, out, facts, *_library_and_usage(model_folder))
-    pretokenizer = llama_cpp_pretokenizer(vocabulary.definition)
-    return {"format": "hf", "auto_tokenizer": checked, "llama_cpp_pretokenizer": pretokenizer}
+    return check_loads_faithfully(out)
 
 
 def _library_and_usage(folder: Path) -> tuple[str, str]:

@@ -13,6 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from tokengraft.pipeline.config.workflow import Workflow, dotted
+from tokengraft.pipeline.evaluate import generation_measures
 from tokengraft.pipeline.evaluate.task_measures import is_task, task_table
 from tokengraft.pipeline.system.atomic import replacing
 from tokengraft.pipeline.system.json_files import Json
@@ -22,6 +23,7 @@ from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.tasks.formatting import format_bytes, format_seconds
 from tokengraft.tasks.records import Record
 from tokengraft.tasks.report import charts
+from tokengraft.tasks.report.checks import check_run, outcome
 from tokengraft.tasks.report.comparison import as_typed, compare_runs, table_of
 from tokengraft.tasks.report.compression import compression_curve
 from tokengraft.tasks.report.findings import tokens_saved
@@ -30,6 +32,7 @@ from tokengraft.tasks.report.remaining_loss import remaining_loss
 from tokengraft.tasks.report.token_table import token_table
 from tokengraft.tasks.report.token_usage import TokenUsage
 from tokengraft.tasks.report.verdict import judge, quality_lost
+from tokengraft.tasks.stages.generation import WRITTEN
 from tokengraft.tasks.store import PAGE
 
 _PACKAGE = "tokengraft.tasks.report"
@@ -52,6 +55,10 @@ def write_run_page(record: Record) -> Path:
         "metrics": metrics,
         "scores": dotted(metrics),
         "verdict": judge(metrics, record.workflow) if metrics else None,
+        "checks": (checks := check_run(metrics, record.workflow) if metrics else []),
+        "outcome": outcome(checks),
+        "written": record.read("eval", WRITTEN),
+        "generation_rows": generation_measures.ROWS,
         # Those of `eval` repeat the verdict.
         "warnings": [(stage, note) for stage in stages if stage != "eval" for note in stages[stage]["notes"]],
         "is_trained": is_trained,

@@ -78,16 +78,24 @@ def _floor(metrics: Json) -> Finding:
     return Finding(title, relative(own, floor), "good" if own < floor else "bad", detail)
 
 
+def echo_limit(metrics: Json) -> float | None:
+    """Above this cost of a repeated line, copying is lost. None if the source hardly copies."""
+    source = metrics["source"]
+    if source["echo"] >= _COPIES * source["bits_per_byte"]:
+        return None
+    return max(_MUCH_WORSE * source["echo"] + _ECHO_SLACK, _COPIES * metrics["trained"]["bits_per_byte"])
+
+
 def _copying(metrics: Json) -> Finding:
     title, source, result = "Copying", metrics["source"], metrics["trained"]
     if result.get("echo") is None:
         return Finding(title, "n/a", "plain", "It is measured only for models that write text.")
     detail = f"A line's second copy costs {result['echo']:.2f} bits per byte, from {source['echo']:.2f}."
-    if source["echo"] >= _COPIES * source["bits_per_byte"]:
+    if (limit := echo_limit(metrics)) is None:
         return Finding(title, "n/a", "plain", f"{detail} The source hardly copies to begin with.")
     if result["echo"] <= _MUCH_WORSE * source["echo"] + _ECHO_SLACK:
         return Finding(title, "kept", "good", detail)
-    if result["echo"] < _COPIES * result["bits_per_byte"]:
+    if result["echo"] <= limit:
         return Finding(title, "weaker", "mixed", detail)
     return Finding(title, "lost", "bad", detail)
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from tokengraft.pipeline.hub.model_config import folder_kind
 from tokengraft.pipeline.system.json_files import Json, read_json, write_json
 from tokengraft.tasks.inputs import Inputs
-from tokengraft.tasks.stages import start, train
+from tokengraft.tasks.stages import generation, round_trip, start, train
 from tokengraft.tasks.stages.corpus import LEARNED_FROM, Text, texts_of, weights_of
 from tokengraft.tasks.stages.tokenizer import needs_tokenizer
 from tokengraft.tasks.step import Job, Need, Step
@@ -28,8 +28,10 @@ def step(inputs: Inputs, text: Text, target: Step, initialized: Step, trained: S
     if inputs.workflow.eval.control and inputs.workflow.train.tokens:
         scores["control"] = _score_step("control", inputs, text, train.control_step(inputs, text))
     parents = {f"score:{name}": Need(score) for name, score in scores.items()}
+    parents["round_trip"] = Need(round_trip.step(inputs, text, trained))
     if inputs.pin("model").is_task_model:
         return Step("eval", "eval", _compare_tasks, parents=parents)
+    parents |= generation.needs(inputs, text, trained)
     parents |= needs_tokenizer(target) | _needs_text(text, LEARNED_FROM + _TEST)
     settings = inputs.select("eval.passages", "align.sample_mb", "tokenizer.mode", "tokenizer.max_loss")
     return Step("eval", "eval", _compare, 2, settings | weights_of(inputs), parents=parents)
@@ -130,7 +132,7 @@ def _compare_tasks(job: Job) -> Json:
     from tokengraft.pipeline.evaluate.task_compare import compare_tasks
 
     scores = _scores_of(job)
-    metrics = compare_tasks(scores["source"]["kind"], scores)
+    metrics = compare_tasks(scores["source"]["kind"], scores) | round_trip.metrics_of(job)
     write_json(job.out / "metrics.json", metrics)
     return {name: metrics[name]["agreement"] for name in scores}
 
@@ -140,15 +142,17 @@ def _compare(job: Job) -> Json:
     from tokengraft.pipeline.vocab.files import load_vocabulary
 
     scores = _scores_of(job)
+    texts = texts_of(job, job.workflow.align.sample_mb)
     write_json(job.out / TOKEN_COSTS, {name: own.pop("token_costs") for name, own in scores.items()})
     metrics = compare_scores(
         scores,
         load_vocabulary(job.parents["tokenizer"]),
-        texts_of(job, job.workflow.align.sample_mb),
+        texts,
         _test_of(job.parents["corpus"]),
         _test_of(job.parents.get("retain")),
         job.workflow.eval.passages,
         job.workflow.tokenizer,
     )
-    write_json(job.out / "metrics.json", metrics)
+    generation.add_scores(job, metrics, texts)
+    write_json(job.out / "metrics.json", metrics | round_trip.metrics_of(job))
     return {name: metrics[name]["bits_per_byte"] for name in (*scores, "bigram")}
