@@ -21,7 +21,7 @@ demo: $(VENV)/.demo  ## Give SmolLM2-135M a Ukrainian tokenizer
 test: $(VENV)/.dev  ## Tiny models only
 	$(BIN)/pytest -q -n auto -m "not slow"
 
-test-all: $(VENV)/.dev $(LLAMA_CPP)/bin/llama-tokenize  ## Also pretrained models, llama.cpp, several processes, a clean install and the lowest versions
+test-all: $(VENV)/.dev $(LLAMA_CPP)/bin/llama-tokenize  ## Also pretrained models, llama.cpp, Ollama, several processes, a clean install and the lowest versions
 	$(WITH_LLAMA_CPP) $(BIN)/pytest -q -n auto
 	$(MAKE) test-lowest
 
@@ -46,7 +46,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(LLAMA_CPP)/bin/llama-tokenize: | $(BIN)/python
-	$(CONDA) create --yes --quiet --prefix $(LLAMA_CPP) --override-channels --channel conda-forge 'llama.cpp=9222=cpu*'
+	$(CONDA) create --yes --quiet --prefix $(LLAMA_CPP) --override-channels --channel conda-forge 'llama.cpp=9222=cpu*' 'ollama=0.24.0=cpu*'
 
 $(LOWEST)/constraints.txt: pyproject.toml
 	$(LOWEST_PYTHON) -m venv $(LOWEST)

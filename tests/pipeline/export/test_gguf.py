@@ -1,69 +1,28 @@
-"""The GGUF export. The tests that run llama.cpp need its programs on PATH; conda-forge has them."""
+"""What a GGUF file holds, and what is refused. test_llama_cpp.py runs the files."""
 
 import json
-import shutil
-import subprocess
 
 import architectures
 import numpy as np
 import pytest
+import serving_models
 import tiny
-import torch
-from grafting import edit_json, load, stored, transplant
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from families import sentencepiece
+from grafting import edit_json, stored
+from running import invoke, invoke_json
+from serving_models import FACTS, exported, gemma_style, trained_with, wrapped
 
-from tokengraft.pipeline.checkpoint.auto_tokenizer import PROBES
+from tokengraft import tasks
 from tokengraft.pipeline.export.gguf import check_gguf, export_gguf
-from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
+from tokengraft.pipeline.vocab.files import as_vocabulary
 from tokengraft.pipeline.vocab.gguf_pretokenizers import PRETOKENIZERS, llama_cpp_pretokenizer
-from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 gguf = pytest.importorskip("gguf")
-needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="llama.cpp is not on PATH")
-
-FACTS = {"source": "org/tiny", "revision": "abc123"}
-MIXED = "\n".join(PROBES)
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
 
 
-def trained_with(name, texts, size=700):
-    """Starts every text with END if it is Llama 3's kind, as that does."""
-    patterns, whole_words = PRETOKENIZERS[name]
-    tokenizer = Tokenizer(models.BPE(ignore_merges=whole_words))
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(False, use_regex=False)])
-    tokenizer.decoder = decoders.ByteLevel()
-    options = {"special_tokens": [tiny.END], "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
-    tokenizer.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=size, show_progress=False, **options))
-    tokenizer.add_tokens(["<think>"])
-    if whole_words:
-        tokenizer.post_processor = processors.TemplateProcessing(f"{tiny.END} $A", special_tokens=[(tiny.END, 0)])
-    return Vocabulary(tokenizer.to_str(), {"bos": tiny.END, "eos": tiny.END})
-
-
-def exported(source, target, folder, **options):
-    transplant(source, target, folder / "model", **options)
-    export_gguf(folder / "model", folder / "out", FACTS)
-    return folder / "out/model.gguf"
-
-
-def llama(program, *arguments, text=""):
-    done = subprocess.run([program, *map(str, arguments)], input=text.encode(), capture_output=True, timeout=120)
-    assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
-    return done.stdout.decode(errors="replace")
-
-
-def llama_ids(path, text):
-    return json.loads(llama("llama-tokenize", "-m", path, "--stdin", "--ids", "--no-escape", text=text))
+def tokenizer_fields(reader):
+    return {name.removeprefix("tokenizer.ggml."): field.contents() for name, field in reader.fields.items()}
 
 
 def test_pretokenizers_are_matched_exactly(source_tokenizer, english):
@@ -91,7 +50,7 @@ def test_the_file_names_its_pretokenizer_and_has_a_token_for_every_row(tmp_path,
     source = tiny.save(tmp_path / "source", source_tokenizer, architectures.build("llama", source_tokenizer).bfloat16())
     target = trained_with("qwen35", ukrainian, 300)
     reader = gguf.GGUFReader(exported(source, target, tmp_path, size=320))
-    fields = {name.removeprefix("tokenizer.ggml."): field.contents() for name, field in reader.fields.items()}
+    fields = tokenizer_fields(reader)
     assert (fields["pre"], fields["add_bos_token"], fields["eos_token_id"]) == ("qwen35", False, 0)
     assert (fields["tokens"][: len(target)], len(fields["tokens"])) == (target.names, 320)
     assert [fields["token_type"][i] for i in (0, 1, 300, 301)] == [3, 1, 4, 5]
@@ -117,44 +76,76 @@ def test_what_llama_cpp_could_not_run_is_refused(tmp_path, english, monkeypatch)
         check_gguf(source)
 
 
-@needs_llama_cpp
-@pytest.mark.parametrize("name", PRETOKENIZERS)
-def test_llama_cpp_gives_the_same_ids(tmp_path, source_folder, name):
-    target, text = trained_with(name, [MIXED]), f"{MIXED}<think> {MIXED[::-1]}"
-    assert llama_ids(exported(source_folder, target, tmp_path), text) == target.tokenizer.encode(text).ids
+def test_only_a_sentencepiece_tokenizer_that_just_marks_spaces_and_merges_is_matched():
+    plain = as_vocabulary(tiny.sentencepiece()).definition
+    assert llama_cpp_pretokenizer(plain) == llama_cpp_pretokenizer(json.loads(gemma_style()[0].to_str())) == "default"
+    lacking = {name: i for name, i in plain["model"]["vocab"].items() if name != "<0xC3>"}
+    for other in (
+        plain | {"normalizer": {"type": "Sequence", "normalizers": [{"type": "NFKC"}, plain["normalizer"]]}},
+        plain | {"pre_tokenizer": {"type": "Digits", "individual_digits": True}},
+        plain | {"model": plain["model"] | {"vocab": lacking}},
+    ):
+        assert llama_cpp_pretokenizer(other) is None
 
 
-@needs_llama_cpp
+@pytest.mark.parametrize(("style", "has_space", "has_start"), [(sentencepiece, True, False), (gemma_style, False, True)])
+def test_a_sentencepiece_file_says_how_a_text_starts(tmp_path, style, has_space, has_start):
+    tokenizer = wrapped(*style())
+    export_gguf(tiny.save(tmp_path / "model", tokenizer, tiny.model(tokenizer)), tmp_path / "out", FACTS)
+    fields = tokenizer_fields(gguf.GGUFReader(tmp_path / "out/model.gguf"))
+    assert (fields["model"], fields["add_space_prefix"], fields["add_bos_token"]) == ("llama", has_space, has_start)
+    assert fields["token_type"][tokenizer.convert_tokens_to_ids("<0xC3>")] == gguf.TokenType.BYTE
+
+
+def test_scores_follow_the_merges_and_a_token_that_no_merge_makes_is_named(tmp_path, caplog):
+    tokenizer = tiny.sentencepiece(("▁", "t", "h", "e", "he", "th", "▁t"), [("t", "h"), ("h", "e")])
+    export_gguf(tiny.save(tmp_path / "model", tokenizer, tiny.model(tokenizer)), tmp_path / "out", FACTS)
+    he, th, unmerged = tokenizer_fields(gguf.GGUFReader(tmp_path / "out/model.gguf"))["scores"][-3:]
+    assert th > he > unmerged
+    assert "No merge makes 1 of the tokens, such as '▁t'" in caplog.text
+
+
 @pytest.mark.parametrize(
-    ("architecture", "config"),
+    ("name", "changes", "message"),
     [
-        ("llama", {"attention_bias": True}),
-        ("llama", {"rope_parameters": LLAMA3_ROPE}),
-        ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}),
-        ("mistral", {"head_dim": 32}),
-        ("qwen2", {}),
-        ("qwen3", {"head_dim": 32}),
+        ("gemma2", {"query_pre_attn_scalar": 64}, "query_pre_attn_scalar were 16, not 64"),
+        ("gemma2", {"tie_word_embeddings": False}, "no place for a gemma2 model's separate head"),
+        ("gemma3", {"layer_types": ["full_attention"] * 6}, "layer_types"),
+        ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob were True"),
+        ("granite4_hybrid", {"mamba_n_groups": 2}, "mamba_n_groups were 1"),
+        ("granite", {"hidden_act": "relu"}, "with silu, not its relu"),
     ],
 )
-def test_llama_cpp_gives_the_same_logits(tmp_path, english, ukrainian, target_tokenizer, architecture, config):
-    source = architectures.save(tmp_path / "source", architecture, english, initializer_range=0.2, **config)
-    path = exported(source, as_vocabulary(target_tokenizer), tmp_path, size=384, untie=True)
-    saving = ("--save-logits", "--logits-output-dir", tmp_path)
-    llama("llama-debug", "-m", path, "-p", ukrainian[0], "-t", 1, "-ctk", "f32", "-ctv", "f32", "-fa", "off", *saving)
-    expected = load(tmp_path / "model")(torch.tensor([target_tokenizer.encode(ukrainian[0])])).logits[0, -1]
-    assert np.fromfile(tmp_path / "llamacpp-model.bin", np.float32) == pytest.approx(expected.numpy(), abs=2e-3)
+def test_a_setting_that_llama_cpp_would_ignore_is_refused(tmp_path, english, name, changes, message):
+    with pytest.raises(InputError, match=message):
+        check_gguf(serving_models.save(tmp_path, name, english[:2], **changes))
 
 
-@pytest.mark.slow
-@needs_llama_cpp
-def test_a_transplanted_smollm2_continues_as_it_does_in_transformers(tmp_path, english, ukrainian):
-    source = fetch(pin_model("HuggingFaceTB/SmolLM2-135M", "model"), "weights")
-    words = [text for text in load_vocabulary(source).texts[:6000] if text]
-    target = trained_with("qwen35", [*words, *english, *ukrainian, MIXED], 8192)
-    path, model = exported(source, target, tmp_path), load(tmp_path / "model")
-    assert llama_ids(path, MIXED) == target.tokenizer.encode(MIXED).ids
-    prompt = "The best way to learn a new language is"
-    ids = torch.tensor([target.tokenizer.encode(prompt).ids])
-    expected = target.decode(model.generate(ids, max_new_tokens=24, do_sample=False)[0])
-    greedy = ("-n", 24, "--temp", 0, "-t", 1, "-c", 128, "-no-cnv")
-    assert llama("llama-completion", "-m", path, "-p", prompt, *greedy).strip() == expected.strip()
+@pytest.mark.parametrize(
+    ("name", "architecture"),
+    [("gemma3", "gemma3"), ("qwen3_5_moe", "qwen35moe"), ("granite4", "granite"), ("granite4_hybrid", "granitehybrid")],
+)
+def test_every_weight_is_written_under_a_name_that_its_architecture_has(tmp_path, english, name, architecture):
+    source = serving_models.save(tmp_path / "source", name, english[:2])
+    assert export_gguf(source, tmp_path / "out", FACTS)["architecture"] == architecture
+    tensors = gguf.GGUFReader(tmp_path / "out/model.gguf").tensors
+    assert sum(part.n_elements for part in tensors) == sum(part.numel() for part in stored(source).values())
+    kinds = gguf.MODEL_TENSORS[next(key for key, value in gguf.MODEL_ARCH_NAMES.items() if value == architecture)]
+    known = {gguf.TENSOR_NAMES[kind].format(bid=layer) for kind in kinds for layer in range(6)}
+    assert {part.name.removesuffix(".weight").removesuffix(".bias") for part in tensors} <= known
+
+
+def test_q8_0_takes_the_matrices_whose_rows_are_whole_blocks(tmp_path, workflow):
+    workflow |= {"export": ["gguf"], "init": {"method": "retok"}}
+    tasks.run(workflow, name="r", outputs=tmp_path / "o", until="init")
+    export = ("export", "r", tmp_path / "out", "--outputs", tmp_path / "o")
+    for wrong in (("--quantize", "q8_0"), ("--format", "gguf", "--quantize", "q4_0")):
+        assert "--quantize takes only q8_0" in invoke(*export, *wrong).stderr
+    report = invoke_json(*export, "--format", "gguf", "--quantize", "Q8_0")
+    assert report["dtype"] == "Q8_0" and "Modelfile" in report["files"]
+    tensors = {part.name: part for part in gguf.GGUFReader(tmp_path / "out/model.gguf").tensors}
+    types = [tensors[f"blk.0.{name}.weight"].tensor_type.name for name in ("ffn_up", "ffn_down", "ffn_norm")]
+    assert types == ["Q8_0", "F32", "F32"]
+    table = stored(tmp_path / "o/runs/r/model")["model.embed_tokens.weight"].numpy()
+    restored = gguf.dequantize(tensors["token_embd.weight"].data, gguf.GGMLQuantizationType.Q8_0)
+    assert np.abs(restored - table).max() < np.abs(table).max() / 200
