@@ -18,6 +18,8 @@ from tokengraft.tasks.stages.init import WEIGHTS
 from tokengraft.tasks.step import STAGES
 from tokengraft.tasks.store import Store
 
+_TERMS_SHOWN = 10
+
 
 def inspect(
     name: RunName,
@@ -45,9 +47,13 @@ def inspect(
 
 def _describe_stage(record: Record, stage: str) -> Json:
     artifact, steps = record.finished(stage), record.steps_of(stage)
+    report = record.read(stage, "metrics.json") or artifact.report
+    if "contexts" in steps:
+        made = steps["contexts"].report["made_up"]
+        report = report | {"terms": [one | {"made_up_contexts": made.get(one["term"], 0)} for one in report["terms"]]}
     return {
         "folder": str(artifact.folder),
-        "report": record.read(stage, "metrics.json") or artifact.report,
+        "report": report,
         "manifest": artifact.manifest,
         "steps": {name: str(found.folder) for name, found in steps.items() if name != record.step_of(stage)},
     }
@@ -78,7 +84,13 @@ def _print_stage(stage: str, contents: Json, in_full: bool) -> None:
             for sample in report[model].get("samples", []):
                 say(f"{model}: {_quoted(sample['prompt'])} → {_quoted(sample['continuation'])}")
     else:
-        print_table(("", ""), _flattened(report))
+        print_table(("", ""), _flattened({key: value for key, value in report.items() if key != "terms"}))
+        if terms := report.get("terms"):
+            shown = terms if in_full else terms[:_TERMS_SHOWN]
+            header = [key.replace("_", " ") for key in terms[0]]
+            print_table(header, [["" if cell is None else str(cell) for cell in one.values()] for one in shown])
+            if len(shown) < len(terms):
+                say(f"Name the stage to see all {len(terms)} terms.")
     for note in manifest["notes"]:
         say(f"Note: {note}")
     if in_full:

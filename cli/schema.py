@@ -24,7 +24,7 @@ MEANINGS = {
     "corpus.test": "if blank, it is split off from train",
     "corpus.retain": "what the model must not forget; if blank, the model writes some",
     "corpus.retain_share": "the retained text's share of what is learned from",
-    "tokenizer.mode": "replace | extend | prune | adopt",
+    "tokenizer.mode": "auto | replace | extend | prune | adopt",
     "tokenizer.vocab_size": "the final size; auto reads it off the compression curve",
     "tokenizer.from": "for adopt: a Hub id or a folder",
     "tokenizer.supertokens": "let tokens span words",

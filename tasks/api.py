@@ -11,6 +11,8 @@ from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.error_messages import explain
 from tokengraft.tasks.invocation import Invocation
+from tokengraft.tasks.outlook import describe_outlook
+from tokengraft.tasks.plan import FORECAST
 from tokengraft.tasks.preflight import preflight
 from tokengraft.tasks.report.files import attach_reports
 from tokengraft.tasks.request import Given, Request, read_request
@@ -118,7 +120,7 @@ def _proceed(
     if not invocation.dry_run:
         if new and name not in cells:
             save_sweep(store, new)
-        _build(runs, invocation)
+        refused |= _build(runs, invocation, alone=len(cells) == 1)
         store.hashes.save()
     described = {run.name: describe_run(run, invocation.id) for run in runs} | refused
     result = described[name] if name in cells else describe_sweep(name, {cell: described[cell] for cell in cells})
@@ -127,7 +129,8 @@ def _proceed(
     return result
 
 
-def _build(runs: list[Run], invocation: Invocation) -> None:
+def _build(runs: list[Run], invocation: Invocation, alone: bool) -> Json:
+    """Returns the cells that turn out not to work in the mode that was chosen for them."""
     unfinished = [run for run in runs if run.plan.unbuilt(invocation.until)]
     for run in unfinished:
         stages = describe_run(run)["stages"]
@@ -137,7 +140,30 @@ def _build(runs: list[Run], invocation: Invocation) -> None:
             if run in unfinished or not run.is_saved() or run.has_leftovers():
                 active.enter_context(run.activate())
                 active.callback(run.keep_source)
-        if unfinished := [run for run in runs if run.plan.unbuilt(invocation.until)]:
-            from tokengraft.tasks.scheduling import schedule
+        if not (unfinished := [run for run in runs if run.plan.unbuilt(invocation.until)]):
+            return {}
+        from tokengraft.tasks.scheduling import schedule
 
-            schedule(unfinished, invocation)
+        foreseen = [run for run in unfinished if run.plan.forecast and invocation.until != "corpus"]
+        schedule(foreseen, invocation, FORECAST)
+        refused = {}
+        for run in foreseen:
+            try:
+                _announce(run, invocation, alone)
+            except InputError as error:
+                if alone:
+                    raise
+                refused[run.name] = describe_refusal(run.name, explain(error))
+        schedule([run for run in unfinished if run.name not in refused], invocation, invocation.until)
+        return refused
+
+
+def _announce(run: Run, invocation: Invocation, alone: bool) -> None:
+    assumed = run.plan.inputs.workflow
+    run.follow_forecast()
+    if run.plan.inputs.workflow != assumed:
+        run.force([stage for stage in invocation.force if stage != "corpus"], invocation.id)
+        preflight(run.plan, invocation.until, invocation.workers)
+        run.save()
+    for line in describe_outlook(run.plan, invocation.until):
+        invocation.log(logging.INFO, line if alone else f"{run.name}: {line}")

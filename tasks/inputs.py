@@ -32,6 +32,8 @@ class Inputs:
     """By workflow key. A model has a second one, KEY.tokenizer, that leaves its weights out."""
     missing: dict[str, str] = field(default_factory=dict)
     """By workflow key: why inputs that were there when the run began cannot be read now."""
+    is_auto: bool = False
+    """Whether the mode in `workflow` stands for `auto`."""
 
     def select(self, *keys: str, without: tuple[str, ...] = ()) -> Json:
         settings = self.workflow.select(*keys) | ({"precision": self.precision} if "precision" in keys else {})
@@ -68,7 +70,7 @@ class Inputs:
             "scoring_precision": self.scoring_precision,
             "pins": {name: asdict(pin) for name, pin in self.pins.items()},
             "fingerprints": self.fingerprints,
-        }
+        } | ({"mode": self.workflow.tokenizer.mode} if self.is_auto else {})
 
 
 def read_inputs(workflow: Workflow, hashes: FileHashes, earlier: Json, recorded: Workflow | None) -> Inputs:
@@ -137,6 +139,8 @@ def _files(workflow: Workflow) -> dict[str, list[str | HubDataset]]:
     files = dict(sources_of(workflow.corpus))
     if workflow.corpus.parallel:
         files["corpus.parallel"] = [workflow.corpus.parallel.path]
+    if workflow.tokenizer.words_file:
+        files["tokenizer.words_file"] = [workflow.tokenizer.words_file]
     if workflow.eval.labelled:
         files["eval.labelled"] = [workflow.eval.labelled]
     if task_files := [task for task in workflow.eval.tasks if is_task_file(task)]:

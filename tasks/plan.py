@@ -5,15 +5,18 @@ from functools import cache, cached_property
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.hashing import digest
 from tokengraft.tasks.inputs import Inputs
-from tokengraft.tasks.stages import align, corpus, evaluate, init, tokenizer, train
+from tokengraft.tasks.stages import align, contexts, corpus, evaluate, forecast, init, tokenizer, train
 from tokengraft.tasks.step import STAGES, Step
 from tokengraft.tasks.store import Artifact, Store
 
+FORECAST = "forecast"
+"""As an `until`: only as far as that step."""
 
-def _final_steps(inputs: Inputs) -> dict[str, Step]:
+
+def _final_steps(inputs: Inputs, text: corpus.Text) -> dict[str, Step]:
     """The step whose artifact is each stage's folder."""
-    text = corpus.steps(inputs)
     target = tokenizer.step(inputs, text)
+    plain, text = text, contexts.with_contexts(inputs, text, target)
     signals = align.signal_steps(inputs, text, target)
     tokens = train.tokens_step(inputs, text, target)
     initialized = init.step(inputs, text, target, signals, tokens)
@@ -24,7 +27,7 @@ def _final_steps(inputs: Inputs) -> dict[str, Step]:
         "align": align.step(signals),
         "init": initialized,
         "train": trained,
-        "eval": evaluate.step(inputs, text, target, initialized, trained),
+        "eval": evaluate.step(inputs, plain, target, initialized, trained),
     }
 
 
@@ -34,13 +37,17 @@ class Plan:
     def __init__(self, inputs: Inputs, store: Store, generations: dict[str, str]) -> None:
         """`generations` holds a mark for each forced step, by its recipe."""
         self.inputs, self.store, self.generations = inputs, store, generations
-        self.finals = _final_steps(inputs)
-        self.steps: dict[str, Step] = {}
-        """Parents come first."""
-        for step in self.finals.values():
-            self._add(step)
         self.recipe = cache(self._recipe)
         self._found: dict[str, Artifact] = {}
+        text = corpus.steps(inputs)
+        self.finals = _final_steps(inputs, text)
+        self.forecast = forecast.step(inputs, text)
+        if self.forecast and not (inputs.is_auto or self.artifact(self.forecast)) and self.result("tokenizer"):
+            self.forecast = None  # it would come too late to tell anybody anything
+        self.steps: dict[str, Step] = {}
+        """Parents come first."""
+        for step in filter(None, [text.corpus, self.forecast, *self.finals.values()]):
+            self._add(step)
 
     def _add(self, step: Step) -> None:
         if step.name not in self.steps:
@@ -52,6 +59,8 @@ class Plan:
         return [step for step in self.steps.values() if step.stage == stage]
 
     def goals(self, until: str | None) -> list[Step]:
+        if until == FORECAST:
+            return [*(need.step for need in self.forecast.parents.values()), self.forecast] if self.forecast else []
         stages = STAGES[: STAGES.index(until or STAGES[-1]) + 1]
         return sorted(
             (step for step in self.steps.values() if step.stage in stages), key=lambda s: STAGES.index(s.stage)

@@ -30,6 +30,8 @@ class Record:
         if "previous" in self.content:
             log.warning("The last rerun of %s has made no model, so this is the run as it was before.", name)
         self.workflow = unbegun or build_workflow(self.content["workflow"], {})
+        if chosen := self.content.get("inputs", {}).get("mode"):
+            self.workflow = self.workflow.in_mode(chosen)
         self._whole: dict[str, Artifact] = {}
 
     @property

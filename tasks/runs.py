@@ -4,6 +4,7 @@ import shutil
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from tokengraft.pipeline.config.workflow import Workflow
@@ -29,8 +30,10 @@ class Run:
             self.record = self.record or read_record(store, name)
         self.workflow = workflow or self._stored_workflow()
         recorded = build_workflow(self.record["workflow"], {}) if workflow is None else None
-        inputs = read_inputs(self.workflow, store.hashes, self.record.get("inputs", {}), recorded)
+        inputs = read_inputs(self._assumed_workflow(), store.hashes, self.record.get("inputs", {}), recorded)
+        inputs.is_auto = self.workflow.tokenizer.mode == "auto"
         self.plan = Plan(inputs, store, dict(self.record.get("generations", {})))
+        self.follow_forecast()
         self.forced: set[str] = set()
         self.failures: dict[str, Json] = {}
         """By step. They are kept in memory too, since a full disk has no room for failure.json."""
@@ -38,6 +41,20 @@ class Run:
         """By stage: why this command found it stale."""
         self.stops_before_train: bool = self.record.get("stops_before_train", False)
         self.source: str | None = self.record.get("source")
+
+    def _assumed_workflow(self) -> Workflow:
+        """Until its forecast is made, `auto` stands for what it chose last time, or for a mode that suits any size."""
+        asked = self.workflow.tokenizer
+        if asked.mode != "auto":
+            return self.workflow
+        is_same = self.record.get("workflow", {}).get("tokenizer") == asked.model_dump(mode="json")
+        return self.workflow.in_mode(self.record["inputs"]["mode"] if is_same else asked.modes[0])
+
+    def follow_forecast(self) -> None:
+        plan = self.plan
+        if plan.inputs.is_auto and plan.forecast and (found := plan.artifact(plan.forecast)):
+            inputs = replace(plan.inputs, workflow=self.workflow.in_mode(found.report["best"]))
+            self.plan = Plan(inputs, self.store, plan.generations)
 
     def stop_after(self, until: str | None) -> None:
         """An `until` before `init` asks for no model, so it does not give up a trained one."""

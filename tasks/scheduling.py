@@ -75,6 +75,9 @@ class BuildStep(luigi.Task):
         except (Exception, SystemExit) as error:
             run.failures[step.name] = describe_failure(error, step)
             raise ChildProcessError(str(error)) from error
+        if step.name == "tokenizer" and invocation.until != "tokenizer" and (built := run.plan.artifact(step)):
+            for note in built.manifest["notes"]:  # now, while there is still time to stop
+                invocation.log(logging.INFO, f"Note: {note}")
         for other in wanting if invocation.workers == 1 else ():  # a fork may not use its parent's locks
             other.save()
 
@@ -85,7 +88,7 @@ def _has_just_failed(run: Run, invocation: Invocation) -> bool:
     return any(one.get("time", 0) > invocation.began and not one.get("interrupted") for one in failures)
 
 
-def schedule(runs: list[Run], invocation: Invocation) -> None:
+def schedule(runs: list[Run], invocation: Invocation, until: str | None) -> None:
     """Until each run is done or has failed. Luigi's own verdict is never trusted."""
     logging.getLogger("luigi-interface").addHandler(logging.NullHandler())
     with _stoppable():
@@ -93,7 +96,7 @@ def schedule(runs: list[Run], invocation: Invocation) -> None:
             BuildStep.of(run, step, invocation, runs)
             for run in runs
             if not _has_just_failed(run, invocation)
-            for step in run.plan.unbuilt(invocation.until)
+            for step in run.plan.unbuilt(until)
         ]:
             _submit(tasks, invocation)
             if not invocation.scheduler:

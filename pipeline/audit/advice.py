@@ -10,16 +10,13 @@ from tokengraft.pipeline.tokenizer.grow import grow
 from tokengraft.pipeline.tokenizer.initial import initial_bpe
 from tokengraft.pipeline.tokenizer.mixture import Mixture, size_in_bytes, within_budget
 from tokengraft.pipeline.tokenizer.pretokenizers import choose_pretokenizer, cuts_at_marks
-from tokengraft.pipeline.tokenizer.statistics import bytes_per_token
+from tokengraft.pipeline.tokenizer.statistics import KNOWN_BELOW_SAVING, WORTHWHILE_SAVING, bytes_per_token
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 _TRIAL_BYTES = 500_000
 _FEWEST_BYTES = 2000
 _PIECE_CHARACTERS = 4000
 NEW_TOKENS = {"replace": 8192, "extend": 4096}
-_WORTHWHILE_SAVING = 0.1
-_KNOWN_BELOW_SAVING = 0.35
-"""A tokenizer that a fresh one beats by less than this was trained on such text, and so was its model."""
 
 
 def split_for_trial(texts: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -68,7 +65,7 @@ def recommend(source: Vocabulary, texts: Sequence[str], trials: Json) -> Json:
             return {"mode": "extend", "text": f"For a chat model use extend, which keeps what it was tuned on. {ask}"}
         return {"mode": None, "text": ask}
     best = max(trial["saving"] for trial in trials.values())
-    if best < _WORTHWHILE_SAVING:
+    if best < WORTHWHILE_SAVING:
         return {
             "mode": None,
             "text": f"A transplant is not worth it for speed: it saves {max(best, 0):.0%} of the tokens on this text. "
@@ -78,7 +75,7 @@ def recommend(source: Vocabulary, texts: Sequence[str], trials: Json) -> Json:
         mode, reason = "replace", f"{source.family} cannot be extended"
     elif is_chat:
         mode, reason = "extend", "this is a chat model, and extend keeps the tokens that it was tuned on"
-    elif trials["replace"]["saving"] < _KNOWN_BELOW_SAVING:
+    elif trials["replace"]["saving"] < KNOWN_BELOW_SAVING:
         mode, reason = "extend", "the tokenizer already has many of this text's words, so the model likely knows it"
     else:
         mode, reason = "replace", "the tokenizer has few of this text's words (use extend if other languages matter)"

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -120,7 +121,7 @@ def read_layout(folder: Path) -> Layout:
     if input_name not in stored and (kept := next(iter(copies), head_name if tied else None)) in stored:
         stored[input_name] = stored.pop(kept)  # some tools keep another copy of a tied table
     copies = [name for name in copies if name in stored and name != input_name]
-    needed = {input_name: embedding.weight} | ({} if tied else {head_name: head.weight})
+    needed: dict[Any, Any] = {input_name: embedding.weight} | ({} if tied else {head_name: head.weight})
     if bias or (biases and head.bias is not None):
         needed[bias or biases[0]] = tensors[bias_names(model)[0]]
     for name, parameter in needed.items():

@@ -17,7 +17,7 @@ def _size(given: Any) -> Any:
 
 
 class TokenizerSettings(Section):
-    mode: Literal["replace", "extend", "prune", "adopt"] = "replace"
+    mode: Literal["replace", "extend", "prune", "adopt", "auto"] = "replace"
     vocab_size: Annotated[int | Literal["auto"], BeforeValidator(_size)] = "auto"
     origin: Name | None = Field(default=None, alias="from")
     algorithm: Literal["bpe", "unigram", "wordpiece"] = "bpe"
@@ -25,6 +25,8 @@ class TokenizerSettings(Section):
     pretokenizer: Literal["auto", "source", "marks", "qwen35"] = "auto"
     words: list[Name] = []
     """For `extend`: words that must each become one token."""
+    words_file: Name | None = None
+    """For `extend`: a glossary, whose terms each become one token."""
     keep_size: bool = False
     """For `extend`: prune as many tokens as are added."""
     keep_characters: bool = False
@@ -43,25 +45,19 @@ class TokenizerSettings(Section):
             raise ValueError("mode adopt needs tokenizer.from; set it to a Hub id or a folder")
         if self.mode == "adopt" and self.size is not None:
             raise ValueError("mode adopt keeps the adopted tokenizer's size; remove tokenizer.vocab_size")
-        learning = ("replace", "extend")
-        for key, is_set, modes in (
-            ("from", self.origin is not None, ("adopt",)),
-            ("algorithm", self.algorithm != "bpe", ("replace",)),
-            ("supertokens", self.supertokens, learning),
-            ("pretokenizer", self.pretokenizer not in ("auto", "source"), learning),
-            ("parity", self.parity, learning),
-            ("words", self.words, ("extend",)),
-            ("max_loss", self.max_loss is not None, ("extend",)),
-            ("keep_characters", self.keep_characters, ("prune",)),
-            ("keep_size", self.keep_size, ("extend",)),
-        ):
-            if is_set and self.mode not in modes:
+        if self.mode == "auto" and not self.modes:
+            keys = " and ".join(f"tokenizer.{key}" for key in self._limits())
+            raise ValueError(f"no mode that auto chooses from takes {keys}; name a mode, or remove a key")
+        for key, modes in self._limits().items():
+            if self.mode not in (*modes, "auto"):
                 raise ValueError(
                     f"tokenizer.{key} does nothing in mode {self.mode}; "
                     f"set tokenizer.mode to {' or '.join(modes)}, or remove it"
                 )
-        if self.max_loss is not None and not self.is_priced:
+        if self.max_loss is not None and self.only_listed:
             raise ValueError("tokenizer.words alone leaves max_loss nothing to choose; give tokenizer.vocab_size too")
+        if self.words_file and self.supertokens:
+            raise ValueError("supertokens would cut text without regard to tokenizer.words_file; remove one of them")
         if self.supertokens and self.algorithm != "bpe":
             raise ValueError(f"supertokens are BPE merges, which {self.algorithm} has not; set the algorithm to bpe")
         if self.algorithm == "wordpiece" and self.pretokenizer != "auto":
@@ -69,6 +65,31 @@ class TokenizerSettings(Section):
         if self.algorithm == "unigram" and self.parity:
             raise ValueError("parity shares out merges, which unigram has not; set the algorithm to bpe")
         return self
+
+    def _limits(self) -> dict[str, tuple[str, ...]]:
+        """The modes that each key which is set works in."""
+        learning = ("replace", "extend")
+        keys = (
+            ("from", self.origin is not None, ("adopt",)),
+            ("algorithm", self.algorithm != "bpe", ("replace",)),
+            ("supertokens", self.supertokens, learning),
+            ("pretokenizer", self.pretokenizer not in ("auto", "source"), learning),
+            ("parity", self.parity, learning),
+            ("words", self.words, ("extend",)),
+            ("words_file", self.words_file, ("extend",)),
+            ("max_loss", self.max_loss is not None, ("extend",)),
+            ("keep_characters", self.keep_characters, ("prune",)),
+            ("keep_size", self.keep_size, ("extend",)),
+        )
+        return {key: modes for key, is_set, modes in keys if is_set}
+
+    @property
+    def modes(self) -> list[str]:
+        """Those that `auto` may choose, given the other keys."""
+        return [mode for mode in ("replace", "extend", "prune") if all(mode in own for own in self._limits().values())]
+
+    def in_mode(self, mode: str) -> Self:
+        return self.model_copy(update={"mode": mode})
 
     @property
     def size(self) -> int | None:
@@ -78,7 +99,7 @@ class TokenizerSettings(Section):
     @property
     def only_listed(self) -> bool:
         """Whether the listed words are all that is added."""
-        return bool(self.words) and self.size is None
+        return bool(self.words or self.words_file) and self.size is None
 
     @property
     def is_priced(self) -> bool:

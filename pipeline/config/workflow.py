@@ -32,6 +32,9 @@ class Workflow(Section):
         """Whether `fitted` gives a tied model a head of its own, which `keep_size` rules out."""
         return self.init.untie and not self.tokenizer.keep_size
 
+    def in_mode(self, mode: str) -> "Workflow":
+        return self.model_copy(update={"tokenizer": self.tokenizer.in_mode(mode)})
+
     def select(self, *keys: str) -> dict[str, Any]:
         """The values at these dotted keys; a section's key stands for every key inside it."""
         return {

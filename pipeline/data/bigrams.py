@@ -8,6 +8,8 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
 _DISCOUNT = 0.75
 _RANK = 128
 _SPARE_RANK = 16
@@ -83,3 +85,13 @@ def _principal_axes(columns: Tensor, power: float) -> Tensor:
     precise = columns.double()
     squares, directions = torch.linalg.eigh(precise.T @ precise)
     return (precise @ (directions * squares.clamp(min=1e-12 * float(squares.max()) + 1e-30) ** power)).float()
+
+
+def bigram_nats(vocabulary: Vocabulary, train: Sequence[str], passages: Sequence[str]) -> list[float]:
+    """What each passage costs a table that is counted on `train`."""
+    table = Bigrams.of(count_following([np.append(vocabulary.end, vocabulary.stream(train))], len(vocabulary)))
+
+    def nats(ids: np.ndarray) -> float:
+        return float(-np.log(table.probabilities(np.append(vocabulary.end, ids[:-1]), ids)).sum()) if len(ids) else 0.0
+
+    return list(map(nats, vocabulary.encode(passages)))

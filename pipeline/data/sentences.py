@@ -40,9 +40,10 @@ def spread_sentences(documents: Sequence[str], count: int, run: int = 4) -> list
     return [sentence for start in starts for sentence in found[start : start + run]][:count]
 
 
-def write_sentences(texts: CorpusSample, retain_share: float, out: Path) -> Json:
-    """For training. Retained text is repeated or cut to its share."""
+def write_sentences(texts: CorpusSample, retain_share: float, out: Path, contexts: Sequence[str] = ()) -> Json:
+    """For training. Retained text is repeated or cut to its share, and terms' contexts weigh as much as the corpus."""
     own, retained = list(sentences_in(texts.train)), list(sentences_in(texts.retain))
+    own += islice(cycle(contexts), len(own))
     replayed = list(islice(cycle(retained), round(len(own) * retain_share / (1 - retain_share))))
     validation = spread_sentences(texts.validation or texts.train, _VALIDATION_SENTENCES)
     write_json(out / SENTENCES, {"train": own + replayed, "validation": validation})

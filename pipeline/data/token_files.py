@@ -53,8 +53,12 @@ def write_token_files(
     most: int,
     out: Path,
     conversations: Sequence[Conversation] = (),
+    contexts: Sequence[str] = (),
 ) -> Json:
-    """Up to about `most` tokens of each stream. Splits are shuffled, so a stream's opening is a fair sample."""
+    """Up to about `most` tokens of each stream. Splits are shuffled, so a stream's opening is a fair sample.
+
+    Terms' `contexts` are a stream of their own, which weighs as much as the corpus.
+    """
     vocabulary = load_vocabulary(tokenizer)
     chat = ChatEncoder(vocabulary)
     weights: dict[str | None, float] = {name: one.weight for name, one in sorted(settings.languages.items())}
@@ -85,6 +89,10 @@ def write_token_files(
     held = read_texts(corpus, None, None, settings, _VALIDATION_MB)
     append("validation", [held.conversations.get(text, text) for text in held.validation])
     index: Json = {"weights": list(weights.values()) or [1.0]}
+    if contexts:
+        written[name := f"corpus-{len(names)}"] = 0
+        append(name, [contexts[i] for i in np.random.default_rng(0).permutation(len(contexts))])
+        index["weights"].append(sum(index["weights"]))
     if conversations:
         encoded = [chat.encode(messages) for messages in conversations]
         np.concatenate(encoded).astype(_DTYPE).tofile(out / "chat.tokens")

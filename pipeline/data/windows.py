@@ -65,7 +65,7 @@ class Windows:
         chosen = [known[np.random.default_rng([self.seed, epoch]).permutation(len(known))[slot]]]
         draw = np.random.default_rng([self.seed, epoch, slot])
         while sum(map(len, chosen)) < self.length:
-            chosen.append(known[draw.integers(len(known))])
+            chosen.append(known[int(draw.integers(len(known)))])
         return np.concatenate(chosen)[: self.length].astype(np.int64)
 
     def _language_of(self, place: int) -> tuple[np.ndarray, int]:

@@ -82,7 +82,7 @@ class Writer:
         stops, replies = stop_tokens(self.decoder.model, self.vocabulary), []
         written = self.decoder.write([self.chat.encode_rendered(text) for text in rendered], _TOKENS, 0, stops)
         for one, ids in zip(asked, written, strict=True):
-            reply = self._described(one.text, ids) | {"kind": one.kind, "stopped": bool(stops[ids].any())}
+            reply: Json = self._described(one.text, ids) | {"kind": one.kind, "stopped": bool(stops[ids].any())}
             replies.append(reply | {"followed": one.is_followed(reply["text"])})
         return replies
 

@@ -1,6 +1,7 @@
 """The `tokenizer` stage."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
@@ -18,15 +19,24 @@ from tokengraft.pipeline.tokenizer.pretokenizers import cuts_at_marks
 from tokengraft.pipeline.tokenizer.prune import prune_tokenizer, warn_of_lost_characters
 from tokengraft.pipeline.tokenizer.replace import replace_tokenizer
 from tokengraft.pipeline.tokenizer.request import Built, Request
-from tokengraft.pipeline.tokenizer.statistics import compare_by_text, compare_tokenizers, trace_markers
+from tokengraft.pipeline.tokenizer.statistics import (
+    KNOWN_BELOW_SAVING,
+    WORTHWHILE_SAVING,
+    compare_by_text,
+    compare_tokenizers,
+    saving,
+    trace_markers,
+)
+from tokengraft.pipeline.tokenizer.terms import term_fates
 from tokengraft.pipeline.tokenizer.trade import TRADE_FILE
 from tokengraft.pipeline.vocab.files import load_vocabulary, save_vocabulary
 from tokengraft.pipeline.vocab.gguf_pretokenizers import llama_cpp_pretokenizer
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
 _WORTH_SAVING = 0.01
-_MODES = {"replace": replace_tokenizer, "extend": extend_tokenizer, "prune": prune_tokenizer}
+MODES = {"replace": replace_tokenizer, "extend": extend_tokenizer, "prune": prune_tokenizer}
 
 
 def build_tokenizer(
@@ -39,21 +49,19 @@ def build_tokenizer(
     for_gguf: bool = False,
     seed: int = 0,
     surprisal: Surprisal | None = None,
+    terms: Sequence[str] = (),
 ) -> Json:
     """Write the target tokenizer into `out`, and the curve of an automatic size. Returns the report."""
-    source = load_vocabulary(source_folder)
+    request = request_for(source_folder, texts, settings, retain_share, for_gguf, seed, surprisal, terms)
+    source = request.source
     adopted = load_vocabulary(adopted_folder) if adopted_folder else None
     check_tokenizers(source, adopted, settings, for_gguf)
     if settings.parity and len(texts.languages) < 2:
         raise InputError("tokenizer.parity needs a corpus of several languages; name them, or turn it off.")
-    sample = sample_texts(texts, settings.sample_mb * 1e6, seed)
-    config = read_json(source_folder / "config.json")
-    kind, prompts = folder_kind(source_folder) or "causal", prompts_of(source_folder)
-    request = Request(source, sample, settings, config, retain_share, for_gguf, seed, surprisal, kind, prompts)
     if adopted:
         built = Built(adopt_tokenizer(source, with_needed_markers(source, adopted, source_folder)))
     else:
-        built = _MODES[settings.mode](request)
+        built = MODES[settings.mode](request)
 
     out.mkdir(parents=True, exist_ok=True)
     save_vocabulary(built.target, out)
@@ -63,6 +71,22 @@ def build_tokenizer(
     if built.trade:
         write_json(out / TRADE_FILE, built.trade)
     return _report(request, built, size_in_bytes(texts.train))
+
+
+def request_for(
+    folder: Path,
+    texts: CorpusSample,
+    settings: TokenizerSettings,
+    retain_share: float,
+    for_gguf: bool,
+    seed: int,
+    surprisal: Surprisal | None,
+    terms: Sequence[str],
+) -> Request:
+    source, config = load_vocabulary(folder), read_json(folder / "config.json")
+    sample = sample_texts(texts, settings.sample_mb * 1e6, seed)
+    kind, prompts = folder_kind(folder) or "causal", prompts_of(folder)
+    return Request(source, sample, settings, config, retain_share, for_gguf, seed, surprisal, kind, prompts, terms)
 
 
 def _report(request: Request, built: Built, given_bytes: int) -> Json:
@@ -83,12 +107,11 @@ def _report(request: Request, built: Built, given_bytes: int) -> Json:
         log.warning("The tokenizer learned from a sample of %.3g MB; tokenizer.sample_mb sets how much.", used / 1e6)
     if built.curve and settings.mode != "prune" and built.curve["chosen"] == built.curve["points"][0]["vocab_size"]:
         log.warning("The corpus has too few examples for any new token; give more text, or set tokenizer.vocab_size.")
+    if request.terms:
+        report["terms"] = term_fates(source, target, request.terms, texts.train)
+    _warn_if_unrewarding(request, target)
     if settings.mode == "prune":
         warn_of_lost_characters(source, target)
-    if settings.mode == "replace" and source.options.get("chat_template") and request.kind == "causal":
-        log.warning(
-            "If this is a chat model, a short run will not bring its instruction following back; extend keeps it."
-        )
     delivered = len(target) + built.details.get("pruned", 0)
     if built.trade:
         report["expected_loss"] = built.trade["chosen"]["loss"]
@@ -104,3 +127,20 @@ def _report(request: Request, built: Built, given_bytes: int) -> Json:
             "The source's pre-tokenizer cuts this text's words at combining marks, which caps the gain; %s.", fix
         )
     return report
+
+
+def _warn_if_unrewarding(request: Request, target: Vocabulary) -> None:
+    settings, source = request.settings, request.source
+    if settings.mode == "prune" or settings.only_listed or settings.max_loss is not None:
+        return
+    saved = saving(source, target, request.texts.validation)
+    if saved < WORTHWHILE_SAVING:
+        log.warning(
+            "The new tokenizer saves %.0f%% of the tokens, which is seldom worth the quality that new rows cost. "
+            "For a smaller model with its own rows, set tokenizer.mode to prune.",
+            100 * max(saved, 0),
+        )
+    if settings.mode == "replace" and source.options.get("chat_template") and request.kind == "causal":
+        log.warning("If this is a chat model, replace will make it follow instructions worse; extend keeps that.")
+    elif settings.mode == "replace" and settings.size and WORTHWHILE_SAVING <= saved < KNOWN_BELOW_SAVING:
+        log.warning("The source has many of this text's words, so extend may lose less; tokenizer.mode: auto tells.")

@@ -16,6 +16,7 @@ from tokengraft.pipeline.tokenizer.pretokenizers import across_words, choose_pre
 from tokengraft.pipeline.tokenizer.prune import count_uses, essential, removal_order
 from tokengraft.pipeline.tokenizer.request import Built, Request, grow_as_requested
 from tokengraft.pipeline.tokenizer.sizing import FEWEST_EXAMPLES
+from tokengraft.pipeline.tokenizer.terms import with_terms
 from tokengraft.pipeline.tokenizer.words import count_words
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -29,13 +30,14 @@ def extend_tokenizer(request: Request) -> Built:
     source, settings = request.source, request.settings
     base = extension_base(source, settings.pretokenizer)
     details = {"added_bytes": len(base) - len(source)}
-    base = _with_words(base, request)
+    base = with_terms(_with_words(base, request), request.terms)
     if settings.size is not None and len(base) > settings.size:
+        key = "words_file" if request.terms else "words"
         raise InputError(
-            f"tokenizer.words needs {len(base)} tokens in all, but tokenizer.vocab_size is {settings.size}; "
+            f"tokenizer.{key} needs {len(base)} tokens in all, but tokenizer.vocab_size is {settings.size}; "
             "raise it, or set it to auto."
         )
-    if settings.words and settings.size is None:
+    if settings.only_listed:
         built = Built(base)
     else:
         room = None if settings.size is None else (settings.size - len(base) + 1) // 2

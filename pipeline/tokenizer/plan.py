@@ -66,6 +66,8 @@ def _check_size(source: Vocabulary, start: Vocabulary, settings: TokenizerSettin
 def _check_gguf(start: Vocabulary, settings: TokenizerSettings) -> None:
     if settings.supertokens:
         cause, fix = "supertokens", "turn tokenizer.supertokens off"
+    elif settings.words_file:
+        cause, fix = "a glossary's terms", "list plain words in tokenizer.words instead"
     elif settings.algorithm != "bpe":
         cause, fix = f"a new {settings.algorithm} tokenizer", "set tokenizer.algorithm to bpe"
     elif llama_cpp_pretokenizer(start.definition) or (settings.mode, settings.pretokenizer) == ("replace", "auto"):

@@ -15,6 +15,7 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 # Zero-width joiners sit inside Persian and Indic words, as marks do.
 _LETTER = r"\p{L}\p{M}\x{200c}\x{200d}"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
 # ByteLevel's own add_prefix_space would put one before every word that an earlier step has cut.
 _PREFIX_SPACE = {"type": "Metaspace", "replacement": " ", "prepend_scheme": "always", "split": False}
@@ -57,6 +58,32 @@ def within_words(source: Vocabulary) -> Json:
     words = rf"▁?[{_LETTER}]+|{_digit_pattern(source)}|▁?[^▁\s{_LETTER}\p{{N}}]+|▁+(?![^▁])|▁+|\s"
     own = source.definition["pre_tokenizer"]
     return _sequence([*([own] if own else []), _split(words)])
+
+
+def sparing(pretokenizer: Json | None, term: str) -> Json:
+    """The same cuts, but that text which matches `term` is set apart, with the space before it, and left whole."""
+    apart, whole = f"[ ▁]?{term}", rf"\A[ ▁]?{term}\z|"
+    if len(_cut(pretokenizer, "\n\nb")) == 3:  # GPT-2 parts the last line end from the others only before a word
+        apart += rf"|[^\S ](?={term})"
+    steps, place = [], 0
+    for part in components(pretokenizer):
+        kind, pattern = part["type"], part.get("pattern", {}).get("Regex")
+        if kind == "Sequence" or part == _PREFIX_SPACE:
+            continue
+        if kind == "WhitespaceSplit":
+            steps.append(_split(rf"(?:{term}|\S)+") | {"behavior": "Removed", "invert": True})
+            place = len(steps)
+        elif kind == "Metaspace":  # it would put a space before each part of a text that is already cut
+            steps.append(part | {"split": False})
+            place = len(steps)
+            steps += [_split(f"{whole}▁[^▁]*")] if part["split"] else []
+        elif kind == "ByteLevel":
+            steps += [_split(whole + _GPT2), _BYTES] if part["use_regex"] else [_BYTES]
+        elif kind == "Digits":
+            steps.append(_split(whole + (r"\p{N}" if part["individual_digits"] else r"\p{N}+")))
+        else:
+            steps.append(part | {"pattern": {"Regex": whole + pattern}} if pattern else part)
+    return _opening_like(pretokenizer, [*steps[:place], _split(apart), *steps[place:]])
 
 
 def is_mark_heavy(texts: Sequence[str]) -> bool:

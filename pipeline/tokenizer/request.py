@@ -31,6 +31,7 @@ class Request:
     kind: str = "causal"
     prompts: Sequence[str] = ()
     """What the model puts before its inputs."""
+    terms: Sequence[str] = ()
 
     @property
     def cost(self) -> ModelCost:

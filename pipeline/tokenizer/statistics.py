@@ -13,6 +13,10 @@ log = logging.getLogger(__name__)
 
 _DROPPED_SHOWN = 20
 
+WORTHWHILE_SAVING = 0.1
+KNOWN_BELOW_SAVING = 0.35
+"""A tokenizer that a fresh one beats by less than this was trained on such text, and so was its model."""
+
 
 def bytes_per_token(vocabulary: Vocabulary, texts: Sequence[str]) -> float:
     return sum(len(text.encode()) for text in texts) / max(1, sum(map(len, vocabulary.encode(texts))))
@@ -89,3 +93,9 @@ def trace_markers(source: Vocabulary, target: Vocabulary) -> Json:
         "special_tokens": origins,
         "unmapped_markers": [source.names[i] for i in left_over if source.tokens[i].strip()],
     }
+
+
+def saving(source: Vocabulary, target: Vocabulary, texts: Sequence[str]) -> float:
+    """The share of the source's tokens that the target does without."""
+    before, after = (sum(map(len, vocabulary.encode(texts))) for vocabulary in (source, target))
+    return 1 - after / max(1, before)

@@ -39,4 +39,7 @@ def pieces_in(source: Vocabulary, target: Vocabulary, shared: np.ndarray | None 
         [match] if match >= 0 else [] if special else source.split(token)
         for token, match, special in zip(target.tokens, matches, target.special, strict=True)
     ]
+    words = [i for i, token in target.added.items() if token["single_word"] and rows[i] and matches[i] < 0]
+    for i, ids in zip(words, source.encode([target.names[i] for i in words]), strict=True):
+        rows[i] = ids.tolist()  # a term, which the source cuts at its hyphens and spaces first
     return Links.from_lists(rows, len(source))

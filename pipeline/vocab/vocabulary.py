@@ -42,6 +42,9 @@ class Vocabulary:
             name.replace("▁", " ").encode() if i in self.added else self.spelling.to_bytes(name)
             for i, name in enumerate(self.names)
         ]
+        for i, token in self.added.items():
+            if token["single_word"] and not token["special"] and self.spelling.continuation_prefix:
+                self.tokens[i] = b" " + self.tokens[i]  # as every word's first token has
         self.special = np.zeros(len(self), bool)
         self.special[[*self.roles.values(), *(i for i, token in self.added.items() if token["special"])]] = True
         # A document that mentions <|endoftext|> is text, not a document's end.

@@ -1,17 +1,18 @@
 """The `corpus` stage, and the other text that later stages read."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tokengraft.pipeline.corpus.paths import sources_of
 from tokengraft.pipeline.corpus.sample import CorpusSample
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages import start
 from tokengraft.tasks.step import Job, Need, Step
 from tokengraft.tasks.store import copy_artifact
 
+CONTEXTS = "contexts.json"
 LEARNED_FROM = ("train*", "validation*")
 # What the splits depend on besides their sources. The languages' weights apply later, and are not here.
 _SETTINGS = ("corpus.column", "corpus.documents", "corpus.encoding", "corpus.skip_broken", "corpus.max_mb", "seed")
@@ -26,11 +27,14 @@ class Text:
     parallel: Step | None
     start: Step | None
     """Finds the token that a causal model reads text after."""
+    contexts: Step | None = None
+    """Sentences around a glossary's terms. They go wherever the corpus goes."""
 
     def needs(self, *names: str) -> dict[str, Need]:
         """Of `corpus`, `retain` and `parallel`, those that the run has. Never a test split."""
         steps = {name: getattr(self, name) for name in names}
-        return {name: Need(step, (*LEARNED_FROM, "parallel*")) for name, step in steps.items() if step}
+        needs = {name: Need(step, (*LEARNED_FROM, "parallel*")) for name, step in steps.items() if step}
+        return needs | ({"contexts": Need(self.contexts, (CONTEXTS,))} if self.contexts and "corpus" in names else {})
 
     @property
     def needs_start(self) -> dict[str, Need]:
@@ -41,7 +45,12 @@ def texts_of(job: Job, max_mb: float | None) -> CorpusSample:
     from tokengraft.pipeline.corpus.folder import read_texts
 
     corpus, retain, parallel = (job.parents.get(name) for name in ("corpus", "retain", "parallel"))
-    return read_texts(corpus, retain, parallel, job.workflow.corpus, max_mb)
+    texts = read_texts(corpus, retain, parallel, job.workflow.corpus, max_mb)
+    return replace(texts, train=[*texts.train, *contexts_of(job)])
+
+
+def contexts_of(job: Job) -> list[str]:
+    return read_json(job.parents["contexts"] / CONTEXTS)["contexts"] if "contexts" in job.parents else []
 
 
 def weights_of(inputs: Inputs) -> Json:

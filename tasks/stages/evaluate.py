@@ -104,7 +104,7 @@ def _score_task(job: Job) -> Json:
     task, corpus = task_of(model, load_vocabulary(folder), folder), job.parents["corpus"]
     others = {f"language:{name}": texts for name, texts in read_test_by_language(corpus).items()}
     others["retain"] = _test_of(job.parents.get("retain"))
-    scores = score_task(task, folder, _test_of(corpus), others, job.workflow.eval) | {"kind": folder_kind(folder)}
+    scores: Json = score_task(task, folder, _test_of(corpus), others, job.workflow.eval) | {"kind": folder_kind(folder)}
     if labelled := read_labelled(job.inputs):
         scores["labelled"] = labelled.score(task)
     write_json(job.out / _SCORES, scores)

@@ -99,7 +99,7 @@ def _initialize(method: str, has_donor: bool, job: Job) -> Json:
 
 
 def _choose(job: Job) -> Json:
-    ranking = []
+    ranking: list[Json] = []
     for alias, folder in job.parents.items():
         if alias.startswith("probe:"):
             curve = list(map(plain_score, read_json(folder / LOSSES)["validation"]))

@@ -1,5 +1,6 @@
 """The `tokenizer` stage."""
 
+from tokengraft.pipeline.corpus.paths import expand
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages.corpus import Text, texts_of, weights_of
@@ -11,8 +12,10 @@ _PRICED_FROM_MB = 32
 
 
 def step(inputs: Inputs, text: Text) -> Step:
-    # The origin's name is left out: its content is among the inputs.
-    settings = inputs.select("tokenizer", "corpus.retain_share", "seed", without=("tokenizer.from",))
+    # Names of files are left out: their content is among the inputs.
+    settings = inputs.select(
+        "tokenizer", "corpus.retain_share", "seed", without=("tokenizer.from", "tokenizer.words_file")
+    )
     parents = text.needs("corpus", "retain")
     if inputs.workflow.tokenizer.is_priced and text.start:
         parents["surprisal"] = Need(_surprisal_step(inputs, text), ("surprisal.json",))
@@ -22,7 +25,7 @@ def step(inputs: Inputs, text: Text) -> Step:
         _build,
         version=4,
         settings=settings | weights_of(inputs) | {"export.gguf": "gguf" in inputs.workflow.export},
-        inputs=inputs.fingerprint("model.tokenizer", "tokenizer.from.tokenizer"),
+        inputs=inputs.fingerprint("model.tokenizer", "tokenizer.from.tokenizer", "tokenizer.words_file"),
         parents=parents,
     )
 
@@ -61,4 +64,23 @@ def _build(job: Job) -> Json:
     texts = texts_of(job, settings.sample_mb)
     surprisal = Surprisal.load(job.parents["surprisal"]) if "surprisal" in job.parents else None
     retain_share, for_gguf = workflow.corpus.retain_share, "gguf" in workflow.export
-    return build_tokenizer(source, adopted, texts, settings, job.out, retain_share, for_gguf, workflow.seed, surprisal)
+    return build_tokenizer(
+        source,
+        adopted,
+        texts,
+        settings,
+        job.out,
+        retain_share,
+        for_gguf,
+        workflow.seed,
+        surprisal,
+        read_terms(job.inputs),
+    )
+
+
+def read_terms(inputs: Inputs) -> list[str]:
+    from tokengraft.pipeline.corpus.readers.glossary import read_glossary
+
+    named, encoding = inputs.workflow.tokenizer.words_file, inputs.workflow.corpus.encoding
+    paths = expand(named, "tokenizer.words_file") if named else []
+    return list(dict.fromkeys(term for path in paths for term in read_glossary(path, encoding)))

@@ -8,7 +8,7 @@ from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.system.json_files import Json, read_json, write_json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages import start
-from tokengraft.tasks.stages.corpus import Text, texts_of, weights_of
+from tokengraft.tasks.stages.corpus import Text, contexts_of, texts_of, weights_of
 from tokengraft.tasks.stages.tokenizer import TOKENIZER, needs_tokenizer
 from tokengraft.tasks.step import Job, Need, Step
 from tokengraft.tasks.store import REPORT
@@ -133,7 +133,7 @@ def _tokenize(most: int, job: Job) -> Json:
     tokenizer = job.parents.get("tokenizer") or job.inputs.folder("model", "tokenizer")
     corpus, retain = job.parents["corpus"], job.parents.get("retain")
     replies = read_json(job.parents["replies"] / _REPLIES)["conversations"] if "replies" in job.parents else []
-    return write_token_files(tokenizer, corpus, retain, job.workflow.corpus, most, job.out, replies)
+    return write_token_files(tokenizer, corpus, retain, job.workflow.corpus, most, job.out, replies, contexts_of(job))
 
 
 def _reply(count: int, job: Job) -> Json:
@@ -151,7 +151,8 @@ def _reply(count: int, job: Job) -> Json:
 def _cut(most: int, job: Job) -> Json:
     from tokengraft.pipeline.data.sentences import write_sentences
 
-    return write_sentences(texts_of(job, most / _TOKENS_PER_MB), job.workflow.corpus.retain_share, job.out)
+    texts = texts_of(job, most / _TOKENS_PER_MB)
+    return write_sentences(texts, job.workflow.corpus.retain_share, job.out, contexts_of(job))
 
 
 def _read(job: Job) -> Json:

@@ -118,14 +118,16 @@ class Stage:
     def source(self, name):
         return load_vocabulary(self.folders.get(name, name))
 
-    def __call__(self, source, texts=TEXTS, adopt=None, workflow=None, **settings):
+    def __call__(self, source, texts=TEXTS, adopt=None, workflow=None, terms=(), **settings):
         if adopt:
             settings |= {"mode": "adopt", "from": "it"}
+        if terms:
+            settings |= {"mode": "extend", "words_file": "terms.txt"}
         built = build_workflow({"model": "tiny", "tokenizer": settings} | (workflow or {}), {})
         self.out = self._new_folder()
         folders = (self.folders.get(name, name) for name in (source, adopt))
         values = built.corpus.retain_share, "gguf" in built.export, built.seed
-        self.report = build_tokenizer(*folders, texts, built.tokenizer, self.out, *values)
+        self.report = build_tokenizer(*folders, texts, built.tokenizer, self.out, *values, terms=terms)
         return load_vocabulary(self.out)
 
 

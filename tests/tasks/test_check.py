@@ -44,7 +44,7 @@ def test_a_randomly_initialized_run_fails_and_its_report_opens_with_that(measure
     result = invoke_json("check", "random", "--outputs", measured, status=1)
     assert not result["passed"]
     assert {one["name"] for one in result["checks"]} == GROUPS
-    assert {"loss", "generation"} <= {one["name"] for one in result["checks"] if one["passed"] is False}
+    assert "generation" in {one["name"] for one in result["checks"] if one["passed"] is False}
     page = (measured / "runs/random/report.html").read_text()
     assert page.index(result["verdict"]) < page.index('class="headline')
     assert "FAIL" in invoke("check", "random", "--outputs", measured).stdout

@@ -35,7 +35,8 @@ def fit_task_rows(graft: Graft, as_task: Callable[[PreTrainedModel, Vocabulary],
         mixed = graft.mix(blend, normalize=False)
         return replace(mixed, rows=finish(mixed.rows))
 
-    blends, losses = dict(_blends(graft, pieces)), {}
+    blends = dict(_blends(graft, pieces))
+    losses: dict[str, float] = {}
     for name in track(list(blends), "trying blends"):
         install_rows(model, rows := result(blends[name]).rows)
         if not losses:

@@ -1,0 +1,61 @@
+"""The step that tries the modes before any long work: what a run will save and lose, and what `auto` chooses."""
+
+import logging
+
+from tokengraft.pipeline.config.tokenizer import TokenizerSettings
+from tokengraft.pipeline.system.json_files import Json
+from tokengraft.tasks.inputs import Inputs
+from tokengraft.tasks.stages import start
+from tokengraft.tasks.stages.corpus import Text, texts_of, weights_of
+from tokengraft.tasks.stages.tokenizer import read_terms
+from tokengraft.tasks.step import Job, Step
+
+log = logging.getLogger(__name__)
+
+_SAMPLE_MB = 4
+_PRICED_TOKENS = 4096
+
+
+def step(inputs: Inputs, text: Text) -> Step | None:
+    """None where the user has already chosen a mode or a size."""
+    asked = _asked(inputs)
+    if not (inputs.is_auto or (asked.mode == "replace" and asked.size is None)):
+        return None
+    settings = inputs.select("tokenizer", "precision", "seed", without=("tokenizer.words_file",)) | weights_of(inputs)
+    return Step(
+        "forecast",
+        "tokenizer",
+        _forecast,
+        settings=settings | {"tokenizer.mode": asked.mode, "export.gguf": "gguf" in inputs.workflow.export},
+        inputs=inputs.fingerprint("model", "tokenizer.words_file"),
+        parents=text.needs("corpus") | text.needs_start,
+    )
+
+
+def _asked(inputs: Inputs) -> TokenizerSettings:
+    return inputs.workflow.tokenizer.in_mode("auto") if inputs.is_auto else inputs.workflow.tokenizer
+
+
+def _forecast(job: Job) -> Json:
+    from tokengraft.pipeline.audit.forecast import forecast
+    from tokengraft.pipeline.resources.duration import seconds_per_token
+    from tokengraft.pipeline.system.runtime import Runtime
+    from tokengraft.pipeline.teacher.surprisal import measure_surprisal
+    from tokengraft.pipeline.tokenizer.build import request_for
+
+    workflow, settings = job.workflow, _asked(job.inputs)
+    texts = texts_of(job, min(_SAMPLE_MB, settings.sample_mb))
+    surprisal = None
+    if "start" in job.parents:
+        tokens = min(_PRICED_TOKENS, settings.priced_tokens)
+        surprisal = measure_surprisal(*start.source_of(job), texts.train, texts.validation, tokens)
+    folder, for_gguf = job.inputs.folder("model", "tokenizer"), "gguf" in workflow.export
+    request = request_for(folder, texts, settings, 0.0, for_gguf, workflow.seed, surprisal, read_terms(job.inputs))
+    report = forecast(request)
+    if not job.inputs.is_auto and report["best"] != settings.mode:
+        log.warning(
+            "%s suits this model better than replace: %s. Set tokenizer.mode to auto.", report["best"], report["reason"]
+        )
+    runtime = Runtime.choose(workflow.device, workflow.precision)
+    timing = seconds_per_token(request.cost, len(request.source), runtime)
+    return report | {"source_size": len(request.source), "seconds_per_token": timing}

@@ -1,0 +1,93 @@
+import unicodedata
+
+import pytest
+from families import CYRILLIC, ENGLISH, FAMILIES, Stage, byte_level, ids_of, pieces_of, round_trip, unigram
+from tokenizers import pre_tokenizers
+from transformers import AutoTokenizer
+
+from tokengraft.pipeline.corpus.readers.glossary import read_glossary
+from tokengraft.pipeline.corpus.sample import CorpusSample
+from tokengraft.pipeline.system.errors import InputError
+
+TERMS = ["SARS-CoV-2", "np.ndarray", "akutes Nierenversagen", "C++", "np.nd", "green tea"]
+OTHER = [*ENGLISH[:5], "jnp.ndarrays and SARS-CoV-21", "green teas,  12345\n\n\tC+ akutes", "evergreen tea"]
+
+
+@pytest.fixture(scope="module")
+def stage(tmp_path_factory):
+    stage = Stage(tmp_path_factory)
+    for name, (tokenizer, config), first in (
+        ("digits", byte_level(), pre_tokenizers.Digits(True)),
+        ("whitespace", unigram(), pre_tokenizers.WhitespaceSplit()),
+    ):
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([first, tokenizer.pre_tokenizer])
+        stage.folders[name] = stage.write(tokenizer, config)
+    return stage
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "digits", "whitespace"])
+def test_each_term_is_one_token_and_other_text_is_cut_as_before(stage, family):
+    source, target = stage.source(family), stage(family, terms=TERMS)
+    assert {(one["fate"], one["tokens_after"]) for one in stage.report["terms"]} == {("new token", 1)}
+    loaded = AutoTokenizer.from_pretrained(stage.out)
+    for term in TERMS:
+        for form in ("the cat {} sees", "{}, the cat", "the cat ({})", "a dog\n\n{}"):
+            text = form.format(term)
+            assert term in [piece.strip() for piece in pieces_of(target, text)], text
+            assert loaded.encode(text, add_special_tokens=False) == ids_of(target, text)
+            assert not source.reads_bytes or round_trip(target, text) == text
+    # Unigram has no way to keep a piece out of longer words.
+    for text in ENGLISH[:5] if source.family == "Unigram" else OTHER:
+        assert ids_of(target, text) == ids_of(source, text), text
+
+
+def test_line_ends_before_a_term_are_cut_as_before_a_word(stage):
+    lines = stage.write(*byte_level(["a\n\n"] * 9, 270))
+    assert pieces_of(stage(lines, terms=["C++"]), "a\n\nC++\n\n") == ["a", "\n", "\n", "C++", "\n\n"]
+
+
+def test_a_term_needs_no_spaces_around_it_where_the_script_has_none(stage):
+    assert "急性腎不全" in pieces_of(stage("byte_level", terms=["急性腎不全"]), "彼は急性腎不全です")
+
+
+def test_fates_tell_old_tokens_from_new_and_count_uses(stage):
+    stage("byte_level", CorpusSample(["C++ and C++, (C++)"], ENGLISH[:2]), terms=["the", "C++", "np.nd"])
+    fates = [(one["fate"], one["seen"]) for one in stage.report["terms"]]
+    assert fates == [("already one token", 0), ("new token", 3), ("new token", 0)]
+
+
+def test_merges_fill_the_rest_of_a_size(stage):
+    terms = ["SARS-CoV-2", CYRILLIC[0].split()[0][:3]]
+    target = stage("byte_level", terms=terms, vocab_size=420)
+    assert len(set(target.names)) == 420
+    assert [one["tokens_after"] for one in stage.report["terms"]] == [1, 1]
+    with pytest.raises(InputError, match="words_file needs"):
+        stage("byte_level", terms=TERMS, vocab_size=333)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("terms.txt", "\ufeff# Kidneys\r\n\r\n akutes\u00a0 Nierenversagen \r\n- Übel\r\nÜbel\t\r\nC#".encode()),
+        ("terms.txt", unicodedata.normalize("NFD", "akutes Nierenversagen\rÜbel\rC#\r").encode("utf-16")),
+        ("terms.csv", 'Term,\n"akutes Nierenversagen",\nÜbel,\n,\nC#,\n'.encode()),
+    ],
+)
+def test_a_glossary_is_read_as_people_save_it(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert read_glossary(tmp_path / name) == ["akutes Nierenversagen", "Übel", "C#"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("terms.csv", "term;meaning\n", "line 1 has several columns"),
+        ("terms.txt", "a\nb\tits meaning\n", "line 2 has several columns"),
+        ("terms.txt", "word " * 30, "too long"),
+        ("terms.txt", "\n# none\n", "no terms"),
+    ],
+)
+def test_an_ambiguous_glossary_is_refused(tmp_path, name, content, cause):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=cause):
+        read_glossary(tmp_path / name)
