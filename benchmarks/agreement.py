@@ -23,12 +23,15 @@ def _flores(bench: Bench, language: str) -> str:
     return str(path)
 
 
-def _row(bench: Bench, model: str, language: str, mode: str, size: int, passages: int | str = "all") -> list[Any]:
+def _row(
+    bench: Bench, model: str, language: str, mode: str, size: int, passages: int | str = "all", on_flores: bool = True
+) -> list[Any]:
     settings: Json = {"tokenizer.mode": mode, "tokenizer.vocab_size": size, "eval.passages": passages}
-    metrics = bench.run(bench.learning(model, language) | settings | {"corpus.test": _flores(bench, language)}).metrics
+    settings |= {"corpus.test": _flores(bench, language)} if on_flores else {}
+    metrics = bench.run(bench.learning(model, language) | settings).metrics
     source, result, measure = metrics["source"], metrics["trained"], headline(metrics)
     row = [
-        *(Path(model).name, f"{mode}, {language}, {size:,}", TITLES[measure]),
+        *(Path(model).name, f"{mode}, {language}, {size:,}" + ("" if on_flores else ", own domain"), TITLES[measure]),
         *(metrics[name]["agreement"][measure] for name in ("init", "trained")),
         "{:.3f}–{:.3f}".format(*result["agreement"][f"{measure}_interval"]),
         f"{source['bytes_per_token']:.2f} → {result['bytes_per_token']:.2f}",
@@ -43,7 +46,8 @@ def encoder(bench: Bench) -> None:
 
 
 def heads(bench: Bench) -> None:
-    cases = [(CLASSIFIER, "en", "prune", 8192), (TAGGER, "en", "extend", 28996 + 1024)]
+    cases: list[tuple[Any, ...]] = [(CLASSIFIER, "en", "prune", 8192), (TAGGER, "en", "extend", 28996 + 1024)]
+    cases += [(TAGGER, "en", "extend", 28996 + 1024, 48, False)]  # FLORES has few of the new terms
     cases += [(model, "en", "prune", 8192, 24) for model in (RERANKER, SPANS)]
     print_table(_HEADER, (_row(bench, *case) for case in cases))
 

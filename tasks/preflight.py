@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tokengraft.pipeline.init.padding import embedding_rows
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import Json, read_json
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.plan import Plan
 from tokengraft.tasks.stages.evaluate import read_labelled
@@ -51,15 +51,8 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     from tokengraft.pipeline.export.gguf import check_gguf
     from tokengraft.pipeline.export.vllm import check_vllm
     from tokengraft.pipeline.system.runtime import Runtime
-    from tokengraft.pipeline.vocab.loaded import overrides_pretokenizer
 
     check_model(source)
-    model_type = read_json(source / "config.json").get("model_type")
-    if workflow.tokenizer.words_file and load(source).spelling.byte_level and overrides_pretokenizer(model_type):
-        raise InputError(
-            f"AutoTokenizer forces its own pre-tokenizer on {model_type} models, which would cut the terms of "
-            "tokenizer.words_file apart again; list plain words in tokenizer.words instead."
-        )
     if any(step.kind == "score" for step in steps):
         read_labelled(inputs)
     if adopted:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import regex
 
-EXAMPLES = "".join(f"{line}\n{line}\n\n" for line in ("Tilda Brennholt", "58,203.17", "queue.pop_left(n)"))
-"""What teaches a base model to say each line twice."""
+_TASK = "Original: {}\nCopy:"
+# They teach a base model the task.
+_EXAMPLES = "".join(f"{_TASK.format(text)} {text}\n" for text in ("Tilda Brennholt", "58,203.17", "queue.pop_left(n)"))
 _EACH = 8
 _WORD = regex.compile(r"\p{L}[\p{L}\p{M}]{4,8}")
 _CODE = ("{}_{}[{}]", "self.{}.{}({})", "{}/{}-{}.json", "--{}-{}={}")
@@ -26,3 +27,7 @@ def strings_to_copy(texts: Sequence[str]) -> list[tuple[str, str]]:
             ("code", _CODE[i % len(_CODE)].format(*draw.sample(_IDENTIFIERS, 2), draw.randrange(100))),
         ]
     return made
+
+
+def copy_prompt(text: str) -> str:
+    return _EXAMPLES + _TASK.format(text)

@@ -6,7 +6,7 @@ from itertools import cycle, islice
 
 import numpy as np
 
-from tokengraft.pipeline.evaluate.copying import EXAMPLES, strings_to_copy
+from tokengraft.pipeline.evaluate.copying import copy_prompt, strings_to_copy
 from tokengraft.pipeline.evaluate.instructions import ENGLISH_TEXT, TOOLS, Instruction, instructions, tool_requests
 from tokengraft.pipeline.evaluate.passages import choose_passages, opening
 from tokengraft.pipeline.evaluate.reader import Reader
@@ -66,11 +66,11 @@ class Writer:
 
     def _copies(self, passages: Sequence[str]) -> list[Json]:
         wanted = strings_to_copy(passages)
-        prompts = _started(self.vocabulary, [f"{EXAMPLES}{text}\n" for _, text in wanted], self.window // 2)
+        prompts = _started(self.vocabulary, [copy_prompt(text) for _, text in wanted], self.window // 2)
         line_ends = np.array([b"\n" in token for token in self.vocabulary.tokens]) | self.vocabulary.special
         longest = max(len(text.encode()) for _, text in wanted)
         lines = (
-            self._text(ids)[0].partition("\n")[0] for ids in self.decoder.write(prompts, longest + 1, 0, line_ends)
+            self._text(ids)[0].partition("\n")[0] for ids in self.decoder.write(prompts, longest + 2, 0, line_ends)
         )
         return [
             {"kind": kind, "prompt": text, "text": line, "followed": line.strip() == text}

@@ -15,7 +15,7 @@ _PROMPT_CHARACTERS = 100
 # Half call for a short answer, so that replies are seen to end. None is among the instructions that `eval` gives.
 _REQUESTS = (
     "{}",
-    "Which is the longest word here? {}",
+    "What is this about? Answer briefly. {}",
     "{}\n\nIs that true? Reply in its language, in one sentence.",
     "Translate this: {}",
     "{}",

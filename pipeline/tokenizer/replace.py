@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.tokenizer.chat_core import with_chat_core
 from tokengraft.pipeline.tokenizer.editing import rearranged
 from tokengraft.pipeline.tokenizer.extend import EXTENDABLE, with_characters
 from tokengraft.pipeline.tokenizer.grow import grow, grow_to_knee
@@ -37,7 +38,8 @@ def replace_tokenizer(request: Request) -> Built:
 
     def initial(preset: str) -> Vocabulary:
         normalizer = source.definition["normalizer"] if forced and preset == "source" else None
-        return initial_bpe(source, choose_pretokenizer(source, preset), normalizer)
+        start = initial_bpe(source, choose_pretokenizer(source, preset), normalizer)
+        return with_chat_core(start, request) if settings.algorithm == "bpe" else start
 
     if settings.algorithm == "unigram":
         start = initial(settings.pretokenizer)

@@ -7,16 +7,25 @@ import shutil
 import architectures
 import pytest
 import runner
+import task_models
 import tiny
 from running import invoke_json, write_jsonl
 
 # What makes a run quick, and suits a tiny vocabulary.
 MOST = {"tokenizer.vocab_size": 360, "train.tokens": 512, "corpus.generated_tokens": 4096, "eval.long_context": 200}
-SMALL = {"train.tokens": 512, "train.sequence_length": 32, "corpus.generated_tokens": 1024, "eval.passages": 2}
+SMALL = {
+    "train.tokens": 512,
+    "train.sequence_length": 32,
+    "corpus.generated_tokens": 1024,
+    "eval.passages": 2,
+    "eval.prompts": 2,
+}
 PARTS = {
     "quality": ["defaults", "evidence", "methods", "adopt", "tokalign", "stretch"],
     "extension": ["german", "japanese", "small", "supertokens", "precision", "control"],
     "recipes": ["teacher", "chat", "masked"],
+    "serving": ["speed", "adapter"],
+    "agreement": ["encoder", "heads", "seq2seq"],
     "overheads": ["cached", "step", "tokenadapt"],
 }
 
@@ -34,6 +43,7 @@ def bench(tmp_path, monkeypatch, english, ukrainian, target_tokenizer, encoder):
         tiny.save(folder / "tokenizers" / language, target_tokenizer)
     pairs = (json.dumps({"en": a, "de": b}) for a, b in zip(english, ukrainian, strict=True))
     (folder / "corpora/ntrex.jsonl").write_text("\n".join(pairs))
+    shutil.copy(folder / "corpora/ntrex.jsonl", folder / "corpora/flores.jsonl")
     run = runner.Bench.run
 
     def run_small(bench, settings):
@@ -79,7 +89,15 @@ def test_a_part_prints_its_table(
         "COLUMNS": [(source, "de"), (source, "python")],
         "PLOT": tmp_path / "methods.png",
         "_TIMED_ONE_IN": 2,
+        "_STEPS": 2,
     }
+    if script == "agreement":
+        kinds = {"ENCODER": "embedding", "CLASSIFIER": "classifier", "TAGGER": "tagger", "SEQ2SEQ": "t5"}
+        kinds |= {"SPANS": "spans", "RERANKER": "reranker"}
+        texts = tiny.documents(tiny.ENGLISH)[:3]
+        stand_ins |= {key: str(task_models.save(tmp_path / name, name, texts)) for key, name in kinds.items()}
+    if part == "speed" and not shutil.which("llama-bench"):
+        pytest.skip("no llama.cpp on PATH")
     module = importlib.import_module(script)
     for name in stand_ins.keys() & vars(module).keys():
         monkeypatch.setattr(module, name, stand_ins[name])

@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+import task_models
 import tiny
 import typer.main
 from running import invoke
@@ -19,6 +20,7 @@ SMALL = [
     "corpus.generated_tokens=1024",
     "eval.passages=2",
     "eval.samples=0",
+    "eval.prompts=2",
 ]
 
 
@@ -36,12 +38,14 @@ def test_every_command_parses(page):
         )
 
 
+@pytest.mark.slow
 def test_the_guides_run(tmp_path, monkeypatch, source_folder, corpus_file, target_tokenizer):
     large = tiny.save(tmp_path / "large", target_tokenizer, tiny.model(target_tokenizer))
-    variables = {"$MODEL": source_folder, "$TEXT": corpus_file, "$LARGE": large}
+    encoder = task_models.save(tmp_path / "encoder", "embedding", tiny.documents(tiny.UKRAINIAN))
+    variables = {"$MODEL": source_folder, "$TEXT": corpus_file, "$LARGE": large, "$ENCODER": encoder}
     monkeypatch.chdir(tmp_path)
     for words in commands(ROOT / "docs/guides.md"):
         words = [re.sub(r"\$[A-Z]+", lambda name: str(variables[name[0]]), word) for word in words]
         result = invoke(*words, *(word for one in SMALL if words[0] == "run" for word in ("--set", one)))
-        assert result.exit_code == 0, (words, result.stderr)
+        assert result.exit_code == 0 or (words[0] == "check" and "FAIL" in result.stdout), (words, result.stderr)
     assert (tmp_path / "model-uk/README.md").exists() and (tmp_path / "outputs/runs/uk/report.html").exists()

@@ -1,7 +1,9 @@
 import copy
+import html
 import json
 
 import pytest
+import tiny
 from running import invoke, invoke_json, tiny_workflow, write_jsonl
 
 from tokengraft import tasks
@@ -104,3 +106,16 @@ def test_each_check_can_fail_alone(measured, key, value, name):
 def test_an_unfinished_run_is_refused(workflow, tmp_path):
     tasks.run(workflow, name="begun", outputs=tmp_path / "out", until="corpus")
     assert "is not done" in invoke_json("check", "begun", "--outputs", tmp_path / "out", status=2)["error"]
+
+
+def test_a_chat_model_trains_on_its_own_replies_and_is_asked_through_its_template(workflow, tmp_path, english):
+    tokenizer = tiny.byte_level(english)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}"
+    chat = tiny.save(tmp_path / "chat", tokenizer, tiny.model(tokenizer))
+    settings = {"model": str(chat), "eval.prompts": 2, "tokenizer.mode": "extend", "tokenizer.vocab_size": 360}
+    tasks.run(workflow, settings=settings, name="chat", outputs=tmp_path / "out")
+    run = Record(Store(tmp_path / "out"), "chat")
+    assert run.read("replies")["conversations"] and run.read("train")["chat_tokens"]
+    assert {"stopped", "followed"} <= run.metrics["trained"]["generation"]["chat"]["new"].keys()
+    asked = run.read("eval", "generation.json")["trained"]["chat"]["new"][0]["prompt"]
+    assert asked in html.unescape((run.folder / "report.html").read_text())

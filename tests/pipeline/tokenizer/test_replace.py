@@ -4,7 +4,7 @@ import sys
 
 import families
 import pytest
-from families import CYRILLIC, ENGLISH, Stage, babble, ids_of, pieces_of, round_trip
+from families import CYRILLIC, ENGLISH, Stage, babble, byte_level, ids_of, pieces_of, round_trip
 from tokenizers import pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -237,3 +237,13 @@ def test_planning_imports_no_heavy_library():
     code = "import sys, tokengraft.pipeline.tokenizer.plan\n"
     code += "sys.exit(bool({'torch', 'transformers'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_chat_model_keeps_its_templates_words_and_its_commonest_tokens(stage):
+    tokenizer, config = byte_level(["assistant assistant assistant", *ENGLISH], 400)
+    template = "{% for m in messages %}{{ m.role }}\n{{ m.content }}<|endoftext|>{% endfor %}"
+    texts = CorpusSample(CYRILLIC[:50], CYRILLIC[50:], retain=["the cat"])
+    base = stage(stage.write(tokenizer, config), texts, vocab_size=400)
+    chat = stage(stage.write(tokenizer, config | {"chat_template": template}), texts, vocab_size=400)
+    assert len(chat) == len(base) == 400
+    assert len(ids_of(chat, "assistant")) == 1 < len(ids_of(base, "assistant"))

@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+import tiny
+import torch
+from families import CYRILLIC
+
+from tokengraft.pipeline.config.train import TrainSettings
+from tokengraft.pipeline.corpus.sample import CorpusSample
+from tokengraft.pipeline.data.token_files import TokenFiles
+from tokengraft.pipeline.data.windows import Windows
+from tokengraft.pipeline.evaluate.drift import Language, has_drifted
+from tokengraft.pipeline.evaluate.generation_scores import repetition, score_generation
+from tokengraft.pipeline.evaluate.instructions import instructions, tool_requests
+from tokengraft.pipeline.evaluate.wordings import WORDINGS
+from tokengraft.pipeline.model.decoding import Decoder
+from tokengraft.pipeline.vocab.files import as_vocabulary
+
+
+def test_a_batch_of_unequal_prompts_gives_what_generate_gives_each(source_model, source_tokenizer):
+    vocabulary = as_vocabulary(source_tokenizer)
+    prompts = vocabulary.encode(["the cat sees the house. a dog", "the cat sees", "the cat sees a green tree"])
+    written = Decoder(source_model, vocabulary).write(prompts, 8, stops=np.zeros(len(vocabulary), bool))
+    for prompt, ids in zip(prompts, written, strict=True):
+        whole = source_model.generate(
+            torch.from_numpy(prompt)[None], do_sample=False, max_new_tokens=8, eos_token_id=-1, pad_token_id=0
+        )
+        assert ids.tolist() == whole[0, len(prompt) :].tolist()
+
+
+def test_a_text_ends_with_its_first_stop(source_model, source_tokenizer):
+    vocabulary = as_vocabulary(source_tokenizer)
+    decoder, prompts = Decoder(source_model, vocabulary), vocabulary.encode(["the cat"])
+    (free,) = decoder.write(prompts, 8)
+    (stopped,) = decoder.write(prompts, 8, stops=np.arange(len(vocabulary)) == free[3])
+    assert stopped.tolist() == free[: free.tolist().index(free[3]) + 1].tolist()
+
+
+@pytest.mark.parametrize("language", WORDINGS)
+def test_no_instruction_is_followed_by_saying_nothing_of_it(language):
+    made = instructions(language, ["the teacher paints another house"], 10)
+    assert {one.kind for one in made} == {"word", "phrase", "count", "sum", "json"}
+    assert not any(one.is_followed(reply) for one in made for reply in ("", "I am sorry.", "1. x", "{}"))
+
+
+def test_right_replies_are_accepted():
+    made = {one.kind: one for one in instructions("en", ["we do see an apple"], 5)}
+    assert made["word"].is_followed("apple") and not made["word"].is_followed("apples")
+    assert made["phrase"].is_followed("Sure: we do see an apple.")
+    assert made["json"].is_followed('```json\n{"name": "apple"}\n```') and not made["json"].is_followed(
+        '{"name": "apple"'
+    )
+    assert sum(made["count"].is_followed("".join(f"{i + 1}. x\n" for i in range(n))) for n in range(9)) == 1
+    assert sum(made["sum"].is_followed(f"It is {n}.") for n in range(30)) == 1
+    call = '<tool_call>{"name": "get_weather", "arguments": {"city": "Lisbon"}}</tool_call>'
+    assert [one.is_followed(call) for one in tool_requests()] == [True, False, False, False]
+
+
+def test_a_loop_repeats_and_prose_does_not():
+    assert repetition(b"I am here to help. " * 20) > 0.9
+    assert repetition(b"The ferry leaves before sunrise, and our neighbour repairs bicycles.") == 0
+
+
+def test_drift_is_leaving_the_prompts_language(english):
+    languages = [Language(CYRILLIC[:50]), Language(english)]
+    assert not has_drifted(languages, english[0], english[1])
+    assert has_drifted(languages, english[0], CYRILLIC[55])
+    assert has_drifted(languages, CYRILLIC[54], english[1])
+
+
+def test_scores_worked_out_on_paper():
+    def text(tokens, **more):
+        counts = {"bytes": 40, "tokens": tokens, "new_tokens": 20 - tokens, "fewest_tokens": 10, "source_tokens": 20}
+        return (
+            {"prompt": "a", "text": "b", "broken": False, "kind": "json", "stopped": True, "followed": True}
+            | counts
+            | more
+        )
+
+    def model(tokens, **more):
+        own = [text(tokens), text(tokens, **more)]
+        return {"continuations": own, "copies": own, "source_nats": [1, 1], "chat": {"old": own[:1], "new": own[1:]}}
+
+    written = {"source": model(20), "trained": model(16, broken=True, stopped=False, followed=False)}
+    scores = score_generation(written, CorpusSample(tiny.documents(tiny.ENGLISH)), saved=0.5)["trained"]
+    expected = {"new_token_share": 0.25, "bytes_per_token": 2.5, "allowed_bytes_per_token": 4, "saving_shown": 0.4}
+    expected |= dict.fromkeys(("broken_utf8", "stopped", "followed", "copied", "json"), 0.5)
+    assert {key: scores[key] for key in expected} == expected
+    assert (scores["chat"]["old"]["stopped"], scores["chat"]["new"]["stopped"]) == (1, 0)
+
+
+def test_a_fifth_of_training_windows_open_with_a_conversation(source_tokenizer):
+    chats = [np.array([7, 8, 9]), np.array([7, 10])]
+    files = TokenFiles([np.full(500, 3)], [1.0], np.zeros(0), np.full(50, 3), chats)
+    windows = Windows(files, as_vocabulary(source_tokenizer), 8, TrainSettings(), 0.1, 0).training(range(50))
+    assert np.bincount(windows[:, 0]).tolist() == [0, 0, 0, 40, 0, 0, 0, 10]
