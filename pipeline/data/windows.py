@@ -9,8 +9,6 @@ from tokengraft.pipeline.data.random_splits import RandomSplitter
 from tokengraft.pipeline.data.token_files import TokenFiles
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-CHAT_SHARE = 0.2
-"""Of the windows that are not retained text, where there are conversations."""
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -23,10 +21,12 @@ class Windows:
         settings: TrainSettings,
         retain_share: float,
         seed: int,
+        chat_share: float = 0.0,
     ) -> None:
+        """`chat_share` is of the windows that are not retained text."""
         self.files, self.length, self.seed, self.settings = files, length, seed, settings
         self.replay_share = retain_share if len(files.retain) else 0.0
-        self.chat_share = CHAT_SHARE if files.conversations else 0.0
+        self.chat_share = chat_share if files.conversations else 0.0
         self.splitter = RandomSplitter(vocabulary) if settings.random_splits else None
 
     def replayed(self, count: int) -> int:

@@ -10,7 +10,7 @@ from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.teacher.generated_text import CHAT_TEMPERATURE, plain_text, whole_sentences
 from tokengraft.pipeline.vocab.chat import ChatEncoder, Conversation
 
-_REPLY_TOKENS = 80
+_REPLY_TOKENS, _SHORT_REPLY_TOKENS = 80, 48
 _PROMPT_CHARACTERS = 100
 # Half call for a short answer, so that replies are seen to end. None is among the instructions that `eval` gives.
 _REQUESTS = (
@@ -24,11 +24,14 @@ _REQUESTS = (
 )
 
 
-def write_replies(decoder: Decoder, texts: CorpusSample, count: int) -> list[Conversation]:
-    """A third of the prompts quote retained text. The conversations that the retained text holds are added."""
+def write_replies(decoder: Decoder, texts: CorpusSample, count: int, short: bool) -> list[Conversation]:
+    """Some of the prompts quote retained text. The conversations that the retained text holds are added.
+
+    `short` keeps only replies that end soon, for a head that must learn again how to stop.
+    """
     chat = ChatEncoder(decoder.vocabulary)
     retained = [text for text in texts.retain if text not in texts.conversations]
-    old = spread_sentences(retained, count // 3, run=1) if count >= 3 else []
+    old = spread_sentences(retained, count // (2 if short else 3), run=1) if count >= 3 else []
     sentences = [*spread_sentences(texts.train, count - len(old), run=1), *old]
     quoted = (shorten(text, _PROMPT_CHARACTERS, placeholder="") or text[:_PROMPT_CHARACTERS] for text in sentences)
     asked = [{"role": "user", "content": form.format(text)} for form, text in zip(cycle(_REQUESTS), quoted)]
@@ -38,8 +41,9 @@ def write_replies(decoder: Decoder, texts: CorpusSample, count: int) -> list[Con
         return []
     stops = stop_tokens(decoder.model, decoder.vocabulary) | decoder.vocabulary.special
     conversations = [texts.conversations[text] for text in texts.retain if text in texts.conversations][: count // 3]
-    for message, ids in zip(asked, decoder.write(prompts, _REPLY_TOKENS, CHAT_TEMPERATURE, stops), strict=True):
-        if reply := plain_text(decoder.vocabulary, ids):
+    written = decoder.write(prompts, _SHORT_REPLY_TOKENS if short else _REPLY_TOKENS, CHAT_TEMPERATURE, stops)
+    for message, ids in zip(asked, written, strict=True):
+        if (reply := plain_text(decoder.vocabulary, ids)) and (stops[ids[-1]] or not short):
             reply = reply if stops[ids[-1]] else whole_sentences(reply)
             conversations.append([message, {"role": "assistant", "content": reply}])
     return conversations

@@ -68,7 +68,10 @@ class TrainingSpec(BaseModel):
         from tokengraft.pipeline.data.windows import Windows
 
         length = min(self.settings.sequence_length, longest)
-        return Windows(files, vocabulary, length, self.settings, self.retain_share, self.seed + self.earlier_seed)
+        # A head that is fitted anew must learn again to take turns and stop.
+        chat_share = 0.4 if self.mode in ("replace", "adopt") else 0.2
+        seed = self.seed + self.earlier_seed
+        return Windows(files, vocabulary, length, self.settings, self.retain_share, seed, chat_share)
 
     def earlier_steps(self) -> int:
         return read_json(self.earlier / LOSSES).get("steps_in_all", 1) if self.earlier else 0

@@ -61,11 +61,12 @@ def tokens_step(inputs: Inputs, text: Text, target: Step | None) -> Step:
 def _replies_step(inputs: Inputs, text: Text, stage: str) -> Step:
     # In powers of two, so that budgets near each other share them.
     count = min(_MOST_REPLIES, max(3, (1 << (inputs.workflow.train.tokens - 1).bit_length()) // _TOKENS_PER_REPLY))
+    short = inputs.workflow.tokenizer.mode in ("replace", "adopt")
     return Step(
         "replies",
         stage,
-        partial(_reply, count),
-        settings={"count": count} | inputs.select("precision", "seed") | weights_of(inputs),
+        partial(_reply, count * (1 + short), short),
+        settings={"count": count, "short": short} | inputs.select("precision", "seed") | weights_of(inputs),
         inputs=inputs.fingerprint("model"),
         parents=text.needs("corpus", "retain"),
     )
@@ -136,14 +137,14 @@ def _tokenize(most: int, job: Job) -> Json:
     return write_token_files(tokenizer, corpus, retain, job.workflow.corpus, most, job.out, replies, contexts_of(job))
 
 
-def _reply(count: int, job: Job) -> Json:
+def _reply(count: int, short: bool, job: Job) -> Json:
     from tokengraft.pipeline.model.decoding import Decoder
     from tokengraft.pipeline.teacher.replies import write_replies
 
     texts = texts_of(job, _PROMPTED_FROM_MB)
     conversations = [texts.conversations[text] for text in texts.train if text in texts.conversations][:_MOST_REPLIES]
     if not (are_own := len(conversations) >= min(count, len(texts.train) / 2)):
-        conversations += write_replies(Decoder(*start.source_of(job), job.workflow.seed), texts, count)
+        conversations += write_replies(Decoder(*start.source_of(job), job.workflow.seed), texts, count, short)
     write_json(job.out / _REPLIES, {"conversations": conversations})
     return {"conversations": len(conversations), "from_the_corpus": are_own}
 

@@ -91,5 +91,5 @@ def test_scores_worked_out_on_paper():
 def test_a_fifth_of_training_windows_open_with_a_conversation(source_tokenizer):
     chats = [np.array([7, 8, 9]), np.array([7, 10])]
     files = TokenFiles([np.full(500, 3)], [1.0], np.zeros(0), np.full(50, 3), chats)
-    windows = Windows(files, as_vocabulary(source_tokenizer), 8, TrainSettings(), 0.1, 0).training(range(50))
+    windows = Windows(files, as_vocabulary(source_tokenizer), 8, TrainSettings(), 0.1, 0, 0.2).training(range(50))
     assert np.bincount(windows[:, 0]).tolist() == [0, 0, 0, 40, 0, 0, 0, 10]
