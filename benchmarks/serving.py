@@ -68,10 +68,9 @@ def speed(bench: Bench) -> None:
             yield [Path(model).name, f"{result.settings['tokenizer.mode']}, {language}", engine, *cells]
 
     def results() -> Iterator[Result]:
-        replacing = {"tokenizer.mode": "replace", "tokenizer.vocab_size": 8192}
-        yield bench.run(bench.learning(INSTRUCT, "uk") | replacing)
-        yield _extended(bench, INSTRUCT, SIZES[SMOL])
         yield _extended(bench, GRANITE, SIZES[GRANITE])
+        yield _extended(bench, INSTRUCT, SIZES[SMOL])
+        yield bench.run(bench.learning(INSTRUCT, "uk") | {"tokenizer.vocab_size": 8192, "export": ["gguf"]})
 
     header = ["model", "change", "engine", "bytes read a second", "bytes written a second"]
     print_table(header, (row for result in results() for row in rows(result)))

@@ -27,8 +27,8 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Hold a finished run's figures against their limits. Exits 0 if it passes every check, and 1 if not."""
-    if max_loss is not None and not math.isfinite(max_loss):
-        raise InputError(f"--max-loss is {max_loss}; give a share, such as 0.05 for 5%.")
+    if max_loss is not None and not (math.isfinite(max_loss) and max_loss <= 1):
+        raise InputError(f"--max-loss is {max_loss:g}; give a share, such as 0.05 for 5%.")
     if min_saved is not None and not (math.isfinite(min_saved) and min_saved <= 1):
         raise InputError(f"--min-saved is {min_saved:g}; give a share, such as 0.2 for 20%.")
     run = Record(Store(outputs), name)

@@ -108,9 +108,10 @@ def _proceed(
             run = Run(store, cell, workflow)
             run.force(invocation.force, invocation.id)
             run.stop_after(invocation.until)
-            if (estimate := preflight(run.plan, invocation.until, invocation.workers)) and cell == name:
-                needs = [f"{estimate[key]} GB {title}" for key, title in _ESTIMATED.items() if estimate[key]]
-                invocation.log(logging.INFO, f"Estimate: {', '.join(needs)}")
+            estimate = preflight(run.plan, invocation.until, invocation.workers)
+            _say_estimate(estimate if cell == name else {}, invocation)
+            for line in describe_outlook(run.plan, invocation.until) if invocation.dry_run and cell == name else ():
+                invocation.log(logging.INFO, line)
             runs.append(run)
         except InputError as error:
             refused[cell] = describe_refusal(cell, explain(error))
@@ -159,11 +160,18 @@ def _build(runs: list[Run], invocation: Invocation, alone: bool) -> Json:
 
 
 def _announce(run: Run, invocation: Invocation, alone: bool) -> None:
-    assumed = run.plan.inputs.workflow
+    was_decided = run.plan.is_decided
     run.follow_forecast()
-    if run.plan.inputs.workflow != assumed:
+    if run.plan.is_decided and not was_decided:
         run.force([stage for stage in invocation.force if stage != "corpus"], invocation.id)
-        preflight(run.plan, invocation.until, invocation.workers)
+        estimate = preflight(run.plan, invocation.until, invocation.workers)
+        _say_estimate(estimate if alone else {}, invocation)
         run.save()
-    for line in describe_outlook(run.plan, invocation.until):
+    for line in describe_outlook(run.plan, invocation.until) if run.plan.is_decided else ():
         invocation.log(logging.INFO, line if alone else f"{run.name}: {line}")
+
+
+def _say_estimate(estimate: Json, invocation: Invocation) -> None:
+    if estimate:
+        needs = [f"{estimate[key]} GB {title}" for key, title in _ESTIMATED.items() if estimate[key]]
+        invocation.log(logging.INFO, f"Estimate: {', '.join(needs)}")

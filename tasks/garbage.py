@@ -11,7 +11,7 @@ from tokengraft.tasks.runs import Run
 from tokengraft.tasks.store import Store
 
 # --outputs may name a folder that has a `work` or `store` of its own.
-_OURS = re.compile(r"[a-z]+-[0-9a-f]{16}(\.[0-9a-f]{8})?|removed-[0-9a-f]{32}")
+_OURS = re.compile(r"[a-z_]+-[0-9a-f]{16}(\.[0-9a-f]{8})?|removed-[0-9a-f]{32}")
 
 
 def survey(store: Store) -> tuple[dict[Path, int], int]:

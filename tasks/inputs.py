@@ -12,7 +12,15 @@ from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.corpus.paths import expand, kind_of, sources_of
 from tokengraft.pipeline.corpus.ready_made import UA_GEC, ua_gec_version
 from tokengraft.pipeline.evaluate.harness import data_files, is_task_file
-from tokengraft.pipeline.hub.repository import Pin, fetch, pin_dataset, pin_model, tokenizer_paths, weight_paths
+from tokengraft.pipeline.hub.repository import (
+    Pin,
+    fetch,
+    pin_dataset,
+    pin_model,
+    stored_pin,
+    tokenizer_paths,
+    weight_paths,
+)
 from tokengraft.pipeline.init.candidates import methods_to_run
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.hardware import choose_precision, has_bf16_gpu
@@ -79,7 +87,7 @@ def read_inputs(workflow: Workflow, hashes: FileHashes, earlier: Json, recorded:
     A run that goes on from its `recorded` workflow also keeps its precision, and the fingerprints of what is gone.
     """
     inputs = Inputs(workflow, workflow.precision, "fp32")
-    pinned = {name: Pin(**pin) for name, pin in earlier.get("pins", {}).items()}
+    pinned = {name: stored_pin(pin) for name, pin in earlier.get("pins", {}).items()}
     # A pin made offline knows only what the cache held, so a new start asks again.
     lasting = {name: pin for name, pin in pinned.items() if pin.revision and (recorded or pin.files or not pin.problem)}
     reader, named_before = _Fingerprinter(inputs, hashes, lasting), _named(recorded) if recorded else {}

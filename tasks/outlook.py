@@ -6,7 +6,7 @@ from tokengraft.tasks.plan import Plan
 
 def describe_outlook(plan: Plan, until: str | None) -> list[str]:
     if not (plan.forecast and (found := plan.artifact(plan.forecast))):
-        return []
+        return [] if plan.is_decided else ["Mode: it will be chosen once the corpus is read."]
     from tokengraft.pipeline.resources.duration import forward_tokens
 
     report, workflow = found.report, plan.inputs.workflow

@@ -55,6 +55,14 @@ class Plan:
                 self._add(need.step)
             self.steps[step.name] = step
 
+    @property
+    def is_decided(self) -> bool:
+        """False while the mode only stands in for what `auto` will choose. What depends on it then has no key."""
+        if not (self.inputs.is_auto and self.forecast):
+            return True
+        found = self.artifact(self.forecast)
+        return bool(found and found.report["best"] == self.inputs.workflow.tokenizer.mode)
+
     def steps_of(self, stage: str) -> list[Step]:
         return [step for step in self.steps.values() if step.stage == stage]
 
@@ -78,6 +86,8 @@ class Plan:
         return set(map(self.identity, self.steps.values()))
 
     def ingredients(self, step: Step) -> Json | None:
+        if step is self.finals["tokenizer"] and not self.is_decided:
+            return None
         parents = {}
         for alias, need in step.parents.items():
             if not (artifact := self.artifact(need.step)):

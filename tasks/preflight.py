@@ -67,6 +67,8 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     if workflow.eval.tasks:
         check_harness(workflow.eval.tasks)
     work = {step.name if step.name == "generated" else step.stage for step in steps}
+    if any(step.kind == "forecast" and "start" in step.parents for step in steps):
+        work.add("generated")  # both hold the model, and little else
     if not work & {"generated", "init", "train", "eval"}:
         return {}
     tokens = len(adopted or load(source))

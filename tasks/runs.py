@@ -30,8 +30,11 @@ class Run:
             self.record = self.record or read_record(store, name)
         self.workflow = workflow or self._stored_workflow()
         recorded = build_workflow(self.record["workflow"], {}) if workflow is None else None
-        inputs = read_inputs(self._assumed_workflow(), store.hashes, self.record.get("inputs", {}), recorded)
-        inputs.is_auto = self.workflow.tokenizer.mode == "auto"
+        asked = self.workflow.tokenizer
+        # Until the forecast is made, `auto` stands for the mode that puts the fewest limits on the other keys.
+        assumed = self.workflow.in_mode(asked.modes[0]) if asked.mode == "auto" else self.workflow
+        inputs = read_inputs(assumed, store.hashes, self.record.get("inputs", {}), recorded)
+        inputs.is_auto = asked.mode == "auto"
         self.plan = Plan(inputs, store, dict(self.record.get("generations", {})))
         self.follow_forecast()
         self.forced: set[str] = set()
@@ -41,14 +44,6 @@ class Run:
         """By stage: why this command found it stale."""
         self.stops_before_train: bool = self.record.get("stops_before_train", False)
         self.source: str | None = self.record.get("source")
-
-    def _assumed_workflow(self) -> Workflow:
-        """Until its forecast is made, `auto` stands for what it chose last time, or for a mode that suits any size."""
-        asked = self.workflow.tokenizer
-        if asked.mode != "auto":
-            return self.workflow
-        is_same = self.record.get("workflow", {}).get("tokenizer") == asked.model_dump(mode="json")
-        return self.workflow.in_mode(self.record["inputs"]["mode"] if is_same else asked.modes[0])
 
     def follow_forecast(self) -> None:
         plan = self.plan

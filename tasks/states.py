@@ -132,6 +132,8 @@ def _describe_change(run: Run, step: Step, key: str | None) -> Json:
         was_done = run.plan.finals[step.stage].name in run.record.get("artifacts", {})
         unbuilt = step is run.plan.finals[step.stage] or not was_done
         return {"state": "pending"} if unbuilt else {"state": "stale", "reason": f"it now needs {step.name}"}
+    if not run.plan.is_decided and not key:
+        return {"state": "stale", "reason": "it waits for auto to choose a mode"}
     if not (before := run.store.manifest(last).get("ingredients")):
         return {"state": "stale", "reason": "its artifact was deleted"}
     now = run.plan.ingredients(step) or step.ingredients

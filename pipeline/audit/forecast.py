@@ -18,18 +18,20 @@ _TOWARDS_TABLE, _ALWAYS_LOST = 1 / 3, 0.03
 _BEARABLE_LOSS = 0.03
 
 
-def forecast(request: Request) -> Json:
+def forecast(request: Request, may_prune: bool) -> Json:
     """`modes` holds a trial of each mode that the settings allow, `best` the one to choose, and `reason` says why."""
-    trials, problems = {}, []
+    trials: Json = {}
+    problems = []
     for mode in request.settings.modes:
+        saves = "extend" in trials and max(one["saved"] for one in trials.values()) >= WORTHWHILE_SAVING
+        if mode == "prune" and trials and (saves or not may_prune):
+            break
         try:
             trials[mode] = _trial(request, mode)
         except InputError as error:
             if mode == request.settings.mode:
                 raise
             problems.append(error)
-        if mode == "extend" and max((one["saved"] for one in trials.values()), default=0) >= WORTHWHILE_SAVING:
-            break  # pruning saves no tokens, so it cannot be the best
     if not trials:
         raise problems[0]
     best, reason = _choose(request, trials)
@@ -59,18 +61,18 @@ def _choose(request: Request, trials: Json) -> tuple[str, str]:
     most, fresh = max(one["saved"] for one in trials.values()), trials.get("replace")
     if most < WORTHWHILE_SAVING and "prune" in trials:
         return "prune", f"new tokens would save only {max(most, 0):.0%}, so the gain to be had is a smaller model"
-    if "extend" not in trials or not fresh:
-        best = max(trials, key=lambda mode: trials[mode]["saved"])
-        return best, "it saves the most of the modes that fit these settings"
+    keeping = "extend" if "extend" in trials else "prune"  # a size below the source's rules out the first
+    if not fresh:
+        return keeping, "it saves the most of the modes that fit these settings"
     if request.kind == "causal" and request.source.options.get("chat_template"):
-        return "extend", "this is a chat model, and extend keeps the tokens that it was tuned on"
+        return keeping, f"this is a chat model, and {keeping} keeps tokens that it was tuned on"
     if request.kind not in ("causal", "masked"):
-        return "extend", "the model must go on giving the same outputs, which its own tokens do best"
+        return keeping, "the model must go on giving the same outputs, which its own tokens do best"
     if fresh["loss"] is None:
         if fresh["saved"] < KNOWN_BELOW_SAVING:
-            return "extend", "the tokenizer has many of this text's words, so the model likely knows it"
+            return keeping, "the tokenizer has many of this text's words, so the model likely knows it"
         return "replace", "the tokenizer has few of this text's words"
     measured = f"it needs {fresh['bits_against_bigrams']:.0%} of the bits that a table of token pairs does"
     if fresh["loss"] > _BEARABLE_LOSS:
-        return "extend", f"the model knows this text ({measured}), and extend keeps what it knows"
+        return keeping, f"the model knows this text ({measured}), and {keeping} keeps what it knows"
     return "replace", f"the model hardly knows this text ({measured}), so its tokens are little loss"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Literal
@@ -15,7 +15,7 @@ from tokengraft.pipeline.hub.errors import hub_fault, retried
 from tokengraft.pipeline.hub.model_config import folder_kind, folder_problem, is_bf16
 from tokengraft.pipeline.hub.sentence_modules import MODULE_FILES
 from tokengraft.pipeline.system.errors import InputError, Unavailable
-from tokengraft.pipeline.system.json_files import read_json
+from tokengraft.pipeline.system.json_files import Json, read_json
 
 log = logging.getLogger(__name__)
 
@@ -121,9 +121,20 @@ def pin_model(reference: str, key: str) -> Pin:
     weight_bytes = sizes.get(SINGLE_FILE) or sum(size for name, size in sizes.items() if fnmatch(name, shards))
     problem = problem or (None if has_weights else no_weights)
     kinds = kind == "causal", kind == "masked"
-    has_template = "chat_template.jinja" in sizes or read_json(folder / "tokenizer_config.json").get("chat_template")
-    is_chat = kind == "causal" and bool(has_template)
+    is_chat = kind == "causal" and _has_template(sizes, folder)
     return Pin(reference, revision, has_weights, *kinds, problem, weight_bytes, listed, is_bf16(config), is_chat)
+
+
+def _has_template(files: Collection[str], folder: Path) -> bool:
+    return "chat_template.jinja" in files or bool(read_json(folder / "tokenizer_config.json").get("chat_template"))
+
+
+def stored_pin(stored: Json) -> Pin:
+    """One from an earlier release does not say whether it is a chat model."""
+    pin = Pin(**stored)
+    if "is_chat" in stored or not (pin.is_causal and (folder := folder_at_hand(pin))):
+        return pin
+    return replace(pin, is_chat=_has_template(pin.files, folder))
 
 
 def pin_dataset(name: str) -> Pin:

@@ -28,7 +28,7 @@ def with_chat_core(start: Vocabulary, request: Request) -> Vocabulary:
     # The sample is small, so Zipf's law over the order of merges speaks for it as much again.
     counts = np.bincount(source.stream(request.texts.retain), minlength=len(source)).astype(float)
     zipf = 1 / np.arange(256, 256 + len(source))
-    counts += zipf * counts.sum() / zipf.sum()
+    counts += zipf * max(1, counts.sum()) / zipf.sum()
     with suppress(InputError):
         counts[ChatEncoder(source).encode(_TURNS)] += counts.sum()
     removals, _ = removal_order(source, counts, essential(source, keep_characters=False))

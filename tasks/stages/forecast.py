@@ -22,14 +22,21 @@ def step(inputs: Inputs, text: Text) -> Step | None:
     if not (inputs.is_auto or (asked.mode == "replace" and asked.size is None)):
         return None
     settings = inputs.select("tokenizer", "precision", "seed", without=("tokenizer.words_file",)) | weights_of(inputs)
+    settings |= inputs.select("corpus.retain_share") | {"may_prune": not _trains_only_new_rows(inputs)}
+    # A `replace` with text to retain has no need of the weights before `init`, and a forecast gives it none.
+    reads = inputs.is_auto or not inputs.workflow.corpus.retain
     return Step(
         "forecast",
         "tokenizer",
         _forecast,
         settings=settings | {"tokenizer.mode": asked.mode, "export.gguf": "gguf" in inputs.workflow.export},
         inputs=inputs.fingerprint("model", "tokenizer.words_file"),
-        parents=text.needs("corpus") | text.needs_start,
+        parents=text.needs("corpus") | (text.needs_start if reads else {}),
     )
+
+
+def _trains_only_new_rows(inputs: Inputs) -> bool:
+    return bool(inputs.workflow.train.tokens) and inputs.workflow.train.rows == "new"
 
 
 def _asked(inputs: Inputs) -> TokenizerSettings:
@@ -50,8 +57,9 @@ def _forecast(job: Job) -> Json:
         tokens = min(_PRICED_TOKENS, settings.priced_tokens)
         surprisal = measure_surprisal(*start.source_of(job), texts.train, texts.validation, tokens)
     folder, for_gguf = job.inputs.folder("model", "tokenizer"), "gguf" in workflow.export
-    request = request_for(folder, texts, settings, 0.0, for_gguf, workflow.seed, surprisal, read_terms(job.inputs))
-    report = forecast(request)
+    share, terms = workflow.corpus.retain_share, read_terms(job.inputs)
+    request = request_for(folder, texts, settings, share, for_gguf, workflow.seed, surprisal, terms)
+    report = forecast(request, may_prune=not _trains_only_new_rows(job.inputs))
     if not job.inputs.is_auto and report["best"] != settings.mode:
         log.warning(
             "%s suits this model better than replace: %s. Set tokenizer.mode to auto.", report["best"], report["reason"]

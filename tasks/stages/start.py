@@ -34,7 +34,7 @@ def _first_stage(inputs: Inputs) -> str:
     workflow = inputs.workflow
     if not workflow.corpus.retain:
         return "tokenizer" if inputs.has_corpus else "corpus"
-    if workflow.tokenizer.is_priced:
+    if workflow.tokenizer.is_priced or inputs.is_auto:
         return "tokenizer"
     if workflow.init.method == "auto" or METHODS[workflow.init.method].reads("start"):
         return "init"

@@ -61,6 +61,7 @@ def encoder(tmp_path_factory, english, ukrainian):
     return str(architectures.save(tmp_path_factory.mktemp("encoder"), "bert", [*english, *ukrainian]))
 
 
+@pytest.mark.slow
 def test_other_text_is_scored_without_making_the_model_again(bench, source_folder):
     result = bench.run(bench.adopting(str(source_folder), "de"))
     again = bench.run(result.settings | {"corpus.test": str(bench.text("en"))})

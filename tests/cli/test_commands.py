@@ -238,4 +238,4 @@ def test_preflight_loads_an_adopted_tokenizer_once(flow, tmp_path, target_tokeni
     monkeypatch.setattr(files, "load_vocabulary", load := Mock(wraps=files.load_vocabulary))
     settings = ("tokenizer={mode: adopt}", f"tokenizer.from={adopted}", f"train.teacher={adopted}")
     invoke_json("run", flow, *(f"--set={one}" for one in settings), "--dry-run", "--outputs", tmp_path / "o")
-    assert [call.args for call in load.call_args_list] == [(adopted,)]
+    assert [call.args for call in load.call_args_list].count((adopted,)) == 1

@@ -23,7 +23,7 @@ def test_a_new_workflow_holds_the_defaults_and_names_its_schema(tmp_path):
     assert json.loads(schema.read_text()) == invoke_json("schema")
     content = read_workflow_file(file)
     VALIDATOR.validate(content)
-    assert build_workflow(content, {}) == Workflow(model="HuggingFaceTB/SmolLM2-135M", language="no")
+    assert build_workflow(content, {}) == Workflow(model="HuggingFaceTB/SmolLM2-135M", language="no").in_mode("auto")
     sweep = "matrix:" + file.read_text().partition("# matrix:")[2].replace("# ", "")
     assert len(read_request(content | parse_yaml(sweep, "the example"), {}, None).cells) == 4
 

@@ -250,7 +250,10 @@ def test_the_sources_reading(stand_in, workflow, tmp_path, precision):
 def _score(folder, precision):
     settings = EvalSettings(passages=2, samples=1, long_context=64)
     reader = Reader(_load(folder, precision), load_vocabulary(folder))
-    with mock.patch("tokengraft.pipeline.evaluate.generation._NEW_TOKENS", 4):
+    with (
+        mock.patch("tokengraft.pipeline.evaluate.speed._NEW_TOKENS", 4),
+        mock.patch("tokengraft.pipeline.evaluate.generation._SAMPLE_TOKENS", 4),
+    ):
         return score_model(reader, ENGLISH[:4], [], {}, settings)
 
 

@@ -58,14 +58,14 @@ def test_the_flags_set_the_limits_and_the_exit_status(outputs):
         return result.exit_code, {one["name"]: one["passed"] for one in json.loads(result.stdout).get("checks", [])}
 
     assert check("--max-loss", "-0.99")[1]["loss"] is False
-    assert check("--max-loss", "100")[1]["loss"] is True
+    assert check("--max-loss", "1")[1]["loss"] is True
     status, passed = check("--min-saved", "0.99")
     assert (status, passed["saving"], passed["generation"]) == (1, False, None)
-    assert check("--min-saved", "20")[0] == check("--max-loss", "nan")[0] == 2
+    assert check("--min-saved", "20")[0] == check("--max-loss", "nan")[0] == check("--max-loss", "5")[0] == 2
 
 
 def test_a_run_that_keeps_every_limit_exits_with_0(workflow, tmp_path):
-    settings = {"tokenizer.mode": "prune", "tokenizer.vocab_size": 290, "train.tokens": 0}
+    settings = {"tokenizer.mode": "prune", "tokenizer.vocab_size": 328, "train.tokens": 0}
     tasks.run(workflow, settings=settings, name="pruned", outputs=tmp_path / "out")
     assert invoke_json("check", "pruned", "--outputs", tmp_path / "out", "--min-saved", "-1")["passed"]
 

@@ -43,10 +43,15 @@ def test_auto_says_what_it_chose_and_expects_before_the_long_work(workflow, tmp_
     assert "mode: auto" in (record.folder / "workflow.yaml").read_text()
 
 
-def test_auto_extends_a_chat_model_and_the_run_stays_cached(workflow, tmp_path, source_tokenizer):
-    chat = tiny.save(tmp_path / "chat", source_tokenizer, tiny.model(source_tokenizer))
-    (chat / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}")
-    said, record = run(workflow | {"model": str(chat)}, tmp_path, "--until", "init", **AUTO)
+@pytest.fixture(scope="module")
+def chatty(tmp_path_factory, source_tokenizer):
+    folder = tiny.save(tmp_path_factory.mktemp("chat"), source_tokenizer, tiny.model(source_tokenizer))
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}")
+    return str(folder)
+
+
+def test_auto_extends_a_chat_model_and_the_run_stays_cached(workflow, tmp_path, chatty):
+    said, record = run(workflow | {"model": chatty}, tmp_path, "--until", "init", **AUTO)
     assert "Mode: extend, because this is a chat model" in said
     assert record.read("tokenizer")["mode"] == record.workflow.tokenizer.mode == "extend"
     again = invoke_json("rerun", "w", "--until", "init", "--outputs", tmp_path / "out")
@@ -91,3 +96,16 @@ def test_a_term_that_the_corpus_lacks_is_trained_on_what_the_source_writes(workf
         "words_file changed"
         in invoke_json("status", "w", "--outputs", tmp_path / "out")["stages"]["tokenizer"]["reason"]
     )
+
+
+def test_until_auto_has_chosen_it_takes_no_other_runs_model(workflow, tmp_path, chatty):
+    workflow |= {"model": chatty}
+    run(workflow, tmp_path, "--until", "init", **AUTO | {"tokenizer.mode": "replace"})
+    result = tasks.run(workflow, settings=AUTO, name="other", outputs=tmp_path / "out", until="corpus")
+    assert (result["model"], result["stages"]["tokenizer"]["state"]) == (None, "pending")
+
+
+def test_with_a_smaller_size_auto_prunes_a_chat_model(workflow, tmp_path, chatty):
+    settings = AUTO | {"tokenizer.vocab_size": 300}
+    said, _ = run(workflow | {"model": chatty}, tmp_path, "--until", "tokenizer", **settings)
+    assert "Mode: prune, because this is a chat model" in said

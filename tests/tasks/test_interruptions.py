@@ -72,6 +72,7 @@ def test_training_resumes_bit_for_bit(workflow, outputs, tmp_path, number):
     assert same_weights(outputs / "runs/flow/model", outputs / "runs/undisturbed/model")
 
 
+@pytest.mark.slow
 def test_two_runs_at_once_build_each_shared_step_once(workflow, tmp_path):
     outputs, path = tmp_path / "outputs", write_yaml(tmp_path / "flow.yaml", workflow)
     processes = [spawn("run", path, "--name", name, "--outputs", outputs) for name in "ab"]

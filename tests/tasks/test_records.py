@@ -76,7 +76,7 @@ def later_release(monkeypatch):
         name = "verdict" if step.name == "eval" else step.name
         return replace(step, name=name, version=99, settings={"new": 1}, parents=parents | {"new": Need(new)})
 
-    monkeypatch.setattr(plan, "_final_steps", lambda inputs: {key: changed(one) for key, one in today(inputs).items()})
+    monkeypatch.setattr(plan, "_final_steps", lambda *given: {key: changed(one) for key, one in today(*given).items()})
 
 
 def edit(path, old, new):

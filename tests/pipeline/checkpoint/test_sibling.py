@@ -121,7 +121,9 @@ def test_a_marker_that_the_new_tokenizer_lacks_keeps_its_row(tmp_path, source_fo
 
 
 def test_markers_are_refused_beside_a_head_that_left_the_sources_level(workflow, tmp_path, source_tokenizer):
-    source = tiny.save(tmp_path / "capped", source_tokenizer, tiny.model(source_tokenizer, "gemma2"))
+    source = tiny.save(
+        tmp_path / "capped", source_tokenizer, tiny.model(source_tokenizer, "gemma2", tie_word_embeddings=False)
+    )
     tasks.run(workflow | {"model": str(source)}, name="g", outputs=tmp_path / "o", until="init")
     sibling = fine_tuned(source, tmp_path / "sibling", markers=True)
     refusal = invoke_json("export", "g", tmp_path / "out", "--sibling", sibling, "--outputs", tmp_path / "o", status=2)

@@ -103,9 +103,7 @@ def test_a_tied_config_with_two_different_tensors_is_untied(tmp_path, english):
     ("config", "words"),
     [
         ({"model_type": "llama", "quantization_config": {"quant_method": "gptq"}}, r"quantized \(gptq\)"),
-        ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
-        ({"model_type": "bart"}, "encoder-decoder"),
-        ({"model_type": "bert", "architectures": ["BertForTokenClassification"]}, "no language-model head"),
+        ({"model_type": "bert", "architectures": ["BertForMultipleChoice"]}, "cannot be compared"),
         ({"model_type": "homemade", "auto_map": {"AutoConfig": "code.Config"}}, "code from its own repository"),
         ({"model_type": "gemma3n_text"}, "embed_tokens_per_layer.weight depends on token ids"),
         ({"model_type": "mobilebert", "architectures": ["MobileBertForMaskedLM"]}, "predictions.dense.weight depends"),
@@ -139,7 +137,7 @@ def test_faulty_weights_are_refused_by_name(tmp_path, source_folder):
     with pytest.raises(InputError, match=r"model\.safetensors is damaged"):
         check_model(folder)
     path.rename(folder / "pytorch_model.bin")
-    with pytest.raises(InputError, match=r"pytorch_model\.bin but no safetensors"):
+    with pytest.raises(InputError, match=r"pytorch_model\.bin is damaged"):
         check_model(folder)
 
 

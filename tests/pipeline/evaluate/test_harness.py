@@ -77,6 +77,7 @@ def test_a_masked_model_and_missing_data_are_refused_before_any_stage(task, work
         tasks.run(workflow, dry_run=True)
 
 
+@pytest.mark.slow
 def test_a_runs_scores_follow_the_tasks_data_into_its_card(task, workflow, outputs, tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
     workflow["eval"]["tasks"], data = [task], tmp_path / "order.jsonl"

@@ -193,9 +193,10 @@ def test_a_retry_waits_as_long_as_the_hub_asks(server, monkeypatch, headers, sec
         ({"architectures": ["GPT2LMHeadModel"]}, "model.safetensors", "causal", None),
         ({"architectures": ["XLMRobertaForMaskedLM"]}, "model.safetensors", "masked", None),
         ({"model_type": "bert"}, "model.safetensors", "masked", None),
-        ({"architectures": ["GPT2LMHeadModel"]}, "pytorch_model.bin", "causal", "no safetensors weights"),
-        ({"architectures": ["BertModel"]}, "model.safetensors", None, "BertModel, which has no language-model head"),
-        ({"model_type": "t5", "is_encoder_decoder": True}, "model.safetensors", None, r"encoder-decoder \(t5\)"),
+        ({"architectures": ["GPT2LMHeadModel"]}, "pytorch_model.bin", "causal", None),
+        ({"architectures": ["GPT2LMHeadModel"]}, "tf_model.h5", "causal", "weights"),
+        ({"architectures": ["BertModel"]}, "model.safetensors", None, None),
+        ({"architectures": ["BertForMultipleChoice"]}, "model.safetensors", None, "cannot be compared"),
         ({"quantization_config": {"quant_method": "awq"}}, "model.safetensors", None, r"quantized \(awq\)"),
     ],
 )

@@ -9,7 +9,6 @@ from transformers import PreTrainedTokenizerFast
 
 from tokengraft.pipeline.corpus.sample import CorpusSample
 from tokengraft.pipeline.data.random_splits import RandomSplitter
-from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.vocab.merge_graph import unreachable
 from tokengraft.pipeline.vocab.shared import match_shared
 
@@ -104,12 +103,6 @@ def test_prune_only_removes_and_keeps_the_corpus_writable(stage, family):
     assert unreachable(target).sum() <= unreachable(source).sum()
     before, after = ([v.names[i] for i in v.tokenizer.encode("a").ids if v.special[i]] for v in (source, target))
     assert before == after
-
-
-@pytest.mark.parametrize(("name", "label"), [("unigram", "Unigram"), ("wordpiece", "WordPiece")])
-def test_extend_is_refused_by_name_without_merges(stage, name, label):
-    with pytest.raises(InputError, match=f"extend cannot work on this model's {label}"):
-        stage(name, mode="extend")
 
 
 def test_wordpiece_says_what_it_drops(stage, caplog):

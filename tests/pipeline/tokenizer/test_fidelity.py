@@ -236,7 +236,6 @@ def with_one_segment(definition):
         ("split", "extend", {"split_special_tokens": False}, "split_special_tokens"),
         ("bert", "prune", {"model_input_names": ["input_ids", "attention_mask"]}, "model_input_names"),
         ("bert", "replace", with_one_segment, "the pair"),
-        ("bert", "replace", stripping(False), "a space before"),
         ("pythia", "extend", stripping(True), "encoding"),
         ("olmo", "replace", ending_with_eos, "encoding"),
         ("pythia", "prune", with_prefix_space, "a space before a text"),
@@ -279,9 +278,9 @@ def test_a_difference_fails_the_stage(workflow, tmp_path, monkeypatch):
     [
         ("split", "llama"),
         ("qwen2_vl", "qwen2"),
-        ("whisper", "llama"),
-        ("only_sentencepiece", "llama"),
-        ("only_tekken", "mistral"),
+        pytest.param("whisper", "llama", marks=pytest.mark.slow),
+        pytest.param("only_sentencepiece", "llama", marks=pytest.mark.slow),
+        pytest.param("only_tekken", "mistral", marks=pytest.mark.slow),
     ],
 )
 def test_an_export_has_the_tokenizer_that_the_source_had(stage, workflow, tmp_path, name, architecture):
@@ -308,3 +307,10 @@ def test_a_cached_run_does_not_ask_transformers_for_the_source(stage, workflow, 
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, *words], check=True, capture_output=True)
+
+
+def test_the_check_finds_a_space_that_the_source_never_read(stage):
+    stage("bert", vocab_size=400, pretokenizer="marks")
+    edit(stage.out / "tokenizer.json", **stripping(False)(read_json(stage.out / "tokenizer.json")))
+    with pytest.raises(Unfaithful, match="a space before"):
+        check_fidelity(stage.folders["bert"], None, stage.out, TokenizerSettings(pretokenizer="marks"))

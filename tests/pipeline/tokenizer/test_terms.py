@@ -70,6 +70,8 @@ def test_merges_fill_the_rest_of_a_size(stage):
     [
         ("terms.txt", "\ufeff# Kidneys\r\n\r\n akutes\u00a0 Nierenversagen \r\n- Übel\r\nÜbel\t\r\nC#".encode()),
         ("terms.txt", unicodedata.normalize("NFD", "akutes Nierenversagen\rÜbel\rC#\r").encode("utf-16")),
+        ("terms.txt", "1. akutes Nierenversagen\n2. Übel\n3. C#".encode()),
+        ("terms.csv", 'id;Term;meaning\n1;akutes Nierenversagen;"a; b"\n2;Übel;\n3;C#;c\n'.encode()),
         ("terms.csv", 'Term,\n"akutes Nierenversagen",\nÜbel,\n,\nC#,\n'.encode()),
     ],
 )
@@ -81,9 +83,10 @@ def test_a_glossary_is_read_as_people_save_it(tmp_path, name, content):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("terms.csv", "term;meaning\n", "line 1 has several columns"),
+        ("terms.csv", "Übel;evil\n", "line 1 has several columns"),
         ("terms.txt", "a\nb\tits meaning\n", "line 2 has several columns"),
-        ("terms.txt", "word " * 30, "too long"),
+        ("terms.txt", "word " * 30, "is no term"),
+        ("terms.json", '["a", "b"]', "is no term"),
         ("terms.txt", "\n# none\n", "no terms"),
     ],
 )
