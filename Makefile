@@ -10,8 +10,10 @@ BENCH ?= outputs/bench
 # Or mamba, or conda.
 CONDA ?= micromamba
 LLAMA_CPP := $(abspath $(VENV))/llama.cpp
-# Last, so that its other programs hide none of the system's.
-WITH_LLAMA_CPP := PATH="$$PATH:$(LLAMA_CPP)/bin"
+# Apart, since beside llama.cpp it would load that one's ggml, and crash.
+OLLAMA := $(abspath $(VENV))/ollama
+# Last, so that their other programs hide none of the system's.
+WITH_ENGINES := PATH="$$PATH:$(OLLAMA)/bin:$(LLAMA_CPP)/bin"
 
 .PHONY: demo test test-all test-lowest lint hooks benchmarks
 
@@ -21,8 +23,8 @@ demo: $(VENV)/.demo  ## Give SmolLM2-135M a Ukrainian tokenizer
 test: $(VENV)/.dev  ## Tiny models only
 	$(BIN)/pytest -q -n auto -m "not slow"
 
-test-all: $(VENV)/.dev $(LLAMA_CPP)/bin/llama-tokenize  ## Also pretrained models, llama.cpp, Ollama, several processes, a clean install and the lowest versions
-	$(WITH_LLAMA_CPP) $(BIN)/pytest -q -n auto
+test-all: $(VENV)/.dev $(LLAMA_CPP)/bin/llama-tokenize $(OLLAMA)/bin/ollama  ## Also pretrained models, llama.cpp, Ollama, several processes, a clean install and the lowest versions
+	$(WITH_ENGINES) $(BIN)/pytest -q -n auto
 	$(MAKE) test-lowest
 
 # With torch's plainest kernels too, so that a test which hinges on one CPU's rounding shows itself.
@@ -46,7 +48,10 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(LLAMA_CPP)/bin/llama-tokenize: | $(BIN)/python
-	$(CONDA) create --yes --quiet --prefix $(LLAMA_CPP) --override-channels --channel conda-forge 'llama.cpp=9222=cpu*' 'ollama=0.24.0=cpu*'
+	$(CONDA) create --yes --quiet --prefix $(LLAMA_CPP) --override-channels --channel conda-forge 'llama.cpp=9222=cpu*'
+
+$(OLLAMA)/bin/ollama: | $(BIN)/python
+	$(CONDA) create --yes --quiet --prefix $(OLLAMA) --override-channels --channel conda-forge 'ollama=0.24.0=cpu*'
 
 $(LOWEST)/constraints.txt: pyproject.toml
 	$(LOWEST_PYTHON) -m venv $(LOWEST)

@@ -70,7 +70,8 @@ def speed(bench: Bench) -> None:
     def results() -> Iterator[Result]:
         yield _extended(bench, GRANITE, SIZES[GRANITE])
         yield _extended(bench, INSTRUCT, SIZES[SMOL])
-        yield bench.run(bench.learning(INSTRUCT, "uk") | {"tokenizer.vocab_size": 8192, "export": ["gguf"]})
+        replacing = {"tokenizer.mode": "replace", "tokenizer.vocab_size": 8192, "export": ["gguf"]}
+        yield bench.run(bench.learning(INSTRUCT, "uk") | replacing)
 
     header = ["model", "change", "engine", "bytes read a second", "bytes written a second"]
     print_table(header, (row for result in results() for row in rows(result)))

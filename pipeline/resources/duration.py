@@ -15,9 +15,9 @@ _WIDEST = 2048
 def seconds_per_token(cost: ModelCost, rows: int, runtime: Runtime) -> float:
     """Of a forward pass through the body and a head of `rows` rows."""
     width = min(int(cost.row), _WIDEST)
-    states, weight = (
-        torch.ones(size, width, device=runtime.device, dtype=runtime.dtype) for size in (_TOKENS, 4 * width)
-    )
+    # A CPU's bf16 units speed up large products far more than they do a run.
+    dtype = torch.float32 if runtime.device.type == "cpu" else runtime.dtype
+    states, weight = (torch.ones(size, width, device=runtime.device, dtype=dtype) for size in (_TOKENS, 4 * width))
 
     def timed() -> float:
         began = time.perf_counter()
@@ -31,14 +31,14 @@ def forward_tokens(kind: str, workflow: Workflow) -> float:
     """A step's work, as the tokens that forward passes would read in its time. From default runs on a CPU."""
     train, passages = workflow.train, workflow.eval.passages
     work = {
-        "generated": 3 * workflow.corpus.generated_tokens,
-        "surprisal": 1.5 * workflow.tokenizer.priced_tokens,
+        "generated": 2.2 * workflow.corpus.generated_tokens,
+        "surprisal": workflow.tokenizer.priced_tokens,
         "init": 24_000 if workflow.init.method in ("fitted", "auto") else 0,
-        "replies": 2 * train.tokens,
-        "reading": 1.5 * train.reading_size,
-        "train": (4 if train.body == "frozen" else 6) * train.tokens,
-        "probe": 4 * workflow.init.probe_tokens,
+        "replies": train.tokens,
+        "reading": 0.7 * train.reading_size,
+        "train": (3 if train.body == "frozen" else 5) * train.tokens,
+        "probe": 3 * workflow.init.probe_tokens,
         "score": 1000 * (100 if passages == "all" else passages),
-        "generation": 2000 * workflow.eval.prompts,
+        "generation": 1400 * workflow.eval.prompts,
     }
     return work.get(kind, 0)

@@ -3,6 +3,7 @@
 import importlib
 import json
 import shutil
+from pathlib import Path
 
 import architectures
 import pytest
@@ -10,6 +11,8 @@ import runner
 import task_models
 import tiny
 from running import invoke_json, write_jsonl
+
+from tokengraft.pipeline.vocab.files import load_vocabulary
 
 # What makes a run quick, and suits a tiny vocabulary.
 MOST = {"tokenizer.vocab_size": 360, "train.tokens": 512, "corpus.generated_tokens": 4096, "eval.long_context": 200}
@@ -48,7 +51,8 @@ def bench(tmp_path, monkeypatch, english, ukrainian, target_tokenizer, encoder):
 
     def run_small(bench, settings):
         limited = {key: min(settings[key], most) for key, most in MOST.items() if key in settings}
-        limited |= {"tokenizer.vocab_size": 150} if settings.get("tokenizer.mode") == "prune" else {}
+        if change := {"prune": -2, "extend": 30}.get(settings.get("tokenizer.mode")):
+            limited["tokenizer.vocab_size"] = len(load_vocabulary(Path(settings["model"]))) + change
         return run(bench, SMALL | {"align.encoder": encoder} | settings | limited)
 
     monkeypatch.setattr(runner.Bench, "run", run_small)
@@ -95,8 +99,9 @@ def test_a_part_prints_its_table(
     if script == "agreement":
         kinds = {"ENCODER": "embedding", "CLASSIFIER": "classifier", "TAGGER": "tagger", "SEQ2SEQ": "t5"}
         kinds |= {"SPANS": "spans", "RERANKER": "reranker"}
-        texts = tiny.documents(tiny.ENGLISH)[:3]
-        stand_ins |= {key: str(task_models.save(tmp_path / name, name, texts)) for key, name in kinds.items()}
+        for key, name in kinds.items():  # the tagger is extended, so it must lack some words
+            texts = ["the quick brown fox jumps over 12 lazy dogs."] if name == "tagger" else english[:3]
+            stand_ins[key] = str(task_models.save(tmp_path / name, name, texts))
     if part == "speed" and not shutil.which("llama-bench"):
         pytest.skip("no llama.cpp on PATH")
     module = importlib.import_module(script)

@@ -22,7 +22,7 @@ _TURNS = "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|done|>\n
 TEMPLATES = {
     "default_system": "{% if messages[0].role != 'system' %}<|turn|>system\nBe brief.<|done|>\n{% endif %}" + _TURNS,
     "start_token": "{{ bos_token }}" + _TURNS,
-    "quotes_and_braces": _TURNS.replace("<|done|>", "\"\"\" {{ '{{ .Prompt }}' }} \\ é<|done|>"),
+    "quotes_and_braces": _TURNS.replace("<|done|>", '""" {{ \'{{ .Prompt }}\' }} \\ é<|done|>'),
 }
 SYSTEM = {"role": "system", "content": "the river"}
 CHAT = [
@@ -89,7 +89,9 @@ def chat(port, **request):
     with closing(HTTPConnection("127.0.0.1", port, timeout=120)) as connection:
         options = {"num_thread": 1, "num_ctx": 512, "num_predict": 1}
         connection.request("POST", "/api/chat", json.dumps(request | {"stream": False, "options": options}))
-        return json.load(connection.getresponse())
+        reply = json.load(connection.getresponse())
+    assert "error" not in reply, reply
+    return reply
 
 
 @pytest.mark.slow
@@ -100,6 +102,6 @@ def test_ollama_builds_the_prompt_that_transformers_does(tmp_path, english, olla
     for messages in (CHAT[:1], CHAT, [SYSTEM, *CHAT]):
         expected = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
         shown = chat(port, model=name, messages=messages, _debug_render_only=True)
-        assert shown["debug_info"]["rendered_template"] == expected.removeprefix(tiny.END)
+        assert shown["_debug_info"]["rendered_template"] == expected.removeprefix(tiny.END)
         read = chat(port, model=name, messages=messages)["prompt_eval_count"]
         assert read == len(tokenizer.encode(expected, add_special_tokens=False))
