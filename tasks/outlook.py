@@ -23,5 +23,6 @@ def describe_outlook(plan: Plan, until: str | None) -> list[str]:
             f", and roughly {abs(loss):.0%} {'more' if loss >= 0 else 'fewer'} bits per byte with default training"
         )
     tokens = sum(forward_tokens(step.kind, workflow) for step in plan.unbuilt(until))
-    lines.append(f"{expected}. It should take about {format_seconds(tokens * report['seconds_per_token'])}.")
+    duration = f" It should take about {format_seconds(tokens * report['seconds_per_token'])}." if tokens else ""
+    lines.append(f"{expected}.{duration}")
     return lines + [f"Note: {note}" for note in found.manifest["notes"]]

@@ -15,7 +15,8 @@ from tokengraft.pipeline.tokenizer.statistics import KNOWN_BELOW_SAVING, WORTHWH
 # After `replace`, bits per byte move about a third of the way, in logarithms, from the source's to a bigram table's,
 # and 3% more are lost. That is a line through the figures of docs/benchmarks.md.
 _TOWARDS_TABLE, _ALWAYS_LOST = 1 / 3, 0.03
-_BEARABLE_LOSS = 0.03
+# `replace` also costs the other languages and some copying, so it must lose next to nothing on the corpus.
+_BEARABLE_LOSS = 0.01
 
 
 def forecast(request: Request, may_prune: bool) -> Json:
@@ -74,5 +75,5 @@ def _choose(request: Request, trials: Json) -> tuple[str, str]:
         return "replace", "the tokenizer has few of this text's words"
     measured = f"it needs {fresh['bits_against_bigrams']:.0%} of the bits that a table of token pairs does"
     if fresh["loss"] > _BEARABLE_LOSS:
-        return keeping, f"the model knows this text ({measured}), and {keeping} keeps what it knows"
+        return keeping, f"the model knows some of this language ({measured}), and {keeping} keeps what it knows"
     return "replace", f"the model hardly knows this text ({measured}), so its tokens are little loss"
