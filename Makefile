@@ -29,7 +29,7 @@ test-all: $(VENV)/.dev $(LLAMA_CPP)/bin/llama-tokenize $(OLLAMA)/bin/ollama  ## 
 
 # With torch's plainest kernels too, so that a test which hinges on one CPU's rounding shows itself.
 test-lowest: $(LOWEST)/constraints.txt  ## The quick tests, with every library at its declared lower bound
-	ATEN_CPU_CAPABILITY=default MKL_CBWR=COMPATIBLE $(LOWEST)/bin/pytest -q -n auto -m "not slow"
+	ATEN_CPU_CAPABILITY=default ONEDNN_MAX_CPU_ISA=AVX2 MKL_CBWR=COMPATIBLE $(LOWEST)/bin/pytest -q -n auto -m "not slow"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

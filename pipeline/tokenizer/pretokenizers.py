@@ -9,13 +9,12 @@ from tokenizers import Tokenizer
 
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
-from tokengraft.pipeline.vocab.gguf_pretokenizers import QWEN35
+from tokengraft.pipeline.vocab.gguf_pretokenizers import GPT2, QWEN35
 from tokengraft.pipeline.vocab.spelling import adds_space, components
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 # Zero-width joiners sit inside Persian and Indic words, as marks do.
 _LETTER = r"\p{L}\p{M}\x{200c}\x{200d}"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
 # ByteLevel's own add_prefix_space would put one before every word that an earlier step has cut.
 _PREFIX_SPACE = {"type": "Metaspace", "replacement": " ", "prepend_scheme": "always", "split": False}
@@ -78,7 +77,7 @@ def sparing(pretokenizer: Json | None, term: str) -> Json:
             place = len(steps)
             steps += [_split(f"{whole}▁[^▁]*")] if part["split"] else []
         elif kind == "ByteLevel":
-            steps += [_split(whole + _GPT2), _BYTES] if part["use_regex"] else [_BYTES]
+            steps += [_split(whole + GPT2), _BYTES] if part["use_regex"] else [_BYTES]
         elif kind == "Digits":
             steps.append(_split(whole + (r"\p{N}" if part["individual_digits"] else r"\p{N}+")))
         else:

@@ -3,7 +3,7 @@
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.vocab.spelling import Spelling, components
 
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _DIGIT = r"\p{N}"
 _LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
@@ -13,8 +13,8 @@ _QWEN2 = _LLAMA3.replace(r"\p{N}{1,3}", _DIGIT)
 QWEN35 = _QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}\p{N}]", r"[^\s\p{L}\p{M}\p{N}]")
 
 PRETOKENIZERS: dict[str, tuple[tuple[str, ...], bool]] = {
-    "gpt-2": ((_GPT2,), False),
-    "smollm": ((_DIGIT, _GPT2), False),
+    "gpt-2": ((GPT2,), False),
+    "smollm": ((_DIGIT, GPT2), False),
     "llama-bpe": ((_LLAMA3,), True),
     "smaug-bpe": ((_LLAMA3,), False),
     "qwen2": ((_QWEN2,), False),
@@ -42,7 +42,7 @@ def llama_cpp_pretokenizer(definition: Json) -> str | None:
     steps = _steps(definition.get("pre_tokenizer"))
     if not steps or steps[-1]["type"] != "ByteLevel" or steps[-1].get("add_prefix_space"):
         return None
-    patterns = (*map(_pattern, steps[:-1]), *([_GPT2] if steps[-1].get("use_regex", True) else []))
+    patterns = (*map(_pattern, steps[:-1]), *([GPT2] if steps[-1].get("use_regex", True) else []))
     wanted = (patterns, bool(model.get("ignore_merges")))
     return next((name for name, known in PRETOKENIZERS.items() if known == wanted), None)
 

@@ -4,6 +4,7 @@ import pytest
 import tiny
 import yaml
 from running import invoke, invoke_json, write_jsonl
+from transformers import AutoTokenizer
 
 from tokengraft import tasks
 from tokengraft.pipeline.data.token_files import TokenFiles
@@ -109,3 +110,11 @@ def test_with_a_smaller_size_auto_prunes_a_chat_model(workflow, tmp_path, chatty
     settings = AUTO | {"tokenizer.vocab_size": 300}
     said, _ = run(workflow | {"model": chatty}, tmp_path, "--until", "tokenizer", **settings)
     assert "Mode: prune, because this is a chat model" in said
+
+
+def test_terms_survive_a_model_type_that_forces_its_own_pretokenizer(workflow, tmp_path, source_tokenizer):
+    (tmp_path / "terms.txt").write_text("SARS-CoV-2\n")
+    workflow["model"] = str(tiny.save(tmp_path / "qwen", source_tokenizer, tiny.model(source_tokenizer, "qwen2")))
+    workflow["tokenizer"] = {"mode": "extend", "words_file": "terms.txt"}
+    record = run(workflow, tmp_path, "--until", "init", **{"init.method": "retok"})[1]
+    assert len(AutoTokenizer.from_pretrained(record.folder / "model").encode(" SARS-CoV-2")) == 1

@@ -88,7 +88,9 @@ def test_only_a_sentencepiece_tokenizer_that_just_marks_spaces_and_merges_is_mat
         assert llama_cpp_pretokenizer(other) is None
 
 
-@pytest.mark.parametrize(("style", "has_space", "has_start"), [(sentencepiece, True, False), (gemma_style, False, True)])
+@pytest.mark.parametrize(
+    ("style", "has_space", "has_start"), [(sentencepiece, True, False), (gemma_style, False, True)]
+)
 def test_a_sentencepiece_file_says_how_a_text_starts(tmp_path, style, has_space, has_start):
     tokenizer = wrapped(*style())
     export_gguf(tiny.save(tmp_path / "model", tokenizer, tiny.model(tokenizer)), tmp_path / "out", FACTS)

@@ -7,13 +7,14 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import asdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from huggingface_hub import HfApi
 
 from tokengraft.pipeline.hub.errors import retried
-from tokengraft.pipeline.hub.repository import Pin, fetch, pin_model
+from tokengraft.pipeline.hub.repository import Pin, fetch, pin_model, stored_pin
 from tokengraft.pipeline.system.errors import InputError
 
 COMMIT = "c" * 40
@@ -217,3 +218,12 @@ def test_folders_that_will_not_do(tmp_path):
         pin_model(str(tmp_path), "model")
     with pytest.raises(InputError, match="is gone"):
         fetch(Pin(str(tmp_path / "moved"), None), "weights")
+
+
+def test_a_pin_from_an_earlier_release_learns_that_it_is_a_chat_model(tmp_path):
+    files = {"config.json": '{"model_type": "llama"}', "tokenizer.json": "{}", "model.safetensors": "12345"}
+    for name, content in (files | {"tokenizer_config.json": '{"chat_template": "x"}'}).items():
+        (tmp_path / name).write_text(content)
+    stored = asdict(pin_model(str(tmp_path), "model"))
+    del stored["is_chat"]
+    assert stored_pin(stored).is_chat
