@@ -7,6 +7,7 @@ INSTALL := $(BIN)/python $(PIP) --constraint constraints.txt
 LOWEST_PYTHON ?= python3.11
 LOWEST ?= $(VENV)/lowest
 BENCH ?= outputs/bench
+DEVICE ?= cuda
 # Or mamba, or conda.
 CONDA ?= micromamba
 LLAMA_CPP := $(abspath $(VENV))/llama.cpp
@@ -15,7 +16,7 @@ OLLAMA := $(abspath $(VENV))/ollama
 # Last, so that their other programs hide none of the system's.
 WITH_ENGINES := PATH="$$PATH:$(OLLAMA)/bin:$(LLAMA_CPP)/bin"
 
-.PHONY: demo test test-all test-lowest lint hooks benchmarks
+.PHONY: demo test test-all test-lowest test-gpu lint hooks benchmarks
 
 demo: $(VENV)/.demo  ## Give SmolLM2-135M a Ukrainian tokenizer
 	$(BIN)/tokengraft run workflows/demo.yaml
@@ -30,6 +31,9 @@ test-all: $(VENV)/.dev $(LLAMA_CPP)/bin/llama-tokenize $(OLLAMA)/bin/ollama  ## 
 # With torch's plainest kernels too, so that a test which hinges on one CPU's rounding shows itself.
 test-lowest: $(LOWEST)/constraints.txt  ## The quick tests, with every library at its declared lower bound
 	ATEN_CPU_CAPABILITY=default ONEDNN_MAX_CPU_ISA=AVX2 MKL_CBWR=COMPATIBLE $(LOWEST)/bin/pytest -q -n auto -m "not slow"
+
+test-gpu: $(VENV)/.demo  ## Every stage on CUDA against the CPU, kill and resume, the estimate and a step's overhead
+	$(BIN)/python benchmarks/device.py --device $(DEVICE)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

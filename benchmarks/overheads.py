@@ -1,24 +1,30 @@
 """Time against a baseline: a cached run, a training step against the bare body, and tokenadapt against its encoder."""
 
 import time
+from itertools import starmap
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
+import numpy as np
 import torch
-from runner import NO_GRADIENT, SMOL, Bench, as_flags, best_seconds, main, print_table
+from runner import INSTRUCT, NO_GRADIENT, PYTHIA, SMOL, Bench, Json, as_flags, best_seconds, main, print_table
 from transformers import AutoModel, AutoTokenizer
 
+from tokengraft import tasks
 from tokengraft.pipeline.config.align import AlignSettings
 from tokengraft.pipeline.hub.repository import fetch, pin_model
+from tokengraft.pipeline.train.trainer import Trainer
 from tokengraft.pipeline.vocab.files import load_vocabulary
 
 ENCODER = AlignSettings().encoder
 _AS_THE_BASELINES = {"device": "cpu", "precision": "fp32"}
-_STEPS, _WINDOWS, _WINDOW_TOKENS = 32, 2, 128
+_STEPS = 16
 _STRINGS_PER_BATCH, _TIMED_ONE_IN = 16, 50
 
 
 def cached(bench: Bench) -> None:
-    result = bench.run(bench.adopting(SMOL, "de") | {"eval.control": True, "eval.long_context": 2000})
+    result = bench.run(bench.adopting(PYTHIA, "de"))
 
     def row(command: str, *words: str) -> list[str | float]:
         return [command, best_seconds(lambda: bench.command(command, *words), 3)]
@@ -27,18 +33,38 @@ def cached(bench: Bench) -> None:
     print_table(["command", "seconds"], rows)
 
 
-def step(bench: Bench) -> None:
-    """A step's time is the difference between two trainings, so that loading, validating and saving cancel out."""
-    shape = {"train.batch_size": _WINDOWS, "train.sequence_length": _WINDOW_TOKENS}
-    only_steps = {"train.read_tokens": 0, "train.validation_steps": 2 * _STEPS}
-    settings = bench.adopting(SMOL, "de") | _AS_THE_BASELINES | shape | only_steps
-    short, long = (bench.run(settings | {"train.tokens": n * _WINDOWS * _WINDOW_TOKENS}) for n in (_STEPS, 2 * _STEPS))
-    whole = (long.stages["train"]["seconds"] - short.stages["train"]["seconds"]) / _STEPS
+def step_seconds(settings: Json, outputs: Path) -> tuple[float, float]:
+    """The medians of a training's steps, and of the bare body's two passes over as many tokens after each."""
+    take, times = Trainer.step, []
 
-    body = AutoModel.from_pretrained(SMOL, dtype=torch.float32).requires_grad_(False)
-    embedded = torch.randn(_WINDOWS, _WINDOW_TOKENS, body.config.hidden_size, requires_grad=True)
-    bare = best_seconds(lambda: body(inputs_embeds=embedded, use_cache=False).last_hidden_state.sum().backward(), 4)
-    print_table(["a step, seconds", "the frozen body's passes alone", "ratio"], [[whole, bare, whole / bare]])
+    def timed(trainer: Trainer, step: int) -> Any:
+        began, loss = time.perf_counter(), take(trainer, step)
+        table, runtime = trainer.model.get_input_embeddings().weight, trainer.ranks.runtime
+        float(next(iter(trainer.trained.values())).sum())  # reading a value waits for the device
+        between = time.perf_counter()
+        shape = trainer.schedule.windows_per_step, trainer.schedule.length, table.shape[1]
+        embedded = torch.randn(shape, dtype=table.dtype, device=runtime.device, requires_grad=True)
+        with runtime.autocast():
+            trainer.model.base_model(inputs_embeds=embedded, use_cache=False).last_hidden_state.sum().backward()
+        float(embedded.grad.sum())
+        times.append((between - began, time.perf_counter() - between))
+        return loss
+
+    with patch.object(Trainer, "step", timed):
+        tasks.run({}, settings=settings, name="step", outputs=outputs, until="train", force="train")
+    return tuple(np.median(times, 0).tolist())
+
+
+def step(bench: Bench) -> None:
+    def row(mode: str, settings: Json) -> list[Any]:
+        whole, bare = step_seconds(settings | {"train.tokens": _STEPS * 256}, bench.outputs)
+        return [mode, whole, bare, whole / bare]
+
+    cases = {
+        "extend": bench.learning(INSTRUCT, "hi") | {"tokenizer.mode": "extend"},
+        "replace": bench.adopting(SMOL, "de"),
+    }
+    print_table(["mode", "a step, seconds", "the frozen body's passes alone", "ratio"], starmap(row, cases.items()))
 
 
 def tokenadapt(bench: Bench) -> None:

@@ -9,7 +9,13 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+
+from tokengraft.tasks.preflight import preflight
+from tokengraft.tasks.request import read_request
+from tokengraft.tasks.runs import Run
+from tokengraft.tasks.store import Store
 
 Json = dict[str, Any]
 SMOL, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -77,6 +83,13 @@ class Bench:
         if not text.exists():
             return ""
         return self.run(result.settings | {"corpus.test": str(text)}).metrics[model]["bits_per_byte"]
+
+
+def announced(settings: Json) -> Json:
+    """The estimate that a run would give with nothing cached."""
+    with TemporaryDirectory() as outputs:
+        (workflow,) = read_request(None, settings, "estimated").cells.values()
+        return preflight(Run(Store(Path(outputs)), "estimated", workflow).plan, None)
 
 
 def as_flags(settings: Json) -> list[str]:

@@ -14,13 +14,15 @@ _SCRIPTS_SHOWN = 6
 _EXAMPLES_SHOWN = 5
 _LONGEST_EXAMPLE = 24
 _PRICES_SHOWN = 10
+_PAIRS_SHOWN = 15
 _LONGEST_BAR = 40
 
 
 def audit(
     models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Hub ids or folders, shown side by side.")],
     corpus: Annotated[
-        list[str] | None, typer.Option(metavar="PATH", help="Your text: a file, folder or glob. May be repeated.")
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Your text: a file, folder or glob, or LANGUAGE=PATH. May be repeated."),
     ] = None,
     column: Annotated[list[str] | None, typer.Option(help="A column of --corpus with text. May be repeated.")] = None,
     parallel: Annotated[
@@ -36,7 +38,7 @@ def audit(
     outputs: Annotated[Path | None, typer.Option(help="Accepted as by every command; audit writes nothing.")] = None,
 ) -> None:
     """Measure how well tokenizers fit your text, and say whether a transplant is worth it."""
-    from tokengraft.pipeline.audit.inputs import read_corpus, read_parallel
+    from tokengraft.pipeline.audit.inputs import read_corpus, read_languages, read_parallel
     from tokengraft.pipeline.audit.report import audit_model
     from tokengraft.pipeline.hub.repository import fetch, pin_model
 
@@ -44,7 +46,8 @@ def audit(
         raise InputError("--language names columns of --parallel; give that too, or measure one text with --corpus.")
     if price and not corpus:
         raise InputError("--price needs your text; give it as --corpus.")
-    texts = read_corpus(corpus, column) if corpus else []
+    languages = read_languages(corpus or (), column)
+    texts = [text for own in languages.values() for text in own] or (read_corpus(corpus, column) if corpus else [])
     translations = read_parallel(parallel, language or ()) if parallel else {}
     pins = {model: pin_model(model, "MODEL") for model in models}
     for model, pin in pins.items():
@@ -53,7 +56,7 @@ def audit(
     reports = {}
     for model, pin in pins.items():
         folder = fetch(pin, "weights" if verify or price else "rows" if weights else "tokenizer")
-        reports[model] = audit_model(folder, texts, translations, weights, verify, price)
+        reports[model] = audit_model(folder, texts, translations, weights, verify, price, languages)
     if as_json:
         print_json({"corpus_bytes": sum(len(text.encode()) for text in texts), "models": reports})
         return
@@ -111,4 +114,11 @@ def _figures(report: Json, scripts: list[str]) -> dict[str, str]:
         figures["vocabulary used"] = f"{fit['vocabulary_used']:.0%}"
         figures["documents changed"] = f"{fit['lossy_documents']:,}"
         figures |= {f"tokens saved by {mode}": f"{trial['saving']:.0%}" for mode, trial in report["trials"].items()}
+    for name, own in report.get("allocation", {}).items():
+        figures[f"characters per token: {name}"] = f"{own['characters_per_token']:.2f}"
+    figures |= {
+        f"average rank: {name}": f"{own['average_rank']:,.0f}" for name, own in report.get("allocation", {}).items()
+    }
+    for pair in sorted(report.get("overlap", []), key=lambda pair: pair["divergence"])[:_PAIRS_SHOWN]:
+        figures[f"divergence: {', '.join(pair['languages'])}"] = f"{pair['divergence']:.2f}"
     return figures | {f"premium: {name}": f"{premium:.2f}" for name, premium in report.get("premiums", {}).items()}

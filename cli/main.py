@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tokengraft.cli import audit, check, export, gc, inspect, new, report, run, schema, status
+from tokengraft.cli import audit, check, export, gc, hypernetwork, inspect, new, report, run, schema, status
 from tokengraft.cli.errors import with_exit_statuses
 from tokengraft.pipeline.system.libraries import configure_libraries
 
@@ -30,6 +30,7 @@ for command in (
     report.compare,
     audit.audit,
     export.export,
+    hypernetwork.hypernetwork,
     new.new,
     schema.schema,
     gc.gc,

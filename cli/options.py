@@ -5,7 +5,9 @@ from typing import Annotated
 
 import typer
 
+from tokengraft.pipeline.config.yaml_text import parse_yaml
 from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.step import STAGES
 from tokengraft.tasks.store import SWEEP, Store
 
@@ -30,3 +32,16 @@ RunName = Annotated[str, typer.Argument(metavar="NAME", help="A run's name.", au
 Names = Annotated[list[str], typer.Argument(metavar="NAME...", help="Runs or sweeps.", autocompletion=complete_name)]
 Language = Annotated[str | None, typer.Option(metavar="L", help="A language code, or a label for a domain.")]
 Corpus = Annotated[list[str] | None, typer.Option(metavar="PATH", help="A file, folder or glob; repeatable.")]
+Settings = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any dotted workflow key; repeatable.")
+]
+
+
+def parse_settings(settings: list[str] | None) -> Json:
+    parsed = {}
+    for setting in settings or ():
+        key, equals, value = setting.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"--set {setting} is not KEY=VALUE; write it like --set train.tokens=100000.")
+        parsed[key.strip()] = parse_yaml(value, f"The value of --set {key}")
+    return parsed

@@ -10,12 +10,20 @@ from typing import Annotated
 import typer
 
 from tokengraft.cli.errors import BAD_INPUT, FAILED
-from tokengraft.cli.options import OUTPUTS, AsJson, Corpus, Language, Outputs, RunName, complete_stage
+from tokengraft.cli.options import (
+    OUTPUTS,
+    AsJson,
+    Corpus,
+    Language,
+    Outputs,
+    RunName,
+    Settings,
+    complete_stage,
+    parse_settings,
+)
 from tokengraft.cli.progress import show_step
 from tokengraft.cli.summary import print_summary
 from tokengraft.cli.terminal import print_json, say, short, warn
-from tokengraft.pipeline.config.workflow_file import parse_yaml
-from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks import api
 from tokengraft.tasks.invocation import Invocation
@@ -40,9 +48,7 @@ def run(
     model: Annotated[str | None, typer.Option(metavar="M", help="A Hub id or a folder.")] = None,
     language: Language = None,
     corpus: Corpus = None,
-    settings: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any dotted workflow key; repeatable.")
-    ] = None,
+    settings: Settings = None,
     name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="The run's name.")] = None,
     until: Until = None,
     force: Force = None,
@@ -54,7 +60,7 @@ def run(
 ) -> None:
     """Run a workflow. Stages that are cached are not run again."""
     flags = {"model": model, "language": language, "corpus.train": corpus or None}
-    overrides = dict(map(_parse_setting, settings or [])) | {key: v for key, v in flags.items() if v is not None}
+    overrides = parse_settings(settings) | {key: v for key, v in flags.items() if v is not None}
     request, store = read_request(workflow, overrides, name), Store(outputs)
     invocation = Invocation(until, force or (), dry_run, workers, scheduler)
     _run_and_print(partial(api.start, store, request), store, request.name, invocation, as_json)
@@ -73,13 +79,6 @@ def rerun(
     """Redo what failed, is missing or is stale in a stored run."""
     store, invocation = Store(outputs), Invocation(until, force or (), dry_run, workers, scheduler)
     _run_and_print(partial(api.rerun, store, name), store, name, invocation, as_json)
-
-
-def _parse_setting(setting: str) -> tuple[str, object]:
-    key, equals, value = setting.partition("=")
-    if not equals or not key.strip():
-        raise InputError(f"--set {setting} is not KEY=VALUE; write it like --set train.tokens=100000.")
-    return key.strip(), parse_yaml(value, f"The value of --set {key}")
 
 
 def _run_and_print(

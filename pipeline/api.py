@@ -15,6 +15,7 @@ from tokengraft.pipeline.checkpoint.layout import check_supported
 from tokengraft.pipeline.checkpoint.positions import move_pad
 from tokengraft.pipeline.checkpoint.rows import Rows, install_rows
 from tokengraft.pipeline.checkpoint.token_ids import TokenIds, update_configs
+from tokengraft.pipeline.checkpoint.tying import check_read_only
 from tokengraft.pipeline.config.catalog import METHODS, needs_of, signals_of
 from tokengraft.pipeline.config.graft import GraftSettings
 from tokengraft.pipeline.config.workflow_file import build_workflow
@@ -33,7 +34,12 @@ from tokengraft.pipeline.teacher.generated_text import generate_documents
 from tokengraft.pipeline.teacher.start import choose_start
 from tokengraft.pipeline.vocab.files import as_vocabulary, save_vocabulary
 
-_ARGUMENTS = {"corpus": "texts", "donor": "donor", "parallel": "parallel"}
+_ARGUMENTS = {
+    "corpus": "texts",
+    "donor": "donor",
+    "parallel": "parallel",
+    "hypernetwork": 'settings={"init.hypernetwork": FOLDER}',
+}
 
 
 def transplant(
@@ -75,7 +81,13 @@ def transplant(
     if (method := workflow.init.method) not in METHODS:
         raise InputError("Method auto trains and caches its candidates; use tokengraft.tasks.run for it.")
     documents, pairs = _documents(texts), list(parallel or ())
-    present = {"corpus": documents, "parallel": pairs, "donor": donor is not None, "encoder": True}
+    present = {
+        "corpus": documents,
+        "parallel": pairs,
+        "donor": donor is not None,
+        "encoder": True,
+        "hypernetwork": workflow.init.hypernetwork,
+    }
     for need in needs_of(method, workflow.init.signals):
         if not present[need]:
             raise InputError(f"Method {method} needs the argument `{_ARGUMENTS[need]}`; pass it or choose another.")
@@ -83,6 +95,8 @@ def transplant(
     source, target = as_vocabulary(source_tokenizer), as_vocabulary(target_tokenizer)
     if donor is not None and len(donor.get_input_embeddings().weight) < len(target) - len(target.added):
         raise InputError("The donor has fewer rows than the target tokenizer has tokens; pass that tokenizer's model.")
+    if workflow.tokenizer.read_only:
+        check_read_only(model.config.to_dict(), kind_name(model) == "causal")
     size = embedding_rows(len(target), workflow.init)
     runtime = Runtime.choose(workflow.device, workflow.precision, model.dtype == torch.bfloat16)
 

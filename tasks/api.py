@@ -9,6 +9,7 @@ from typing import Any
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.kept import keeping
 from tokengraft.tasks.error_messages import explain
 from tokengraft.tasks.invocation import Invocation
 from tokengraft.tasks.outlook import describe_outlook
@@ -121,7 +122,8 @@ def _proceed(
     if not invocation.dry_run:
         if new and name not in cells:
             save_sweep(store, new)
-        refused |= _build(runs, invocation, alone=len(cells) == 1)
+        with keeping():
+            refused |= _build(runs, invocation, alone=len(cells) == 1)
         store.hashes.save()
     described = {run.name: describe_run(run, invocation.id) for run in runs} | refused
     result = described[name] if name in cells else describe_sweep(name, {cell: described[cell] for cell in cells})

@@ -1,6 +1,5 @@
 """Making one artifact: under its lock, in a work folder that is published when whole, or records the failure."""
 
-import gc
 import logging
 import shutil
 import sys
@@ -11,6 +10,7 @@ from importlib import metadata
 
 from tokengraft.pipeline.system.errors import InputError, Unavailable
 from tokengraft.pipeline.system.json_files import Json, write_json
+from tokengraft.pipeline.system.memory import give_back_memory
 from tokengraft.pipeline.system.progress import listener
 from tokengraft.tasks.error_messages import explain, is_system_fault
 from tokengraft.tasks.inputs import check_unchanged
@@ -21,21 +21,8 @@ from tokengraft.tasks.store import LOG, REPORT, WorkFolder
 
 log = logging.getLogger(__name__)
 
-_HOLD_MODELS = (
-    "start",
-    "generated",
-    "surprisal",
-    "replies",
-    "generation",
-    "round_trip",
-    "forecast",
-    "contexts",
-    "init",
-    "probe",
-    "reading",
-    "train",
-    "score",
-)
+_OWN_MODELS = ("init", "probe", "train", "hypernetwork")
+"""The other steps share theirs."""
 _LIBRARIES = ("tokengraft", "torch", "transformers", "tokenizers", "datasets", "accelerate", "numpy")
 
 
@@ -57,8 +44,7 @@ def build_step(plan: Plan, step: Step, run: str, invocation: str) -> None:
                 write_json(work.failure, describe_failure(error, step))
             raise
         finally:
-            if step.kind in _HOLD_MODELS:
-                gc.collect()  # models are full of reference cycles, and the next step needs the memory
+            give_back_memory(cycles=step.kind in _OWN_MODELS)
 
 
 def describe_failure(error: BaseException, step: Step) -> Json:

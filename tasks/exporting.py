@@ -103,10 +103,10 @@ def _facts(run: Record, model: Path) -> Json:
     if workflow["init"]["method"] == "auto":
         workflow["init"]["method"] = run.finished("init").report["method"]
     about_run = {"language": run.workflow.language, "workflow": workflow, "metrics": run.metrics}
-    return _about_source(run.source_pin, run.source_folder()) | about_run
+    return about_source(run.source_pin, run.source_folder()) | about_run
 
 
-def _about_source(pin: Pin, folder: Path | None) -> Json:
+def about_source(pin: Pin, folder: Path | None) -> Json:
     name = pin.reference if pin.revision else Path(pin.reference).name
     return {"source": name, "source_folder": folder, "revision": pin.revision}
 
@@ -134,7 +134,7 @@ def _adapt_sibling(run: Record, model: Path, sibling: str, out: Path, facts: Jso
     at_source_level = run.finished("init").report.get("at_source_level", True)
     report = write_sibling(source, model, folder, out, run.workflow.init.pad_to_multiple, at_source_level)
     # The run's scores are not this model's.
-    return report, facts | _about_source(pin, folder) | {"metrics": {}, "adapted_base": facts["source"]}
+    return report, facts | about_source(pin, folder) | {"metrics": {}, "adapted_base": facts["source"]}
 
 
 def _carry_adapter(run: Record, model: Path, adapter: Path, out: Path, destination: Path) -> Json:

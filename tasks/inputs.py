@@ -8,6 +8,7 @@ from typing import Literal
 
 from tokengraft.pipeline.config.catalog import METHODS, needs_of
 from tokengraft.pipeline.config.corpus import HubDataset
+from tokengraft.pipeline.config.hypernetwork import CONFIG, WEIGHTS, WORDS, read_config
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.corpus.paths import expand, kind_of, sources_of
 from tokengraft.pipeline.corpus.ready_made import UA_GEC, ua_gec_version
@@ -69,7 +70,8 @@ class Inputs:
 
     @property
     def methods(self) -> list[str]:
-        present = {"corpus": self.has_corpus, "donor": self.has_donor, "parallel": self.workflow.corpus.parallel}
+        present: Json = {"corpus": self.has_corpus, "donor": self.has_donor, "parallel": self.workflow.corpus.parallel}
+        present["hypernetwork"] = self.workflow.init.hypernetwork
         return methods_to_run(self.workflow.init, {name for name, given in present.items() if given})
 
     def record(self) -> Json:
@@ -149,6 +151,8 @@ def _files(workflow: Workflow) -> dict[str, list[str | HubDataset]]:
         files["corpus.parallel"] = [workflow.corpus.parallel.path]
     if workflow.tokenizer.words_file:
         files["tokenizer.words_file"] = [workflow.tokenizer.words_file]
+    if workflow.init.hypernetwork:
+        files["init.hypernetwork"] = [workflow.init.hypernetwork]
     if workflow.eval.labelled:
         files["eval.labelled"] = [workflow.eval.labelled]
     if task_files := [task for task in workflow.eval.tasks if is_task_file(task)]:
@@ -186,6 +190,9 @@ class _Fingerprinter:
         return {key: content_of(tokenizer + weights, self._hash), f"{key}.tokenizer": content_of(tokenizer, self._hash)}
 
     def files(self, key: str, sources: list[str | HubDataset]) -> dict[str, str]:
+        if key == "init.hypernetwork":
+            read_config(folder := Path(str(sources[0])))
+            return {key: digest([self._hash(folder / name) for name in (CONFIG, WEIGHTS, WORDS)])}
         if key == "eval.tasks":
             sources = [*sources, *(path for task in sources for path in data_files(str(task)))]
         parts = [self._dataset(one, key) if isinstance(one, HubDataset) else self._paths(one, key) for one in sources]

@@ -40,14 +40,16 @@ class Plan:
         self.recipe = cache(self._recipe)
         self._found: dict[str, Artifact] = {}
         text = corpus.steps(inputs)
-        self.finals = _final_steps(inputs, text)
-        self.forecast = forecast.step(inputs, text)
+        self.finals, self.forecast = self._ends(text)
         if self.forecast and not (inputs.is_auto or self.artifact(self.forecast)) and self.result("tokenizer"):
             self.forecast = None  # it would come too late to tell anybody anything
         self.steps: dict[str, Step] = {}
         """Parents come first."""
         for step in filter(None, [text.corpus, self.forecast, *self.finals.values()]):
             self._add(step)
+
+    def _ends(self, text: corpus.Text) -> tuple[dict[str, Step], Step | None]:
+        return _final_steps(self.inputs, text), forecast.step(self.inputs, text)
 
     def _add(self, step: Step) -> None:
         if step.name not in self.steps:
@@ -86,7 +88,7 @@ class Plan:
         return set(map(self.identity, self.steps.values()))
 
     def ingredients(self, step: Step) -> Json | None:
-        if step is self.finals["tokenizer"] and not self.is_decided:
+        if step is self.finals.get("tokenizer") and not self.is_decided:
             return None
         parents = {}
         for alias, need in step.parents.items():

@@ -2,11 +2,14 @@
 
 from functools import cache, partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tokengraft.pipeline.checkpoint.tying import check_read_only
+from tokengraft.pipeline.hub.model_config import folder_kind
 from tokengraft.pipeline.init.padding import embedding_rows
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.plan import Plan
 from tokengraft.tasks.stages.evaluate import read_labelled
@@ -33,14 +36,13 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
 
     _check_settings(inputs)
     read_terms(inputs)
-    load = cache(load_vocabulary)  # a teacher is often the adopted model itself
+    load = cache(load_vocabulary)
     source = inputs.folder("model", "tokenizer")
     adopted = load(inputs.folder("tokenizer.from", "tokenizer")) if workflow.tokenizer.origin else None
     check_tokenizers(read_vocabulary(source), adopted, workflow.tokenizer, "gguf" in workflow.export)
     adopted = adopted and with_needed_markers(load(source), adopted, source)
     target = adopted or (load(built.folder) if (built := plan.result("tokenizer")) else None)
-    named = {"train.teacher": workflow.train.teacher, "train.from": workflow.train.origin}
-    _check_target(inputs, target, {key: load(inputs.folder(key, "tokenizer")) for key in named if named[key]})
+    _check_target(inputs, target, load(inputs.folder("train.from", "tokenizer")) if workflow.train.origin else None)
     if all(step.stage == "corpus" for step in steps):
         return {}
 
@@ -53,6 +55,12 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     from tokengraft.pipeline.system.runtime import Runtime
 
     check_model(source)
+    if workflow.tokenizer.read_only:
+        _check_read_only(inputs, source)
+    if "hypernetwork" in inputs.methods:
+        from tokengraft.pipeline.init.hypernetwork.folder import Hypernetwork
+
+        Hypernetwork.load(Path(str(workflow.init.hypernetwork))).check_tokens(load(source))
     if any(step.kind == "score" for step in steps):
         read_labelled(inputs)
     if adopted:
@@ -74,6 +82,21 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     tokens = len(adopted or load(source))
     likely = min(tokens, _LIKELY_SIZE) if workflow.tokenizer.mode == "replace" else tokens
     return _estimate(plan, workflow.tokenizer.size or likely, work, sum(step.kind == "init" for step in steps))
+
+
+def preflight_hypernetwork(plan: Plan) -> None:
+    from tokengraft.pipeline.checkpoint.layout import check_model
+    from tokengraft.pipeline.system.runtime import Runtime
+
+    inputs, workflow = plan.inputs, plan.inputs.workflow
+    source = inputs.folder("model", "tokenizer")
+    if folder_kind(source) == "seq2seq":
+        raise InputError("There is no hypernetwork for an encoder-decoder; give it a tokenizer with `tokengraft run`.")
+    _check_tracker(workflow.train.tracker)
+    check_model(source)
+    device = Runtime.choose(workflow.device, inputs.precision).device.type
+    if workflow.train.processes > 1:
+        _check_processes(device, 1)
 
 
 def _estimate(plan: Plan, tokens: int, work: set[str], initialized: int) -> Json:
@@ -123,17 +146,30 @@ def _check_settings(inputs: Inputs) -> None:
         raise InputError("lm-eval's tasks need a causal language model; remove eval.tasks.")
     if settings.teacher and not inputs.pin("train.teacher").is_causal:
         raise InputError("train.teacher does not predict the next token from those before it; name a causal model.")
-    if settings.teacher and workflow.tokenizer.mode != "adopt":
-        raise InputError(
-            "train.teacher needs the student to have the teacher's vocabulary; "
-            f"set tokenizer.mode to adopt and tokenizer.from to {settings.teacher}."
-        )
     if settings.origin and not settings.tokens:
         raise InputError("train.from does nothing with train.tokens 0; remove one of them.")
     if settings.tokens and settings.rows == "new" and workflow.tokenizer.mode == "prune":
         raise InputError("Pruning makes no new tokens to train; set train.rows to all, or train.tokens to 0.")
-    if settings.tracker and not (find_spec(settings.tracker) and settings.tracker in _TRACKERS):
-        raise InputError(f"train.tracker is {settings.tracker}; install it, and use one of {', '.join(_TRACKERS)}.")
+    _check_tracker(settings.tracker)
+
+
+def _check_read_only(inputs: Inputs, source: Path) -> None:
+    workflow, settings = inputs.workflow, inputs.workflow.train
+    check_read_only(read_json(source / "config.json"), inputs.pin("model").is_causal)
+    changes_writing = {
+        "init.untie": not workflow.init.untie,
+        "train.body": settings.body != "frozen",
+        "train.rows": settings.rows == "all",
+        "train.teacher": settings.teacher,
+        "eval.control": workflow.eval.control,
+    }
+    if key := next((key for key, is_set in changes_writing.items() if is_set), None):
+        raise InputError(f"With tokenizer.read_only only the new input rows change, so {key} cannot apply; remove it.")
+
+
+def _check_tracker(tracker: str | None) -> None:
+    if tracker and not (find_spec(tracker) and tracker in _TRACKERS):
+        raise InputError(f"train.tracker is {tracker}; install it, and use one of {', '.join(_TRACKERS)}.")
 
 
 def _check_processes(device: str, workers: int) -> None:
@@ -143,10 +179,10 @@ def _check_processes(device: str, workers: int) -> None:
         raise InputError("With --workers each step gets one GPU; drop it, or set train.processes to 1.")
 
 
-def _check_target(inputs: Inputs, target: "Vocabulary | None", others: dict[str, "Vocabulary"]) -> None:
+def _check_target(inputs: Inputs, target: "Vocabulary | None", earlier: "Vocabulary | None") -> None:
     """Against the new tokenizer if it is adopted or already built, and otherwise against the size asked for.
 
-    `others` must have the same vocabulary; they are given by workflow key.
+    `earlier` is that of train.from, which must be the same.
     """
     from tokengraft.pipeline.vocab.same import check_same_vocabulary
 
@@ -155,7 +191,7 @@ def _check_target(inputs: Inputs, target: "Vocabulary | None", others: dict[str,
         if size := workflow.tokenizer.size:
             embedding_rows(size, workflow.init)
             # A small corpus may give fewer tokens than were asked for, but never more.
-            if (theirs := len(others.get("train.from", ()))) > size:
+            if (theirs := len(earlier or ())) > size:
                 raise InputError(
                     f"train.from has {theirs} tokens, but tokenizer.vocab_size is {size}; make them equal."
                 )
@@ -165,7 +201,7 @@ def _check_target(inputs: Inputs, target: "Vocabulary | None", others: dict[str,
         from tokengraft.pipeline.init.overrides import overridden_id  # it loads torch
 
         overridden_id(target, token)
-    for key, other in others.items():
-        check_same_vocabulary(target, other, key)
+    if earlier:
+        check_same_vocabulary(target, earlier, "train.from")
     if workflow.tokenizer.origin and inputs.pin("model").is_masked and "mask" not in target.roles:
         raise InputError("A masked model needs a mask token, and tokenizer.from has none; adopt another tokenizer.")

@@ -130,6 +130,8 @@ def _anchored(workflow: Workflow, folder: Path) -> Workflow:
         changes[name] = section.model_copy(update={key: place(getattr(section, key)) for key in keys})
     glossary = workflow.tokenizer.words_file and str(folder / Path(workflow.tokenizer.words_file).expanduser())
     changes["tokenizer"] = changes["tokenizer"].model_copy(update={"words_file": glossary})
+    network = workflow.init.hypernetwork and str(folder / Path(workflow.init.hypernetwork).expanduser())
+    changes["init"] = workflow.init.model_copy(update={"hypernetwork": network})
     tasks = [str(folder / task) if is_task_file(task) else task for task in workflow.eval.tasks]
     labelled = workflow.eval.labelled and str(folder / Path(workflow.eval.labelled).expanduser())
     changes["eval"] = workflow.eval.model_copy(update={"tasks": tasks, "labelled": labelled})

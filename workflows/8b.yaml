@@ -1,24 +1,22 @@
-# An 8B model on one 80 GB GPU. Sized by estimate: it has not been run on a GPU.
+# An 8B model on one 80 GB GPU. It knows most languages, so it keeps its tokens and gains 8,192.
 #   tokengraft run 8b --language L --corpus PATH
-# For several GPUs, set train.processes and raise train.batch_size to match.
+# For several GPUs, set train.processes; the batch is shared among up to eight.
 model: meta-llama/Llama-3.1-8B
 precision: bf16
 corpus:
   generated_tokens: 262144
 tokenizer:
-  vocab_size: 65536
-  pretokenizer: qwen35  # llama.cpp has it, so the result can also be exported as GGUF
+  mode: extend
+  vocab_size: 136448
+  priced_tokens: 262144
 init:
   pad_to_multiple: 128
 train:
-  tokens: 50000000
-  sequence_length: 1024
+  tokens: 4000000
+  read_tokens: 4000000  # the source teaches throughout
+  sequence_length: 512
   batch_size: 8
-  accumulation: 4
-  learning_rate: 0.0003
-  body: lora
-  gradient_checkpointing: true
-  checkpoint_steps: 200  # each takes about 10 GB
 eval:
   passages: 200
+  prompts: 60
   long_context: 4096

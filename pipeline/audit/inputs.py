@@ -1,5 +1,6 @@
 """The text that an audit measures."""
 
+import re
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
@@ -17,10 +18,10 @@ _MOST_SENTENCES = 2000
 _NOT_LANGUAGES = ("id", "url", "source", "domain", "topic")
 
 
-def read_corpus(patterns: Sequence[str], column: str | list[str] | None = None) -> list[str]:
+def read_corpus(patterns: Sequence[str], column: str | list[str] | None = None, room: int = CORPUS_BYTES) -> list[str]:
     """The first megabyte, which is enough for every measure."""
     files = list(dict.fromkeys(file for pattern in patterns for file in expand(pattern, "--corpus")))
-    texts, room = [], CORPUS_BYTES
+    texts = []
     for document in filter(None, read_documents(files, CorpusSettings(column=column), Tally(), COLUMN_FLAG)):
         raw = text_of(document).encode()
         texts.append(raw[:room].decode(errors="ignore"))
@@ -29,6 +30,17 @@ def read_corpus(patterns: Sequence[str], column: str | list[str] | None = None) 
     if not texts:
         raise InputError("--corpus holds no text; give files with at least one document.")
     return texts
+
+
+def read_languages(given: Sequence[str], column: str | list[str] | None = None) -> dict[str, list[str]]:
+    """From `NAME=PATH`s, an equal share of the megabyte for each name. Empty if they are plain paths."""
+    patterns: dict[str, list[str]] = {}
+    for one in given:
+        named = None if Path(one).exists() else re.fullmatch(r"([\w-]+)=(.+)", one)
+        patterns.setdefault(named[1] if named else "", []).append(named[2] if named else one)
+    if "" in patterns and len(patterns) > 1:
+        raise InputError(f"--corpus {patterns[''][0]} names no language, as others do; write it as NAME=PATH.")
+    return {name: read_corpus(own, column, CORPUS_BYTES // len(patterns)) for name, own in patterns.items() if name}
 
 
 def read_parallel(pattern: str, languages: Sequence[str] = ()) -> dict[str, list[str]]:

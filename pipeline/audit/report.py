@@ -8,6 +8,7 @@ import numpy as np
 from tokengraft.pipeline.audit.advice import recommend, try_transplants
 from tokengraft.pipeline.audit.fit import measure_fit, token_premiums
 from tokengraft.pipeline.audit.inventory import describe_vocabulary, listing
+from tokengraft.pipeline.audit.languages import compare_languages
 from tokengraft.pipeline.hub.model_config import folder_kind
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
@@ -24,7 +25,9 @@ def audit_model(
     weights: bool = False,
     verify: bool = False,
     price: bool = False,
+    languages: Mapping[str, Sequence[str]] | None = None,
 ) -> Json:
+    """`languages` is the corpus by language, where it has several."""
     is_causal = folder_kind(folder) == "causal"
     if verify and not is_causal:
         raise InputError(f"--verify prompts a causal model, which {folder} is not; use --weights alone.")
@@ -43,6 +46,8 @@ def audit_model(
         report["prices"] = price_extension(folder, vocabulary, texts)
     if parallel:
         report["premiums"] = token_premiums(vocabulary, parallel)
+    if compared := languages or parallel:
+        report |= compare_languages(vocabulary, compared)
     if weights or verify:
         report["under_trained"] = _audit_weights(folder, vocabulary, verify)
     return report | {"recommendation": recommend(vocabulary, texts, trials)}

@@ -1,5 +1,6 @@
 """Which models must keep one matrix for the embedding and the head. Planning imports this, so it needs no torch."""
 
+from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
 
 _ALWAYS_TIED = ("cohere", "cohere2", "gemma", "gemma2", "lfm2", "lfm2_moe")
@@ -8,3 +9,13 @@ _ALWAYS_TIED = ("cohere", "cohere2", "gemma", "gemma2", "lfm2", "lfm2_moe")
 def is_served_tied(config: Json) -> bool:
     """Whether vLLM or llama.cpp would predict with this model's embedding even if it had a head, and not say so."""
     return (config.get("text_config") or config).get("model_type") in _ALWAYS_TIED
+
+
+def check_read_only(config: Json, is_causal: bool) -> None:
+    if not is_causal:
+        raise InputError("tokenizer.read_only is for a causal model, which writes text; remove it.")
+    if is_served_tied(config):
+        raise InputError(
+            f"Engines write with a {config['model_type']} model's input rows, so none of its tokens can be only read; "
+            "remove tokenizer.read_only."
+        )

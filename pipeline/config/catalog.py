@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-Input = Literal["corpus", "retain", "parallel", "donor", "encoder", "start"]
+Input = Literal["corpus", "retain", "parallel", "donor", "encoder", "start", "hypernetwork"]
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,7 @@ METHODS = {
     "focus": Entry(signals=("usage",), settings=("seed",)),
     "transtokenizer": Entry(version=2, signals=("translations",)),
     "omp": Entry(needs=("donor",), settings=("init.omp",)),
+    "hypernetwork": Entry(needs=("hypernetwork",), settings=("init.untie", "tokenizer.keep_size")),
 }
 
 

@@ -20,6 +20,7 @@ class GraftSettings:
     unties: bool = True
     keeps_old_rows: bool = False
     """`train.rows: new` holds for an extension's initializer too."""
+    read_only: bool = False
 
     @classmethod
     def of(cls, workflow: Workflow) -> "GraftSettings":
@@ -33,4 +34,5 @@ class GraftSettings:
             workflow.init,
             workflow.unties,
             workflow.train.rows == "new",
+            workflow.tokenizer.read_only,
         )

@@ -1,8 +1,8 @@
 """The `init` keys."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, WithJsonSchema, field_validator
+from pydantic import Field, WithJsonSchema, field_validator, model_validator
 
 from tokengraft.pipeline.config.catalog import METHODS
 from tokengraft.pipeline.config.section import Count, Name, Positive, Section, Share
@@ -28,6 +28,8 @@ class InitSettings(Section):
     signals: list[Literal["neighbours", "cooccurrence", "usage", "translations", "containers"]] = []
     """For `fitted`: further signals to blend in."""
     use_donor: bool = True
+    hypernetwork: Name | None = None
+    """For that method: the folder that `tokengraft hypernetwork` wrote."""
     embedding_rows: Count | None = None
     pad_to_multiple: Count = 1
     overrides: dict[Name, Name] = {}
@@ -35,6 +37,11 @@ class InitSettings(Section):
     omp: OmpSettings = OmpSettings()
     candidates: list[Annotated[str, WithJsonSchema({"enum": list(METHODS)})]] = []
     probe_tokens: Annotated[int, Field(ge=0)] = 4096
+
+    @model_validator(mode="before")
+    @classmethod
+    def _implied_method(cls, given: Any) -> Any:
+        return {"method": "hypernetwork"} | given if isinstance(given, dict) and given.get("hypernetwork") else given
 
     @field_validator("method", "candidates")
     @classmethod

@@ -29,6 +29,8 @@ class TokenizerSettings(Section):
     """For `extend`: a glossary, whose terms each become one token."""
     keep_size: bool = False
     """For `extend`: prune as many tokens as are added."""
+    read_only: bool = False
+    """For `extend`: new tokens are read and never written."""
     keep_characters: bool = False
     """For `prune`: keep every character, even of scripts that the corpus never uses."""
     max_loss: Annotated[float, Field(ge=0, lt=1)] | None = None
@@ -56,6 +58,9 @@ class TokenizerSettings(Section):
                 )
         if self.max_loss is not None and self.only_listed:
             raise ValueError("tokenizer.words alone leaves max_loss nothing to choose; give tokenizer.vocab_size too")
+        if self.read_only and (self.keep_size or self.max_loss is not None):
+            key = "keep_size drops tokens that the model writes" if self.keep_size else "max_loss prices writing"
+            raise ValueError(f"tokenizer.{key}, which read_only leaves as it was; remove one of them")
         if self.words_file and self.supertokens:
             raise ValueError("supertokens would cut text without regard to tokenizer.words_file; remove one of them")
         if self.supertokens and self.algorithm != "bpe":
@@ -80,6 +85,7 @@ class TokenizerSettings(Section):
             ("max_loss", self.max_loss is not None, ("extend",)),
             ("keep_characters", self.keep_characters, ("prune",)),
             ("keep_size", self.keep_size, ("extend",)),
+            ("read_only", self.read_only, ("extend",)),
         )
         return {key: modes for key, is_set, modes in keys if is_set}
 
@@ -104,4 +110,4 @@ class TokenizerSettings(Section):
     @property
     def is_priced(self) -> bool:
         """Whether merges are chosen by what they cost the model, where that is a causal one."""
-        return (self.mode == "extend" or bool(self.supertokens)) and not self.only_listed
+        return (self.mode == "extend" or bool(self.supertokens)) and not (self.only_listed or self.read_only)

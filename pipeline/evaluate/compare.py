@@ -57,6 +57,8 @@ def _warn_if_much_worse(metrics: Json, tokenizer: TokenizerSettings) -> None:
         return
     if tokenizer.mode != "extend":
         mend = "use `extend`, which adds only the tokens that cost the model little"
+    elif tokenizer.read_only:
+        mend = "lower tokenizer.vocab_size"
     elif tokenizer.is_priced:
         mend = "set tokenizer.max_loss to add only the tokens that cost the model little"
     else:

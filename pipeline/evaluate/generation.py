@@ -14,6 +14,7 @@ from tokengraft.pipeline.model.decoding import Decoder, stop_tokens
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.system.progress import track
+from tokengraft.pipeline.vocab.boundaries import encode_after
 from tokengraft.pipeline.vocab.chat import ChatEncoder
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -101,22 +102,12 @@ class Writer:
             "bytes": int(self.vocabulary.lengths[ids].sum()),
             "tokens": len(ids),
             "new_tokens": sum(self.vocabulary.tokens[i] not in self.source.index for i in ids),
-            "fewest_tokens": len(_after(self.vocabulary, prompt, text)[1]),
-            "source_tokens": len(_after(self.source, prompt, text)[1]),
+            "fewest_tokens": len(encode_after(self.vocabulary, prompt, text)[1]),
+            "source_tokens": len(encode_after(self.source, prompt, text)[1]),
         }
-
-
-def _after(vocabulary: Vocabulary, prompt: str, text: str) -> tuple[np.ndarray, np.ndarray]:
-    """The ids of both, encoded together: alone, some tokenizers would put a space before the text."""
-    alone, both = vocabulary.encode([prompt, prompt + text])
-    size = min(len(alone), len(both))
-    shared = int((alone[:size] == both[:size]).cumprod().sum())
-    if shared < len(alone):  # a token spans the seam
-        return alone, vocabulary.encode([text])[0]
-    return alone, both[shared:]
 
 
 def source_nats(source: Reader, continuations: Sequence[Json]) -> list[float]:
     """What each costs the source after its prompt."""
-    pairs = [_after(source.vocabulary, one["prompt"], one["text"]) for one in continuations]
+    pairs = [encode_after(source.vocabulary, one["prompt"], one["text"]) for one in continuations]
     return [source.nats(ids, given) for given, ids in track(pairs, "scoring what was written")]

@@ -30,3 +30,11 @@ def _first_passage(text: str, size: int) -> str:
     if len(passage) < len(text) and space > 0.9 * len(passage):
         passage = passage[:space]
     return passage.rstrip()
+
+
+def halves(passage: str) -> tuple[str, str]:
+    """Cut before a space, if there is one near the middle."""
+    middle = len(passage) // 2
+    space = passage.rfind(" ", middle // 2, middle + 1)
+    prompt = passage[: space if space > 0 else middle].rstrip()
+    return prompt, passage[len(prompt) :]

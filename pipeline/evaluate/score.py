@@ -12,21 +12,27 @@ import numpy as np
 from tokengraft.pipeline.config.eval import EvalSettings
 from tokengraft.pipeline.evaluate import context, generation
 from tokengraft.pipeline.evaluate.costs import Costs
-from tokengraft.pipeline.evaluate.passages import choose_passages
+from tokengraft.pipeline.evaluate.passages import choose_passages, halves
 from tokengraft.pipeline.evaluate.reader import Reader
 from tokengraft.pipeline.evaluate.speed import speed
 from tokengraft.pipeline.system.json_files import Json
-from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.tokenizer.statistics import count_lossy
+from tokengraft.pipeline.vocab.boundaries import encode_after
 
 log = logging.getLogger(__name__)
 
 
 def score_passages(reader: Reader, passages: Sequence[str]) -> Json:
     """`costs` is by passage; `token_costs` by token, for the tokens that occur."""
-    encoded = reader.vocabulary.encode(passages)
-    nats = [reader.token_nats(ids) for ids in track(encoded, "scoring")]
-    costs = Costs([float(part.sum()) for part in nats], [len(text.encode()) for text in passages])
+    vocabulary, whole = reader.vocabulary, reader.vocabulary.encode(passages)
+    if reader.unmerge:  # as it is used: a merged prompt, and a continuation in the old tokens
+        prompts, scored = zip(*map(halves, passages), strict=True)
+        given = vocabulary.encode(prompts)
+        encoded = [encode_after(reader.unmerge.source, *pair)[1] for pair in zip(prompts, scored, strict=True)]
+    else:
+        given, encoded, scored = [ids[:0] for ids in whole], whole, tuple(passages)
+    nats = reader.each(list(zip(given, encoded, strict=True)), "scoring")
+    costs = Costs([float(part.sum()) for part in nats], [len(text.encode()) for text in scored])
     if not math.isfinite(sum(costs.nats)):
         raise FloatingPointError("The model's scores are not finite; check its weights, or set precision to fp32.")
     ids, places, counts = np.unique(np.concatenate(encoded), return_inverse=True, return_counts=True)
@@ -37,7 +43,7 @@ def score_passages(reader: Reader, passages: Sequence[str]) -> Json:
         )
     return costs.summary("bits_per_byte") | {
         "perplexity": round(math.exp(min(sum(costs.nats) / tokens, 700)), 2),
-        "bytes_per_token": round(sum(costs.bytes) / tokens, 3),
+        "bytes_per_token": round(len("".join(passages).encode()) / max(1, sum(map(len, whole))), 3),
         "bytes": sum(costs.bytes),
         "lossy_passages": lossy,
         "text_sha256": hashlib.sha256(json.dumps(list(passages)).encode()).hexdigest(),
@@ -74,6 +80,7 @@ def score_model(
     if settings.long_context:
         scores["long_context"] = context.long_context(reader, test, passages, settings.long_context)
     return scores | {
+        "read_only": bool(reader.unmerge),
         "samples": generation.samples(reader, passages, settings.samples),
         "speed": speed(reader, passages, scores["bytes_per_token"]),
     }

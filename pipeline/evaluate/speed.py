@@ -44,9 +44,11 @@ def speed(reader: Reader, passages: Sequence[str], bytes_per_token: float) -> Js
     prompts = [_prompt(reader, text) for text in choose_passages(passages, 3)]
     prefill = max(prompt.numel() / seconds(prompt, 1) for prompt in prompts)
     writing = max(_NEW_TOKENS / seconds(prompt[:, :2], _NEW_TOKENS) for prompt in prompts[:2])
+    ids = reader.encode(*passages)
+    written = bytes_per_token * len(ids) / max(1, len(reader.written(ids)))
     return {
         "prefill_bytes_per_second": round(prefill * bytes_per_token),
-        "generation_bytes_per_second": round(writing * bytes_per_token, 1),
+        "generation_bytes_per_second": round(writing * written, 1),
         "device": hardware_of(reader.model.device),
     }
 

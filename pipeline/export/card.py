@@ -32,18 +32,13 @@ def source_name(facts: Json) -> str:
     return str(facts["source"]) if facts.get("revision") else Path(facts["source"]).name
 
 
-def write_card(model_folder: Path, out: Path, facts: Json, library: str, usage: str) -> None:
-    """README.md, beside copies of the source's licence files."""
+def card_frame(facts: Json, header: Json, out: Path) -> tuple[str, str, str]:
+    """A card's front matter, its words for the source, and its terms. Copies the source's licence files."""
     for name in LICENCE_FILES if facts.get("source_folder") else ():
         if (path := Path(facts["source_folder"]) / name).is_file():
             shutil.copyfile(path, out / name)
-    config, licence = read_json(model_folder / "config.json"), source_licence(facts)
-    source, language = source_name(facts), facts.get("language")
-    header: Json = {
-        "library_name": library,
-        "pipeline_tag": kind_entry(model_folder).task,
-        "tags": ["tokengraft"],
-    } | licence
+    licence, source, language = source_licence(facts), source_name(facts), facts.get("language")
+    header = header | {"tags": ["tokengraft"]} | licence
     if facts.get("revision"):
         header["base_model"] = source
     if language and re.fullmatch("[a-z]{2,3}", language):  # else it labels a domain
@@ -55,8 +50,17 @@ def write_card(model_folder: Path, out: Path, facts: Json, library: str, usage: 
         if named
         else "No licence was found in the source's card; check its terms."
     )
+    return f"---\n{yaml.safe_dump(header, sort_keys=False, allow_unicode=True)}---", origin, terms
+
+
+def write_card(model_folder: Path, out: Path, facts: Json, library: str, usage: str) -> None:
+    """README.md, beside copies of the source's licence files."""
+    config, source, language = read_json(model_folder / "config.json"), source_name(facts), facts.get("language")
+    header, origin, terms = card_frame(
+        facts, {"library_name": library, "pipeline_tag": kind_entry(model_folder).task}, out
+    )
     sections = [
-        f"---\n{yaml.safe_dump(header, sort_keys=False, allow_unicode=True)}---",
+        header,
         f"# {source.rpartition('/')[2]} with a new tokenizer" + (f" ({language})" if language else ""),
         f"Made from {origin} with tokengraft. Its vocabulary differs from the source's, so use only its own tokenizer.",
         f"## Use\n\n{usage}",

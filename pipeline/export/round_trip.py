@@ -1,13 +1,14 @@
 """Does text come back from its tokens, and does an export, loaded the stock way, compute what the run made?"""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from pathlib import Path
 
 import torch
 from transformers import AutoTokenizer
 
 from tokengraft.pipeline.export.hf import copy_model
-from tokengraft.pipeline.model.loading import context_limit, load_model
+from tokengraft.pipeline.model.loading import context_limit, shared_model
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.system.runtime import Runtime
@@ -36,11 +37,11 @@ def export_round_trip(folder: Path, scratch: Path, passages: Sequence[str], runt
         copy_model(folder, scratch)
         tokenizer = AutoTokenizer.from_pretrained(scratch, trust_remote_code=False)
         stock = tokenizer(list(passages), add_special_tokens=False)["input_ids"]
-        own = load_vocabulary(folder).tokenizer
+        own = deepcopy(load_vocabulary(folder).tokenizer)
         own.encode_special_tokens = tokenizer.split_special_tokens
         ours = [one.ids for one in own.encode_batch_fast(list(passages), add_special_tokens=False)]
         framed = own.encode(passages[0][:_CHARACTERS]).ids
-        made, exported = (_outputs(one, framed, runtime) for one in (folder, scratch))
+        exported, made = (_outputs(one, framed, runtime) for one in (scratch, folder))  # later steps read the second
     except InputError as error:
         return {"export_problem": str(error)}
     difference = (made - exported).abs().max() / made.abs().max().clamp(min=1e-12)
@@ -52,7 +53,7 @@ def export_round_trip(folder: Path, scratch: Path, passages: Sequence[str], runt
 
 @torch.inference_mode()
 def _outputs(folder: Path, ids: list[int], runtime: Runtime) -> torch.Tensor:
-    model = load_model(folder, runtime)
+    model = shared_model(folder, runtime)
     read = torch.tensor([ids[-context_limit(model) :]], device=model.device)
     return (
         model(input_ids=read, **{"decoder_input_ids": read} if model.config.is_encoder_decoder else {})[0].float().cpu()

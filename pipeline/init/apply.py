@@ -6,6 +6,7 @@ from importlib import import_module
 
 from tokengraft.pipeline.init.graft import Graft, Initialized
 from tokengraft.pipeline.init.overrides import apply_overrides, override_links
+from tokengraft.pipeline.init.read_only import silent_row, with_silent_head
 
 log = logging.getLogger(__name__)
 
@@ -16,11 +17,14 @@ def initialize(method: str, graft: Graft) -> Initialized:
     if rowless:
         log.warning("%d source tokens have no embedding row; nothing is taken from them.", rowless)
     overrides = override_links(graft)
+    silent = silent_row(graft) if graft.settings.read_only else None  # first, while no other rows take memory
     result: Initialized = import_module(f"tokengraft.pipeline.init.methods.{method}").initialize(graft)
     if graft.as_task and graft.stored_rows.tied:  # it has no head, or one that its architecture cannot untie
         result = replace(result, rows=replace(result.rows, head=result.rows.input))
     if len(overrides.sources):
         result = apply_overrides(result, graft, overrides)
+    if silent is not None:
+        result = with_silent_head(result, graft, silent)
     # A NaN or infinity shows in the extremes, which take no memory to find.
     if not all(extreme.isfinite() for part in result.rows.tensors() for extreme in part.aminmax()):
         raise FloatingPointError(f"{method} gave rows that are not finite; check the source's weights.")

@@ -8,6 +8,7 @@ _MENDS = {
     "corpus": "text in the new language; give --corpus",
     "parallel": "parallel text; set corpus.parallel",
     "donor": "a donor; adopt the tokenizer of a causal model with weights (tokenizer.from), with init.use_donor on",
+    "hypernetwork": "one; train it with `tokengraft hypernetwork` and set init.hypernetwork to its folder",
 }
 _BASELINES = ("random", "mean")
 

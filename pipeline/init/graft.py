@@ -78,6 +78,10 @@ class Graft(Pairing):
         """Which target tokens have a source row of their own."""
         return (self.shared >= 0) & (self.shared < len(self.stored_rows))
 
+    @property
+    def stays_tied(self) -> bool:
+        return self.stored_rows.tied and not (self.settings.unties and self.stored_rows.can_untie)
+
     @cached_property
     def anchors(self) -> np.ndarray:
         """Which target tokens are ordinary, shared and trained: the ones to fit maps on."""

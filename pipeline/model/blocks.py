@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from tokengraft.pipeline.checkpoint.architecture import language_part
 from tokengraft.pipeline.model.loading import final_hidden
+
+_STATES_PER_BLOCK = 17
 
 
 def blocks_of(model: PreTrainedModel) -> nn.ModuleList:
@@ -17,6 +19,13 @@ def blocks_of(model: PreTrainedModel) -> nn.ModuleList:
     modules = language_part(model).modules()
     lists = [module for module in modules if isinstance(module, nn.ModuleList) and len(module) == depth]
     return max(lists, key=lambda blocks: sum(part.numel() for part in blocks.parameters()))
+
+
+def activation_values(config: PreTrainedConfig, recomputes: bool) -> int:
+    """What the blocks keep of each token for the backward pass."""
+    config = config.get_text_config()
+    layers = getattr(config, "num_hidden_layers", 1)
+    return config.hidden_size * (layers + _STATES_PER_BLOCK if recomputes else layers * _STATES_PER_BLOCK)
 
 
 def low_depth(model: PreTrainedModel) -> int:
@@ -49,7 +58,8 @@ def low_states(model: PreTrainedModel, ids: Tensor, depths: Sequence[int]) -> li
     """The blocks above the greatest depth are not run."""
 
     def leave(*_: Any) -> None:
-        raise _DeepEnough
+        if not hasattr(model, "reshard"):  # FSDP's root must see the end of every pass that it began
+            raise _DeepEnough
 
     deepest = blocks_of(model)[max(depths) - 1]
     with watching(model, depths) as states, deepest.register_forward_hook(leave), suppress(_DeepEnough):

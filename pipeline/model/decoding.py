@@ -10,17 +10,35 @@ import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
-from tokengraft.pipeline.model.loading import context_limit
+from tokengraft.pipeline.model.head import OutputHead
+from tokengraft.pipeline.model.key_values import cached_values_per_token, reserve
+from tokengraft.pipeline.model.loading import context_limit, intercepted_head
 from tokengraft.pipeline.system.progress import track
+from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-_BATCH = 64
+# A CPU multiplies no faster with more rows than the first.
+_MOST_ROWS, _MOST_ROWS_ON_A_GPU = 64, 1024
+_SHARE_OF_FREE_MEMORY = 0.5
 
 
 def stop_tokens(model: PreTrainedModel, vocabulary: Vocabulary) -> np.ndarray:
     """Marks the tokens at which `generate` and the serving engines end a text."""
     listed = model.generation_config.eos_token_id
     return np.isin(np.arange(len(vocabulary)), vocabulary.end if listed is None else listed)
+
+
+def next_logits(
+    model: PreTrainedModel, ids: np.ndarray, cache: Cache | None, wanted: np.ndarray
+) -> tuple[Tensor, Cache | None]:
+    """In fp32, for the rows that are `wanted`. A model that gives no cache must be given the whole prefix again."""
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    memory: dict[str, object] = {} if cache is None else {keyword: cache}
+    with intercepted_head(model) as states:
+        output = model(input_ids=torch.from_numpy(ids).to(model.device), use_cache=True, **memory)
+    kept = getattr(output, keyword, None)
+    logits = OutputHead(model)(states[0][np.flatnonzero(wanted).tolist(), -1])
+    return logits, kept if isinstance(kept, Cache) else None
 
 
 @dataclass
@@ -44,16 +62,26 @@ class Decoder:
         written = [np.zeros(0, np.int64)] * len(prompts)
         fitting = [i for i, prompt in enumerate(prompts) if len(prompt) < context_limit(self.model)]
         fitting.sort(key=lambda i: len(prompts[i]))
-        for first in range(0, len(fitting), _BATCH):
-            batch = fitting[first : first + _BATCH]
-            for i, ids in zip(batch, self._batch([prompts[i] for i in batch], length, temperature, stops), strict=True):
+        # Drawn beforehand, so that no text depends on how many are written at once.
+        draws = torch.rand(len(prompts), length, generator=self._generator)
+        rows = self._rows_that_fit(max(map(len, prompts), default=0) + length)
+        for batch in np.array_split(fitting, math.ceil(len(fitting) / rows)) if fitting else ():
+            texts = self._batch([prompts[i] for i in batch], draws[batch], temperature, stops)
+            for i, ids in zip(batch, texts, strict=True):
                 written[i] = ids
         return written
 
+    def _rows_that_fit(self, tokens: int) -> int:
+        model = self.model
+        each = tokens * cached_values_per_token(model.config) * model.dtype.itemsize + 16 * len(self.vocabulary)
+        fitting = int(_SHARE_OF_FREE_MEMORY * Runtime(model.device, model.dtype).free_memory() / each)
+        return max(1, min(fitting, _MOST_ROWS_ON_A_GPU if model.device.type == "cuda" else _MOST_ROWS))
+
     def _batch(
-        self, prompts: list[np.ndarray], length: int, temperature: float, stops: np.ndarray | None
+        self, prompts: list[np.ndarray], draws: Tensor, temperature: float, stops: np.ndarray | None
     ) -> list[np.ndarray]:
         """All rows move in step, and a row that is still inside its prompt reads that. So none needs padding."""
+        length = draws.shape[1]
         sizes = np.array([len(prompt) for prompt in prompts])
         ids = np.full((len(prompts), min(sizes.max() + length, context_limit(self.model))), -1)
         ids[np.arange(ids.shape[1]) < sizes[:, None]] = np.concatenate(prompts)
@@ -61,7 +89,7 @@ class Decoder:
         rows, cache, read = np.arange(len(prompts)), None, 0
         # A chat template's opening is most of a short prompt, and is read once for all rows.
         if (common := int((ids == ids[0]).all(0)[: sizes.min()].cumprod().sum())) > 1:
-            cache = self._step(ids[:1, :common], None, np.zeros(1, bool))[1]
+            cache = next_logits(self.model, ids[:1, :common], None, np.zeros(1, bool))[1]
             if cache is not None and common < sizes.min():
                 cache.reorder_cache(torch.zeros(len(rows), dtype=torch.long))
                 read = common
@@ -70,33 +98,29 @@ class Decoder:
         # One token at a time after a cache, since a recurrent layer cannot go on from its state with several.
         for place in track(range(read + 1 if read else sizes.min(), ids.shape[1]), "generating text"):
             writing = sizes[rows] <= place
-            logits, cache = self._step(ids[rows, 0 if cache is None else read : place], cache, writing)
+            logits, cache = next_logits(self.model, ids[rows, 0 if cache is None else read : place], cache, writing)
             read, going = place, sizes[rows] + length > place + 1
+            reserve(cache, ids.shape[1])
             if writing.any():
-                ids[rows[writing], place] = drawn = self._draw(logits, banned, temperature)
+                own = rows[writing]
+                ids[own, place] = drawn = _draw(logits, banned, temperature, draws[own, place - sizes[own]])
                 going[writing] &= True if stops is None else ~stops[drawn]
             if not going.any():
                 break
+            # The last rows fill the places of those that have ended, so that few are moved.
+            order = np.arange(going.sum())
+            order[~going[order]] = len(order) + np.flatnonzero(going[len(order) :])
             if cache is not None and not going.all():
-                cache.reorder_cache(torch.from_numpy(np.flatnonzero(going)))
-            rows = rows[going]
+                cache.reorder_cache(torch.from_numpy(order))
+            rows = rows[order]
         return [row[size:][row[size:] >= 0] for row, size in zip(ids, sizes, strict=True)]
 
-    def _step(self, ids: np.ndarray, cache: Cache | None, writing: np.ndarray) -> tuple[Tensor, Cache | None]:
-        """The logits of the rows that are `writing`. A model that gives no cache reads the whole prefix again."""
-        model, chosen = self.model, np.flatnonzero(writing).tolist()
-        keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-        memory: dict[str, object] = {} if cache is None else {keyword: cache}
-        with model.get_output_embeddings().register_forward_pre_hook(lambda _, given: (given[0][chosen, -1:],)):
-            output = model(input_ids=torch.from_numpy(ids).to(model.device), use_cache=True, **memory)
-        kept = getattr(output, keyword, None)
-        return output.logits[:, -1], kept if isinstance(kept, Cache) else None
 
-    def _draw(self, logits: Tensor, banned: Tensor, temperature: float) -> np.ndarray:
-        logits = logits[:, : len(banned)].float().to(banned.device)
-        logits.masked_fill_(banned[: logits.shape[1]], -math.inf)
-        if not temperature:
-            return logits.argmax(-1).cpu().numpy()
-        cumulative = (logits / temperature).softmax(-1).cumsum_(-1)
-        draws = torch.rand(len(logits), 1, generator=self._generator).to(logits.device) * cumulative[:, -1:]
-        return torch.searchsorted(cumulative, draws)[:, 0].clamp(max=logits.shape[1] - 1).cpu().numpy()
+def _draw(logits: Tensor, banned: Tensor, temperature: float, uniform: Tensor) -> np.ndarray:
+    logits = logits[:, : len(banned)].to(banned.device)
+    logits.masked_fill_(banned[: logits.shape[1]], -math.inf)
+    if not temperature:
+        return logits.argmax(-1).cpu().numpy()
+    cumulative = logits.sub_(logits.amax(1, keepdim=True)).div_(temperature).exp_().cumsum_(-1).contiguous()
+    marks = uniform[:, None].to(logits.device) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, marks)[:, 0].clamp(max=logits.shape[1] - 1).cpu().numpy()

@@ -1,5 +1,7 @@
 """Whole models in memory."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -8,7 +10,9 @@ from transformers import PreTrainedModel
 
 from tokengraft.pipeline.checkpoint.architecture import auto_class, pad_relative_positions, skeleton
 from tokengraft.pipeline.model.products import use_fast_products
+from tokengraft.pipeline.model.replicas import lend
 from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.kept import drop, kept
 from tokengraft.pipeline.system.runtime import Runtime
 
 # Above this share of one GPU's free memory, too little would be left for activations.
@@ -21,7 +25,23 @@ def load_model(folder: Path, runtime: Runtime, *, spread: bool = True) -> PreTra
     On CUDA the weights go straight to the GPU, and over every GPU if one is too small. Training places a model
     itself, and passes `spread=False`.
     """
-    placement = device_map(folder, runtime) if spread else None
+    drop("model")
+    return _load(folder, runtime, device_map(folder, runtime) if spread else None)
+
+
+def shared_model(folder: Path, runtime: Runtime) -> PreTrainedModel:
+    """As `load_model`, but the steps of a run share it, so it must be left as it was found."""
+    return kept("model", (folder, runtime), lambda: _load(folder, runtime, device_map(folder, runtime)))
+
+
+def take_model(folder: Path, runtime: Runtime) -> PreTrainedModel:
+    """The shared one, for the caller to change as it likes."""
+    model = shared_model(folder, runtime)
+    drop("model")
+    return model
+
+
+def _load(folder: Path, runtime: Runtime, placement: str | dict[str, torch.device] | None) -> PreTrainedModel:
     model, loading = auto_class(folder).from_pretrained(
         folder,
         dtype=runtime.dtype,
@@ -35,6 +55,8 @@ def load_model(folder: Path, runtime: Runtime, *, spread: bool = True) -> PreTra
         raise InputError(f"The weights in {folder} lack {missing[0]}; use a whole checkpoint that matches its config.")
     model = (model if placement else model.to(runtime.device)).eval().requires_grad_(False)
     use_fast_products(model)
+    if isinstance(placement, dict) and runtime.device.index is None:
+        lend(model, _roomy_gpus(model))
     return model
 
 
@@ -49,6 +71,12 @@ def device_map(folder: Path, runtime: Runtime) -> str | dict[str, torch.device] 
     return {"": runtime.device}
 
 
+def _roomy_gpus(model: PreTrainedModel) -> list[torch.device]:
+    others = [torch.device("cuda", i) for i in range(torch.cuda.device_count()) if i != model.device.index]
+    weights = model.get_memory_footprint()
+    return [device for device in others if weights < _SHARE_OF_ONE_GPU * torch.cuda.mem_get_info(device)[0]]
+
+
 def context_limit(model: PreTrainedModel) -> int:
     """The most tokens that the model reads at once, special ones included."""
     config = model.config.get_text_config()
@@ -59,6 +87,19 @@ def context_limit(model: PreTrainedModel) -> int:
     return limit - model.get_submodule(positions).padding_idx - 1 if positions else limit
 
 
+@contextmanager
+def intercepted_head(model: PreTrainedModel) -> Iterator[list[Tensor]]:
+    """The states that reach the head. It gets no positions, so it computes no logits."""
+    captured: list[Tensor] = []
+
+    def intercept(head: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
+        captured.append(inputs[0])
+        return (inputs[0][..., :0, :].detach().to(next(head.parameters()).dtype),)
+
+    with model.get_output_embeddings().register_forward_pre_hook(intercept):
+        yield captured
+
+
 def final_hidden(
     model: PreTrainedModel,
     *,
@@ -67,14 +108,14 @@ def final_hidden(
     attention_mask: Tensor | None = None,
 ) -> Tensor:
     """The states that the output embedding multiplies, after whatever the architecture puts in front of it."""
-    captured: list[Tensor] = []
-
-    def intercept(head: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
-        captured.append(inputs[0])
-        # The head gets no positions, so it computes no logits.
-        return (inputs[0][..., :0, :].detach().to(next(head.parameters()).dtype),)
-
     options = {"use_cache": False} if model.can_generate() else {}
-    with model.get_output_embeddings().register_forward_pre_hook(intercept):
+    with intercepted_head(model) as captured:
         model(input_ids=input_ids, inputs_embeds=inputs_embeds, attention_mask=attention_mask, **options)
     return captured.pop()
+
+
+@torch.no_grad()
+def scale_of(embedding: torch.nn.Embedding) -> float:
+    """What the module multiplies its rows by, as Gemma's does."""
+    ids = torch.arange(min(256, len(embedding.weight)), device=embedding.weight.device)
+    return float(embedding(ids).float().norm() / embedding.weight[ids].float().norm())

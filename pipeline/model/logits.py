@@ -30,11 +30,6 @@ class LogitRule:
         scale *= factor("logits_scaling") ** _LOGITS_SCALING_POWER.get(config.model_type, -1)
         return cls(scale, next((cap for name in _CAPS if (cap := getattr(config, name, None))), None))
 
-    def __call__(self, hidden: Tensor, head: Tensor, bias: Tensor | None = None) -> Tensor:
-        """In fp32, whatever the product was computed in."""
-        logits = (hidden.to(head.dtype) @ head.T).float()
-        return self.finish(logits if bias is None else logits + bias)
-
     def finish(self, logits: Tensor) -> Tensor:
         """What follows the head's linear layer."""
         if self.scale != 1:

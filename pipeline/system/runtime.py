@@ -6,6 +6,7 @@ import torch
 
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.hardware import choose_precision
+from tokengraft.pipeline.system.memory import free_host_memory
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,12 @@ class Runtime:
         if precision == "auto":
             precision = choose_precision(device, stored_in_bf16)
         return cls(torch.device(device), torch.bfloat16 if precision == "bf16" else torch.float32)
+
+    def free_memory(self) -> int:
+        if self.device.type != "cuda":
+            return free_host_memory()
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return torch.cuda.mem_get_info(self.device)[0] + cached
 
     def autocast(self) -> torch.autocast:
         """For a body that may hold trainable weights in fp32."""

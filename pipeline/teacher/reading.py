@@ -18,8 +18,8 @@ from transformers import PreTrainedModel
 from tokengraft.pipeline.model.blocks import low_depth, watching
 from tokengraft.pipeline.model.head import OutputHead
 from tokengraft.pipeline.model.loading import context_limit, final_hidden
+from tokengraft.pipeline.model.replicas import map_over_devices
 from tokengraft.pipeline.system.json_files import Json
-from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.teacher.retokenize import Retokenized, Retokenizer
 from tokengraft.pipeline.teacher.surprisal import padded
 from tokengraft.pipeline.teacher.translation import Translation
@@ -84,7 +84,7 @@ def write_reading(
     `given` are the arrays of a `Reading` that do not come of reading the windows, and those themselves.
     """
     windows = given["windows"]
-    head, depth, rng = OutputHead(model), low_depth(model), np.random.default_rng(0)
+    head, depth = OutputHead(model), low_depth(model)
     spelled = [readable(model, retokenize(window)) for window in windows]
     layout: dict[str, tuple[Any, ...]] = {
         "following": (np.int32,),
@@ -100,19 +100,21 @@ def write_reading(
         for name, (kind, *rest) in layout.items()
     }
     arrays["following"][:] = -1
-    is_kept = torch.from_numpy(in_total[: len(head.weight)]).to(head.weight.device, torch.float32)
+    is_kept = torch.from_numpy(in_total[: len(head.weight)]).float()
     drawn = np.zeros(len(in_total), bool)
-    for batch in track(_batches([len(one.ids) + 1 for one in spelled]), "reading as the teacher"):
+
+    def read(own: PreTrainedModel, batch: np.ndarray) -> None:
         ids = padded([np.append(retokenize.source.start, spelled[i].ids) for i in batch])
-        with watching(model, [depth]) as lower:
-            final = final_hidden(model, input_ids=ids.to(model.device))
+        with watching(own, [depth]) as lower:
+            final = final_hidden(own, input_ids=ids.to(own.device))
         starts = np.stack([np.append(0, spelled[i].ends[:-1]) for i in batch])
         row, ours = np.nonzero((starts >= 0) & (starts < np.array([[len(spelled[i].ids)] for i in batch])))
         if not len(ours):
-            continue
+            return
         theirs = starts[row, ours]
         previous, following = ids.numpy()[row, theirs], ids.numpy()[row, theirs + 1]
-        total, draws, chance = _predictions(head, final[row, theirs], following, is_kept, rng)
+        rng = np.random.default_rng(batch[0])
+        total, draws, chance = _predictions(OutputHead(own), final[row, theirs], following, is_kept, rng)
         kept = translation.kept(previous.repeat(_DRAWS), draws.ravel()).reshape(draws.shape)
         found = {
             "following": following,
@@ -126,6 +128,8 @@ def write_reading(
         for name, values in found.items():
             arrays[name][batch[row], ours] = values
         drawn[draws] = True
+
+    list(map_over_devices(model, read, _batches([len(one.ids) + 1 for one in spelled]), "reading as the teacher"))
     for name, values in given.items():
         np.save(out / f"{name}.npy", values)
     sp.save_npz(out / _MATRIX, translation.matrix(retokenize, np.flatnonzero(drawn)))
@@ -153,7 +157,7 @@ def _predictions(
     head: OutputHead, states: Tensor, following: np.ndarray, is_kept: Tensor, rng: np.random.Generator
 ) -> list[np.ndarray]:
     """A reading's `total` and `draws`, and the chance of the `following` tokens."""
-    parts = []
+    parts, is_kept = [], is_kept.to(head.weight.device)
     for block, logits in head.logits(states):
         peak = logits[:, : len(is_kept)].amax(1, keepdim=True)
         chances = logits[:, : len(is_kept)].sub_(peak).exp_()

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from tokengraft.pipeline.model.head import OutputHead
 from tokengraft.pipeline.model.loading import context_limit, final_hidden
-from tokengraft.pipeline.system.progress import track
+from tokengraft.pipeline.model.replicas import map_over_devices
 from tokengraft.pipeline.teacher.passages import Passage, Surprisal
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -26,18 +26,17 @@ def padded(sequences: Sequence[np.ndarray]) -> Tensor:
 @torch.no_grad()
 def surprisal(model: PreTrainedModel, start: int, sequences: Sequence[np.ndarray]) -> list[np.ndarray]:
     """In bits, each sequence being read after `start`."""
-    head, bits = OutputHead(model), []
-    for first in track(range(0, len(sequences), _PASSAGES_PER_BATCH), "pricing text"):
-        batch = sequences[first : first + _PASSAGES_PER_BATCH]
-        states = final_hidden(model, input_ids=padded([np.append(start, ids[:-1]) for ids in batch]).to(model.device))
-        for ids, hidden in zip(batch, states, strict=True):
-            labels = torch.from_numpy(ids).to(head.weight.device)
-            nats = [
-                torch.nn.functional.cross_entropy(logits, labels[block], reduction="none")
-                for block, logits in head.logits(hidden[: len(ids)])
-            ]
-            bits.append(torch.cat(nats).cpu().numpy() / np.log(2))
-    return bits
+
+    def read(own: PreTrainedModel, batch: Sequence[np.ndarray]) -> list[np.ndarray]:
+        states = final_hidden(own, input_ids=padded([np.append(start, ids[:-1]) for ids in batch]).to(own.device))
+        nats = (
+            OutputHead(own).nats(hidden[: len(ids)], torch.from_numpy(ids))
+            for ids, hidden in zip(batch, states, strict=True)
+        )
+        return [part.cpu().numpy() / np.log(2) for part in nats]
+
+    batches = [sequences[i : i + _PASSAGES_PER_BATCH] for i in range(0, len(sequences), _PASSAGES_PER_BATCH)]
+    return [bits for batch in map_over_devices(model, read, batches, "pricing text") for bits in batch]
 
 
 def sample_passages(model: PreTrainedModel, source: Vocabulary, texts: Sequence[str], tokens: int) -> list[str]:

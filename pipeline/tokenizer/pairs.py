@@ -28,6 +28,10 @@ class PairTable:
         self.tokens = np.array([group.lengths @ group.counts for group in groups], np.float64)
         """How many tokens each group's text takes now."""
 
+    def starts(self) -> np.ndarray:
+        """Marks the slots that no merge has absorbed."""
+        return self._symbol[:-1] != _NONE
+
     def all_places(self) -> np.ndarray:
         return np.flatnonzero((self._symbol != _NONE) & (self._next != _NONE)).astype(np.int32)
 

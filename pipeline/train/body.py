@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
@@ -16,7 +17,7 @@ RATES = {"lora": 3e-4, "full": 5e-5}
 
 
 def prepare_body(model: PreTrainedModel, settings: TrainSettings) -> None:
-    """Marks the weights to train as requiring gradients, and keeps those in fp32."""
+    """Marks the weights to train as requiring gradients."""
     if settings.gradient_checkpointing:
         # Not transformers' own switch, which works only in training mode and so would bring dropout with it.
         for block in blocks_of(model):
@@ -28,8 +29,13 @@ def prepare_body(model: PreTrainedModel, settings: TrainSettings) -> None:
         fixed = {part for name, part in model.named_parameters(remove_duplicate=False) if name in rows}
         for part in set(language_part(model).parameters()) - fixed:
             part.requires_grad_()
-    for part in trained_parameters(model).values():
-        part.data = part.data.float()
+
+
+def cast_weights(module: nn.Module, stored: torch.dtype, dtype: torch.dtype) -> None:
+    """Those that are trained go to fp32. Those that transformers kept wider than they are stored stay so."""
+    for part in module.parameters():
+        if not isinstance(part, DTensor) and (part.requires_grad or part.dtype == stored):
+            part.data = part.data.to(torch.float32 if part.requires_grad else dtype)
 
 
 def _add_lora(model: PreTrainedModel, rank: int) -> None:
@@ -62,7 +68,7 @@ def trained_parameters(model: PreTrainedModel) -> dict[str, nn.Parameter]:
 
 
 @torch.no_grad()
-def changed_weights(model: PreTrainedModel, kind: str, keep: bool) -> dict[str, Tensor]:
+def changed_weights(model: PreTrainedModel, kind: str, keep: bool, stored: torch.dtype) -> dict[str, Tensor]:
     """By their names in the stock model. Every rank calls this, and one `keep`s the result.
 
     For LoRA they are what to add to the stored weights, which may be more exact than those in memory.
@@ -74,7 +80,7 @@ def changed_weights(model: PreTrainedModel, kind: str, keep: bool) -> dict[str, 
             if part not in inside:
                 continue
             gathered = whole(part.detach())
-            changed |= {name: gathered.cpu()} if keep else {}
+            changed |= {name: gathered.to("cpu", stored if part.ndim > 1 else None)} if keep else {}
     for name, layer in model.named_modules():
         if hasattr(layer, "lora_A"):
             down, up = (whole(part["default"].weight) for part in (layer.lora_A, layer.lora_B))

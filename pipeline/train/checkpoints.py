@@ -1,24 +1,23 @@
 """Checkpoints of what is trained and of its optimizer state, each published by a rename.
 
-They hold whole tensors in safetensors files, so a run may resume with another number of processes or
-another strategy. A frozen body is not in them.
+Every rank writes its own part, through torch.distributed.checkpoint, and any number of ranks can read them. A frozen
+body is not in them. The parts are safetensors, so a format 1 checkpoint is simply one with a single part.
 """
 
 import logging
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+import torch.distributed.checkpoint as sharded
 from torch import Tensor
 
 from tokengraft.pipeline.system.atomic import publish_folder
-from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json, read_json, write_json
-from tokengraft.pipeline.train.ranks import Ranks, placed_like, whole
+from tokengraft.pipeline.train.ranks import Ranks
 from tokengraft.pipeline.train.resume_point import latest_checkpoint
 
 log = logging.getLogger(__name__)
@@ -54,51 +53,78 @@ class Checkpoints:
             part.copy_(self.best[key])
 
     def save(self, history: History) -> None:
-        tensors = {}
-        for key, part in self.trained.items():
-            for name, values in {"weight": part, "best": self.best[key], **self.optimizer.state.get(part, {})}.items():
-                gathered = whole(values.detach())
-                if self.ranks.is_first:
-                    tensors[f"{key}.{name}"] = gathered.cpu().contiguous()
-        if self.ranks.is_first:
-            self._publish(tensors, history)
-        self.ranks.accelerator.wait_for_everyone()
+        draft, ranks = self.folder / "draft", self.ranks
+        if ranks.is_first:
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+        ranks.accelerator.wait_for_everyone()
+        with _unwrapped_errors():
+            writer = sharded.HuggingFaceStorageWriter(str(draft), save_distributed=True)
+            writer.per_thread_copy_ahead = 0  # which needs streams, and only some devices have them
+            sharded.save(self._state(), storage_writer=writer, no_dist=ranks.count == 1)
+        if ranks.is_first:
+            write_json(draft / "history.json", asdict(history))
+            destination, older = self.folder / f"step-{history.step}", list(self.folder.glob("step-*"))
+            shutil.rmtree(destination, ignore_errors=True)  # a damaged one that could not be resumed from
+            publish_folder(draft, destination)
+            for path in set(older) - {destination}:
+                shutil.rmtree(path)
 
-    def _publish(self, tensors: dict[str, Tensor], history: History) -> None:
-        draft, older = self.folder / "draft", list(self.folder.glob("step-*"))
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-        save_file(tensors, draft / "state.safetensors")
-        write_json(draft / "history.json", asdict(history))
-        destination = self.folder / f"step-{history.step}"
-        shutil.rmtree(destination, ignore_errors=True)  # a damaged one that could not be resumed from
-        publish_folder(draft, destination)
-        for path in set(older) - {destination}:
-            shutil.rmtree(path)
+    def _state(self) -> dict[str, Tensor]:
+        return {
+            f"{key}.{name}": values.detach()
+            for key, part in self.trained.items()
+            for name, values in {"weight": part, "best": self.best[key], **self.optimizer.state.get(part, {})}.items()
+        }
 
     @torch.no_grad()
     def resume(self) -> History:
         if (step := latest_checkpoint(self.folder)) is None:
             return History()
         latest = self.folder / f"step-{step}"
+        self.mark_best()
         try:
-            tensors, history = load_file(latest / "state.safetensors"), History(**read_json(latest / "history.json"))
-        except (SafetensorError, OSError, InputError):
+            history = History(**read_json(latest / "history.json"))
+            state = self._read(latest)
+        except Exception as error:  # a damaged file fails in any way
+            log.info("%s could not be read: %r", latest, error)
             history = History()
-        if history.step != step:
+        if self.ranks.sum(history.step != step)[0]:
             log.warning("The checkpoint of step %d is damaged, so training starts again.", step)
             return History()
         for key, part in self.trained.items():
-            part.copy_(placed_like(tensors[f"{key}.weight"], part))
-            best = tensors[f"{key}.best"].clone()
-            self.best[key] = placed_like(best, part) if self.ranks.shards else best
-            if f"{key}.step" in tensors:
-                moments = {
-                    name: placed_like(tensors[f"{key}.{name}"].clone(), part) for name in ("exp_avg", "exp_avg_sq")
+            part.copy_(state[f"{key}.weight"])
+            self.best[key] = state[f"{key}.best"]
+            if f"{key}.step" in state:
+                self.optimizer.state[part] = {
+                    name: state[f"{key}.{name}"] for name in ("exp_avg", "exp_avg_sq", "step")
                 }
-                # A fused optimizer counts its steps on the device.
-                counter = tensors[f"{key}.step"].to(
-                    part.device if self.optimizer.defaults["fused"] else "cpu", copy=True
-                )
-                self.optimizer.state[part] = moments | {"step": counter}
         return history
+
+    def _read(self, folder: Path) -> dict[str, Tensor]:
+        """Into new tensors, so that a failure halfway leaves the weights as they were."""
+        reader = sharded.HuggingFaceStorageReader(str(folder))
+        stored: Json = reader.read_metadata().state_dict_metadata
+        if any(sum(chunk.sizes.numel() for chunk in one.chunks) < one.size.numel() for one in stored.values()):
+            raise FileNotFoundError("a rank's part is missing")
+        state = {}
+        for key, part in self.trained.items():
+            state |= {f"{key}.weight": torch.empty_like(part), f"{key}.best": torch.empty_like(self.best[key])}
+            if f"{key}.step" in stored:
+                state |= {f"{key}.{name}": torch.empty_like(part) for name in ("exp_avg", "exp_avg_sq")}
+                # A fused optimizer counts its steps on the device.
+                state[f"{key}.step"] = torch.zeros(
+                    (), device=part.device if self.optimizer.defaults["fused"] else "cpu"
+                )
+        with _unwrapped_errors():
+            sharded.load(state, storage_reader=reader, no_dist=True)
+        return state
+
+
+@contextmanager
+def _unwrapped_errors() -> Iterator[None]:
+    """torch wraps each rank's error, such as a full disk, in one that is no Exception."""
+    try:
+        yield
+    except sharded.CheckpointException as error:
+        raise next(iter(error.failures.values()))[0] from None

@@ -43,6 +43,12 @@ def describe_trained_rows(
     return describe.input(inputs, alone), describe.head(outputs, start)
 
 
+def describe_new_inputs(spec: TrainingSpec, pairing: Pairing, start: Rows, files: TokenFiles) -> Features:
+    pieces = compute_signal("pieces", pairing).links["pieces"]
+    describe = _Describer(pairing, pieces, read_layout(spec.source).stored_rows(), files)
+    return describe.input(trained_ids(spec, pairing, pieces, start)[0], None)
+
+
 def trained_ids(spec: TrainingSpec, pairing: Pairing, pieces: Links, start: Rows) -> tuple[np.ndarray, np.ndarray]:
     is_new, rows = pairing.shared < 0, spec.settings.rows
     extends = spec.mode == "extend" or (pairing.extends and is_new.any())

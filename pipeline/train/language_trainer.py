@@ -7,6 +7,7 @@ from tokengraft.pipeline.checkpoint.architecture import skeleton
 from tokengraft.pipeline.data.token_files import TokenFiles
 from tokengraft.pipeline.model.loading import context_limit
 from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.memory import give_back_memory
 from tokengraft.pipeline.train.features import describe_trained_rows
 from tokengraft.pipeline.train.objectives import OBJECTIVES
 from tokengraft.pipeline.train.ranks import Ranks
@@ -39,7 +40,10 @@ class LanguageTrainer(Trainer):
         hidden, labels = student.states(self.validation)
         if not hidden.isfinite().all():
             raise FloatingPointError("The model's states are not finite; check its weights, or set precision to fp32.")
-        student.learn(RowChanges(self.start, *features, hidden.cpu(), ranks.runtime.dtype))
+        head = self.model.get_output_embeddings().weight
+        student.learn(RowChanges(self.start, *features, hidden.cpu(), ranks.runtime.dtype, head))
+        del features, self.start  # what was read of its mapped file would stay in memory
+        give_back_memory()
         student.objectives = [one for make in OBJECTIVES if (one := make(spec, pairing, student))]
         self._begin()
         with torch.no_grad():

@@ -9,6 +9,7 @@ from contextlib import suppress
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.hardware import usable_cores
 from tokengraft.pipeline.system.json_files import Json, read_json
+from tokengraft.pipeline.system.kept import drop
 from tokengraft.pipeline.system.parent_process import PARENT_VARIABLE
 from tokengraft.pipeline.system.progress import listener
 from tokengraft.pipeline.train.spec import TrainingSpec
@@ -28,6 +29,7 @@ def launch_training(spec: TrainingSpec) -> Json:
         return train(spec)
     import torch
 
+    drop("model")
     torch.cuda.empty_cache()  # the memory of earlier steps' models, which no other process can use until then
     folder = spec.checkpoints
     folder.mkdir(parents=True, exist_ok=True)

@@ -7,16 +7,17 @@ import time
 
 import torch
 
-from tokengraft.pipeline.checkpoint.surgery import write_trained
 from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS, folder_kind
-from tokengraft.pipeline.system.json_files import Json, write_json
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.system.runtime import Runtime
-from tokengraft.pipeline.train.body import changed_weights
 from tokengraft.pipeline.train.checkpoints import Checkpoints, History
+from tokengraft.pipeline.train.hypernetwork.language import LanguageHypernetworkTrainer
+from tokengraft.pipeline.train.hypernetwork.task import TaskHypernetworkTrainer
 from tokengraft.pipeline.train.language_trainer import LanguageTrainer
 from tokengraft.pipeline.train.ranks import Ranks, fast_products
-from tokengraft.pipeline.train.spec import LOSSES, TrainingSpec, plain_score
+from tokengraft.pipeline.train.read_only import ReadOnlyTrainer
+from tokengraft.pipeline.train.spec import TrainingSpec, plain_score
 from tokengraft.pipeline.train.stopping import deferred_stop
 from tokengraft.pipeline.train.task_trainer import TaskTrainer
 from tokengraft.pipeline.train.trainer import Trainer
@@ -43,8 +44,16 @@ def train(spec: TrainingSpec) -> Json:
     return report
 
 
+def _trainer_for(spec: TrainingSpec) -> type[Trainer]:
+    if folder_kind(spec.source) not in LANGUAGE_MODELS:
+        return TaskHypernetworkTrainer if spec.sampled else TaskTrainer
+    if spec.read_only:
+        return ReadOnlyTrainer
+    return LanguageHypernetworkTrainer if spec.sampled else LanguageTrainer
+
+
 def _train(spec: TrainingSpec, ranks: Ranks) -> Json:
-    trainer = (LanguageTrainer if folder_kind(spec.source) in LANGUAGE_MODELS else TaskTrainer)(spec, ranks)
+    trainer = _trainer_for(spec)(spec, ranks)
     checkpoints = Checkpoints(spec.checkpoints, ranks, trainer.trained, trainer.optimizer)
     history = checkpoints.resume()
     resumed_from = history.step
@@ -66,7 +75,7 @@ def _train(spec: TrainingSpec, ranks: Ranks) -> Json:
                 _judged(best),
             ),
         )
-    _write(spec, trainer, history)
+    trainer.write(history)
     schedule = trainer.schedule
     return {
         "steps": history.step,
@@ -118,22 +127,3 @@ def _note_validation(loss: Loss, trainer: Trainer, checkpoints: Checkpoints, his
     history.validation.append({"step": history.step, "tokens": tokens} | loss.scores())
     trainer.ranks.accelerator.log({f"validation/{loss.measure}": loss.score}, history.step)
     log.info("step %d: %.4f %s on validation", history.step, loss.score, loss.measure.replace("_", " "))
-
-
-def _write(spec: TrainingSpec, trainer: Trainer, history: History) -> None:
-    is_first = trainer.ranks.is_first
-    if spec.keep_model:
-        changed = changed_weights(trainer.student.model, trainer.settings.body, keep=is_first)
-        if is_first:
-            rows = trainer.student.changes.folded(trainer.start)
-            write_trained(trainer.folder, rows, spec.out, changed, add=trainer.settings.body == "lora")
-    if is_first:
-        losses = {
-            "steps_in_all": spec.earlier_steps() + history.step,
-            "tokens_in_all": spec.earlier_tokens() + trainer.schedule.windows * trainer.schedule.length,
-            "tokens_per_step": trainer.schedule.windows_per_step * trainer.schedule.length,
-            "training": history.losses,
-            f"training_{trainer.start_loss.measure}": history.bits_per_byte,
-            "validation": history.validation,
-        }
-        write_json(spec.out / LOSSES, losses)

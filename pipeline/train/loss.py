@@ -27,6 +27,6 @@ def next_token_loss(
     # Each chunk makes a gradient as large as the head, so a GPU takes fewer and larger ones.
     size = max(1, LOGITS_PER_CHUNK * (8 if hidden.is_cuda else 1) // outputs)
     if size >= len(hidden):
-        return summed(slice(None), hidden)
+        return summed(slice(0, len(hidden)), hidden)
     chunks = [slice(start, start + size) for start in range(0, len(hidden), size)]
     return torch.stack([checkpoint(summed, chunk, hidden[chunk], use_reentrant=False) for chunk in chunks]).sum(0)

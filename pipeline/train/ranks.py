@@ -1,29 +1,29 @@
 """Training in one process or many: who holds what, and how they agree."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.state import AcceleratorState
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
 
 from tokengraft.pipeline.config.train import TrainSettings
+from tokengraft.pipeline.model.blocks import blocks_of
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.runtime import Runtime
+
+# Ranks read a large model from a shared disk at very different speeds, and NCCL would give up after ten minutes.
+_PATIENCE = timedelta(hours=2)
 
 
 def whole(tensor: Tensor) -> Tensor:
     """Every rank must call this together."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def placed_like(values: Tensor, like: Tensor) -> Tensor:
-    if isinstance(like, DTensor):
-        return distribute_tensor(values.to(like.device), like.device_mesh, like.placements, src_data_rank=None)
-    return values.to(like.device)
 
 
 @contextmanager
@@ -52,6 +52,7 @@ class Ranks:
             cpu=runtime.device.type == "cpu",
             mixed_precision="no",
             device_placement=False,
+            kwargs_handlers=[InitProcessGroupKwargs(timeout=_PATIENCE)],
             log_with=settings.tracker,
             project_dir=tracker_folder if settings.tracker else None,
         )
@@ -64,15 +65,22 @@ class Ranks:
     def is_first(self) -> bool:
         return self.index == 0
 
-    def shard(self, blocks: nn.ModuleList) -> None:
-        """Under FSDP each rank keeps a slice of every block. Rows and norms stay whole."""
+    def shard(self, model: PreTrainedModel, cast: Callable[[nn.Module], None]) -> None:
+        """Each rank keeps a slice of every block, which it has `cast` first. Rows and norms stay whole.
+
+        Not through accelerate, which would shard those too.
+        """
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         mesh = init_device_mesh(self.runtime.device.type, (self.count,))
         policy = MixedPrecisionPolicy(param_dtype=self.runtime.dtype, reduce_dtype=torch.float32)
-        for block in blocks:
+        for block in blocks_of(model):
+            cast(block)
             fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+        cast(model)
+        # With no root above them, each block would keep its whole gradient until the backward pass ends.
+        fully_shard(model, mesh=mesh, ignored_params=set(model.parameters()) - set(blocks_of(model).parameters()))
 
     def replicate(self, student: nn.Module) -> nn.Module:
         if self.count == 1 or self.shards:
@@ -94,6 +102,9 @@ class Ranks:
         """Devices that do the same work may round it differently."""
         for part in parameters if self.count > 1 else ():
             part.copy_(self.accelerator.reduce(part.detach(), "mean"))
+
+    def least(self, value: float) -> float:
+        return min(self.sum(*(value * (rank == self.index) for rank in range(self.count))))
 
     def sum(self, *values: float) -> list[float]:
         if self.count == 1:

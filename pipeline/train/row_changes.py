@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from tokengraft.pipeline.checkpoint.rows import Rows
+from tokengraft.pipeline.model.head import exact_linear
 from tokengraft.pipeline.model.products import linear
 from tokengraft.pipeline.model.states import constant_direction, covariance_power
 from tokengraft.pipeline.system.json_files import Json
@@ -36,6 +37,10 @@ RATES = {
 DAMPING = {"head.residual": 0.5, "level": 0.5}
 SHARED_INPUT_SHARE = 0.15
 _ROWS_PER_BLOCK = 4096
+
+
+def spread_of(table: Tensor) -> float:
+    return float(table[:: len(table) // _ROWS_PER_BLOCK + 1].float().std(0).mean())
 
 
 class Head(NamedTuple):
@@ -101,11 +106,16 @@ class RowChanges(nn.Module):
     frozen_head: Tensor
     frozen_bias: Tensor
 
-    def __init__(self, start: Rows, reading: Features, writing: Features, hidden: Tensor, dtype: torch.dtype) -> None:
-        """The features are the input's and the head's, for the same tokens if tied. `hidden` is a sample of states."""
+    def __init__(
+        self, start: Rows, reading: Features, writing: Features, hidden: Tensor, dtype: torch.dtype, own_head: Tensor
+    ) -> None:
+        """The features are the input's and the head's, for the same tokens if tied. `hidden` is a sample of states.
+
+        `own_head` is the model's, which gives the logits of the rows that are not trained.
+        """
         super().__init__()
         self.tied, self.has_bias = start.tied, start.bias is not None
-        self.spread = float(start.input[:: len(start) // _ROWS_PER_BLOCK + 1].float().std(0).mean())
+        self.spread = spread_of(start.input)
         colouring, mean = covariance_power(hidden, 0.5), hidden.mean(0)
         whitened = [rows @ colouring for rows in writing.rows]
         writing = replace(writing, rows=[rows / (rows.square().sum(1).mean().sqrt() + 1e-12) for rows in whitened])
@@ -125,7 +135,7 @@ class RowChanges(nn.Module):
             "whitener": covariance_power(hidden, -0.5),
             "whitened_head": head @ colouring,
             "start_level": head @ mean + bias[writing.ids],
-            "frozen_head": start.head[frozen].to(torch.float32, copy=True),
+            "frozen_head": own_head.detach()[frozen],
             "frozen_bias": bias[frozen],
         }
         for name, values in buffers.items():
@@ -183,13 +193,13 @@ class RowChanges(nn.Module):
         if shortlist is None:
             rows, bias, columns = self.frozen_head, self.frozen_bias, torch.arange(len(slots), device=slots.device)
         else:
-            rows, bias = self.frozen_head[shortlist], self.frozen_bias[shortlist]
+            rows, bias = self.frozen_head[shortlist].float(), self.frozen_bias[shortlist]
             columns = slots.index_copy(0, shortlist, len(ids) + torch.arange(len(shortlist), device=slots.device))
 
         def logits(hidden: Tensor) -> Tensor:
             if not len(rows):
                 return trained(hidden)
-            frozen = linear(hidden, rows, bias)
+            frozen = exact_linear(hidden, rows, bias)
             if shortlist is None:
                 return frozen.index_copy_(1, ids, trained(hidden))
             return torch.cat([trained(hidden), frozen], 1)
@@ -197,9 +207,8 @@ class RowChanges(nn.Module):
         return Head(logits, columns, len(slots) if shortlist is None else len(ids) + len(shortlist))
 
     @torch.no_grad()
-    def folded(self, start: Rows) -> Rows:
-        """Plain matrices in `start`'s dtype, in which the rows that were not trained are untouched."""
-        rows = start.map(Tensor.clone)
+    def fold_into(self, rows: Rows) -> None:
+        """In place and in their dtype. The rows that were not trained are not touched."""
 
         def add(part: Tensor, ids: Tensor, change: Tensor) -> None:
             part[ids.cpu()] = (part[ids.cpu()] + change.cpu()).to(part.dtype)
@@ -212,4 +221,3 @@ class RowChanges(nn.Module):
                 add(rows.head, ids, self._head_change(slots))
             if rows.bias is not None:
                 add(rows.bias, ids, self._bias_change(slots, self._centred_change(slots)))
-        return rows

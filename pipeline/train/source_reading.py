@@ -9,7 +9,7 @@ from tokengraft.pipeline.align.pieces import new_or_piece
 from tokengraft.pipeline.align.signal import compute_signal
 from tokengraft.pipeline.data.bigrams import Bigrams, count_following
 from tokengraft.pipeline.data.token_files import TokenFiles
-from tokengraft.pipeline.model.loading import context_limit, load_model
+from tokengraft.pipeline.model.loading import context_limit, shared_model
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.teacher.alone import read_alone
 from tokengraft.pipeline.teacher.reading import readable, write_reading
@@ -27,7 +27,7 @@ _KNOWS_THE_TEXT = 0.8
 def read_as_teacher(spec: TrainingSpec) -> Json:
     """Of `spec.start`, only the tokenizer is read. Nothing is written if the source has nothing to teach."""
     pairing, files = spec.pairing(), TokenFiles.open(spec.tokens)
-    model, retokenize = load_model(spec.source, pairing.runtime), Retokenizer(pairing.source, pairing.target)
+    model, retokenize = shared_model(spec.source, pairing.runtime), Retokenizer(pairing.source, pairing.target)
     windows = spec.windows(files, pairing.target, context_limit(model))
     # An extension is always taught, since its head is still the source's.
     if spec.settings.read_tokens is None and not pairing.extends:

@@ -47,6 +47,9 @@ class TrainingSpec(BaseModel):
     teacher: Path | None = None
     reading: Path | None = None
     """The source's, of the first windows."""
+    sampled: Path | None = None
+    """Tokenizers and word counts. With them, a hypernetwork is trained and not a model."""
+    read_only: bool = False
     start_text: str | None = None
     """See `Vocabulary.starting_with`."""
     keep_model: bool = True

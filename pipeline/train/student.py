@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from tokengraft.pipeline.model.blocks import watching
 from tokengraft.pipeline.model.kinds import Examples, kind_of
-from tokengraft.pipeline.model.loading import final_hidden
+from tokengraft.pipeline.model.loading import final_hidden, scale_of
 from tokengraft.pipeline.model.logits import LogitRule
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.system.runtime import Runtime
@@ -102,10 +102,3 @@ class Student(nn.Module):
         return next_token_loss(
             hidden, head.columns[labels], lambda states: self.rule.finish(head.logits(states)), head.size, terms
         )
-
-
-@torch.no_grad()
-def scale_of(embedding: nn.Embedding) -> float:
-    """What the module multiplies its rows by, as Gemma's does."""
-    ids = torch.arange(min(256, len(embedding.weight)), device=embedding.weight.device)
-    return float(embedding(ids).float().norm() / embedding.weight[ids].float().norm())

@@ -12,11 +12,11 @@ from tokengraft.pipeline.align.signal import Pairing, compute_signal
 from tokengraft.pipeline.checkpoint.architecture import input_tables
 from tokengraft.pipeline.checkpoint.layout import read_layout
 from tokengraft.pipeline.checkpoint.rows import Rows, weighted_rows
+from tokengraft.pipeline.model.loading import scale_of
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.train.features import Features, standardized, trained_ids
-from tokengraft.pipeline.train.row_changes import Change
+from tokengraft.pipeline.train.row_changes import Change, spread_of
 from tokengraft.pipeline.train.spec import TrainingSpec
-from tokengraft.pipeline.train.student import scale_of
 
 # Multiples of train.learning_rate, and of the spread of the rows.
 _RATES = {"gains": 10.0, "diagonal": 2.5, "map": 4.0, "residual": 60.0}
@@ -51,10 +51,7 @@ class TaskRows(nn.Module):
 
         sides = {"input": source.input} | ({} if start.tied else {"head": source.head})
         self.sides = nn.ModuleDict({name: change(table) for name, table in sides.items()})
-        self.spreads = {
-            name: float(table[:: len(table) // _ROWS_PER_BLOCK + 1].float().std(0).mean())
-            for name, table in sides.items()
-        }
+        self.spreads = {name: spread_of(table) for name, table in sides.items()}
 
     def attach(self, model: PreTrainedModel) -> None:
         for table in set(input_tables(model).values()):
@@ -94,10 +91,8 @@ class TaskRows(nn.Module):
         ]
 
     @torch.no_grad()
-    def folded(self, start: Rows) -> Rows:
-        rows = start.map(Tensor.clone)
+    def fold_into(self, rows: Rows) -> None:
         for name in self.sides:
             table = getattr(rows, name)
             for ids in self._side(name).ids.split(_ROWS_PER_BLOCK):
                 table[ids.cpu()] = (table[ids.cpu()] + self._change(name, ids).cpu()).to(table.dtype)
-        return rows

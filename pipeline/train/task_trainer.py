@@ -9,7 +9,7 @@ from tokengraft.pipeline.data.sentences import SENTENCES
 from tokengraft.pipeline.model.batch import Input
 from tokengraft.pipeline.model.kinds.task import Output, Task, by_length, task_of
 from tokengraft.pipeline.model.loading import load_model
-from tokengraft.pipeline.system.json_files import Json, read_json
+from tokengraft.pipeline.system.json_files import read_json
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.train.ranks import Ranks
 from tokengraft.pipeline.train.schedule import Schedule
@@ -20,7 +20,7 @@ from tokengraft.pipeline.train.trainer import Trainer
 from tokengraft.pipeline.train.validation import Divergence, Loss
 
 # An output says little about which word went wrong, and the words' states say much.
-_STATE_WEIGHT = 0.3
+STATE_WEIGHT = 0.3
 
 
 class Imitator(nn.Module):
@@ -34,7 +34,7 @@ class Imitator(nn.Module):
         with self.runtime.autocast():
             output = self.task.read(inputs)
         divergence, distance = self.task.distances(output, wanted)
-        return divergence + _STATE_WEIGHT * distance, divergence.detach()
+        return divergence + STATE_WEIGHT * distance, divergence.detach()
 
 
 class TaskTrainer(Trainer):
@@ -69,9 +69,3 @@ class TaskTrainer(Trainer):
         count = sum(len(inputs) for inputs, _ in self.validation)
         nats, inputs = self.ranks.sum(total, count)
         return Divergence(nats, inputs, 0)
-
-    def warm_start(self) -> None:
-        """There is none."""
-
-    def report(self) -> Json:
-        return {}

@@ -1,7 +1,9 @@
 """Setting a training run up, and taking its steps."""
 
+import logging
 import math
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,17 +13,24 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from tokengraft.pipeline.checkpoint.layout import read_layout
-from tokengraft.pipeline.model.blocks import blocks_of
+from tokengraft.pipeline.checkpoint.surgery import write_trained
+from tokengraft.pipeline.model.blocks import activation_values
 from tokengraft.pipeline.model.loading import load_model
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.model.products import use_fast_products
+from tokengraft.pipeline.system.json_files import Json, write_json
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.train import body
+from tokengraft.pipeline.train.checkpoints import History
 from tokengraft.pipeline.train.ranks import Ranks, whole
 from tokengraft.pipeline.train.schedule import Schedule
-from tokengraft.pipeline.train.spec import TrainingSpec
+from tokengraft.pipeline.train.spec import LOSSES, TrainingSpec
 from tokengraft.pipeline.train.validation import Loss
 from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.pipeline.vocab.same import check_same_vocabulary
+
+log = logging.getLogger(__name__)
+
+_SHARE_OF_FREE_MEMORY = 0.7
 
 
 class Trainer(ABC):
@@ -35,18 +44,33 @@ class Trainer(ABC):
     """In tokens."""
 
     def __init__(self, spec: TrainingSpec, ranks: Ranks) -> None:
-        self.settings, self.ranks, self.folder = spec.settings, ranks, spec.earlier or spec.start
+        self.spec, self.settings, self.ranks, self.folder = spec, spec.settings, ranks, spec.earlier or spec.start
         self.pairing = spec.pairing()
         if spec.earlier:
             check_same_vocabulary(self.pairing.target, load_vocabulary(spec.earlier), "train.from")
         set_seed(spec.seed)
-        self.model, self.start = self._load(), read_layout(self.folder).stored_rows()
+        self.start = read_layout(self.folder).stored_rows()
+        self.stored_dtype = self.start.input.dtype
+        self.model = self._load()
         self.trained = {f"body.{name}": part for name, part in body.trained_parameters(self.model).items()}
         self.body_parameters = list(self.trained.values())
 
     def _begin(self) -> None:
         self.trained |= dict(self.student.changes.named_parameters("rows"))
         self.replicated, self.optimizer = self.ranks.replicate(self.student), self._optimizer()
+        self.at_once = self._windows_that_fit()
+
+    def _windows_that_fit(self) -> int:
+        """In one pass, over all ranks. A larger batch is read in parts, whose gradients add up to the same."""
+        runtime, ranks, settings = self.ranks.runtime, self.ranks, self.settings
+        each = activation_values(self.model.config, settings.gradient_checkpointing) * runtime.dtype.itemsize
+        free = runtime.free_memory() / (ranks.count if runtime.device.type == "cpu" else 1)
+        # Gradients, Adam's two moments and the best weights are yet to come.
+        free -= 4 * sum(part.nbytes // (ranks.count if ranks.shards else 1) for part in self.trained.values())
+        fitting = int(ranks.least(max(1, _SHARE_OF_FREE_MEMORY * free / (each * self.schedule.length)))) * ranks.count
+        if fitting < min(settings.batch_size, self.schedule.windows):
+            log.info("Batches are read %d windows at a time, to fit the free memory.", fitting)
+        return fitting
 
     @abstractmethod
     def _losses(self, numbers: range) -> tuple[Tensor, tuple[float, int, int]]:
@@ -55,26 +79,52 @@ class Trainer(ABC):
     @abstractmethod
     def validate(self) -> Loss: ...
 
-    @abstractmethod
-    def report(self) -> Json: ...
+    def report(self) -> Json:
+        return {}
 
-    @abstractmethod
-    def warm_start(self) -> None:
+    def warm_start(self) -> None:  # noqa: B027
         """Work before the first step."""
+
+    def write(self, history: History) -> None:
+        """The trained model and its loss log. Every rank calls this."""
+        spec, is_first = self.spec, self.ranks.is_first
+        if spec.keep_model:
+            changed = body.changed_weights(self.model, self.settings.body, is_first, self.stored_dtype)
+            if is_first:
+                rows = read_layout(self.folder).stored_rows()  # mapped, so only the pages that change are copied
+                self.student.changes.fold_into(rows)
+                write_trained(self.folder, rows, spec.out, changed, add=self.settings.body == "lora")
+        if is_first:
+            losses = {
+                "steps_in_all": spec.earlier_steps() + history.step,
+                "tokens_in_all": spec.earlier_tokens() + self.schedule.windows * self.schedule.length,
+                "tokens_per_step": self.schedule.windows_per_step * self.schedule.length,
+                "training": history.losses,
+                f"training_{self.start_loss.measure}": history.bits_per_byte,
+                "validation": history.validation,
+            }
+            write_json(spec.out / LOSSES, losses)
 
     def _load(self) -> PreTrainedModel:
         runtime = self.ranks.runtime
-        # A model that is to be sharded waits on the CPU, since it may not fit one device.
-        waiting = torch.device("cpu") if self.ranks.shards else runtime.device
         dtype = torch.float32 if self.settings.body == "full" else runtime.dtype
-        model = load_model(self.folder, Runtime(waiting, dtype), spread=False)
+        # In its stored dtype a model is only a map of its files. So no rank ever holds more than a block of it whole.
+        loaded = Runtime(torch.device("cpu"), self.stored_dtype if self.ranks.shards else dtype)
+        model = load_model(self.folder, loaded if self.ranks.shards else Runtime(runtime.device, dtype), spread=False)
         body.prepare_body(model, self.settings)
+        cast = partial(body.cast_weights, stored=loaded.dtype, dtype=dtype)
         if self.ranks.shards:
-            self.ranks.shard(blocks_of(model))
+            self.ranks.shard(model, cast)
+            use_fast_products(model)
+        else:
+            cast(model)
         return model.to(runtime.device)
 
+    def _groups(self) -> list[Json]:
+        return self.student.changes.parameter_groups(self.settings.learning_rate)
+
     def _optimizer(self) -> torch.optim.Optimizer:
-        groups = self.student.changes.parameter_groups(self.settings.learning_rate)
+        groups = self._groups()
         peak = self.settings.body_learning_rate or body.RATES.get(self.settings.body)
         # Sharded weights cannot share a group with whole ones.
         for kind in dict.fromkeys(map(type, self.body_parameters)):
@@ -88,7 +138,8 @@ class Trainer(ABC):
             part.requires_grad_(has_joined)
         totals = np.zeros(3)
         for numbers in self.schedule.batches(step):
-            totals += self._backward(numbers)
+            for first in range(0, len(numbers), self.at_once):
+                totals += self._backward(numbers[first : first + self.at_once])
         loss = type(self.start_loss)(*self.ranks.sum(*totals.tolist()))
         trained = list(self.trained.values())
         self.ranks.average_unsharded_gradients(trained)

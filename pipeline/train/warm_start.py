@@ -14,7 +14,7 @@ from tokengraft.pipeline.train.loss import next_token_loss
 from tokengraft.pipeline.train.soft_targets import SoftTargets
 from tokengraft.pipeline.train.student import Student
 
-_INPUT_RATE = 1.5
+INPUT_RATE = 1.5
 _TOKENS_PER_INPUT_STEP = 384
 # Of trained rows in a window, as a share of the mean.
 _FEWEST_USES = 0.25
@@ -38,7 +38,7 @@ def distil_input_rows(student: Student, reading: Reading, rate: float) -> None:
     # Backwards, so that the windows which the whole model is about to read are not yet stale.
     numbers = np.flatnonzero(uses >= _FEWEST_USES * uses.mean())[::-1]
     batches = np.split(numbers, range(size, len(numbers), size))
-    _minimize(loss, batches, _groups(student, "input", _INPUT_RATE * rate), "distilling input rows")
+    minimize(loss, batches, _groups(student, "input", INPUT_RATE * rate), "distilling input rows")
 
 
 def fit_head(student: Student, targets: SoftTargets, rate: float) -> None:
@@ -59,7 +59,7 @@ def fit_head(student: Student, targets: SoftTargets, rate: float) -> None:
 
     order = np.random.default_rng(0).permutation(len(windows))
     batches = np.split(order, range(_STATES_PER_HEAD_STEP, len(order), _STATES_PER_HEAD_STEP))
-    _minimize(loss, batches, _groups(student, ("head", "level"), rate), "fitting the head")
+    minimize(loss, batches, _groups(student, ("head", "level"), rate), "fitting the head")
 
 
 def _groups(student: Student, names: str | tuple[str, ...], rate: float) -> list[Json]:
@@ -67,7 +67,7 @@ def _groups(student: Student, names: str | tuple[str, ...], rate: float) -> list
     return [group | {"eps": group["damping"] or 1e-8} for group in groups if group["name"].startswith(names)]
 
 
-def _minimize(
+def minimize(
     loss: Callable[[np.ndarray], Tensor], batches: Sequence[np.ndarray], groups: list[Json], activity: str
 ) -> None:
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95), fused=True)

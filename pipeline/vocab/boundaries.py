@@ -30,3 +30,13 @@ def shared_starts(
         return target_ids[:0], source_ids[:0]
     ours, theirs = shared_ends(target, target_ids, source, source_ids)
     return np.append(0, ours[:-1] + 1), np.append(0, theirs[:-1] + 1)
+
+
+def encode_after(vocabulary: Vocabulary, prompt: str, text: str) -> tuple[np.ndarray, np.ndarray]:
+    """The ids of both, encoded together: alone, some tokenizers would put a space before the text."""
+    alone, both = vocabulary.encode([prompt, prompt + text])
+    size = min(len(alone), len(both))
+    shared = int((alone[:size] == both[:size]).cumprod().sum())
+    if shared < len(alone):  # a token spans the seam
+        return alone, vocabulary.encode([text])[0]
+    return alone, both[shared:]

@@ -1,7 +1,7 @@
 """Tokenizer folders: read as users get them, and written so that transformers 4 and 5 load them unchanged."""
 
 import hashlib
-from copy import deepcopy
+from copy import copy, deepcopy
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from tokenizers import AddedToken, Tokenizer
 from tokengraft.pipeline.hub.repository import tokenizer_paths
 from tokengraft.pipeline.system.errors import InputError, first_line
 from tokengraft.pipeline.system.json_files import Json, read_json, write_json
+from tokengraft.pipeline.system.kept import kept
 from tokengraft.pipeline.vocab.loaded import load_tokenizer
 from tokengraft.pipeline.vocab.vocabulary import ROLES, Vocabulary
 
@@ -49,7 +50,7 @@ def load_vocabulary(folder: Path) -> Vocabulary:
         if config.items() <= _config_to_save(vocabulary).items():  # an edit may have declared a new token
             return vocabulary
     digests = tuple((path.name, hashlib.sha256(path.read_bytes()).digest()) for path in tokenizer_paths(folder))
-    return with_implied_roles(Vocabulary(*deepcopy(_loaded(folder, digests))), folder)
+    return with_implied_roles(_parsed(*deepcopy(_loaded(folder, digests))), folder)
 
 
 def read_vocabulary(folder: Path) -> Vocabulary:
@@ -65,7 +66,7 @@ def read_vocabulary(folder: Path) -> Vocabulary:
         options["chat_template"] = default | {path.stem: path.read_text("utf-8") for path in further}
     roles = {role: _content(token) for role in ROLES if (token := config.get(f"{role}_token"))}
     try:
-        vocabulary = Vocabulary((folder / "tokenizer.json").read_text("utf-8-sig"), roles, _as_saved(options, config))
+        vocabulary = _parsed((folder / "tokenizer.json").read_text("utf-8-sig"), roles, _as_saved(options, config))
     except Exception as error:  # tokenizers raises bare Exceptions
         raise InputError(f"{folder}/tokenizer.json is no tokenizer ({first_line(error)}); save it again.") from error
     declared = _declared_tokens(folder, config)
@@ -74,6 +75,20 @@ def read_vocabulary(folder: Path) -> Vocabulary:
         tokenizer.add_tokens(absent)
         vocabulary = Vocabulary(tokenizer.to_str(), roles, vocabulary.options)
     return with_implied_roles(vocabulary, folder)
+
+
+def _parsed(serialized: str, roles: dict[str, str], options: Json) -> Vocabulary:
+    """A run's steps share what takes seconds to work out for a large vocabulary."""
+
+    def parse() -> Vocabulary:
+        vocabulary = Vocabulary(serialized, roles)
+        vocabulary.index  # noqa: B018  so that every copy has it
+        return vocabulary
+
+    key = hashlib.sha256(serialized.encode()).digest(), tuple(sorted(roles.items()))
+    vocabulary = copy(kept("vocabulary", key, parse, most=3))
+    vocabulary.options = options
+    return vocabulary
 
 
 @lru_cache(maxsize=4)
@@ -129,7 +144,7 @@ def with_implied_roles(vocabulary: Vocabulary, folder: Path) -> Vocabulary:
     implied |= {role: i for role, i in ids.items() if isinstance(i, int) and i in vocabulary.added}
     roles = {role: i for role, i in implied.items() if f"{role}_token" not in config} | vocabulary.roles
     vocabulary.roles = {role: roles[role] for role in ROLES if role in roles}
-    vocabulary.special[list(roles.values())] = True
+    vocabulary.mark_special(list(roles.values()))
     return vocabulary
 
 

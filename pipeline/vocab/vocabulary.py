@@ -89,6 +89,13 @@ class Vocabulary:
         empty = self.tokenizer.token_to_id("")
         return [i for i in np.flatnonzero(self.lengths == 0).tolist() if not self.names[i] and i != empty]
 
+    def mark_special(self, ids: list[int]) -> None:
+        """Copies of this vocabulary stay as they are."""
+        if not self.special[ids].all():
+            self.special = self.special | np.isin(np.arange(len(self)), ids)
+            for name in ("lengths", "index", "texts"):
+                vars(self).pop(name, None)
+
     def redefined(self, definition: Json) -> "Vocabulary":
         """Another tokenizer.json with the same roles and options."""
         return Vocabulary(json.dumps(definition), self.role_names, self.options)

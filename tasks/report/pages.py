@@ -64,11 +64,13 @@ def write_run_page(record: Record) -> Path:
         "is_trained": is_trained,
         "tokenizers": record.read("tokenizer"),
         "init": record.read("init"),
-        "is_task": (imitates := record.source_pin.is_task_model),
+        "is_task": record.source_pin.is_task_model,
         "task_table": task_table(metrics, ["source", "init", "trained"]) if is_task(metrics) else None,
         "training": losses
         and (
-            charts.divergence_chart(losses) if imitates else charts.training_chart(losses, control, metrics, kept_step)
+            charts.divergence_chart(losses)
+            if "training_divergence" in losses
+            else charts.training_chart(losses, control, metrics, kept_step)
         ),
         "origins": {stage: _origin(record, stage) for stage in stages},
         "tokens": _about_tokens(record, is_trained),

@@ -63,6 +63,11 @@ def _quality(metrics: Json) -> Finding:
         detail += f" The budget of {budget['max_loss']:.1%} was {'kept' if budget['kept'] else 'missed'}."
     if "control" in metrics:
         detail += f" The source, trained alike, gets {metrics['control']['bits_per_byte']:.3f}."
+    if high > 0 and "segmentation" in result and not result.get("read_only"):
+        extra = result["segmentation"]["gap"] - source["segmentation"]["gap"]
+        detail += f" On short openings, {max(0, extra):.3f} of a rise is only segmentation."
+    if result.get("read_only"):
+        detail += " That is of each passage's second half, in the old tokens, after its first half as the prompt."
     if result.get("masked"):
         detail += " A masked model's score favours shorter tokens."
     if result["lossy_passages"] or source["lossy_passages"]:
@@ -149,7 +154,7 @@ def _advise(findings: dict[str, Finding], metrics: Json, workflow: Workflow) -> 
             yield "Add only the tokens that cost the model least.", {"tokenizer.max_loss": budget}
     if "copying" in weak and not train.repeated_spans:
         yield "Rehearse copying in training.", {"train.repeated_spans": 0.5}
-    if "retention" in weak:
+    if "retention" in weak and not workflow.tokenizer.read_only:
         if (share := workflow.corpus.retain_share) < 0.3:
             yield "Give retained text a larger share.", {"corpus.retain_share": round(share + 0.2, 2)}
         if mode == "replace":
@@ -163,7 +168,11 @@ def _advise(findings: dict[str, Finding], metrics: Json, workflow: Workflow) -> 
             yield "Let the compression curve choose the size.", {"tokenizer.vocab_size": "auto"}
         elif mode != "prune" and workflow.tokenizer.algorithm == "bpe" and not workflow.tokenizer.supertokens:
             yield "Let tokens span words.", {"tokenizer.supertokens": "true"}
-    if findings["quality"].tone == "good" and train.tokens and "control" not in metrics:
+    if (
+        findings["quality"].tone == "good"
+        and train.tokens
+        and not ("control" in metrics or workflow.tokenizer.read_only)
+    ):
         yield "See how much of the gain the same training gives the source.", {"eval.control": "true"}
     if findings["quality"].tone == "plain" and isinstance(passages := workflow.eval.passages, int):
         yield "Score more text, to tell the two models apart.", {"eval.passages": 4 * passages}

@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from tokengraft.pipeline.corpus.paths import sources_of
-from tokengraft.pipeline.corpus.sample import CorpusSample
 from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages import start
 from tokengraft.tasks.step import Job, Need, Step
 from tokengraft.tasks.store import copy_artifact
+
+if TYPE_CHECKING:
+    from tokengraft.pipeline.corpus.sample import CorpusSample
 
 CONTEXTS = "contexts.json"
 LEARNED_FROM = ("train*", "validation*")
@@ -41,7 +44,7 @@ class Text:
         return start.needs(self.start)
 
 
-def texts_of(job: Job, max_mb: float | None) -> CorpusSample:
+def texts_of(job: Job, max_mb: float | None) -> "CorpusSample":
     from tokengraft.pipeline.corpus.folder import read_texts
 
     corpus, retain, parallel = (job.parents.get(name) for name in ("corpus", "retain", "parallel"))
@@ -76,7 +79,7 @@ def steps(inputs: Inputs) -> Text:
             "generated",
             started.stage,
             _generate,
-            version=2,
+            version=3,
             settings=inputs.select("corpus.generated_tokens", "precision", "seed"),
             inputs=inputs.fingerprint("model"),
             parents=start.needs(started),

@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 _SCORES = "scores.json"
 TOKEN_COSTS = "token_costs.json"
 _TEST = ("test*",)
+# The steps that read one model run together, so that it is loaded once.
+_ORDER = (
+    *("score:init", "score:control", "round_trip", "score:trained", "generation:trained"),
+    *("score:source", "generation:source"),
+)
 
 
 def step(inputs: Inputs, text: Text, target: Step, initialized: Step, trained: Step) -> Step:
@@ -29,9 +34,10 @@ def step(inputs: Inputs, text: Text, target: Step, initialized: Step, trained: S
         scores["control"] = _score_step("control", inputs, text, train.control_step(inputs, text))
     parents = {f"score:{name}": Need(score) for name, score in scores.items()}
     parents["round_trip"] = Need(round_trip.step(inputs, text, trained))
+    parents |= generation.needs(inputs, text, trained)
+    parents = dict(sorted(parents.items(), key=lambda parent: _ORDER.index(parent[0])))
     if inputs.pin("model").is_task_model:
         return Step("eval", "eval", _compare_tasks, parents=parents)
-    parents |= generation.needs(inputs, text, trained)
     parents |= needs_tokenizer(target) | _needs_text(text, LEARNED_FROM + _TEST)
     settings = inputs.select("eval.passages", "align.sample_mb", "tokenizer.mode", "tokenizer.max_loss")
     return Step("eval", "eval", _compare, 2, settings | weights_of(inputs), parents=parents)
@@ -49,9 +55,10 @@ def _score_step(name: str, inputs: Inputs, text: Text, model: Step | None) -> St
         f"score:{name}",
         "eval",
         _score_task if inputs.pin("model").is_task_model else _score,
-        version=2,
+        version=3,
         settings=inputs.select("eval", without=("eval.control", "eval.labelled", "eval.prompts"))
-        | {"precision": inputs.scoring_precision},
+        | {"precision": inputs.scoring_precision}
+        | ({"tokenizer.read_only": True} if inputs.workflow.tokenizer.read_only else {}),
         inputs=inputs.fingerprint("eval.tasks", "eval.labelled", *([] if model else ["model"])),
         parents=parents | ({"model": Need(model, train.MODEL)} if model else {}),
     )
@@ -68,16 +75,17 @@ def _score(job: Job) -> Json:
     from tokengraft.pipeline.evaluate.passages import choose_passages
     from tokengraft.pipeline.evaluate.reader import Reader
     from tokengraft.pipeline.evaluate.score import score_model, score_passages
-    from tokengraft.pipeline.model.loading import load_model
+    from tokengraft.pipeline.model.loading import shared_model
     from tokengraft.pipeline.system.runtime import Runtime
     from tokengraft.pipeline.vocab.files import read_vocabulary
 
     settings, folder = job.workflow.eval, job.parents.get("model") or job.inputs.folder("model", "weights")
-    model = load_model(folder, Runtime.choose(job.workflow.device, job.inputs.scoring_precision))
+    model = shared_model(folder, Runtime.choose(job.workflow.device, job.inputs.scoring_precision))
     test, retain = _test_of(job.parents["corpus"]), _test_of(job.parents.get("retain"))
     languages = read_test_by_language(job.parents["corpus"])
     # As tokenizer.json has it, so that a score does not hang on a tokenizer class's defaults.
-    reader = Reader(model, read_vocabulary(folder).starting_with(start.text_of(job)))
+    writes = read_vocabulary(job.inputs.folder("model", "tokenizer")) if job.workflow.tokenizer.read_only else None
+    reader = Reader(model, read_vocabulary(folder).starting_with(start.text_of(job)), writes)
     scores = score_model(reader, test, retain, languages, settings)
     scores["start"] = reader.vocabulary.label(reader.vocabulary.start)
     if "validation" in job.parents and (validation := read_test(job.parents["validation"], "validation")):
@@ -95,12 +103,12 @@ def _score_task(job: Job) -> Json:
     from tokengraft.pipeline.corpus.folder import read_test_by_language
     from tokengraft.pipeline.evaluate.task_score import score_task
     from tokengraft.pipeline.model.kinds.task import task_of
-    from tokengraft.pipeline.model.loading import load_model
+    from tokengraft.pipeline.model.loading import shared_model
     from tokengraft.pipeline.system.runtime import Runtime
     from tokengraft.pipeline.vocab.files import load_vocabulary
 
     folder = job.parents.get("model") or job.inputs.folder("model", "weights")
-    model = load_model(folder, Runtime.choose(job.workflow.device, job.inputs.scoring_precision))
+    model = shared_model(folder, Runtime.choose(job.workflow.device, job.inputs.scoring_precision))
     task, corpus = task_of(model, load_vocabulary(folder), folder), job.parents["corpus"]
     others = {f"language:{name}": texts for name, texts in read_test_by_language(corpus).items()}
     others["retain"] = _test_of(job.parents.get("retain"))
@@ -124,8 +132,8 @@ def read_labelled(inputs: Inputs) -> "Labelled | None":
 
 
 def _scores_of(job: Job) -> dict[str, Json]:
-    folders = {alias.removeprefix("score:"): path for alias, path in job.parents.items() if alias.startswith("score:")}
-    return {name: read_json(folder / _SCORES) for name, folder in folders.items()}
+    names = (name for name in ("source", "init", "trained", "control") if f"score:{name}" in job.parents)
+    return {name: read_json(job.parents[f"score:{name}"] / _SCORES) for name in names}
 
 
 def _compare_tasks(job: Job) -> Json:

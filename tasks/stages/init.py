@@ -7,11 +7,12 @@ from tokengraft.pipeline.config.catalog import METHODS, signals_of
 from tokengraft.pipeline.hub.repository import folder_at_hand
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json, read_json, write_json
+from tokengraft.pipeline.system.kept import drop
 from tokengraft.pipeline.train.spec import LOSSES, plain_score
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages import train
 from tokengraft.tasks.stages.align import needs_of_entry, pairing_of, settings_of_entry
-from tokengraft.tasks.stages.corpus import Text
+from tokengraft.tasks.stages.corpus import Text, weights_of
 from tokengraft.tasks.stages.tokenizer import needs_tokenizer
 from tokengraft.tasks.step import Job, Need, Step
 from tokengraft.tasks.store import copy_artifact
@@ -41,7 +42,11 @@ def _method_step(name: str, method: str, inputs: Inputs, text: Text, target: Ste
         settings["train.rows"] = "new" if inputs.workflow.train.rows == "new" else "auto"
     has_donor = entry.reads("donor") and inputs.has_donor
     read = inputs.fingerprint("model", "tokenizer.from" if has_donor else "tokenizer.from.tokenizer")
+    read |= inputs.fingerprint("init.hypernetwork") if entry.reads("hypernetwork") else {}
     parents = needs_tokenizer(target) | needs_of_entry(entry, text)
+    if inputs.workflow.tokenizer.read_only:
+        settings |= inputs.select("tokenizer.read_only", "align.sample_mb", "precision", "seed") | weights_of(inputs)
+        parents |= text.needs("corpus", "retain") | text.needs_start
     parents |= {
         f"signal:{signal}": Need(signals[signal]) for signal in signals_of(method, inputs.workflow.init.signals)
     }
@@ -70,9 +75,11 @@ def _initialize(method: str, has_donor: bool, job: Job) -> Json:
     from tokengraft.pipeline.init.graft import Graft
     from tokengraft.pipeline.init.padding import embedding_rows
     from tokengraft.pipeline.model.kinds.task import task_of
-    from tokengraft.pipeline.model.loading import load_model
+    from tokengraft.pipeline.model.loading import take_model
     from tokengraft.pipeline.vocab.links import load_links, save_links
 
+    if method != "fitted":  # the others need the memory more than the model
+        drop("model")
     pairing, folder = pairing_of(job), job.inputs.folder("model", "weights")
     adopted = job.inputs.folder("tokenizer.from", "tokenizer") if job.workflow.tokenizer.origin else None
     size = embedding_rows(len(pairing.target), job.workflow.init, adopted)
@@ -87,7 +94,7 @@ def _initialize(method: str, has_donor: bool, job: Job) -> Json:
             pairing.texts,
             stored_rows=read_layout(folder).stored_rows(),
             links={name: links for signal in signals for name, links in load_links(signal).items()},
-            load_model=lambda: load_model(folder, pairing.runtime),
+            load_model=lambda: take_model(folder, pairing.runtime),
             donor=None if donor is None else donor.fitted_to(len(pairing.target)),
             as_task=partial(task_of, folder=folder) if job.inputs.pin("model").is_task_model else None,
         ),

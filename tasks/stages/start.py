@@ -36,7 +36,7 @@ def _first_stage(inputs: Inputs) -> str:
         return "tokenizer" if inputs.has_corpus else "corpus"
     if workflow.tokenizer.is_priced or inputs.is_auto:
         return "tokenizer"
-    if workflow.init.method == "auto" or METHODS[workflow.init.method].reads("start"):
+    if workflow.init.method == "auto" or METHODS[workflow.init.method].reads("start") or workflow.tokenizer.read_only:
         return "init"
     return "train" if workflow.train.tokens else "eval"
 
@@ -56,11 +56,11 @@ def vocabulary_of(job: Job, folder: Path) -> "Vocabulary":
 
 
 def source_of(job: Job) -> tuple["PreTrainedModel", "Vocabulary"]:
-    from tokengraft.pipeline.model.loading import load_model
+    from tokengraft.pipeline.model.loading import shared_model
     from tokengraft.pipeline.system.runtime import Runtime
 
     folder = job.inputs.folder("model", "weights")
-    return load_model(folder, Runtime.choose(job.workflow.device, job.workflow.precision)), vocabulary_of(job, folder)
+    return shared_model(folder, Runtime.choose(job.workflow.device, job.workflow.precision)), vocabulary_of(job, folder)
 
 
 def _choose(job: Job) -> Json:

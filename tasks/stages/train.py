@@ -37,15 +37,18 @@ _SHAPE_WINDOWS = ("train.sequence_length", "train.repeated_spans", "train.random
 _NAMES = ("train.teacher", "train.from")
 
 
-def tokens_step(inputs: Inputs, text: Text, target: Step | None) -> Step:
+def tokens_step(inputs: Inputs, text: Text, target: Step | None, for_hypernetwork: bool = False) -> Step:
     """With no `target`, under the source's own tokenizer."""
     workflow = inputs.workflow
     most = max(_FEWEST_TOKENS, 1 << workflow.train.tokens.bit_length())
     stage = "eval" if not target else "init" if workflow.init.method == "auto" else "train"
+    stage = "train" if for_hypernetwork else stage
     if inputs.pin("model").is_task_model:
         settings = {"most_tokens": most} | inputs.select("corpus.retain_share") | weights_of(inputs)
         return Step("sentences", stage, partial(_cut, most), settings=settings, parents=text.needs("corpus", "retain"))
-    converses = inputs.pin("model").is_chat and workflow.train.tokens
+    converses = (
+        inputs.pin("model").is_chat and workflow.train.tokens and not (for_hypernetwork or workflow.tokenizer.read_only)
+    )
     return Step(
         "tokens" if target else "tokens:control",
         stage,
@@ -74,9 +77,9 @@ def _replies_step(inputs: Inputs, text: Text, stage: str) -> Step:
 
 def step(inputs: Inputs, text: Text, target: Step, initialized: Step, tokens: Step) -> Step:
     parents = {"init": Need(initialized, MODEL), "tokens": Need(tokens)} | text.needs_start
-    if text.start and inputs.workflow.train.reading_size:
+    if text.start and inputs.workflow.train.reading_size and not inputs.workflow.tokenizer.read_only:
         parents["reading"] = Need(_reading_step(inputs, text, target, tokens))
-    return _training_step("train", "train", inputs, inputs.workflow, parents)
+    return training_step("train", "train", inputs, inputs.workflow, parents)
 
 
 def _reading_step(inputs: Inputs, text: Text, target: Step, tokens: Step) -> Step:
@@ -86,6 +89,7 @@ def _reading_step(inputs: Inputs, text: Text, target: Step, tokens: Step) -> Ste
         "reading",
         "train",
         _read,
+        version=2,
         settings=inputs.select(*_SHAPE_WINDOWS, size, "tokenizer.mode", "precision"),
         inputs=inputs.fingerprint("model", "train.from"),
         parents={"tokens": Need(tokens)} | needs_tokenizer(target) | text.needs_start,
@@ -99,7 +103,7 @@ def probe_step(name: str, inputs: Inputs, text: Text, candidate: Step, tokens: S
         tokens=workflow.init.probe_tokens, gradient_checkpointing=workflow.train.gradient_checkpointing
     )
     parents = {"init": Need(candidate, MODEL), "tokens": Need(tokens)} | text.needs_start
-    return _training_step(name, "init", inputs, workflow.model_copy(update={"train": settings}), parents)
+    return training_step(name, "init", inputs, workflow.model_copy(update={"train": settings}), parents)
 
 
 def control_step(inputs: Inputs, text: Text) -> Step:
@@ -108,18 +112,20 @@ def control_step(inputs: Inputs, text: Text) -> Step:
     unsuited = {"origin": None, "teacher": None, "self_distillation": 0.0, "rows": "all", "tracker": None}
     control = workflow.model_copy(update={"train": workflow.train.model_copy(update=unsuited)})
     parents = {"tokens": Need(tokens_step(inputs, text, None))} | text.needs_start
-    return _training_step("train:control", "eval", inputs, control, parents)
+    return training_step("train:control", "eval", inputs, control, parents)
 
 
-def _training_step(name: str, stage: str, inputs: Inputs, workflow: Workflow, parents: dict[str, Need]) -> Step:
+def training_step(name: str, stage: str, inputs: Inputs, workflow: Workflow, parents: dict[str, Need]) -> Step:
     settings = workflow.select("train", "corpus.retain_share", "tokenizer.mode", "seed")
     if "init" not in parents:
         del settings["tokenizer.mode"]
+    if workflow.tokenizer.read_only:  # it reads for itself
+        settings |= {"tokenizer.read_only": True, "reading_size": workflow.train.reading_size}
     named = [key for key in _NAMES if settings[key]]
     return Step(
         name,
         stage,
-        partial(_train, workflow, not name.startswith("probe")),
+        partial(train, workflow, not name.startswith("probe")),
         _VERSION,
         {key: value for key, value in settings.items() if key not in (*_OPERATIONAL, *_NAMES, "train.read_tokens")}
         | inputs.select("precision"),
@@ -162,7 +168,7 @@ def _read(job: Job) -> Json:
     return read_as_teacher(_spec(job.workflow, False, job))
 
 
-def _train(workflow: Workflow, keep_model: bool, job: Job) -> Json:
+def train(workflow: Workflow, keep_model: bool, job: Job) -> Json:
     from tokengraft.pipeline.train.launch import launch_training
 
     return launch_training(_spec(workflow, keep_model, job))
@@ -189,6 +195,8 @@ def _spec(workflow: Workflow, keep_model: bool, job: Job) -> "TrainingSpec":
         earlier_seed=int(job.inputs.fingerprints.get("train.from", "0")[:8], 16),
         teacher=folder("train.teacher", workflow.train.teacher),
         reading=reading if reading and read_json(reading / REPORT)["windows"] else None,
+        read_only=workflow.tokenizer.read_only,
+        sampled=job.parents.get("sampled"),
         start_text=start.text_of(job),
         out=job.out,
         checkpoints=job.checkpoints,

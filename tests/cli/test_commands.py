@@ -53,18 +53,6 @@ def test_bad_input_exits_2_with_one_sentence_before_any_work(flow, tmp_path, sou
     assert not (tmp_path / "outputs").exists()
 
 
-def test_a_teacher_with_another_vocabulary_is_refused_up_front(flow, tmp_path, source_folder, target_tokenizer):
-    adopt = [
-        "--set",
-        "tokenizer={mode: adopt}",
-        "--set",
-        f"tokenizer.from={tiny.save(tmp_path / 't', target_tokenizer)}",
-    ]
-    for extra, message in (([], "set tokenizer.mode to adopt"), (adopt, "another vocabulary")):
-        arguments = ("run", flow, *extra, "--set", f"train.teacher={source_folder}", "--outputs", tmp_path / "o")
-        assert message in invoke_json(*arguments, status=2)["error"]
-
-
 def test_a_corpus_with_no_text_exits_2(flow, tmp_path):
     result = invoke(
         "run", flow, "--corpus", write_jsonl(tmp_path / "blank.jsonl", ["", " "]), "--outputs", tmp_path / "o"
@@ -87,7 +75,7 @@ def test_a_failed_stage_exits_1_keeps_its_error_and_is_all_that_rerun_redoes(flo
         raise RuntimeError("the cable came out")
 
     with monkeypatch.context() as broken:
-        broken.setattr("tokengraft.pipeline.train.loop.write_trained", write_half)
+        broken.setattr("tokengraft.pipeline.train.trainer.write_trained", write_half)
         arguments = ("--set", "train.tokens=512", "--set", "train.checkpoint_steps=3", "--outputs", outputs)
         assert states(invoke_json("run", flow, *arguments, status=1))["train"] == "failed"
     train = invoke_json("status", "flow", "--outputs", outputs)["stages"]["train"]
@@ -172,7 +160,7 @@ def test_secrets_reach_no_log_or_record(flow, outputs, monkeypatch):
     def leak(*_, **__):
         raise RuntimeError(f"401 for https://me:pa55word@example.org/x with {secret}")
 
-    monkeypatch.setattr("tokengraft.pipeline.train.loop.write_trained", leak)
+    monkeypatch.setattr("tokengraft.pipeline.train.trainer.write_trained", leak)
     result = invoke("run", flow, "--set", "train.tokens=64", "--outputs", outputs)
     written = result.output.encode() + b"".join(path.read_bytes() for path in outputs.rglob("*") if path.is_file())
     assert b"example.org" in written and secret.encode() not in written

@@ -78,4 +78,8 @@ def test_auto_runs_every_method_that_applies(workflow, outputs, tmp_path, target
     }
     result = tasks.run(workflow, settings=settings, outputs=outputs, until="init")
     with open(f"{result['model']}/ranking.json") as file:  # noqa: PTH123
-        assert {one["method"] for one in json.load(file)["ranking"]} == set(METHODS) - {"random", "mean"}
+        assert {one["method"] for one in json.load(file)["ranking"]} == set(METHODS) - {
+            "random",
+            "mean",
+            "hypernetwork",
+        }

@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from tokengraft.pipeline.checkpoint.positions import move_pad
 from tokengraft.pipeline.init.fitted.evidence import Evidence
 from tokengraft.pipeline.init.graft import Graft
-from tokengraft.pipeline.model.head import OutputHead
+from tokengraft.pipeline.model.head import OutputHead, exact_linear
 from tokengraft.pipeline.model.kinds import kind_of
 from tokengraft.pipeline.model.loading import context_limit, final_hidden
 from tokengraft.pipeline.model.logits import LogitRule
 from tokengraft.pipeline.model.products import linear
+from tokengraft.pipeline.model.replicas import map_over_devices
 from tokengraft.pipeline.model.states import constant_direction
-from tokengraft.pipeline.system.progress import track
 
 _LENGTH = 128
 _WINDOWS_PER_BATCH = 4
@@ -118,38 +119,37 @@ class Probe:
         embedding.weight, embedding.padding_idx = torch.nn.Parameter(table, requires_grad=False), None
         return table
 
-    @cached_property
-    def _head(self) -> OutputHead:
-        return OutputHead(self.model)
-
     def set_rows(self, ids: np.ndarray, rows: Tensor) -> None:
         self.table[ids] = rows.to(self.table)
 
     def states(self, evidence: Evidence, numbers: np.ndarray, activity: str) -> States:
         """On these of the held-out windows."""
-        parts = []
-        for first in track(range(0, len(numbers), _WINDOWS_PER_BATCH), activity):
-            batch = numbers[first : first + _WINDOWS_PER_BATCH]
+
+        def read(model: PreTrainedModel, batch: np.ndarray) -> tuple[Tensor, ...]:
             examples = self.kind.examples(evidence.windows[batch], self.graft.target).to(self.device)
             is_retained = torch.from_numpy(evidence.is_retained[batch]).to(self.device)[examples.scored.nonzero()[:, 0]]
-            hidden = final_hidden(self.model, input_ids=examples.inputs).to(self.device)[examples.scored]
+            hidden = final_hidden(model, input_ids=examples.inputs.to(model.device)).to(self.device)[examples.scored]
             scaled, labels = hidden.float() * self.rule.scale, self.places[examples.labels]
-            parts.append((scaled, labels, examples.previous, is_retained, *self._remainder(hidden, examples.labels)))
+            return scaled, labels, examples.previous, is_retained, *self._remainder(model, hidden, examples.labels)
+
+        batches = np.split(numbers, range(_WINDOWS_PER_BATCH, len(numbers), _WINDOWS_PER_BATCH))
+        parts = map_over_devices(self.model, read, batches, activity)
         scaled, labels, previous, is_retained, remainder, within = map(torch.cat, zip(*parts, strict=True))
         return States(scaled, labels, previous, is_retained, remainder, within, self.rule, self.has_bias)
 
-    def _remainder(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def _remainder(self, model: PreTrainedModel, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """`States.remainder` and `States.within`."""
         if not self.is_other.any():
             return hidden[:, :0].float(), torch.zeros_like(labels, dtype=torch.float32)
-        head, shared = self._head, self.graft.shared[labels.cpu().numpy()]
+        head, shared = OutputHead(model), self.graft.shared[labels.cpu().numpy()]
         left_out = torch.from_numpy(np.where(self.is_other, 0, -np.inf).astype(np.float32)).to(head.weight.device)
         totals, own = [], []
         for first in range(0, len(hidden), _STATES_PER_REMAINDER):
             some = slice(first, first + _STATES_PER_REMAINDER)
-            logits = linear(hidden[some].to(head.weight), head.weight, head.bias)
+            logits = exact_linear(hidden[some], head.weight, head.bias)
             logits = torch.add(left_out, logits, alpha=self.rule.scale, out=logits)
             own.append(logits[np.arange(len(logits)), shared[some].clip(0, len(left_out) - 1)])
-            totals.append(logits.logsumexp(1))
+            peak = logits.amax(1, keepdim=True)
+            totals.append(logits.sub_(peak).exp_().sum(1).log() + peak[:, 0])
         total, is_within = torch.cat(totals).to(self.device), self.places[labels] == self.places.max()
         return total[:, None], torch.where(is_within, total - torch.cat(own).to(self.device), 0)

@@ -20,6 +20,7 @@ from tokengraft.pipeline.init.fitted.split_head import SplitFitter
 from tokengraft.pipeline.init.fitted.task_rows import fit_task_rows
 from tokengraft.pipeline.init.graft import Graft, Initialized
 from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.memory import give_back_memory
 from tokengraft.pipeline.vocab.links import Links
 
 log = logging.getLogger(__name__)
@@ -41,8 +42,7 @@ def initialize(graft: Graft) -> Initialized:
         return graft.mix(graft.links["pieces"])
     if graft.as_task:
         return fit_task_rows(graft, graft.as_task)
-    stays_tied = graft.stored_rows.tied and not (graft.settings.unties and graft.stored_rows.can_untie)
-    graft = respelled(graft, shared_too=not keeps_rows)
+    graft, stays_tied = respelled(graft, shared_too=not keeps_rows), graft.stays_tied
     if keeps_rows:
         in_play = new_or_piece(graft, graft.links["pieces"]) | ~graft.copied
         free = ~graft.copied if stays_tied or graft.settings.keeps_old_rows else in_play
@@ -53,6 +53,7 @@ def initialize(graft: Graft) -> Initialized:
     ids, new = np.flatnonzero(in_play), np.flatnonzero(~graft.copied)
     table, head, report = _fit(graft, ids, free, SplitFitter if keeps_rows else HeadFitter, stays_tied)
 
+    give_back_memory(cycles=True)
     # Only now, with the model gone, is there a matrix of the vocabulary's size.
     rows = graft.mix(graft.no_links(), None if stays_tied else graft.no_links()).rows
     rows.input[new], rows.head[ids] = table.rows.cpu(), head.rows.cpu()
@@ -73,6 +74,8 @@ def _fit(
     if stays_tied:
         head, loss = _tied(table, plain, probe, fitter)
         losses = {"tied": loss}
+    elif graft.settings.read_only:  # its head is set afterwards
+        head, losses = plain, {}
     else:
         # The plain mean of pieces may do better on a handful of tokens.
         heads = {"pieces": plain, "blend": fitter.fit(table.states, probe.table)}

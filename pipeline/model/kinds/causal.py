@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from tokengraft.pipeline.model.head import token_nats
 from tokengraft.pipeline.model.kinds import Examples, Kind
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -18,9 +19,7 @@ class Causal(Kind):
         return Examples(previous, torch.ones_like(ids, dtype=torch.bool), ids.flatten(), previous.flatten())
 
     def token_nats(self, model: PreTrainedModel, vocabulary: Vocabulary, ids: Tensor, skipped: int) -> Tensor:
-        read, scored = torch.cat([ids.new_tensor([vocabulary.start]), ids[:-1]]), len(ids) - skipped
-        logits = model(input_ids=read[None], use_cache=False, logits_to_keep=scored).logits[0, -scored:]
-        return torch.nn.functional.cross_entropy(logits.float(), ids[skipped:].to(logits.device), reduction="none")
+        return token_nats(model, torch.cat([ids.new_tensor([vocabulary.start]), ids]), 1 + skipped)
 
 
 KIND = Causal()

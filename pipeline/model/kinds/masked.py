@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from tokengraft.pipeline.model.head import OutputHead
 from tokengraft.pipeline.model.kinds import Examples, Kind
 from tokengraft.pipeline.model.loading import final_hidden
-from tokengraft.pipeline.model.logits import LogitRule
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 # Every seventh token is hidden, much as in pretraining.
@@ -27,14 +27,12 @@ class Masked(Kind):
         return Examples(inputs, torch.nn.functional.pad(hidden, (1, 1)), ids[hidden], previous[hidden])
 
     def token_nats(self, model: PreTrainedModel, vocabulary: Vocabulary, ids: Tensor, skipped: int) -> Tensor:
-        head = model.get_output_embeddings()
         places = torch.arange(len(ids))  # on the CPU, since a spread model's states may be on any GPU
         read = torch.cat([ids.new_tensor([vocabulary.start]), ids, ids.new_tensor([vocabulary.end])])
         read = read.repeat(min(_STRIDE, len(ids)), 1)
         read[places % _STRIDE, places + 1] = vocabulary.roles["mask"]
         hidden = final_hidden(model, input_ids=read)[places % _STRIDE, places + 1]
-        logits = LogitRule.of(model)(hidden[skipped:].to(head.weight.device), head.weight, head.bias)
-        return torch.nn.functional.cross_entropy(logits, ids[skipped:].to(logits.device), reduction="none")
+        return OutputHead(model).nats(hidden[skipped:], ids[skipped:])
 
 
 KIND = Masked()

@@ -81,8 +81,8 @@ class Task(ABC):
         more |= {"token_type_ids": batch.types} if self.has_types else {}
         return self.model(input_ids=batch.ids, attention_mask=batch.mask, output_hidden_states=True, **more)
 
-    def read(self, inputs: Sequence[Input]) -> Output:
-        batch = self.batch(inputs)
+    def read(self, inputs: Sequence[Input], batch: Batch | None = None) -> Output:
+        batch = batch or self.batch(inputs)
         result = self.run(batch)
         return Output(self.values(inputs, batch, result), word_states(batch, result), batch.is_read)
 

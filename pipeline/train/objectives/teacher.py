@@ -10,17 +10,22 @@ from tokengraft.pipeline.align.signal import Pairing
 from tokengraft.pipeline.model.head import OutputHead
 from tokengraft.pipeline.model.kinds import Examples
 from tokengraft.pipeline.model.loading import final_hidden, load_model
+from tokengraft.pipeline.teacher.start import choose_start
 from tokengraft.pipeline.train.loss import LossTerm
+from tokengraft.pipeline.train.objectives.chunks import ChunkTeacher
 from tokengraft.pipeline.train.spec import TrainingSpec
 from tokengraft.pipeline.train.student import Objective, Student
+from tokengraft.pipeline.vocab.files import load_vocabulary
 
 
 def objective(spec: TrainingSpec, pairing: Pairing, student: Student) -> Objective | None:
     if not spec.teacher:
         return None
-    return Teacher(
-        load_model(spec.teacher, student.runtime, spread=False), len(pairing.target), spec.settings.teacher_weight
-    )
+    model, theirs = load_model(spec.teacher, student.runtime, spread=False), load_vocabulary(spec.teacher)
+    if theirs.tokens == pairing.target.tokens:
+        return Teacher(model, len(theirs), spec.settings.teacher_weight)
+    theirs = theirs.starting_with(choose_start(model, theirs, [])["text"])
+    return ChunkTeacher(model, theirs, pairing.target, spec.settings.teacher_weight)
 
 
 class Teacher(Objective):
@@ -35,7 +40,7 @@ class Teacher(Objective):
         hidden = final_hidden(self.model, input_ids=examples.inputs).flatten(0, 1)
 
         def term(positions: slice, log_probabilities: Tensor, loss: Tensor) -> Tensor:
-            wanted = head.rule(hidden[positions], head.weight, head.bias)[:, : self.tokens].log_softmax(-1)
+            wanted = head(hidden[positions])[:, : self.tokens].log_softmax(-1)
             divergence = torch.nn.functional.kl_div(
                 log_probabilities[:, : wanted.shape[1]], wanted, reduction="sum", log_target=True
             )

@@ -9,11 +9,13 @@ import tiny
 import torch
 import typer
 from families import CYRILLIC, ENGLISH, FAMILIES, Stage
+from running import invoke, invoke_json, write_jsonl
 from typer.testing import CliRunner
 
 from tokengraft.cli.audit import audit
 from tokengraft.pipeline.audit.fit import measure_fit, renyi_efficiency, token_premiums
 from tokengraft.pipeline.audit.inventory import describe_vocabulary, script_of
+from tokengraft.pipeline.audit.languages import compare_languages
 from tokengraft.pipeline.audit.report import audit_model
 from tokengraft.pipeline.checkpoint.rows import Rows
 from tokengraft.pipeline.checkpoint.under_trained import under_trained
@@ -164,3 +166,18 @@ def test_gpt2s_known_glitch_tokens_are_flagged_and_cannot_be_repeated():
     assert flags[ids].tolist() == [True, False, False]
     assert flags.sum() < 100
     assert (repeat_probability(model, vocabulary, ids) < UNREPEATABLE).tolist() == [True, False, False]
+
+
+def test_allocation_and_overlap_are_as_worked_out_on_paper():
+    """`x` has the counts 3 and 1, `y` has 1 and 1, and `z` shares no token with them."""
+    found = compare_languages(as_vocabulary(tiny.listed("aa", "b", "c")), {"x": ["aaaaaab"], "y": ["aab"], "z": ["c"]})
+    assert found["allocation"]["x"] == {"characters_per_token": 1.75, "average_rank": 1.2}
+    assert [pair["divergence"] for pair in found["overlap"]] == [0.0488, 1, 1]
+
+
+def test_a_corpus_of_named_languages_is_compared(source_folder, corpus_file, tmp_path, english):
+    named = "--corpus", f"uk={corpus_file}", "--corpus", f"en={write_jsonl(tmp_path / 'en.jsonl', english)}"
+    (report,) = invoke_json("audit", source_folder, *named)["models"].values()
+    assert report["allocation"]["en"]["characters_per_token"] > 2 > report["allocation"]["uk"]["characters_per_token"]
+    assert "divergence: uk, en" in invoke("audit", source_folder, *named).stdout
+    assert "names no language" in invoke_json("audit", source_folder, *named[:3], corpus_file, status=2)["error"]

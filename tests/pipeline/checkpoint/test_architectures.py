@@ -13,9 +13,9 @@ from tokengraft.pipeline.checkpoint.layout import check_model, read_layout
 from tokengraft.pipeline.checkpoint.positions import move_pad
 from tokengraft.pipeline.checkpoint.rows import Rows, install_rows
 from tokengraft.pipeline.checkpoint.surgery import write_trained
+from tokengraft.pipeline.model.head import OutputHead
 from tokengraft.pipeline.model.kinds import kind_of
 from tokengraft.pipeline.model.loading import context_limit, final_hidden
-from tokengraft.pipeline.model.logits import LogitRule
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
 
@@ -62,7 +62,7 @@ def test_final_hidden_is_what_the_head_multiplies(folder):
     head.register_forward_hook(lambda module, inputs, output: computed.append(output.numel()))
     embedded = model.get_input_embeddings()(IDS).requires_grad_()
     for hidden in (final_hidden(model, input_ids=IDS), final_hidden(model, inputs_embeds=embedded)):
-        assert_close(LogitRule.of(model)(hidden, head.weight, head.bias), logits, atol=1e-5, rtol=0)
+        assert_close(OutputHead(model)(hidden), logits, atol=1e-5, rtol=0)
     assert not any(computed)
     hidden.square().sum().backward()
     assert embedded.grad.abs().sum() > 0

@@ -15,7 +15,7 @@ from tokengraft.pipeline.corpus.sample import CorpusSample
 from tokengraft.pipeline.init.apply import initialize
 from tokengraft.pipeline.system.runtime import Runtime
 
-PUBLISHED = [method for method in METHODS if method != "fitted"]
+PUBLISHED = [method for method in METHODS if method not in ("fitted", "hypernetwork")]
 QUICK = {"align.cooccurrence.dimensions": 8, "align.cooccurrence.epochs": 1, "align.translations.min_count": 2}
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from running import ONE_THREAD, built, invoke_json, states, weights, write_jsonl, write_yaml
+from running import ONE_THREAD, built, invoke_json, same_weights, states, weights, write_jsonl, write_yaml
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -20,6 +20,7 @@ from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.data.token_files import TokenFiles
 from tokengraft.pipeline.data.windows import Windows, with_repeated_span
 from tokengraft.pipeline.model.kinds.causal import KIND as CAUSAL
+from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.train import loss
 from tokengraft.pipeline.train.objectives.teacher import Teacher
 from tokengraft.pipeline.vocab.chat import ChatEncoder
@@ -117,11 +118,37 @@ def test_accumulation_and_recomputation_do_not_change_the_losses(workflow, outpu
 
 def test_a_damaged_checkpoint_starts_training_again(workflow, outputs, monkeypatch):
     with monkeypatch.context() as broken, pytest.raises(tasks.StageFailed):
-        broken.setattr("tokengraft.pipeline.train.loop.write_trained", None)
+        broken.setattr("tokengraft.pipeline.train.trainer.write_trained", None)
         trained(workflow, outputs, tokens=256, checkpoint_steps=2)
-    next(outputs.glob("work/train-*/checkpoints/step-*/state.safetensors")).write_bytes(b"half")
+    next(outputs.glob("work/train-*/checkpoints/step-*/*.safetensors")).write_bytes(b"half")
     stage = invoke_json("rerun", "t", "--outputs", outputs)["stages"]["train"]
     assert stage["resumed_from_step"] == 0 and "damaged" in stage["notes"][0]
+
+
+def test_a_checkpoint_of_whole_tensors_resumes(workflow, outputs, tmp_path, monkeypatch):
+    """As format 1 wrote them."""
+    expected = trained(workflow, shutil.copytree(outputs, tmp_path / "other", symlinks=True), tokens=320)
+    with monkeypatch.context() as broken, pytest.raises(tasks.StageFailed):
+        broken.setattr("tokengraft.pipeline.train.trainer.write_trained", None)
+        trained(workflow, outputs, tokens=320, checkpoint_steps=3)
+    (folder,) = outputs.glob("work/train-*/checkpoints/step-3")
+    (part,) = folder.glob("*.safetensors")
+    assert {path.name for path in folder.iterdir()} == {part.name, "history.json"}  # and no pickle
+    save_file(load_file(part), folder / "state.safetensors")
+    part.unlink()
+    assert (
+        invoke_json("rerun", "t", "--until", "train", "--outputs", outputs)["stages"]["train"]["resumed_from_step"] == 3
+    )
+    assert same_weights(outputs / "runs/t/train", expected / "train")
+
+
+def test_batches_shrink_to_the_free_memory_with_the_same_result(workflow, outputs, tmp_path, monkeypatch):
+    other = shutil.copytree(outputs, tmp_path / "other", symlinks=True)
+    plain = trained(workflow, outputs, batch_size=4)
+    monkeypatch.setattr(Runtime, "free_memory", lambda runtime: 1000)
+    cramped = trained(workflow, other, batch_size=4)
+    assert ["1 windows at a time" in (run / "train/build.log").read_text() for run in (plain, cramped)] == [False, True]
+    assert losses(cramped)["training"] == pytest.approx(losses(plain)["training"], rel=1e-4)
 
 
 def test_a_finished_run_is_trained_further(workflow, outputs):

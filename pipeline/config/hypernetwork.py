@@ -1,0 +1,29 @@
+"""A hypernetwork's settings and files. Planning imports this, so it needs no torch."""
+
+from pathlib import Path
+
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json, read_json
+
+FORMAT = 1
+CONFIG, WEIGHTS, WORDS = "hypernetwork.json", "hypernetwork.safetensors", "word_counts.json"
+DEFAULTS: Json = {"train.tokens": 200_000, "train.batch_size": 4, "train.self_distillation": 1.0}
+"""Where they differ from a run's."""
+_UNUSED = ("tokenizer", "align", "init", "eval", "export", "matrix", "model", "corpus.parallel")
+_UNUSED_IN_TRAINING = ("read_tokens", "from", "rows", "body", "body_start", "body_learning_rate", "lora_rank")
+
+
+def check_keys(keys: list[str]) -> None:
+    unused = (*_UNUSED, *(f"train.{key}" for key in (*_UNUSED_IN_TRAINING, "teacher", "teacher_weight")))
+    for key in keys:
+        if any(key == name or key.startswith(f"{name}.") for name in unused):
+            raise InputError(f"{key} does nothing for a hypernetwork; remove it, or give it to the run that uses one.")
+
+
+def read_config(folder: Path) -> Json:
+    config = read_json(folder / CONFIG) if folder.is_dir() else {}
+    if isinstance(config, dict) and isinstance(found := config.get("format"), int) and found > FORMAT:
+        raise InputError(f"{folder} has format {found}, but this tokengraft reads up to {FORMAT}; upgrade tokengraft.")
+    if not isinstance(config, dict) or not {"format", "source", "kind", "tokens", "tokens_sha256"} <= config.keys():
+        raise InputError(f"{folder} holds no hypernetwork; name a folder that `tokengraft hypernetwork` wrote.")
+    return config
