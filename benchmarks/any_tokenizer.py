@@ -143,7 +143,8 @@ def dynamic_encoder(bench: Bench) -> None:
 
 def read_only(bench: Bench) -> None:
     settings = {"tokenizer.mode": "extend", "tokenizer.read_only": True, "tokenizer.vocab_size": SIZES[GRANITE] + 4096}
-    metrics = bench.run(bench.learning(GRANITE, "de") | settings | {"eval.prompts": 4}).metrics
+    settings |= {"corpus.retain": str(bench.text("en", "train")), "eval.prompts": 4}
+    metrics = bench.run(bench.learning(GRANITE, "de") | settings).metrics
     measures = ["bytes_per_token", "bits_per_byte", "change_interval", "echo"]
     print_table(["", *measures], ([name, *map(metrics[name].get, measures)] for name in ("source", "init", "trained")))
 

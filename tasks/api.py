@@ -11,6 +11,7 @@ from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.system.kept import keeping
 from tokengraft.tasks.error_messages import explain
+from tokengraft.tasks.formatting import format_seconds
 from tokengraft.tasks.invocation import Invocation
 from tokengraft.tasks.outlook import describe_outlook
 from tokengraft.tasks.plan import FORECAST
@@ -111,7 +112,7 @@ def _proceed(
             run.stop_after(invocation.until)
             estimate = preflight(run.plan, invocation.until, invocation.workers)
             _say_estimate(estimate if cell == name else {}, invocation)
-            for line in describe_outlook(run.plan, invocation.until) if invocation.dry_run and cell == name else ():
+            for line in describe_outlook(run.plan) if invocation.dry_run and cell == name else ():
                 invocation.log(logging.INFO, line)
             runs.append(run)
         except InputError as error:
@@ -169,11 +170,12 @@ def _announce(run: Run, invocation: Invocation, alone: bool) -> None:
         estimate = preflight(run.plan, invocation.until, invocation.workers)
         _say_estimate(estimate if alone else {}, invocation)
         run.save()
-    for line in describe_outlook(run.plan, invocation.until) if run.plan.is_decided else ():
+    for line in describe_outlook(run.plan) if run.plan.is_decided else ():
         invocation.log(logging.INFO, line if alone else f"{run.name}: {line}")
 
 
 def _say_estimate(estimate: Json, invocation: Invocation) -> None:
     if estimate:
         needs = [f"{estimate[key]} GB {title}" for key, title in _ESTIMATED.items() if estimate[key]]
+        needs += [f"about {format_seconds(estimate['seconds'])}"] if estimate["seconds"] else []
         invocation.log(logging.INFO, f"Estimate: {', '.join(needs)}")

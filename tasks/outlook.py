@@ -1,13 +1,11 @@
-"""Before the long work: what a run will do, what it should save and lose, and how long it will take."""
+"""Before the long work: what a run will do, and what it should save and lose."""
 
-from tokengraft.tasks.formatting import format_seconds
 from tokengraft.tasks.plan import Plan
 
 
-def describe_outlook(plan: Plan, until: str | None) -> list[str]:
+def describe_outlook(plan: Plan) -> list[str]:
     if not (plan.forecast and (found := plan.artifact(plan.forecast))):
         return [] if plan.is_decided else ["Mode: it will be chosen once the corpus is read."]
-    from tokengraft.pipeline.resources.duration import forward_tokens
 
     report, workflow = found.report, plan.inputs.workflow
     mode, trained = workflow.tokenizer.mode, workflow.train.tokens
@@ -22,7 +20,5 @@ def describe_outlook(plan: Plan, until: str | None) -> list[str]:
         expected += (
             f", and roughly {abs(loss):.0%} {'more' if loss >= 0 else 'fewer'} bits per byte with default training"
         )
-    tokens = sum(forward_tokens(step.kind, workflow) for step in plan.unbuilt(until))
-    duration = f" It should take about {format_seconds(tokens * report['seconds_per_token'])}." if tokens else ""
-    lines.append(f"{expected}.{duration}")
+    lines.append(f"{expected}.")
     return lines + [f"Note: {note}" for note in found.manifest["notes"]]

@@ -1,6 +1,6 @@
 """Every refusal that can be made before any stage runs, the quickest first."""
 
-from functools import cache, partial
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,13 +18,11 @@ from tokengraft.tasks.stages.tokenizer import read_terms
 if TYPE_CHECKING:
     from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-_LIKELY_SIZE = 32768
-"""Of a vocabulary whose size is yet to be chosen."""
 _TRACKERS = ("tensorboard", "wandb", "mlflow", "aim", "comet_ml", "clearml", "dvclive", "swanlab", "trackio")
 
 
 def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
-    """Returns the estimate of memory and disk, if the model's weights will be needed."""
+    """Returns the estimate of memory, disk and time, if the model's weights will be needed."""
     inputs, workflow, steps = plan.inputs, plan.inputs.workflow, plan.unbuilt(until)
     if inputs.missing or not steps:
         refuse_missing(plan, until)
@@ -53,6 +51,7 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     from tokengraft.pipeline.export.gguf import check_gguf
     from tokengraft.pipeline.export.vllm import check_vllm
     from tokengraft.pipeline.system.runtime import Runtime
+    from tokengraft.tasks.estimate import estimate
 
     check_model(source)
     if workflow.tokenizer.read_only:
@@ -74,14 +73,7 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
         _check_processes(device, workers)
     if workflow.eval.tasks:
         check_harness(workflow.eval.tasks)
-    work = {step.name if step.name == "generated" else step.stage for step in steps}
-    if any(step.kind == "forecast" and "start" in step.parents for step in steps):
-        work.add("generated")  # both hold the model, and little else
-    if not work & {"generated", "init", "train", "eval"}:
-        return {}
-    tokens = len(adopted or load(source))
-    likely = min(tokens, _LIKELY_SIZE) if workflow.tokenizer.mode == "replace" else tokens
-    return _estimate(plan, workflow.tokenizer.size or likely, work, sum(step.kind == "init" for step in steps))
+    return estimate(plan, steps, len(load(source)), len(target) if target else None, workers)
 
 
 def preflight_hypernetwork(plan: Plan) -> None:
@@ -97,22 +89,6 @@ def preflight_hypernetwork(plan: Plan) -> None:
     device = Runtime.choose(workflow.device, inputs.precision).device.type
     if workflow.train.processes > 1:
         _check_processes(device, 1)
-
-
-def _estimate(plan: Plan, tokens: int, work: set[str], initialized: int) -> Json:
-    from tokengraft.pipeline.resources.check import check_resources
-
-    inputs, workflow, init = plan.inputs, plan.inputs.workflow, plan.inputs.workflow.init
-    teacher = inputs.folder("train.teacher", "tokenizer") if workflow.train.teacher else None
-    check = partial(check_resources, inputs.folder("model", "tokenizer"), workflow, outputs=plan.store.outputs)
-    check = partial(check, stages=work, teacher_folder=teacher, initialized=initialized)
-    rows = embedding_rows(init.embedding_rows or tokens, init)
-    try:
-        return check(rows)
-    except InputError as error:
-        check(min(tokens, rows))  # if that does not fit either, the padding is not the cause
-        key = "pad_to_multiple" if rows > (init.embedding_rows or tokens) else "embedding_rows"
-        raise InputError(f"{str(error).partition(';')[0]}; lower init.{key}, which makes {rows:,} rows.") from None
 
 
 def refuse_missing(plan: Plan, until: str | None) -> None:

@@ -55,6 +55,10 @@ class _WidenedProduct(torch.autograd.Function):
         return sum(gradient[..., block] @ weight[block].float() for block in _blocks(weight)), None
 
 
+def positions_per_block(rows: int) -> int:
+    return max(_FEWEST_POSITIONS, _LOGITS_PER_BLOCK // rows)
+
+
 class OutputHead:
     def __init__(self, model: PreTrainedModel) -> None:
         head = model.get_output_embeddings()
@@ -65,7 +69,7 @@ class OutputHead:
 
     def logits(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Of `hidden`, which is positions × width."""
-        size = max(_FEWEST_POSITIONS, _LOGITS_PER_BLOCK // len(self.weight))
+        size = positions_per_block(len(self.weight))
         for first in range(0, len(hidden), size):
             block = slice(first, first + size)
             yield block, self(hidden[block])

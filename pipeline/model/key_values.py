@@ -27,7 +27,7 @@ def reserve(cache: Cache | None, length: int) -> None:
 class _ReservedLayer(DynamicLayer):
     def __init__(self, filled: Any, length: int) -> None:
         super().__init__()
-        vars(self).update(vars(filled))
+        self.__dict__.update(vars(filled))
         self.rooms = [part.new_empty(*part.shape[:2], length, part.shape[3]) for part in (filled.keys, filled.values)]
         self.keys = self.values = filled.keys[:, :, :0]
         self.update(filled.keys, filled.values)
@@ -40,7 +40,7 @@ class _ReservedLayer(DynamicLayer):
         self.keys, self.values = (room[:rows, :, :end] for room in self.rooms)
         return self.keys, self.values
 
-    def reorder_cache(self, beam_idx: Tensor) -> None:  # type: ignore[override]
+    def reorder_cache(self, beam_idx: Tensor) -> None:
         """To no more rows than it has. Only those that change their place are copied."""
         wanted, end = beam_idx.cpu(), self.keys.shape[2]
         (moved,) = torch.where(wanted != torch.arange(len(wanted)))

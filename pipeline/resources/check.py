@@ -1,6 +1,6 @@
 """Refusing a run that cannot fit, with the settings that would."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
@@ -11,6 +11,7 @@ from tokengraft.pipeline.checkpoint.architecture import skeleton
 from tokengraft.pipeline.config.train import TrainSettings
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.hub.repository import listed_files
+from tokengraft.pipeline.resources.duration import run_seconds
 from tokengraft.pipeline.resources.machine import Machine
 from tokengraft.pipeline.resources.sizes import Need, Sizes
 from tokengraft.pipeline.system.errors import InputError
@@ -30,15 +31,28 @@ def check_resources(
     stages: Collection[str] = ("init", "train", "eval"),
     machine: Machine | None = None,
     teacher_folder: Path | None = None,
-    initialized: int = 1,
+    steps: Sequence[str] = ("init",),
+    text_bytes: float = 0,
+    is_chat: bool = False,
 ) -> Json:
     """The estimate in GB for those of `stages` that hold weights. Refuses a run that clearly cannot fit.
 
-    `generated` is the writing of text to retain, and `initialized` counts the models that `init` has yet to write.
+    `generated` is the writing of text to retain, and `steps` names those that are yet to be built. If the machine's
+    speed is known, the estimate has their `seconds` too.
     """
     machine = machine or Machine.here(workflow.device, outputs)
     teacher = skeleton(teacher_folder).num_parameters() if teacher_folder else 0
-    demand = _Demand(skeleton(model_folder), workflow, target_rows, teacher, frozenset(stages), initialized)
+    initialized = sum(name.partition(":")[0] == "init" for name in steps)
+    demand = _Demand(
+        skeleton(model_folder),
+        workflow,
+        target_rows,
+        teacher,
+        frozenset(stages),
+        initialized,
+        text_bytes,
+        bool(machine.gpus),
+    )
     if "train" in demand.needs() and 0 < len(machine.gpus) < (processes := workflow.train.processes):
         raise InputError(f"train.processes is {processes}, but there are {len(machine.gpus)} GPUs; lower it.")
     if shortage := demand.shortage(machine):
@@ -54,6 +68,7 @@ def check_resources(
         "gpu_gb": max((stage["gpu_gb"] for stage in report.values()), default=0),
         "disk_gb": _gb(sum(need.disk for need in needs.values())),
         "download_gb": 0 if files and all(map(Path.exists, files)) else _gb(sizes.parameters * sizes.stored_width),
+        "seconds": round(run_seconds(steps, sizes, machine, is_chat)) if machine.speed else None,
         "stages": report,
     }
 
@@ -67,9 +82,11 @@ class _Demand:
     """Its parameters."""
     stages: frozenset[str]
     initialized: int
+    text_bytes: float
+    on_gpu: bool
 
     def sizes(self) -> Sizes:
-        return Sizes(self.model, self.workflow, self.rows, self.teacher)
+        return Sizes(self.model, self.workflow, self.rows, self.teacher, self.text_bytes, self.on_gpu)
 
     def needs(self) -> dict[str, Need]:
         sizes = self.sizes()
@@ -85,7 +102,7 @@ class _Demand:
     def shortage(self, machine: Machine) -> str | None:
         needs = self.needs()
         for stage, need in needs.items():
-            room = min(machine.gpus[: need.processes], default=0) if need.processes else sum(machine.gpus)
+            room = need.gpu_room(machine)
             memories = ("GPU memory", need.on_gpu(machine), room), ("memory", need.on_host(machine), machine.memory)
             for kind, wanted, present in memories:
                 if wanted > _DOUBT * present:
@@ -112,7 +129,7 @@ def _mends(demand: _Demand) -> dict[str, Callable[[_Demand], _Demand]]:
     mends = setting("precision", "bf16") | setting("train.gradient_checkpointing", True)
     mends |= setting("train.strategy", "fsdp") | (setting("train.body", "lora") if train.body == "full" else {})
     mends |= setting("train.read_tokens", min(train.reading_size, usual.reading_size))
-    for name in ("lora_rank", "batch_size", "sequence_length", "self_distillation"):
+    for name in ("lora_rank", "sequence_length", "self_distillation"):
         mends |= setting(f"train.{name}", min(getattr(train, name), getattr(usual, name)))
     if mode != "adopt" and modest < demand.rows:
         mends[f"lower tokenizer.vocab_size to {modest}"] = lambda one: replace(one, rows=modest)

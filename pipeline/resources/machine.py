@@ -15,8 +15,10 @@ class Machine:
     memory: float
     gpus: tuple[float, ...]
     disk: float
+    speed: float = 0
+    """Multiply-adds a second on one device; 0 if that was not measured."""
 
     @classmethod
-    def here(cls, device: str, outputs: Path) -> "Machine":
+    def here(cls, device: str, outputs: Path, speed: float = 0) -> "Machine":
         existing = next(folder for folder in (outputs.absolute(), *outputs.absolute().parents) if folder.exists())
-        return cls(memory_limit(), gpu_memories(device), shutil.disk_usage(existing).free)
+        return cls(memory_limit(), gpu_memories(device), shutil.disk_usage(existing).free, speed)

@@ -9,23 +9,34 @@ from tokengraft.pipeline.checkpoint.architecture import kind_name
 from tokengraft.pipeline.checkpoint.tying import is_served_tied
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS
+from tokengraft.pipeline.init.fitted.probe import held_out_tokens
+from tokengraft.pipeline.model.blocks import activation_values
+from tokengraft.pipeline.model.head import positions_per_block
+from tokengraft.pipeline.model.key_values import cached_values_per_token
 from tokengraft.pipeline.model.loading import context_limit
 from tokengraft.pipeline.resources.machine import Machine
 from tokengraft.pipeline.system.hardware import choose_precision, has_bf16_gpu
+from tokengraft.pipeline.train.loss import LOGITS_PER_CHUNK
 
-_LIBRARIES = 0.6e9
+# From default runs of models with 50,000 to 250,000 tokens; `benchmarks/scale.py` compares them with real peaks.
+_LIBRARIES = 1.05e9
+_BYTES_PER_TOKEN = 900
+_BYTES_PER_TEXT_BYTE = 8
+_FITTING = 0.5e9
 # For each token and dimension, in fp32: two residuals with their gradients and Adam's moments, the maps' features,
 # and the head with its gradient.
 _BYTES_PER_TRAINED_ROW_VALUE = 66
 # The features as they are made, the best weights and a checkpoint.
 _HOST_BYTES_PER_TRAINED_ROW_VALUE = 48
-_FITTED_MATRICES = 10
+_FITTED_MATRICES, _FITTED_STATES = 10, 6
 # Beside two states in 16 bits.
 _BYTES_PER_READ_TOKEN = 800
 _BYTES_PER_TRAINED_WEIGHT = 16
 _BYTES_PER_CHECKPOINTED_WEIGHT = 16
-# What a layer keeps for its backward pass, in hidden states per token.
-_STATES_PER_LAYER = 17
+_COPIES_OF_LOGITS = 2.5
+_MAPPED_ROWS = 6
+"""The shared maps read about so many rows of each token."""
+_GENERATED_AT_ONCE = 64 * 128
 _RUNS_THE_MODEL = ("fitted", "auto")
 
 
@@ -39,23 +50,48 @@ class Need:
     disk: float
     processes: int = 0
     """How many processes each need that much on a GPU of their own; none if one model is spread over all GPUs."""
-    gathered: float = 0
-    """On the host, once: the checkpoint of a fully trained body."""
+    spare: float = 0
+    """The part of `model` that it does without, by smaller batches, where there is no room."""
 
     def on_host(self, machine: Machine) -> float:
-        return (_LIBRARIES + self.host + (0 if machine.gpus else self.model)) * max(self.processes, 1) + self.gathered
+        processes = max(self.processes, 1)
+        if machine.gpus:
+            return self.host * processes
+        return _within((self.host + self.model) * processes, self.spare * processes, machine.memory)
 
     def on_gpu(self, machine: Machine) -> float:
-        return self.model if machine.gpus else 0
+        return _within(self.model, self.spare, self.gpu_room(machine)) if machine.gpus else 0
+
+    def gpu_room(self, machine: Machine) -> float:
+        return min(machine.gpus[: self.processes], default=0) if self.processes else sum(machine.gpus)
+
+
+def _within(wanted: float, spare: float, room: float) -> float:
+    return max(wanted - spare, min(wanted, room))
 
 
 class Sizes:
     """A model's parts, counted in values."""
 
-    def __init__(self, model: PreTrainedModel, workflow: Workflow, target_rows: int, teacher: int) -> None:
-        self.workflow, self.model, self.teacher = workflow, model, teacher
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        workflow: Workflow,
+        target_rows: int,
+        teacher: int,
+        text_bytes: float,
+        on_gpu: bool,
+    ) -> None:
+        self.workflow, self.model, self.teacher, self.text_bytes, self.on_gpu = (
+            workflow,
+            model,
+            teacher,
+            text_bytes,
+            on_gpu,
+        )
         table = model.get_input_embeddings().weight
         head = getattr(model.get_output_embeddings(), "weight", table)
+        (self.source_rows, self.row), self.target_rows = table.shape, target_rows
         self.is_task = kind_name(model) not in LANGUAGE_MODELS
         self.parameters: int = self.model.num_parameters()
         self.source = table.numel() * (1 if head is table else 2)
@@ -72,54 +108,68 @@ class Sizes:
         fastest = choose_precision(workflow.device, table.dtype == torch.bfloat16)
         precision = fastest if workflow.precision == "auto" else workflow.precision
         self.width = 2 if precision == "bf16" else 4
+        counted = min(text_bytes, workflow.align.sample_mb * 1e6)
+        self.resident = _LIBRARIES + _BYTES_PER_TOKEN * (len(table) + target_rows) + _BYTES_PER_TEXT_BYTE * counted
         self.folder_bytes = (self.body + self.target) * self.stored_width
 
+    def _logits(self, rows: int) -> float:
+        return 0 if self.is_task else _COPIES_OF_LOGITS * 4 * rows * positions_per_block(rows)
+
+    def _mapped(self, values: float, width: int) -> float:
+        """A model's files are its weights on a CPU, unless they must be converted. Then both are held for a while."""
+        return 0 if self.on_gpu or width == self.stored_width else values * self.stored_width
+
+    def _running(self, values: float, width: int, rows: int, working: float = 0) -> float:
+        return values * width + max(self._mapped(values, width), self._logits(rows) + working)
+
     def generate(self) -> Need:
-        return Need(0, self.parameters * self.width, 0)
+        cache = _GENERATED_AT_ONCE * cached_values_per_token(self.model.config) * self.width
+        return Need(self.resident, self._running(self.parameters, self.width, self.source_rows, cache), 0, spare=cache)
 
     def init(self, initialized: int) -> Need:
-        disk = self.folder_bytes * initialized
-        host = self.source * self.stored_width + self.target * 4
+        disk, stored = self.folder_bytes * initialized, self.source * self.stored_width
+        surgery = stored + self.target * 4
         # The others work on an fp32 copy of the source's.
-        if self.workflow.init.method not in ("retok", "mean", "fitted"):
-            host += (self.source + self.target) * 4
-        if not self.runs_model:
-            return Need(host, 0, disk)
-        model = self.parameters * self.width + _FITTED_MATRICES * self.in_play * 4
-        return Need(host, model, disk)
+        if self.workflow.init.method not in ("retok", "mean", "fitted", "hypernetwork"):
+            surgery += (self.source + self.target) * 4
+        is_fitted = self.runs_model and self.workflow.tokenizer.mode != "prune"
+        if not is_fitted:
+            return Need(self.resident + surgery, 0, disk)
+        states = _FITTED_STATES * held_out_tokens(self.row) * self.row
+        fitting = self._running(self.parameters, self.width, 1, 4 * (_FITTED_MATRICES * self.in_play + states))
+        # The model is gone before the rows are put together.
+        beside = max(_FITTING, surgery - (0 if self.on_gpu else fitting))
+        return Need(self.resident + beside, fitting, disk)
 
     def score(self) -> Need:
         exact = self.workflow.precision == "auto" and not has_bf16_gpu(self.workflow.device)
-        width = 4 if exact else self.width
-        model = (self.body + max(self.source, self.target)) * width
+        values, rows = self.body + max(self.source, self.target), max(self.source_rows, self.target_rows)
         control = self.parameters * self.stored_width if self.workflow.eval.control else 0
-        return Need(0, model, control)
+        return Need(self.resident, self._running(values, 4 if exact else self.width, rows), control)
 
     def train(self) -> Need:
-        settings, config = self.workflow.train, self.model.config.get_text_config()
-        processes = settings.processes
+        settings, processes = self.workflow.train, self.workflow.train.processes
         shares = processes if settings.strategy == "fsdp" else 1
-        recomputes = settings.gradient_checkpointing
         linears = [module for module in self.model.base_model.modules() if isinstance(module, torch.nn.Linear)]
         adapters = settings.lora_rank * sum(module.in_features + module.out_features for module in linears)
         trained = {"frozen": 0, "lora": adapters, "full": self.body}[settings.body]
         body = trained * _BYTES_PER_TRAINED_WEIGHT + (0 if settings.body == "full" else self.body * self.width)
+        # The best weights so far stay beside their shards, and otherwise on the host.
+        best_here, best_on_host = (4 * trained / shares, 0.0) if shares > 1 else (0, 4 * trained)
         changed = {"all": self.matrix, "new": self.added, "auto": self.in_play}[settings.rows]
-        rows = changed * _BYTES_PER_TRAINED_ROW_VALUE + (self.matrix - changed) * 8
-        layers = getattr(config, "num_hidden_layers", 1)
-        states = layers + _STATES_PER_LAYER if recomputes else layers * _STATES_PER_LAYER
-        length = min(settings.sequence_length, context_limit(self.model))
-        activations = settings.batch_size * length * config.hidden_size * states * self.width
+        maps = _MAPPED_ROWS * self.row**2
+        rows = changed * _BYTES_PER_TRAINED_ROW_VALUE + self.target * self.width + maps * _BYTES_PER_TRAINED_WEIGHT
+        length, windows = min(settings.sequence_length, context_limit(self.model)), -(-settings.batch_size // processes)
+        window = length * activation_values(self.model.config, settings.gradient_checkpointing) * self.width
+        logits = min(windows * length * self.target_rows, LOGITS_PER_CHUNK * (8 if self.on_gpu else 1))
+        working = windows * window + (0 if self.is_task else 4 * 4 * logits)
         # The last checkpoint stays until the next one is whole.
-        disk = self.folder_bytes + 2 * (self.target + trained) * _BYTES_PER_CHECKPOINTED_WEIGHT
-        disk += settings.reading_size * (4 * config.hidden_size + _BYTES_PER_READ_TOKEN)
+        disk = self.folder_bytes + 2 * (2 * changed + maps + trained) * _BYTES_PER_CHECKPOINTED_WEIGHT
+        disk += settings.reading_size * (4 * self.row + _BYTES_PER_READ_TOKEN)
         # Every process holds them whole. Self-distillation keeps the source's lowest third.
         teachers = (self.teacher + (self.source + self.body / 3 if settings.self_distillation else 0)) * self.width
         teachers += self.parameters * self.width if self.is_task else 0
+        host = self.resident + changed * _HOST_BYTES_PER_TRAINED_ROW_VALUE + best_on_host
         return Need(
-            self.target * 2 * self.stored_width + changed * _HOST_BYTES_PER_TRAINED_ROW_VALUE,
-            body / shares + rows + activations + teachers,
-            disk,
-            processes,
-            trained * _BYTES_PER_CHECKPOINTED_WEIGHT if settings.body == "full" else 0,
+            host, body / shares + best_here + rows + working + teachers, disk, processes, (windows - 1) * window
         )

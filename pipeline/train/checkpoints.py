@@ -107,7 +107,7 @@ class Checkpoints:
         stored: Json = reader.read_metadata().state_dict_metadata
         if any(sum(chunk.sizes.numel() for chunk in one.chunks) < one.size.numel() for one in stored.values()):
             raise FileNotFoundError("a rank's part is missing")
-        state = {}
+        state: dict[str, Tensor] = {}
         for key, part in self.trained.items():
             state |= {f"{key}.weight": torch.empty_like(part), f"{key}.best": torch.empty_like(self.best[key])}
             if f"{key}.step" in stored:

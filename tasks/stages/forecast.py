@@ -45,8 +45,6 @@ def _asked(inputs: Inputs) -> TokenizerSettings:
 
 def _forecast(job: Job) -> Json:
     from tokengraft.pipeline.audit.forecast import forecast
-    from tokengraft.pipeline.resources.duration import seconds_per_token
-    from tokengraft.pipeline.system.runtime import Runtime
     from tokengraft.pipeline.teacher.surprisal import measure_surprisal
     from tokengraft.pipeline.tokenizer.build import request_for
 
@@ -64,6 +62,4 @@ def _forecast(job: Job) -> Json:
         log.warning(
             "%s suits this model better than replace: %s. Set tokenizer.mode to auto.", report["best"], report["reason"]
         )
-    runtime = Runtime.choose(workflow.device, workflow.precision)
-    timing = seconds_per_token(request.cost, len(request.source), runtime)
-    return report | {"source_size": len(request.source), "seconds_per_token": timing}
+    return report | {"source_size": len(request.source)}

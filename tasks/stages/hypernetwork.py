@@ -37,7 +37,7 @@ def _sample(job: Job) -> Json:
     if job.inputs.pin("model").is_task_model:
         write_json(job.out / WORDS, asdict(WordCounts([], [])))
         return {}
-    workflow, texts, sizes = job.workflow, texts_of(job, _SAMPLE_MB), []
+    workflow, texts, sizes = job.workflow, texts_of(job, _SAMPLE_MB), list[int]()
     write_json(job.out / WORDS, asdict(WordCounts.of([*texts.train, *texts.retain])))
     folder, share = job.inputs.folder("model", "tokenizer"), workflow.corpus.retain_share
     for vocabulary in sample_tokenizers(

@@ -29,6 +29,8 @@ PARTS = {
     "recipes": ["teacher", "chat", "masked"],
     "serving": ["speed", "adapter"],
     "agreement": ["encoder", "heads", "seq2seq"],
+    "any_tokenizer": ["hypernetwork", "dynamic_decoder", "read_only", "teacher"],
+    "scale": ["projection"],
     "overheads": ["cached", "step", "tokenadapt"],
 }
 
@@ -55,8 +57,12 @@ def bench(tmp_path, monkeypatch, english, ukrainian, target_tokenizer, encoder):
             limited["tokenizer.vocab_size"] = len(load_vocabulary(Path(settings["model"]))) + change
         return run(bench, SMALL | {"align.encoder": encoder} | settings | limited)
 
+    def command(bench, *words):
+        small = ["--set", "train.tokens=512", "--set", "corpus.generated_tokens=1024"] * (words[0] == "hypernetwork")
+        return invoke_json(*words, *small, "--outputs", bench.outputs)
+
     monkeypatch.setattr(runner.Bench, "run", run_small)
-    monkeypatch.setattr(runner.Bench, "command", lambda bench, *words: invoke_json(*words, "--outputs", bench.outputs))
+    monkeypatch.setattr(runner.Bench, "command", command)
     return runner.Bench(folder, tmp_path / "outputs")
 
 
@@ -110,3 +116,11 @@ def test_a_part_prints_its_table(
     monkeypatch.setattr(runner, "GPT2", other)
     getattr(module, part)(bench)
     assert "---|\n| " in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_device_checks_fail_without_a_gpu(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("sys.argv", ["device.py"])
+    with pytest.raises(SystemExit, match="no GPU"):
+        importlib.import_module("device").main()

@@ -66,6 +66,7 @@ def test_the_flags_set_the_limits_and_the_exit_status(outputs):
 
 def test_a_run_that_keeps_every_limit_exits_with_0(workflow, tmp_path):
     settings = {"tokenizer.mode": "prune", "tokenizer.vocab_size": 328, "train.tokens": 0}
+    settings["corpus.retain"] = workflow["corpus"]["train"]  # whose tokens pruning spares
     tasks.run(workflow, settings=settings, name="pruned", outputs=tmp_path / "out")
     assert invoke_json("check", "pruned", "--outputs", tmp_path / "out", "--min-saved", "-1")["passed"]
 

@@ -34,7 +34,7 @@ def test_auto_says_what_it_chose_and_expects_before_the_long_work(workflow, tmp_
     said, record = run(workflow | {"model": stranger}, tmp_path, **AUTO)
     assert (
         said.index("Mode: replace, because the model hardly knows")
-        < said.index("should take")
+        < said.index("Expect: about")
         < said.index("(generated)")
     )
     expected = record.read("forecast")["modes"]["replace"]["saved"]

@@ -29,6 +29,10 @@ _STATES_PER_REMAINDER = 128
 LOGITS_PER_BLOCK = 1 << 22
 
 
+def held_out_tokens(width: int) -> int:
+    return max(_FEWEST_TOKENS, _TOKENS_PER_DIMENSION * width)
+
+
 @dataclass(frozen=True)
 class States:
     hidden: Tensor
@@ -103,7 +107,7 @@ class Probe:
         self.kind, self.rule = kind_of(self.model), LogitRule.of(self.model)
         self.has_bias = graft.stored_rows.bias is not None
         self.length = min(_LENGTH, context_limit(self.model) - 2)
-        tokens = max(_FEWEST_TOKENS, _TOKENS_PER_DIMENSION * graft.stored_rows.head.shape[1])
+        tokens = held_out_tokens(graft.stored_rows.head.shape[1])
         self.windows = tokens * self.kind.text_factor // self.length
         places = np.full(len(graft.target), len(fitted))
         places[fitted] = np.arange(len(fitted))

@@ -20,9 +20,9 @@ class Seq2Seq(Task):
         own = iter(self.answers(inputs[::2]))
         return [one._replace(reply=one.text if i % 2 else next(own)) for i, one in enumerate(inputs)]
 
-    def read(self, inputs: Sequence[Input]) -> Output:
+    def read(self, inputs: Sequence[Input], batch: Batch | None = None) -> Output:
         """`values` is the log-probability of each word of the reply, and last of the rest: its markers and spaces."""
-        batch, reply = self.batch(inputs), self.batch([Input(one.reply or "") for one in inputs])
+        batch, reply = batch or self.batch(inputs), self.batch([Input(one.reply or "") for one in inputs])
         result = self.decode(batch, reply)
         chances = self.chances(result, reply)
         # A token that spans words counts for the first.

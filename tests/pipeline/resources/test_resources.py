@@ -37,7 +37,6 @@ def test_an_8b_model_fits_one_large_gpu(estimate):
 
 def test_the_8b_recipe_fits_one_80_gb_gpu_with_room_to_spare(estimate):
     recipe = read_workflow_file(Path(__file__).parents[3] / "workflows/8b.yaml")
-    assert recipe["tokenizer"]["vocab_size"] == 65536
     assert estimate(ONE_GPU, {}, content=recipe)["gpu_gb"] < 60
 
 
@@ -51,7 +50,7 @@ def test_a_teacher_is_counted(estimate, tmp_path):
 
 
 def test_generating_text_needs_the_whole_model(estimate):
-    with pytest.raises(InputError, match=r"Generating text .* 16\.7 GB .* corpus\.retain"):
+    with pytest.raises(InputError, match=r"Generating text .* 17\.6 GB .* corpus\.retain"):
         estimate(LAPTOP, {"init.method": "retok"}, ["generated", "init"])
 
 
@@ -69,9 +68,9 @@ def test_surgery_alone_fits_a_laptop(estimate):
         ),
         (Machine(30 * GB, (), 500 * GB), {"precision": "fp32"}, "set precision to bf16"),
         (ONE_GPU, {"train.body": "full"}, "GPU memory but has 80.0 GB; set train.body to lora"),
-        (ONE_GPU, {"train.sequence_length": 8192, "train.batch_size": 8}, "train.gradient_checkpointing"),
+        (Machine(128 * GB, (36 * GB,), 500 * GB), {"train.sequence_length": 2048}, "train.gradient_checkpointing"),
         (ONE_GPU, {"train.processes": 8}, "there are 1 GPUs"),
-        (Machine(128 * GB, (80 * GB,) * 4, 900 * GB), SHARDED, "GB of memory .* train.body to lora"),
+        (Machine(128 * GB, (24 * GB,) * 4, 900 * GB), SHARDED, "GPU memory .* train.body to lora"),
         (Machine(128 * GB, (80 * GB,), 20 * GB), {}, "disk but 20.0 GB are free.*--outputs"),
     ],
 )
@@ -80,7 +79,7 @@ def test_what_cannot_fit_is_refused_with_the_setting_that_helps(estimate, machin
         estimate(machine, settings)
 
 
-@pytest.mark.parametrize("key", ["tokenizer.vocab_size", "train.batch_size", "train.lora_rank", "train.read_tokens"])
+@pytest.mark.parametrize("key", ["tokenizer.vocab_size", "train.lora_rank", "train.read_tokens"])
 def test_a_runaway_setting_is_named_and_the_advice_fits(estimate, key):
     settings = {"train.body": "lora", key: 10**9}
     with pytest.raises(InputError) as refusal:
@@ -102,6 +101,29 @@ def test_a_tiny_model_fits_this_machine(source_folder, tmp_path):
 def test_fsdp_shares_out_what_ddp_repeats(estimate):
     four_gpus = Machine(256 * GB, (80 * GB,) * 4, 900 * GB)
     settings = {"train.body": "full", "train.processes": 4}
-    assert estimate(four_gpus, settings | {"train.strategy": "fsdp"})["gpu_gb"] < 50
+    assert estimate(four_gpus, settings | {"train.strategy": "fsdp"})["gpu_gb"] < 60
     with pytest.raises(InputError, match="GPU memory"):
         estimate(four_gpus, settings)
+
+
+def test_a_batch_that_can_be_read_in_parts_is_not_refused(estimate):
+    assert estimate(ONE_GPU, {})["gpu_gb"] < estimate(ONE_GPU, {"train.batch_size": 10**6})["gpu_gb"] == 80
+
+
+def test_an_extension_is_charged_for_its_new_rows_and_not_for_the_old(estimate):
+    def training(mode, size):
+        return estimate(ONE_GPU, {"tokenizer.mode": mode, "tokenizer.vocab_size": size}, ["train"])["gpu_gb"]
+
+    assert training("extend", 129280) < training("extend", 144640) < training("replace", 129280) - 20
+
+
+def test_the_time_follows_the_work_and_the_speed(tmp_path):
+    AutoConfig.for_model("llama").save_pretrained(tmp_path)
+
+    def seconds(speed, tokens):
+        workflow, machine = build_workflow({"model": "llama"}, {"train.tokens": tokens}), Machine(1e12, (), 1e12, speed)
+        return check_resources(tmp_path, workflow, 8192, tmp_path, machine=machine, steps=["train"])["seconds"]
+
+    assert seconds(0, 10**5) is None
+    assert seconds(1e11, 10**5) == pytest.approx(seconds(1e12, 10**6), abs=1)
+    assert 2 < seconds(1e11, 10**5) / (10**5 * 6.5e9 / 1e11) < 6  # passes through 6.5B weights
