@@ -38,7 +38,7 @@ def audit(
     outputs: Annotated[Path | None, typer.Option(help="Accepted as by every command; audit writes nothing.")] = None,
 ) -> None:
     """Measure how well tokenizers fit your text, and say whether a transplant is worth it."""
-    from tokengraft.pipeline.audit.inputs import read_corpus, read_languages, read_parallel
+    from tokengraft.pipeline.audit.inputs import interleaved, read_corpus, read_languages, read_parallel
     from tokengraft.pipeline.audit.report import audit_model
     from tokengraft.pipeline.hub.repository import fetch, pin_model
 
@@ -47,7 +47,7 @@ def audit(
     if price and not corpus:
         raise InputError("--price needs your text; give it as --corpus.")
     languages = read_languages(corpus or (), column)
-    texts = [text for own in languages.values() for text in own] or (read_corpus(corpus, column) if corpus else [])
+    texts = interleaved(languages) or (read_corpus(corpus, column) if corpus else [])
     translations = read_parallel(parallel, language or ()) if parallel else {}
     pins = {model: pin_model(model, "MODEL") for model in models}
     for model, pin in pins.items():

@@ -97,6 +97,10 @@ def transplant(
         raise InputError("The donor has fewer rows than the target tokenizer has tokens; pass that tokenizer's model.")
     if workflow.tokenizer.read_only:
         check_read_only(model.config.to_dict(), kind_name(model) == "causal")
+        if any(token not in target.index for token in source.index):
+            raise InputError(
+                "With tokenizer.read_only the old tokens do the writing; pass a tokenizer that keeps them all."
+            )
     size = embedding_rows(len(target), workflow.init)
     runtime = Runtime.choose(workflow.device, workflow.precision, model.dtype == torch.bfloat16)
 

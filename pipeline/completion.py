@@ -68,6 +68,8 @@ def _split(prompt: str | bytes) -> tuple[str, bytes]:
     """Its whole characters, and the bytes of a last one that is not."""
     if isinstance(prompt, str):
         return prompt, b""
+    if not isinstance(prompt, bytes | bytearray):
+        raise InputError(f"The prompt is a {type(prompt).__name__}; pass one string, or its bytes.")
     decoder = codecs.getincrementaldecoder("utf-8")()
     try:
         return decoder.decode(prompt), decoder.getstate()[0]
@@ -85,6 +87,8 @@ def _covers(model: PreTrainedModel, vocabulary: Vocabulary, prompt: str | bytes)
     marks = encoding.special_tokens_mask
     end = len(marks) - marks[::-1].index(0) if 0 in marks else int(encoding.ids[:1] == [vocabulary.start])
     ids = np.array([*encoding.ids[:end], *(vocabulary.split(loose) if loose else ())], np.int64)
+    if ids.max(initial=0) >= len(model.get_input_embeddings().weight):
+        raise InputError("The prompt has a token that the model has no row for; pass the model's own tokenizer.")
     lengths = vocabulary.lengths[ids]
     is_fixed = (lengths[::-1].cumsum()[::-1] - lengths >= _RESPELLED_BYTES) | (lengths == 0)
     given, rest = np.split(ids, [np.flatnonzero(is_fixed).max(initial=-1) + 1])

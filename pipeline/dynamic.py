@@ -53,8 +53,14 @@ class DynamicTokenizer:
             if not inner:
                 raise InputError(f"A {type(model).__name__} holds no transformer; pass a model, its folder or its id.")
             own = inner[0].name_or_path
-            has_tokenizer = Path(own, "tokenizer_config.json").is_file() and bool(own)
-            files = fetch(pin_model(own if has_tokenizer else source, "The source"), "tokenizer")
+            # A fine-tune may have markers of its own. A model that was built in memory or saved alone has no tokenizer.
+            lacks_tokenizer = not own or (Path(own).is_dir() and not Path(own, "tokenizer_config.json").is_file())
+            is_source = (
+                lacks_tokenizer
+                or own == network.config["source"]
+                or (Path(own).is_absolute() and not Path(own).exists())
+            )
+            files = fetch(pin_model(source, "The source") if is_source else pin_model(own, "model"), "tokenizer")
             return cls(network, load_tokenizer(files)[0], inner[0].get_input_embeddings(), cache_size)
         files = fetch(pin_model(str(model or source), "model" if model else "The source"), "weights")
         loaded = load_model(files, Runtime(torch.device("cpu"), skeleton(files).dtype))
@@ -80,7 +86,7 @@ class DynamicTokenizer:
             return_offsets_mapping: adds `offset_mapping`, each token's span of characters in its text.
         """
         texts = [texts] if isinstance(texts, str) else list(texts)
-        _check(texts, merges, saving)
+        _check(texts, merges, saving, max_length, padding_side)
         encoded = self._tokenizer(
             texts,
             add_special_tokens=add_special_tokens,
@@ -128,12 +134,18 @@ class DynamicTokenizer:
         return composed
 
 
-def _check(texts: list[str], merges: int | None, saving: float | None) -> None:
+def _check(
+    texts: list[str], merges: int | None, saving: float | None, max_length: int | None, padding_side: str | None
+) -> None:
     if not texts or not all(isinstance(text, str) for text in texts):
         raise InputError("There is nothing to tokenize, or something other than text; pass a list of strings.")
     if merges is not None and saving is not None:
         raise InputError("merges and saving both say how far to merge; pass one of them.")
-    if (merges or 0) < 0 or not 0 <= (saving or 0) <= 1:
+    if padding_side not in (None, "left", "right"):
+        raise InputError(f"padding_side is {padding_side!r}; pass 'left' or 'right'.")
+    if max_length is not None and max_length < 1:
+        raise InputError(f"max_length is {max_length}; pass at least 1, or None for no limit.")
+    if (merges or 0) < 0 or (merges or 0) % 1 or not 0 <= (saving or 0) <= 1:
         raise InputError(
             "merges is a count, and saving a share between 0 and 1; pass one like merges=50 or saving=0.2."
         )

@@ -12,6 +12,8 @@ from tokengraft.tasks.store import Store
 
 # --outputs may name a folder that has a `work` or `store` of its own.
 _OURS = re.compile(r"[a-z_]+-[0-9a-f]{16}(\.[0-9a-f]{8})?|removed-[0-9a-f]{32}")
+# No run names these, but an unfinished hypernetwork goes on from them.
+_BEFORE_A_HYPERNETWORK = ("corpus", "retain", "start", "generated", "sampled", "tokens", "sentences")
 
 
 def survey(store: Store) -> tuple[dict[Path, int], int]:
@@ -61,6 +63,8 @@ def _unneeded(store: Store) -> list[Path]:
         # any artifact of those kinds to be the one it needs.
         places = (store.work, store.artifacts) if store.processes_running(run.name) else (store.work,)
         kinds |= {(place, step.kind) for place in places for step in plan.steps.values() if not plan.key(step)}
+    if any(folder.parent == store.work and folder.name.startswith("hypernetwork-") for folder in folders):
+        kinds |= {(store.work, "hypernetwork"), *((store.artifacts, kind) for kind in _BEFORE_A_HYPERNETWORK)}
     for folder in folders:
         store.manifest(folder.name)  # refuses a newer format
     return [

@@ -1,5 +1,6 @@
 """Training a hypernetwork: cached steps like a run's, and then a copy with a card in the user's folder."""
 
+import os
 import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -57,6 +58,9 @@ def train_hypernetwork(store: Store, model: str, settings: Json, out: Path, invo
 
 
 def _check_destination(out: Path) -> None:
+    above = next(folder for folder in (out, *out.parents) if folder.exists())
+    if above != out and not (above.is_dir() and os.access(above, os.W_OK)):
+        raise InputError(f"{out} cannot be made, since {above} is no folder that can be written to; name another.")
     names = {path.name for path in out.iterdir()} if out.is_dir() else set()
     if out.is_file() or (names and not (CONFIG in names and names <= _FILES)):
         raise InputError(f"{out} already holds something other than a hypernetwork; name a new or empty folder.")

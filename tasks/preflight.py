@@ -132,6 +132,8 @@ def _check_settings(inputs: Inputs) -> None:
 def _check_read_only(inputs: Inputs, source: Path) -> None:
     workflow, settings = inputs.workflow, inputs.workflow.train
     check_read_only(read_json(source / "config.json"), inputs.pin("model").is_causal)
+    if workflow.eval.tasks:
+        raise InputError("lm-eval would spell its answers in tokens that are never written; remove eval.tasks.")
     changes_writing = {
         "init.untie": not workflow.init.untie,
         "train.body": settings.body != "frozen",

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from glob import iglob
 from itertools import islice
 from pathlib import Path
 
@@ -36,11 +37,18 @@ def read_languages(given: Sequence[str], column: str | list[str] | None = None) 
     """From `NAME=PATH`s, an equal share of the megabyte for each name. Empty if they are plain paths."""
     patterns: dict[str, list[str]] = {}
     for one in given:
-        named = None if Path(one).exists() else re.fullmatch(r"([\w-]+)=(.+)", one)
+        is_path = Path(one).exists() or any(iglob(one, recursive=True))  # noqa: PTH207 (Path.glob takes no absolute pattern)
+        named = None if is_path else re.fullmatch(r"([\w-]+)=(.+)", one)
         patterns.setdefault(named[1] if named else "", []).append(named[2] if named else one)
     if "" in patterns and len(patterns) > 1:
         raise InputError(f"--corpus {patterns[''][0]} names no language, as others do; write it as NAME=PATH.")
     return {name: read_corpus(own, column, CORPUS_BYTES // len(patterns)) for name, own in patterns.items() if name}
+
+
+def interleaved(languages: dict[str, list[str]]) -> list[str]:
+    """Any stretch of the result has each language's share, whatever order they were named in."""
+    placed = [((i + 0.5) / len(own), name, text) for name, own in languages.items() for i, text in enumerate(own)]
+    return [text for _, _, text in sorted(placed)]
 
 
 def read_parallel(pattern: str, languages: Sequence[str] = ()) -> dict[str, list[str]]:

@@ -17,6 +17,9 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 _MOST_VERIFIED = 256
 
+_MOST_COMPARED = 20
+"""Columns of a parallel file, whose pairs soon outnumber what anybody reads."""
+
 
 def audit_model(
     folder: Path,
@@ -46,7 +49,7 @@ def audit_model(
         report["prices"] = price_extension(folder, vocabulary, texts)
     if parallel:
         report["premiums"] = token_premiums(vocabulary, parallel)
-    if compared := languages or parallel:
+    if compared := languages or (parallel if len(parallel) <= _MOST_COMPARED else {}):
         report |= compare_languages(vocabulary, compared)
     if weights or verify:
         report["under_trained"] = _audit_weights(folder, vocabulary, verify)

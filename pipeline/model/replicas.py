@@ -34,8 +34,9 @@ def map_over_devices(
     idle: SimpleQueue[PreTrainedModel] = SimpleQueue()
     idle.put(model)
     for replica in (replicas := _replicas.get(model, [])):
-        table = replica.get_input_embeddings()
-        table.weight = torch.nn.Parameter(model.get_input_embeddings().weight.to(replica.device), False)
+        table, original = replica.get_input_embeddings(), model.get_input_embeddings()
+        table.weight = torch.nn.Parameter(original.weight.to(replica.device), False)
+        table.padding_idx = original.padding_idx
         idle.put(replica)
 
     @torch.no_grad()  # which each thread must say for itself

@@ -63,7 +63,7 @@ def _quality(metrics: Json) -> Finding:
         detail += f" The budget of {budget['max_loss']:.1%} was {'kept' if budget['kept'] else 'missed'}."
     if "control" in metrics:
         detail += f" The source, trained alike, gets {metrics['control']['bits_per_byte']:.3f}."
-    if high > 0 and "segmentation" in result and not result.get("read_only"):
+    if high > 0 and "segmentation" in result:
         extra = result["segmentation"]["gap"] - source["segmentation"]["gap"]
         detail += f" On short openings, {max(0, extra):.3f} of a rise is only segmentation."
     if result.get("read_only"):

@@ -35,7 +35,9 @@ def add_scores(job: Job, metrics: Json, texts: "CorpusSample") -> None:
 
     written = {name: read_json(job.parents[f"generation:{name}"] / WRITTEN) for name in ("source", "trained")}
     for name, own in written.items():
-        metrics[name]["segmentation"] = describe_spellings(own.pop("spellings"))
+        spellings = own.pop("spellings")
+        if not job.workflow.tokenizer.read_only:  # then its tokenizer's own spelling is one that it never writes
+            metrics[name]["segmentation"] = describe_spellings(spellings)
     write_json(job.out / WRITTEN, written)
     saved = 1 - metrics["source"]["bytes_per_token"] / metrics["trained"]["bytes_per_token"]
     for name, scores in score_generation(written, texts, 0 if job.workflow.tokenizer.read_only else saved).items():

@@ -38,7 +38,7 @@ def _method_step(name: str, method: str, inputs: Inputs, text: Text, target: Ste
     entry = METHODS[method]
     settings = inputs.select("init.overrides", "init.embedding_rows", "init.pad_to_multiple")
     settings |= {"init.method": method, "tokenizer.mode": inputs.workflow.tokenizer.mode}
-    if method == "fitted":  # it changes old head rows unless told not to
+    if method in ("fitted", "hypernetwork"):  # they change old head rows unless told not to
         settings["train.rows"] = "new" if inputs.workflow.train.rows == "new" else "auto"
     has_donor = entry.reads("donor") and inputs.has_donor
     read = inputs.fingerprint("model", "tokenizer.from" if has_donor else "tokenizer.from.tokenizer")

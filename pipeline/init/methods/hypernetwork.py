@@ -1,5 +1,6 @@
 """Rows from a trained hypernetwork. It reads no text, and the model is not run."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,8 @@ def initialize(graft: Graft) -> Initialized:
     counts = (words.of_tokens(one) if has_head else np.zeros(len(one)) for one in (graft.target, graft.source))
     pieces = graft.links["pieces"]
     composing = Composing.of(graft, pieces.keep(pieces.sources < len(source)), ~graft.copied, *counts)
+    if graft.extends and graft.settings.keeps_old_rows:
+        composing = replace(composing, is_free=composing.is_new)
     result = graft.mix(pieces, pieces if has_head else None)
     rows, new, free = result.rows, np.flatnonzero(composing.is_new), np.flatnonzero(composing.is_free & has_head)
     for ids in track(_blocks(new), "composing input rows"):

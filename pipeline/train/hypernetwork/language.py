@@ -145,10 +145,12 @@ class LanguageHypernetworkTrainer(HypernetworkTrainer):
         nats, low = self.replicated(Lesson(sampled.composing, examples, outputs, offsets.to(self.device)))
         sums = float(nats.detach()), len(examples.labels), int(target.lengths[examples.labels.cpu().numpy()].sum())
         taught = [i for i, n in enumerate(numbers) if n % _DISTILLED_EVERY == 0 and n not in repeating]
-        if not (taught and self.settings.self_distillation and self.kind.generates):
+        if not ((taught or self.ranks.shards) and self.settings.self_distillation and self.kind.generates):
             return nats, sums
+        # Ranks that share the blocks must all make the same passes through them.
+        weight, taught = self.settings.self_distillation * bool(taught), taught or [0]
         gap = self._gap(low[taught], [read[own[i]] for i in taught], np.stack([ends[own[i]] for i in taught]))
-        return nats + self.settings.self_distillation * gap, sums
+        return nats + weight * gap, sums
 
     def _gap(self, low: Tensor, read: list[np.ndarray], ends: np.ndarray) -> Tensor:
         """From the source's own low states, so that the unchanged source can read composed rows too."""

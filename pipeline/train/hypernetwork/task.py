@@ -31,13 +31,16 @@ class ComposedTask(Composed):
         super().__init__(task.model, composer)
         self.task, self.source = task, source
 
-    def forward(self, inputs: Sequence[Input], saving: float) -> tuple[Tensor, Tensor]:
-        """The loss to minimize and the outputs' divergence, both summed."""
+    def forward(self, inputs: Sequence[Input], saving: float, others: Sequence[Input] = ()) -> tuple[Tensor, Tensor]:
+        """The loss to minimize and the outputs' divergence, both summed. `others` count for the merges alone."""
         task, batch = self.task, self.task.batch(inputs)
         with torch.no_grad():
             wanted = task.read(inputs, batch)
-        texts = [ids[mask > 0].cpu().numpy() for ids, mask in zip(batch.ids, batch.mask, strict=True)]
+        parts = [batch, task.batch(others)] if others else [batch]
+        texts = [ids[mask > 0].cpu().numpy() for part in parts for ids, mask in zip(part.ids, part.mask, strict=True)]
         pieces, lengths = merge_tokens(task.vocabulary, texts, saving=saving)
+        lengths = lengths[: len(inputs)]
+        pieces = pieces.of_rows(np.arange(lengths.sum()))
         merged, several = _merged(batch, pieces.counts, lengths, task.pad), np.flatnonzero(pieces.counts > 1)
         rows = self.source.input[merged.ids.cpu()].to(batch.ids.device, torch.float32)
         places = tuple(merged.mask.nonzero()[several].T)
@@ -76,9 +79,12 @@ class TaskHypernetworkTrainer(HypernetworkTrainer):
         self.start_loss = self.validate()
 
     def _losses(self, numbers: range) -> tuple[Tensor, tuple[float, int, int]]:
-        inputs = self.windows.training(numbers)
-        saving = np.random.default_rng([self.spec.seed, numbers[0] // self.settings.batch_size]).uniform(*_SAVINGS)
-        loss, divergence = self.replicated(inputs, saving)
+        """Pairs are counted over the whole batch, however it is shared out or cut up."""
+        inputs, size = self.windows.training(numbers), self.settings.batch_size
+        batch = range(first := numbers[0] // size * size, min(first + size, self.schedule.windows))
+        others = [one for n in batch if n not in numbers for one in self.windows.training(range(n, n + 1))]
+        saving = np.random.default_rng([self.spec.seed, first // size]).uniform(*_SAVINGS)
+        loss, divergence = self.replicated(inputs, saving, others)
         return loss, (float(divergence), len(inputs), 0)
 
     @torch.no_grad()

@@ -179,5 +179,14 @@ def test_a_corpus_of_named_languages_is_compared(source_folder, corpus_file, tmp
     named = "--corpus", f"uk={corpus_file}", "--corpus", f"en={write_jsonl(tmp_path / 'en.jsonl', english)}"
     (report,) = invoke_json("audit", source_folder, *named)["models"].values()
     assert report["allocation"]["en"]["characters_per_token"] > 2 > report["allocation"]["uk"]["characters_per_token"]
+    (swapped,) = invoke_json("audit", source_folder, *named[2:], *named[:2])["models"].values()
+    assert swapped["trials"] == report["trials"]
     assert "divergence: uk, en" in invoke("audit", source_folder, *named).stdout
     assert "names no language" in invoke_json("audit", source_folder, *named[:3], corpus_file, status=2)["error"]
+
+
+def test_a_glob_in_a_folder_with_an_equals_sign_is_a_path(source_folder, tmp_path, english, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "lang=en").mkdir()
+    write_jsonl(tmp_path / "lang=en/a.jsonl", english)
+    assert invoke_json("audit", source_folder, "--corpus", "lang=en/*.jsonl")["corpus_bytes"] > 0

@@ -20,6 +20,7 @@ from tokengraft import tasks
 from tokengraft.pipeline import DynamicTokenizer, InputError, transplant
 from tokengraft.pipeline.evaluate.reader import Reader
 from tokengraft.pipeline.tokenizer.dynamic import merge_pairs
+from tokengraft.pipeline.train.spec import plain_score
 from tokengraft.pipeline.train.trainer import Trainer
 from tokengraft.pipeline.vocab.files import as_vocabulary
 
@@ -71,6 +72,7 @@ def test_it_is_cached_and_resumes_to_the_same_weights(network, source_folder, mo
     with monkeypatch.context() as broken:
         broken.setattr(Trainer, "step", lambda trainer, number: step(trainer, number) if number < 4 else 1 / 0)
         assert invoke(*command(source_folder, network.parent, "resumed", **short)).exit_code == 1
+    invoke_json("gc", "--yes", "--outputs", network.parent / "o")
     assert invoke_json(*command(source_folder, network.parent, "resumed", **short))["resumed_from_step"] == 3
     whole, resumed = (
         load_file(one / "hypernetwork.safetensors") for one in (other / "whole", network.parent / "resumed")
@@ -79,14 +81,31 @@ def test_it_is_cached_and_resumes_to_the_same_weights(network, source_folder, mo
 
 
 @pytest.mark.slow
-def test_two_processes_train_it_as_one_does(network, source_folder):
-    shutil.copytree(network.parent, other := network.parent.with_name("hypernetwork-ranks"), symlinks=True)
-    alone = invoke_json(*command(source_folder, network.parent, "alone", **{"train.tokens": 2048}))
-    shared = invoke_json(*command(source_folder, other, "shared", **{"train.tokens": 2048, "train.processes": 2}))
-    assert shared["processes"] == 2
-    assert shared["validation"][-1]["bits_per_byte"] == pytest.approx(
-        alone["validation"][-1]["bits_per_byte"], rel=5e-3
-    )
+@pytest.mark.parametrize(("kind", "strategy"), [("causal", "ddp"), ("causal", "fsdp"), ("embedding", "ddp")])
+def test_two_processes_train_it_as_one_does(source_folder, tmp_path, ukrainian, kind, strategy):
+    letters = ["the quick fox", " ".join(sorted(set(ukrainian[0])))]
+    model = source_folder if kind == "causal" else task_models.save(tmp_path / "encoder", kind, letters)
+
+    def validation(processes):
+        (folder := tmp_path / str(processes)).mkdir()
+        write_jsonl(folder / "uk.jsonl", ukrainian)
+        settings = {"train.tokens": 2048, "train.processes": processes, "train.strategy": strategy}
+        made = invoke_json(*command(model, folder, **settings))
+        assert made["processes"] == processes
+        return plain_score(made["validation"][-1])
+
+    assert validation(2) == pytest.approx(validation(1), rel=5e-3)
+
+
+def test_an_extension_can_keep_every_old_row(network, workflow, source_model, tmp_path):
+    size = len(old := source_model.lm_head.weight)
+    settings = {"init.hypernetwork": str(network), "tokenizer.mode": "extend", "tokenizer.vocab_size": size + 30}
+
+    def head(rows):
+        result = tasks.run(workflow, settings=settings | {"train.rows": rows}, outputs=tmp_path / "o", until="init")
+        return load_file(f"{result['model']}/model.safetensors")["lm_head.weight"][:size]
+
+    assert not head("auto").equal(old) and head("new").equal(old)
 
 
 def test_a_run_starts_from_it_and_sees_it_change(network, workflow, outputs, tmp_path):
@@ -120,6 +139,7 @@ def test_bad_input_is_refused_and_nothing_is_lost(network, source_folder, workfl
     (network.parent / "mine").mkdir()
     (network.parent / "mine/notes.txt").write_text("mine")
     assert "already holds" in invoke_json(*command(source_folder, network.parent, "mine"), status=2)["error"]
+    assert "cannot be made" in invoke_json(*command(source_folder, network.parent, "uk.jsonl/x"), status=2)["error"]
     assert "does nothing" in invoke_json(*command(source_folder, tmp_path, **{"train.body": "lora"}), status=2)["error"]
     damaged = shutil.copytree(network, tmp_path / "damaged")
     (damaged / "hypernetwork.safetensors").write_bytes(b"half")
@@ -188,9 +208,20 @@ def test_a_small_cache_changes_nothing(network, dynamic, source_model):
         assert len(small._cache) == 2
 
 
-@pytest.mark.parametrize("options", [{"merges": 1, "saving": 0.1}, {"saving": 20}, {"merges": -1}], ids=str)
-def test_an_unclear_amount_is_refused(dynamic, options):
-    with pytest.raises(InputError, match="merges"):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"merges": 1, "saving": 0.1},
+        {"saving": 20},
+        {"merges": -1},
+        {"merges": 0.2},
+        {"padding_side": "Left"},
+        {"max_length": -1},
+    ],
+    ids=str,
+)
+def test_an_unclear_option_is_refused(dynamic, options):
+    with pytest.raises(InputError, match=next(iter(options))):
         dynamic(["a"], **options)
 
 

@@ -79,6 +79,8 @@ def test_a_prompt_may_end_inside_a_character(source_tokenizer, ukrainian):
     assert complete(model, source_tokenizer, prompt, 2)[0].encode() == prompt[-1:] + bytes([chances.argmax()])
     with pytest.raises(InputError, match="not UTF-8 at byte 1"):
         complete(model, source_tokenizer, b"a\xffb")
+    with pytest.raises(InputError, match="one string"):
+        complete(model, source_tokenizer, ["a", "b"])
 
 
 def test_a_run_says_how_much_of_its_loss_is_segmentation(workflow, outputs):

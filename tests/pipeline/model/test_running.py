@@ -87,3 +87,18 @@ def test_steps_that_follow_each_other_share_a_model(workflow, source_folder, tmp
     settings = {"tokenizer.mode": "extend", "tokenizer.vocab_size": 350, "eval.prompts": 2}
     tasks.run(workflow, settings=settings, name="r", outputs=tmp_path / "o")
     assert loads[source_folder] == 3 and loads[(tmp_path / "o/runs/r/train").resolve()] == 1
+
+
+def test_copies_follow_a_table_that_no_longer_reaches_the_pad_id(source_model):
+    model, both = copy.deepcopy(source_model), threading.Barrier(2, timeout=60)
+    lend(model, [CPU])
+    embedding = model.get_input_embeddings()
+    embedding.padding_idx = len(embedding.weight) - 1
+
+    def work(own, token):
+        both.wait()
+        return own.get_input_embeddings()(torch.tensor(token))
+
+    list(map_over_devices(model, work, range(6), ""))
+    embedding.weight, embedding.padding_idx = torch.nn.Parameter(embedding.weight[:6]), None
+    assert torch.stack(list(map_over_devices(model, work, range(6), ""))).equal(embedding.weight)

@@ -10,7 +10,7 @@ from running import invoke_json, tiny_workflow, write_jsonl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tokengraft import tasks
-from tokengraft.pipeline import InputError
+from tokengraft.pipeline import InputError, transplant
 from tokengraft.pipeline.evaluate.passages import choose_passages, halves
 
 READ_ONLY = {"tokenizer.mode": "extend", "tokenizer.read_only": True, "tokenizer.vocab_size": 370}
@@ -41,6 +41,7 @@ def test_no_new_token_is_likely_after_any_input(made, source_tokenizer):
     ids = torch.randint(made[1].config.vocab_size, (16, 40), generator=torch.Generator().manual_seed(0))
     assert made[1](ids).logits.softmax(-1)[..., len(source_tokenizer) :].sum(-1).max() < 1e-4
     assert made[3]["trained"]["generation"]["new_token_share"] == 0
+    assert "segmentation" not in made[3]["trained"]
 
 
 def test_it_is_scored_as_a_merged_prompt_and_an_old_continuation(made, source_tokenizer):
@@ -77,3 +78,8 @@ def test_a_model_that_engines_keep_tied_is_refused(workflow, tmp_path, source_to
     workflow["model"] = str(tiny.save(tmp_path / "gemma", source_tokenizer, tiny.model(source_tokenizer, "gemma2")))
     with pytest.raises(InputError, match="input rows"):
         tasks.run(workflow, settings=READ_ONLY, outputs=tmp_path / "o")
+
+
+def test_a_tokenizer_that_drops_old_tokens_is_refused(source_model, source_tokenizer, target_tokenizer):
+    with pytest.raises(InputError, match="keeps them all"):
+        transplant(source_model, source_tokenizer, target_tokenizer, "retok", settings={"tokenizer.read_only": True})
