@@ -31,6 +31,7 @@ from tokengraft.pipeline.model.products import use_fast_products
 from tokengraft.pipeline.vocab.files import as_vocabulary
 
 ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+ENGLISH_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _PASSAGES, _PROMPTS_PER_BATCH, _SENTENCES, _SENTENCES_PER_BATCH = 24, 8, 256, 32
 _RETAINED_DOCUMENTS = 40
 _SAVINGS = (0.0, 0.2, 0.3)
@@ -123,8 +124,14 @@ def dynamic_decoder(bench: Bench) -> None:
 
 
 def dynamic_encoder(bench: Bench) -> None:
-    folder, model = _network(bench, ENCODER, "uk"), _loaded(ENCODER, AutoModel)
-    sentences = choose_passages(read_documents(bench.text("uk", "other")), _SENTENCES, 300)
+    """One that cuts the language finely, and one that has tokens for most of its words."""
+    _merged_sentences(bench, ENGLISH_ENCODER, "de")
+    _merged_sentences(bench, ENCODER, "uk")
+
+
+def _merged_sentences(bench: Bench, name: str, language: str) -> None:
+    folder, model = _network(bench, name, language), _loaded(name, AutoModel)
+    sentences = choose_passages(read_documents(bench.text(language, "other")), _SENTENCES, 300)
     merging, batches = DynamicTokenizer.load(folder, model), _batches(sorted(sentences, key=len), _SENTENCES_PER_BATCH)
 
     def embedded(saving: float) -> tuple[torch.Tensor, int]:

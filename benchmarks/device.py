@@ -57,7 +57,7 @@ def _near(title: str, found: float, wanted: float, share: float) -> Check:
 
 def _fresh(work: Callable[..., Any], *arguments: Any) -> Any:
     """In a process of its own, so that peaks are its own and it leaves the device empty."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), configure_libraries) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(work, *arguments).result()
 
 
@@ -118,6 +118,7 @@ def main() -> None:
     device = parser.parse_args().device
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit("PyTorch sees no GPU here. `make test-gpu DEVICE=cpu` runs the same checks on the CPU.")
+    configure_libraries()  # for the processes that do the work
     began = time.monotonic()
     with TemporaryDirectory() as scratch:
         made = []

@@ -80,7 +80,8 @@ def save_weights(folder: Path, layers: int, width: int) -> None:
         total += like.nbytes
     for name, tensors in shards.items():
         write_tensors(folder / name, tensors)
-    write_json(folder / INDEX, {"weight_map": {name: file for file, tensors in shards.items() for name in tensors}})
+    files = {name: file for file, tensors in shards.items() for name in tensors}
+    write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": files})
 
 
 def surgery(work: Path) -> None:

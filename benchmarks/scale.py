@@ -63,7 +63,6 @@ def _extending(bench: Bench, folder: Path, size: int) -> Json:
 
 def _run_timing_softmax(settings: Json, outputs: Path) -> tuple[Json, float]:
     """The stages, and the seconds within them that went on a softmax over every old token."""
-    configure_libraries()
     spent: Counter[str] = Counter()
 
     def time_calls(owner: Any, name: str, counts: Callable[..., bool] = lambda *given: True) -> None:
@@ -83,6 +82,7 @@ def _run_timing_softmax(settings: Json, outputs: Path) -> tuple[Json, float]:
 
 def vocabulary(bench: Bench) -> None:
     """Adding as many tokens to the same body, with few old tokens and with many."""
+    configure_libraries()  # for the processes that do the work
 
     def row(size: int) -> list[Any]:
         with TemporaryDirectory() as scratch, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
@@ -106,7 +106,13 @@ def ranks(bench: Bench) -> None:
     """FSDP over the whole body, with checkpoints. Mapped files, which the ranks share, are not counted."""
     settings = bench.adopting(SMOL, "de") | {"init.method": "retok", "corpus.retain": str(bench.text("en", "train"))}
     settings |= {"train.body": "full", "train.body_start": 0, "train.strategy": "fsdp", "train.read_tokens": 0}
-    settings |= {"train.tokens": 512, "train.sequence_length": 32, "train.batch_size": 4, "train.checkpoint_steps": 2}
+    settings |= {
+        "precision": "fp32",
+        "train.tokens": 512,
+        "train.sequence_length": 32,
+        "train.batch_size": 4,
+        "train.checkpoint_steps": 2,
+    }
 
     def row(count: int) -> list[Any]:
         flags = [*as_flags(settings | {"train.processes": count}), "--outputs", str(bench.outputs), "--name", "ranks"]

@@ -15,7 +15,8 @@ _FEWEST_WEIGHTS = 1 << 16
 def linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `torch.nn.functional.linear`."""
     is_large = weight.numel() >= _FEWEST_WEIGHTS and states.shape[:-1].numel() >= _FEWEST_ROWS
-    if is_large and states.device.type == "cpu" and states.dtype == weight.dtype == torch.float32 and prefers_onednn():
+    is_fp32 = states.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if is_large and states.device.type == "cpu" and is_fp32 and prefers_onednn():
         return nn.functional.linear(states.contiguous().to_mkldnn(), weight, bias).to_dense()
     return nn.functional.linear(states, weight, bias)
 

@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from itertools import accumulate
 from pathlib import Path
 
 import torch
@@ -21,6 +22,9 @@ from tokengraft.pipeline.train.ranks import Ranks
 from tokengraft.pipeline.train.resume_point import latest_checkpoint
 
 log = logging.getLogger(__name__)
+
+# A file is put together in memory, in several copies.
+_BYTES_PER_FILE = 1 << 27
 
 
 @dataclass
@@ -59,9 +63,12 @@ class Checkpoints:
             draft.mkdir(parents=True)
         ranks.accelerator.wait_for_everyone()
         with _unwrapped_errors():
-            writer = sharded.HuggingFaceStorageWriter(str(draft), save_distributed=True)
+            state = self._state()
+            ends = accumulate(part.nbytes for part in state.values())
+            files = {name: 1 + end // _BYTES_PER_FILE for name, end in zip(state, ends, strict=True)}
+            writer = sharded.HuggingFaceStorageWriter(str(draft), files, save_distributed=True)
             writer.per_thread_copy_ahead = 0  # which needs streams, and only some devices have them
-            sharded.save(self._state(), storage_writer=writer, no_dist=ranks.count == 1)
+            sharded.save(state, storage_writer=writer, no_dist=ranks.count == 1)
         if ranks.is_first:
             write_json(draft / "history.json", asdict(history))
             destination, older = self.folder / f"step-{history.step}", list(self.folder.glob("step-*"))

@@ -1,5 +1,6 @@
 """Rows from a trained hypernetwork. It reads no text, and the model is not run."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,10 @@ from tokengraft.pipeline.init.hypernetwork.composing import Composing
 from tokengraft.pipeline.init.hypernetwork.folder import Hypernetwork
 from tokengraft.pipeline.system.progress import track
 
+log = logging.getLogger(__name__)
+
 _ROWS_PER_BLOCK = 2048
+_MOSTLY = 0.8
 
 
 @torch.no_grad()
@@ -30,6 +34,12 @@ def initialize(graft: Graft) -> Initialized:
     counts = (words.of_tokens(one) if has_head else np.zeros(len(one)) for one in (graft.target, graft.source))
     pieces = graft.links["pieces"]
     composing = Composing.of(graft, pieces.keep(pieces.sources < len(source)), ~graft.copied, *counts)
+    if has_head and (unseen := (composing.counts[composing.is_new] == 0).mean()) > _MOSTLY:
+        log.warning(
+            "The hypernetwork's corpus lacks %.0f%% of the new tokens, so their rows may be worse than retok's; "
+            "use init.method fitted, or train it on this language.",
+            100 * unseen,
+        )
     if graft.extends and graft.settings.keeps_old_rows:
         composing = replace(composing, is_free=composing.is_new)
     result = graft.mix(pieces, pieces if has_head else None)

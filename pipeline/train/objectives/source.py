@@ -21,7 +21,7 @@ from tokengraft.pipeline.train.student import Objective, Student
 log = logging.getLogger(__name__)
 
 _MOST_WEIGHT = 0.8
-_SHORTLIST = 8192
+_SHORTLIST = 4096
 _COUNTED_BLOCKS = 64
 
 

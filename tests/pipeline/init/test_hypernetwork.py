@@ -108,6 +108,15 @@ def test_an_extension_can_keep_every_old_row(network, workflow, source_model, tm
     assert not head("auto").equal(old) and head("new").equal(old)
 
 
+def test_it_warns_of_a_language_that_it_never_saw(network, source_model, source_tokenizer, target_tokenizer, caplog):
+    greek = tiny.byte_level(["η γάτα βλέπει την πόλη, και ο σκύλος αγαπά το σπίτι."] * 20, eos_token=tiny.END)
+    for tokenizer, warns in ((target_tokenizer, False), (greek, True)):
+        transplant(
+            source_model, source_tokenizer, tokenizer, "hypernetwork", settings={"init.hypernetwork": str(network)}
+        )
+        assert ("corpus lacks" in caplog.text) == warns
+
+
 def test_a_run_starts_from_it_and_sees_it_change(network, workflow, outputs, tmp_path):
     own = shutil.copytree(network, tmp_path / "network")
     result = tasks.run(workflow, settings={"init.hypernetwork": str(own)}, name="h", outputs=outputs)

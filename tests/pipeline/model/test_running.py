@@ -11,7 +11,7 @@ import torch
 
 from tokengraft import tasks
 from tokengraft.pipeline.evaluate.reader import Reader
-from tokengraft.pipeline.model import head, loading
+from tokengraft.pipeline.model import head, loading, products
 from tokengraft.pipeline.model.decoding import Decoder
 from tokengraft.pipeline.model.replicas import lend, map_over_devices
 from tokengraft.pipeline.system.runtime import Runtime
@@ -102,3 +102,9 @@ def test_copies_follow_a_table_that_no_longer_reaches_the_pad_id(source_model):
     list(map_over_devices(model, work, range(6), ""))
     embedding.weight, embedding.padding_idx = torch.nn.Parameter(embedding.weight[:6]), None
     assert torch.stack(list(map_over_devices(model, work, range(6), ""))).equal(embedding.weight)
+
+
+def test_fast_products_give_way_to_autocast(monkeypatch):
+    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert products.linear(torch.ones(64, 1024), torch.ones(1024, 1024)).eq(1024).all()

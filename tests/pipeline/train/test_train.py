@@ -125,6 +125,16 @@ def test_a_damaged_checkpoint_starts_training_again(workflow, outputs, monkeypat
     assert stage["resumed_from_step"] == 0 and "damaged" in stage["notes"][0]
 
 
+def test_a_checkpoint_in_several_files_resumes(workflow, outputs, monkeypatch):
+    monkeypatch.setattr("tokengraft.pipeline.train.checkpoints._BYTES_PER_FILE", 50_000)
+    with monkeypatch.context() as broken, pytest.raises(tasks.StageFailed):
+        broken.setattr("tokengraft.pipeline.train.trainer.write_trained", None)
+        trained(workflow, outputs, tokens=320, checkpoint_steps=3)
+    assert len(list(outputs.glob("work/train-*/checkpoints/step-3/*.safetensors"))) > 3
+    rerun = invoke_json("rerun", "t", "--until", "train", "--outputs", outputs)
+    assert rerun["stages"]["train"]["resumed_from_step"] == 3
+
+
 def test_a_checkpoint_of_whole_tensors_resumes(workflow, outputs, tmp_path, monkeypatch):
     """As format 1 wrote them."""
     expected = trained(workflow, shutil.copytree(outputs, tmp_path / "other", symlinks=True), tokens=320)
