@@ -77,6 +77,8 @@ def transplant(
         "device": str(model.device) if model.device.type == "cuda" else model.device.type,
         "init.method": method,
     }
+    if settings and settings.get("tokenizer.read_only"):
+        given["tokenizer.mode"] = "extend"
     workflow = build_workflow({}, given | (settings or {}))
     if (method := workflow.init.method) not in METHODS:
         raise InputError("Method auto trains and caches its candidates; use tokengraft.tasks.run for it.")

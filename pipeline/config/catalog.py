@@ -40,7 +40,7 @@ SIGNALS = {
 
 METHODS = {
     "fitted": Entry(
-        version=3,
+        version=4,
         uses=("corpus", "retain", "donor", "start"),
         settings=(
             "init.untie",

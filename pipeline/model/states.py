@@ -23,8 +23,7 @@ def covariance_power(hidden: Tensor, power: float) -> Tensor:
     return ((directions * damped**power) @ directions.T).to(hidden)
 
 
-def discriminant(centred: Tensor, is_marked: Tensor) -> Tensor:
-    """The direction along which the marked states lie, on average, one above the others."""
-    gap = centred[is_marked].mean(0) - centred[~is_marked].mean(0)
-    direction = covariance_power(centred, -1) @ gap
-    return direction / (direction @ gap + 1e-12)
+def indicator_direction(centred: Tensor, is_marked: Tensor) -> Tensor:
+    """Predicts by least squares which states are marked. They lie one above the rest where they can be told apart."""
+    marks = is_marked.to(centred.dtype)
+    return covariance_power(centred, -1) @ (centred.T @ (marks - marks.mean())) / len(centred)

@@ -17,6 +17,8 @@ _FLATTENING = 0.8
 _UNIFORM_SHARE = 0.1
 _STATES_PER_GATHER = 32
 _NEWTON_STEPS = 8
+# Where the softmax is saturated it has no curvature, and a whole step is far too long.
+_STEP_SIZES = (1, 0.5, 0.25, 0.1, 1e-2, 1e-3, 1e-4, 1e-5)
 _PRIOR_STRENGTH = 3.0
 
 
@@ -63,7 +65,7 @@ def fit_weights(terms: Tensor, offsets: Tensor, prior: Tensor) -> Tensor:
         spread = surprises.mul_(chances.sqrt()[..., None]).flatten(0, 1)
         hessian = (spread.T @ spread).cpu().double() + _PRIOR_STRENGTH * identity
         step, before = torch.linalg.solve(hessian, gradient.cpu().double()).to(weights), loss(weights)
-        size = next((size for size in (1, 0.5, 0.25, 0.1, 0.01) if loss(weights - size * step) < before), 0)
+        size = next((size for size in _STEP_SIZES if loss(weights - size * step) < before), 0)
         weights = weights - size * step
         if not size or float(step @ gradient) < 0.1:
             break

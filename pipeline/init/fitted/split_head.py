@@ -11,7 +11,7 @@ from tokengraft.pipeline.align.families import Families
 from tokengraft.pipeline.init.fitted.head_rows import HeadFitter, Origin
 from tokengraft.pipeline.init.fitted.probe import States
 from tokengraft.pipeline.init.fitted.signals import RowSignals, Signal
-from tokengraft.pipeline.model.states import discriminant
+from tokengraft.pipeline.model.states import indicator_direction
 
 _PRIOR_USES = 0.5
 _PRIOR_RETAINED_USES = 5
@@ -53,7 +53,7 @@ class SplitFitter(HeadFitter):
         """In retained text, new tokens are rare and their pieces are not. The states tell which text this is."""
         if not states.is_retained.any() or states.is_retained.all():
             return {}
-        direction = discriminant(states.centred, states.is_retained)
+        direction = indicator_direction(states.centred, states.is_retained)
         return {"language": Signal(lambda: self._in_retained[:, None] * direction)}
 
     @cached_property

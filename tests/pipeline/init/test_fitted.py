@@ -9,7 +9,7 @@ from tokengraft.pipeline import InputError, transplant
 from tokengraft.pipeline.evaluate.reader import Reader
 from tokengraft.pipeline.evaluate.score import score_passages
 from tokengraft.pipeline.init.fitted.choice import fit_weights
-from tokengraft.pipeline.model.states import constant_direction
+from tokengraft.pipeline.model.states import constant_direction, indicator_direction
 from tokengraft.pipeline.vocab.files import as_vocabulary
 
 UNSEEN = {"uk": tiny.documents(tiny.UKRAINIAN, 6, seed=1), "en": tiny.documents(tiny.ENGLISH, 6, seed=1)}
@@ -108,6 +108,20 @@ def test_the_choice_model_recovers_known_weights():
     chosen = torch.multinomial((terms @ true).softmax(-1), 1, generator=generator)
     terms = terms.gather(1, ((torch.arange(8) + chosen) % 8)[..., None].expand(-1, -1, 3))
     assert fit_weights(terms, torch.zeros(4000, 8), torch.zeros(3)).tolist() == pytest.approx(true.tolist(), abs=0.08)
+
+
+def test_weights_leave_a_start_at_which_the_softmax_is_saturated():
+    terms = torch.tensor([[[1.0], [0.0]], [[0.0], [1.0]]]).repeat(2000, 1, 1) * 30
+    assert abs(float(fit_weights(terms, torch.zeros(4000, 2), torch.ones(1)))) < 0.05
+
+
+@pytest.mark.parametrize(("apart", "wanted"), [(0, 0), (30, 1)])
+def test_retained_text_moves_the_head_only_if_its_states_differ(apart, wanted):
+    states, is_retained = torch.randn(4000, 64, generator=torch.Generator().manual_seed(0)), torch.arange(4000) < 400
+    states[is_retained, 0] += apart
+    read = (centred := states - states.mean(0)) @ indicator_direction(centred, is_retained)
+    assert float(read[is_retained].mean() - read[~is_retained].mean()) == pytest.approx(wanted, abs=0.05)
+    assert read[~is_retained].std() < 0.1
 
 
 def test_the_constant_direction_reads_one_off_unseen_states():
