@@ -1,6 +1,7 @@
 """Hypernetworks, dynamic tokenization, tokens that are only read, and a teacher with another vocabulary."""
 
 import math
+import sys
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -42,7 +43,7 @@ def _network(bench: Bench, model: str, language: str = "de") -> Path:
     folder = bench.outputs / "hypernetworks" / f"{Path(model).name}-{language}"
     if not folder.exists():
         made = bench.command("hypernetwork", model, "--corpus", bench.text(language, "train"), "--out", folder)
-        print(f"\n{model}: trained in {made['seconds'] / 60:.1f} minutes")
+        print(f"{model}: trained in {made['seconds'] / 60:.1f} minutes", file=sys.stderr)
     return folder
 
 

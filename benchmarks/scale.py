@@ -39,8 +39,8 @@ _WIDTH, _WIDE_CORPUS_BYTES = 4096, 50_000
 _LLAMAS = {"1B": (2048, 8192, 16, 32), "8B": (4096, 14336, 32, 32), "70B": (8192, 28672, 80, 64)}
 # A third of an H100's rated bf16 speed. An assumption, not a measurement.
 _GPU_MULTIPLY_ADDS = 165e12
-_STEPS = ["corpus", "generated", "surprisal", "tokenizer", "signal", "init", "tokens", "reading", "train"]
-_STEPS += ["score:source", "score:init", "score:trained", "generation:source", "generation:trained"]
+_RUN_STEPS = ["corpus", "generated", "surprisal", "tokenizer", "signal", "init", "tokens", "reading", "train"]
+_RUN_STEPS += ["score:source", "score:init", "score:trained", "generation:source", "generation:trained"]
 
 
 def _save_padded_tokenizer(size: int, folder: Path) -> None:
@@ -202,7 +202,7 @@ def projection(bench: Bench) -> None:
                         SOURCE_TOKENS + 8192,
                         folder,
                         machine=machine,
-                        steps=_STEPS,
+                        steps=_RUN_STEPS,
                         text_bytes=1e8,
                     )
                 except InputError:

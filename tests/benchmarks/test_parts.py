@@ -42,7 +42,7 @@ def bench(tmp_path, monkeypatch, english, ukrainian, target_tokenizer, encoder):
         (folder / "corpora" / language).mkdir(parents=True)
         for seed, split in enumerate(("train", "test", "other")):
             write_jsonl(folder / "corpora" / language / f"{split}.jsonl", tiny.documents(grammar, seed=seed + 1))
-    for language in ("uk", "ja", "python"):
+    for language in ("uk", "hi", "ja", "python"):
         shutil.copytree(folder / "corpora/de", folder / "corpora" / language)
     for language in ("de", "uk", "python"):
         tiny.save(folder / "tokenizers" / language, target_tokenizer)

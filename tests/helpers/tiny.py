@@ -91,15 +91,19 @@ def model(tokenizer, architecture="llama", seed=0, **config):
     return built
 
 
-def pretrained(tokenizer, texts, architecture="llama", steps=150, **config):
-    """A model that has learned the texts' grammar."""
+def pretrained(tokenizer, texts, architecture="llama", steps=150, settles=False, **config):
+    """A model that has learned the texts' grammar. One that `settles` comes out alike however a CPU rounds."""
     built = model(tokenizer, architecture, **config)
     stream = torch.from_numpy(as_vocabulary(tokenizer).stream(texts))
     optimizer = torch.optim.Adam(built.parameters(), 1e-2)
-    for _ in range(steps):
+    for step in range(steps):
+        if settles:
+            optimizer.param_groups[0]["lr"] = 3e-3 * min(1, 2 * (1 - step / steps))
         ids = stream[torch.randint(len(stream) - 48, (8, 1)) + torch.arange(48)]
         ids[:, 0] = tokenizer.bos_token_id
         built(ids, labels=ids).loss.backward()
+        if settles:
+            torch.nn.utils.clip_grad_norm_(built.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
     return built

@@ -141,10 +141,11 @@ def test_a_replaced_smollm2_continues_as_it_does_in_transformers(tmp_path, engli
 @pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-4.0-350m"])
 def test_an_extended_model_continues_as_it_does_in_transformers(tmp_path, model):
     texts, size = tiny.documents(GERMAN), len(load_vocabulary(fetch(pin_model(model, "model"), "tokenizer")))
+    retain = write_jsonl(tmp_path / "en.jsonl", tiny.documents(tiny.ENGLISH))
     workflow = {
         "model": model,
         "language": "de",
-        "corpus": {"train": str(write_jsonl(tmp_path / "de.jsonl", texts)), "retain_share": 0},
+        "corpus": {"train": str(write_jsonl(tmp_path / "de.jsonl", texts)), "retain": str(retain)},
         "tokenizer": {"mode": "extend", "vocab_size": size + 48, "priced_tokens": 1024},
         "init": {"method": "retok"},
     }

@@ -32,9 +32,8 @@ def knowing(tmp_path_factory):
     """A workflow whose model has a token for each letter, alone and after a space, and knows the text."""
     folder, texts = tmp_path_factory.mktemp("knowing"), sentences(200)
     tokenizer = tiny.byte_level([" a c d f g h i x y"] * 4, 266)
-    model = tiny.save(
-        folder / "model", tokenizer, tiny.pretrained(tokenizer, texts, steps=400, max_position_embeddings=48)
-    )
+    source = tiny.pretrained(tokenizer, texts, steps=400, settles=True, max_position_embeddings=48)
+    model = tiny.save(folder / "model", tokenizer, source)
     return tiny_workflow(model, write_jsonl(folder / "text.jsonl", texts)) | {"eval": {"passages": 8, "samples": 0}}
 
 
