@@ -108,6 +108,7 @@ def _figures(report: Json, scripts: list[str]) -> dict[str, str]:
     figures["missing bytes"] = str(len(report["missing_bytes"]))
     if fit := report.get("corpus"):
         figures["bytes per token"] = f"{fit['bytes_per_token']:.2f}"
+        figures["read as unknown"] = f"{fit['unknown']:.1%}"
         if fit["fertility"] is not None:
             figures |= {"tokens per word": f"{fit['fertility']:.2f}", "whole words": f"{fit['whole_words']:.0%}"}
         figures["Rényi efficiency"] = f"{fit['renyi_efficiency']:.2f}"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.tokenizer.extend import EXTENDABLE, extension_base, with_characters
 from tokengraft.pipeline.tokenizer.grow import grow
@@ -11,6 +12,7 @@ from tokengraft.pipeline.tokenizer.initial import initial_bpe
 from tokengraft.pipeline.tokenizer.mixture import Mixture, size_in_bytes, within_budget
 from tokengraft.pipeline.tokenizer.pretokenizers import choose_pretokenizer, cuts_at_marks
 from tokengraft.pipeline.tokenizer.statistics import KNOWN_BELOW_SAVING, WORTHWHILE_SAVING, bytes_per_token
+from tokengraft.pipeline.tokenizer.unknown import why_unteachable
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 _TRIAL_BYTES = 500_000
@@ -55,9 +57,11 @@ def try_transplants(source: Vocabulary, texts: Sequence[str]) -> Json:
     return trials
 
 
-def recommend(source: Vocabulary, texts: Sequence[str], trials: Json) -> Json:
+def recommend(source: Vocabulary, kind: str, texts: Sequence[str], trials: Json) -> Json:
     """`mode` is None where no transplant is advised, or nothing can be said."""
-    is_chat = bool(source.options.get("chat_template"))
+    if reason := why_unteachable(source, kind, texts):
+        return {"mode": None, "text": reason}
+    is_chat = kind == "causal" and bool(source.options.get("chat_template"))
     can_extend = source.family in EXTENDABLE
     if not trials:
         ask = "Give --corpus with a few pages of your text to see what a transplant would save."
@@ -75,6 +79,8 @@ def recommend(source: Vocabulary, texts: Sequence[str], trials: Json) -> Json:
         mode, reason = "replace", f"{source.family} cannot be extended"
     elif is_chat:
         mode, reason = "extend", "this is a chat model, and extend keeps the tokens that it was tuned on"
+    elif kind not in LANGUAGE_MODELS:
+        mode, reason = "extend", "the model must go on giving the same outputs, which its own tokens do best"
     elif trials["replace"]["saving"] < KNOWN_BELOW_SAVING:
         mode, reason = "extend", "the tokenizer already has many of this text's words, so the model likely knows it"
     else:

@@ -11,6 +11,7 @@ from tokengraft.pipeline.tokenizer.build import MODES
 from tokengraft.pipeline.tokenizer.plan import check_tokenizers
 from tokengraft.pipeline.tokenizer.request import Request
 from tokengraft.pipeline.tokenizer.statistics import KNOWN_BELOW_SAVING, WORTHWHILE_SAVING, saving
+from tokengraft.pipeline.tokenizer.unknown import check_teachable
 
 # After `replace`, bits per byte move about a third of the way, in logarithms, from the source's to a bigram table's,
 # and 3% more are lost. That is a line through the figures of docs/benchmarks.md.
@@ -21,6 +22,8 @@ _BEARABLE_LOSS = 0.01
 
 def forecast(request: Request, may_prune: bool) -> Json:
     """`modes` holds a trial of each mode that the settings allow, `best` the one to choose, and `reason` says why."""
+    if request.settings.mode == "auto":
+        check_teachable(request.source, request.kind, request.texts.train)
     trials: Json = {}
     problems = []
     for mode in request.settings.modes:

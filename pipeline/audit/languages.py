@@ -7,6 +7,7 @@ import numpy as np
 from scipy.spatial.distance import jensenshannon
 
 from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.tokenizer.unknown import count_tokens
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 
@@ -21,7 +22,9 @@ def compare_languages(vocabulary: Vocabulary, languages: Mapping[str, Sequence[s
     return {
         "allocation": {
             name: {
-                "characters_per_token": round(sum(map(len, languages[name])) / int(own.sum()), 3),
+                "characters_per_token": round(
+                    sum(map(len, languages[name])) / count_tokens(vocabulary, languages[name]), 3
+                ),
                 "average_rank": round(float(np.sort(own)[::-1] @ ranks / own.sum()), 1),
             }
             for name, own in counts.items()

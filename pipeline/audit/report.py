@@ -31,7 +31,8 @@ def audit_model(
     languages: Mapping[str, Sequence[str]] | None = None,
 ) -> Json:
     """`languages` is the corpus by language, where it has several."""
-    is_causal = folder_kind(folder) == "causal"
+    kind = folder_kind(folder)
+    is_causal = kind == "causal"
     if verify and not is_causal:
         raise InputError(f"--verify prompts a causal model, which {folder} is not; use --weights alone.")
     vocabulary = read_vocabulary(folder)
@@ -53,7 +54,7 @@ def audit_model(
         report |= compare_languages(vocabulary, compared)
     if weights or verify:
         report["under_trained"] = _audit_weights(folder, vocabulary, verify)
-    return report | {"recommendation": recommend(vocabulary, texts, trials)}
+    return report | {"recommendation": recommend(vocabulary, kind or "causal", texts, trials)}
 
 
 def _audit_weights(folder: Path, vocabulary: Vocabulary, verify: bool) -> Json:

@@ -16,7 +16,7 @@ from tokengraft.pipeline.evaluate.passages import choose_passages, halves
 from tokengraft.pipeline.evaluate.reader import Reader
 from tokengraft.pipeline.evaluate.speed import speed
 from tokengraft.pipeline.system.json_files import Json
-from tokengraft.pipeline.tokenizer.statistics import count_lossy
+from tokengraft.pipeline.tokenizer.statistics import bytes_per_token, count_lossy
 from tokengraft.pipeline.vocab.boundaries import encode_after
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def score_passages(reader: Reader, passages: Sequence[str]) -> Json:
         )
     return costs.summary("bits_per_byte") | {
         "perplexity": round(math.exp(min(sum(costs.nats) / tokens, 700)), 2),
-        "bytes_per_token": round(len("".join(passages).encode()) / max(1, sum(map(len, whole))), 3),
+        "bytes_per_token": round(bytes_per_token(vocabulary, passages), 3),
         "bytes": sum(costs.bytes),
         "lossy_passages": lossy,
         "text_sha256": hashlib.sha256(json.dumps(list(passages)).encode()).hexdigest(),

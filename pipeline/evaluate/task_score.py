@@ -19,6 +19,7 @@ from tokengraft.pipeline.model.kinds.seq2seq import Seq2Seq
 from tokengraft.pipeline.model.kinds.task import Task, by_length
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.system.progress import track
+from tokengraft.pipeline.tokenizer.statistics import bytes_per_token
 
 _SENTENCES_PER_PASSAGE = 8
 
@@ -47,7 +48,7 @@ def _answer(task: Task, documents: Sequence[str], settings: EvalSettings) -> Jso
     scores = {
         "bits_per_byte": None,
         "perplexity": None,
-        "bytes_per_token": round(size / max(1, sum(map(len, task.vocabulary.encode(sentences)))), 3),
+        "bytes_per_token": round(bytes_per_token(task.vocabulary, sentences), 3),
         "bytes": size,
         "text_sha256": hashlib.sha256(json.dumps(sentences).encode()).hexdigest(),
         "speed": speed,

@@ -24,9 +24,7 @@ class Loaded:
         added = self.vocabulary.added.values()
         self.markers: list[str] = [token["content"] for token in added]
         self.special: set[str] = {token["content"] for token in added if token["special"]}
-        model = self.vocabulary.definition["model"]
-        by_id = model.get("unk_id")
-        self.unknown: str | None = model.get("unk_token") if by_id is None else self.vocabulary.names[by_id]
+        self.unknown = None if self.vocabulary.unknown is None else self.vocabulary.names[self.vocabulary.unknown]
 
     @cached_property
     def words(self) -> tuple[str, str]:

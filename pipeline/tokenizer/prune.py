@@ -13,6 +13,7 @@ from tokengraft.pipeline.tokenizer.editing import rearranged, with_bytes
 from tokengraft.pipeline.tokenizer.mixture import size_in_bytes, within_budget
 from tokengraft.pipeline.tokenizer.request import Built, Request
 from tokengraft.pipeline.tokenizer.sizing import candidate_sizes, choose_size
+from tokengraft.pipeline.tokenizer.unknown import check_teachable, count_tokens
 from tokengraft.pipeline.tokenizer.words import count_words
 from tokengraft.pipeline.vocab.merge_graph import parents
 from tokengraft.pipeline.vocab.spelling import NEVER_IN_UTF8
@@ -30,6 +31,7 @@ _MOST_CURVE_POINTS = 16
 
 
 def prune_tokenizer(request: Request) -> Built:
+    check_teachable(request.source, request.kind, request.texts.train)
     base = pruning_base(request.source)
     removals, _ = pruning_order(base, request)
 
@@ -41,7 +43,7 @@ def prune_tokenizer(request: Request) -> Built:
     held_out = within_budget(request.texts.validation, _CURVE_BYTES)
     sizes = candidate_sizes(len(base) - len(removals), len(base))
     sizes = sorted({sizes[0], *sizes[-_MOST_CURVE_POINTS:]})
-    lengths = [sum(map(len, pruned(size).encode(held_out))) for size in track(sizes, "trying sizes")]
+    lengths = [count_tokens(pruned(size), held_out) for size in track(sizes, "trying sizes")]
     # Every row is already trained, so no size is short of examples.
     curve = choose_size(sizes, lengths, [None] * len(sizes), size_in_bytes(held_out), request.cost)
     return Built(pruned(curve["chosen"]), curve)
@@ -114,9 +116,7 @@ def essential(base: Vocabulary, keep_characters: bool) -> np.ndarray:
     keep[[i for i, character in _characters(base).items() if keep_characters or character.isascii()]] = True
     if base.spelling.byte_level and base.family == "word-marked BPE":  # each byte, in each place in a word
         keep |= [len(base.spelling.bare(name)) == 1 for name in base.names]
-    model = base.definition["model"]
-    unknown = model.get("unk_id") if "unk_id" in model else model["vocab"].get(model.get("unk_token"))
-    keep[[] if unknown is None else [unknown]] = True
+    keep[[] if base.unknown is None else [base.unknown]] = True
     return keep
 
 

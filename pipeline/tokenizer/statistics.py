@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.tokenizer.pretokenizers import cuts_digits, digit_groups
+from tokengraft.pipeline.tokenizer.unknown import count_tokens
 from tokengraft.pipeline.vocab.shared import match_shared
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -19,7 +20,7 @@ KNOWN_BELOW_SAVING = 0.35
 
 
 def bytes_per_token(vocabulary: Vocabulary, texts: Sequence[str]) -> float:
-    return sum(len(text.encode()) for text in texts) / max(1, sum(map(len, vocabulary.encode(texts))))
+    return sum(len(text.encode()) for text in texts) / max(1, count_tokens(vocabulary, texts))
 
 
 def count_lossy(vocabulary: Vocabulary, texts: Sequence[str]) -> int:
@@ -97,5 +98,5 @@ def trace_markers(source: Vocabulary, target: Vocabulary) -> Json:
 
 def saving(source: Vocabulary, target: Vocabulary, texts: Sequence[str]) -> float:
     """The share of the source's tokens that the target does without."""
-    before, after = (sum(map(len, vocabulary.encode(texts))) for vocabulary in (source, target))
+    before, after = (count_tokens(vocabulary, texts) for vocabulary in (source, target))
     return 1 - after / max(1, before)

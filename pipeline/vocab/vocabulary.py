@@ -67,6 +67,12 @@ class Vocabulary:
         return self.spelling.byte_level or bool(self.definition["model"].get("byte_fallback"))
 
     @property
+    def unknown(self) -> int | None:
+        """The token that encoding gives for text that no other spells. The files need not name it as a role."""
+        model = self.definition["model"]
+        return model["unk_id"] if "unk_id" in model else model["vocab"].get(model.get("unk_token"))
+
+    @property
     def missing_bytes(self) -> list[int]:
         """Bytes that have no token of their own."""
         return [byte for byte in range(256) if bytes([byte]) not in self.index]

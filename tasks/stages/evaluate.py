@@ -55,7 +55,7 @@ def _score_step(name: str, inputs: Inputs, text: Text, model: Step | None) -> St
         f"score:{name}",
         "eval",
         _score_task if inputs.pin("model").is_task_model else _score,
-        version=3,
+        version=4,
         settings=inputs.select("eval", without=("eval.control", "eval.labelled", "eval.prompts"))
         | {"precision": inputs.scoring_precision}
         | ({"tokenizer.read_only": True} if inputs.workflow.tokenizer.read_only else {}),
