@@ -9,9 +9,9 @@ from tokengraft.pipeline.audit.advice import recommend, try_transplants
 from tokengraft.pipeline.audit.fit import measure_fit, token_premiums
 from tokengraft.pipeline.audit.inventory import describe_vocabulary, listing
 from tokengraft.pipeline.audit.languages import compare_languages
-from tokengraft.pipeline.hub.model_config import folder_kind
+from tokengraft.pipeline.hub.model_config import folder_kind, is_bf16
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.pipeline.vocab.files import read_vocabulary
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -70,6 +70,7 @@ def _audit_weights(folder: Path, vocabulary: Vocabulary, verify: bool) -> Json:
     if verify:
         ids = ids[ids < len(rows)]
         ids = ids[np.linspace(0, len(ids), min(len(ids), _MOST_VERIFIED), endpoint=False).astype(int)]
-        chances = repeat_probability(load_model(folder, Runtime.choose()), vocabulary, ids.tolist())
+        runtime = Runtime.choose(stored_in_bf16=is_bf16(read_json(folder / "config.json")))
+        chances = repeat_probability(load_model(folder, runtime), vocabulary, ids.tolist())
         report |= {"prompted": len(ids), "verified": listing(vocabulary, ids[chances < UNREPEATABLE].tolist())}
     return report

@@ -6,11 +6,13 @@ has touched CUDA cannot fork workers that use it.
 
 import os
 import runpy
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import cache
 from importlib.util import find_spec
+from itertools import takewhile
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Precision = Literal["fp32", "bf16"]
 
@@ -20,11 +22,11 @@ _CPU_INFO = Path("/proc/cpuinfo")
 
 
 def choose_precision(device: str, stored_in_bf16: bool = False) -> Precision:
-    """On a CPU, bf16 only where it is native, and for a model that was published in it: others, such as Pythia,
-    have activations that it cannot hold."""
-    is_on_cpu = device == "cpu" or (device == "auto" and not gpu_memories(device))
-    suits_cpu = stored_in_bf16 and is_on_cpu and bool(_BF16_FLAGS & _cpu_words())
-    return "bf16" if suits_cpu or has_bf16_gpu(device) else "fp32"
+    """bf16 only where it is native, and for a model that was published in it: others, such as Pythia, have
+    activations that it cannot hold."""
+    is_on_cpu = device == "cpu" or (device == "auto" and not _gpus(device))
+    is_native = bool(_BF16_FLAGS & _cpu_words()) if is_on_cpu else has_bf16_gpu(device)
+    return "bf16" if stored_in_bf16 and is_native else "fp32"
 
 
 def prefers_onednn() -> bool:
@@ -61,36 +63,59 @@ class _Gpu(NamedTuple):
     capability: int
     memory: int = 0
     """Zero if the driver does not say, as for memory that is shared with the host."""
+    slices: tuple[tuple[str, int], ...] = ()
+    """The name and memory of each MIG instance, if the card is divided."""
 
 
 def _gpus(device: str) -> list[_Gpu]:
-    """Those that `device` may use."""
-    gpus = installed = _installed_gpus() if device not in ("cpu", "mps") and _torch_has_cuda() else []
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        names = [name.strip() for name in visible.split(",") if name.strip()]
-        # A MIG slice is not listed, so the first GPU answers for it.
-        gpus = [
-            gpu._replace(name=name)
-            for name in names
-            for index, gpu in enumerate(installed)
-            if name == str(index) or gpu.name.startswith(name) or (name.startswith("MIG-") and index == 0)
-        ]
+    """Those that `device` may use, as CUDA numbers them."""
+    cards = _installed_gpus() if device not in ("cpu", "mps") and _torch_has_cuda() else []
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(card.name for card in cards))
+    # CUDA reads no further than a name that it does not know.
+    gpus = list(filter(None, takewhile(bool, (_named(name.strip(), cards) for name in listed.split(",")))))
     chosen = device.partition(":")[2]
     return gpus[int(chosen) : int(chosen) + 1] if chosen else gpus
 
 
+def _named(name: str, cards: list[_Gpu]) -> _Gpu | None:
+    """By its index or the start of its UUID. Of a divided card, a process gets only the first instance."""
+    for index, card in enumerate(cards if name else ()):
+        if name == str(index) or card.name.startswith(name):
+            return _Gpu(name, card.capability, card.slices[0][1] if card.slices else card.memory)
+        for uuid, memory in card.slices:
+            if uuid.startswith(name):
+                return _Gpu(name, card.capability, memory)
+    # An instance that the driver does not list, or that has a name of the older form.
+    return _Gpu(name, max(card.capability for card in cards)) if cards and name.startswith("MIG-") else None
+
+
 def _installed_gpus() -> list[_Gpu]:
+    """NVML lists them by bus, and CUDA by default with the fastest first, which is taken to be the newest."""
     import pynvml as nvml
 
-    gpus = []
+    def memory(handle: Any) -> int:
+        with suppress(nvml.NVMLError):
+            return nvml.nvmlDeviceGetMemoryInfo(handle).total
+        return 0
+
+    def instances(handle: Any) -> Iterator[Any]:
+        with suppress(nvml.NVMLError):  # a card without MIG
+            for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+                with suppress(nvml.NVMLError):  # a place with no instance in it
+                    yield nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
+
+    speeds = {}
     with suppress(nvml.NVMLError), ExitStack() as session:  # no driver, no GPUs
         nvml.nvmlInit()
         session.callback(nvml.nvmlShutdown)
         for handle in map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount())):
-            gpus.append(_Gpu(nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetCudaComputeCapability(handle)[0]))
-            with suppress(nvml.NVMLError):
-                gpus[-1] = gpus[-1]._replace(memory=nvml.nvmlDeviceGetMemoryInfo(handle).total)
-    return gpus
+            major, minor = nvml.nvmlDeviceGetCudaComputeCapability(handle)
+            slices = tuple((nvml.nvmlDeviceGetUUID(part), memory(part)) for part in instances(handle))
+            card = _Gpu(nvml.nvmlDeviceGetUUID(handle), major, memory(handle), slices)
+            speeds[card] = major, minor, card.memory
+    if os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
+        return list(speeds)
+    return sorted(speeds, key=speeds.__getitem__, reverse=True)
 
 
 def _torch_has_cuda() -> bool:

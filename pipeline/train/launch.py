@@ -1,5 +1,6 @@
 """Training in this process, or in one process per device under torchrun."""
 
+import gc
 import logging
 import os
 import subprocess
@@ -23,14 +24,18 @@ _POLL_SECONDS = 0.5
 
 def launch_training(spec: TrainingSpec) -> Json:
     """Under a cluster's launcher this process is already one of the ranks."""
-    if spec.settings.processes == 1 or "TORCHELASTIC_RUN_ID" in os.environ or "LOCAL_RANK" in os.environ:
+    import torch
+
+    is_rank = "TORCHELASTIC_RUN_ID" in os.environ or "LOCAL_RANK" in os.environ
+    if is_rank or spec.settings.processes > 1:
+        # Earlier steps left copies of a model on every GPU, and no other process can use that memory until it is freed.
+        drop("model")
+        gc.collect()
+        torch.cuda.empty_cache()
+    if is_rank or spec.settings.processes == 1:
         from tokengraft.pipeline.train.loop import train
 
         return train(spec)
-    import torch
-
-    drop("model")
-    torch.cuda.empty_cache()  # the memory of earlier steps' models, which no other process can use until then
     folder = spec.checkpoints
     folder.mkdir(parents=True, exist_ok=True)
     (folder / OUTCOME).unlink(missing_ok=True)

@@ -56,6 +56,7 @@ class Ranks:
             log_with=settings.tracker,
             project_dir=tracker_folder if settings.tracker else None,
         )
+        self.accelerator.wait_for_everyone()  # until rank 0 has left the other GPUs
         self.count, self.index = self.accelerator.num_processes, self.accelerator.process_index
         is_spread = self.count > 1 and runtime.device.type == "cuda"
         self.runtime = Runtime(self.accelerator.device, runtime.dtype) if is_spread else runtime

@@ -199,6 +199,7 @@ TRAININGS = {
     "lora": {"train.body": "lora", "train.gradient_checkpointing": True, "train.self_distillation": 1},
     "full": {"train.body": "full", "train.accumulation": 2, "train.batch_size": 1},
     "teacher": {},
+    "teacher with other tokens": {},
 }
 
 
@@ -222,9 +223,10 @@ def test_training_and_resuming(
     workflow["corpus"]["retain"] = str(running.write_jsonl(tmp_path / "en.jsonl", ENGLISH))
     settings = {"init.method": "retok", "train.tokens": 256, "train.checkpoint_steps": 3, "precision": "fp32"}
     settings |= TRAININGS[variant]
-    if variant == "teacher":
+    if variant.startswith("teacher"):
         teacher = str(tiny.save(tmp_path / "teacher", target_tokenizer, tiny.model(target_tokenizer, "phi")))
-        workflow["tokenizer"], settings["train.teacher"] = {"mode": "adopt", "from": teacher}, teacher
+        settings["train.teacher"] = teacher
+        workflow["tokenizer"] = {"mode": "adopt", "from": teacher if variant == "teacher" else workflow["model"]}
     expected_curve, expected_weights = _train(workflow, tmp_path / "cpu", settings)
     other = shutil.copytree(tmp_path / "cpu", tmp_path / "other", ignore=shutil.ignore_patterns("runs", "train-*"))
     curve, weights = stand_in(_train, workflow, other, settings | {"precision": precision}, 3)
@@ -351,8 +353,12 @@ def spec_for_two(device, folder):
     return TrainingSpec(settings={"processes": 2}, **values, **folders)
 
 
-def test_cached_memory_is_freed_for_the_ranks(two_gpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(launch, "_torchrun", mock.Mock(side_effect=KeyboardInterrupt))
+@pytest.mark.parametrize("is_rank", [False, True])
+def test_cached_memory_is_freed_for_the_ranks(two_gpus, tmp_path, monkeypatch, is_rank):
+    if is_rank:
+        monkeypatch.setenv("LOCAL_RANK", "0")
+    starter = "loop.train" if is_rank else "launch._torchrun"
+    monkeypatch.setattr(f"tokengraft.pipeline.train.{starter}", mock.Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         launch.launch_training(spec_for_two("cuda", tmp_path))
     assert torch.cuda.mem_get_info()[0] == 80e9

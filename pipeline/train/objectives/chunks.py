@@ -47,14 +47,17 @@ class ChunkTeacher(Objective):
             """A chunk that straddles two slices of the loss is left to the text alone, as is what no chunk covers."""
             first, device = positions.start, log_probabilities.device
             inside = (starts >= first) & (ends < first + len(log_probabilities))
-            begin, end, theirs = (
-                torch.from_numpy(part[inside]).to(device) for part in (starts - first, ends - first, wanted)
+            begin, end = starts[inside] - first, ends[inside] - first
+            places = np.arange(len(log_probabilities))
+            # Each position's chunk. Those outside all of them go to one more, which is dropped.
+            chunk = np.searchsorted(end, places, "right")
+            chunk[places < np.append(begin, 0)[chunk]] = len(end)
+            chunk, end, theirs = (
+                torch.from_numpy(part).to(device) for part in (chunk, end, wanted[inside].astype(np.float32))
             )
             each = -log_probabilities.gather(1, examples.labels[positions, None])[:, 0]
-            so_far = torch.nn.functional.pad(each.double().cumsum(0), (1, 0))
-            nats = (so_far[end] - so_far[begin]).float()
-            ours = nats - _boundary(log_probabilities[end], self.our_openers) + _FLOOR
-            theirs = theirs.float() + _FLOOR
+            nats = each.new_zeros(len(end) + 1).index_add(0, chunk, each)[:-1]
+            ours, theirs = nats - _boundary(log_probabilities[end], self.our_openers) + _FLOOR, theirs + _FLOOR
             # The paper's binary divergence times its temperature, in the limit of a high one.
             divergence = ours - theirs - theirs * (ours / theirs).log()
             return loss + self.weight * (divergence - nats).sum()
