@@ -40,10 +40,17 @@ def skeleton(folder: Path) -> PreTrainedModel:
         raise InputError(f"The model in {folder} {problem}.")
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if type(config) not in auto_class(folder)._model_mapping and "auto_map" not in declared:
+            raise InputError(
+                f"The {config.model_type} model in {folder} is no {kind_entry(folder).task} model that reads text "
+                "alone; choose one that is."
+            )
         if config.is_encoder_decoder and folder_kind(folder) in LANGUAGE_MODELS:
             raise ValueError("its config.json does not say that it is an encoder-decoder")
         with torch.device("meta"):
             return auto_class(folder).from_config(config, trust_remote_code=False)
+    except InputError:
+        raise
     except Exception as error:  # each architecture validates its config in a way of its own
         cause = "it needs code from its own repository" if "auto_map" in declared else first_line(error)
         raise InputError(
@@ -123,6 +130,8 @@ def check_supported(model: PreTrainedModel) -> None:
         raise InputError(f"This model {problem}.")
     if model.main_input_name != "input_ids" or (kind_name(model) == "embedding" and model.config.sub_configs):
         raise InputError(f"A {name} gives no output for text alone; choose a model that does.")
+    if kind_name(model) == "seq2seq" and not hasattr(model, "prepare_decoder_input_ids_from_labels"):
+        raise InputError(f"A {name} does not say how its decoder reads a reply; choose a model such as T5 or BART.")
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     has_head = isinstance(head, torch.nn.Linear) or (head is None and kind_name(model) not in LANGUAGE_MODELS)
     if not (isinstance(embedding, torch.nn.Embedding) and has_head):

@@ -9,6 +9,14 @@ from tokengraft.pipeline.hub.sentence_modules import is_sentence_encoder, module
 from tokengraft.pipeline.system.json_files import Json, read_json
 
 _ENCODERS = {"albert", "bert", "camembert", "distilbert", "electra", "modernbert", "roberta", "xlm-roberta"}
+_TRANSLATORS = {"fsmt", "m2m_100", "marian", "nllb-moe", "seamless_m4t", "seamless_m4t_v2"}
+# These classes choose the language in their own code, which a tokenizer.json cannot hold.
+_SWITCHES_LANGUAGE = re.compile(r"(fsmt|m2m100|marian|mbart|mbart50|nllb|plbart|seamlessm4t|small100)tokenizer")
+_TRANSLATES = (
+    "is a translation model, whose tokenizer switches between languages as a new one cannot; "
+    "choose another kind, such as T5, BART or a chat model"
+)
+_NOT_FROM_TEXT = re.compile(r"whisper|moonshine.*|speech.*|vision-encoder-decoder")
 LANGUAGE_MODELS = ("causal", "masked")
 """The kinds that are judged by how they predict text. The others are judged by whether their outputs stay the same."""
 CANDIDATES = 4
@@ -88,17 +96,31 @@ def prompts_of(folder: Path) -> list[str]:
 
 
 def is_bf16(config: Json) -> bool:
-    return "bfloat16" in (config.get("dtype"), config.get("torch_dtype"))
+    parts = config, config.get("text_config") or {}
+    return any(part.get(key) == "bfloat16" for part in parts for key in ("dtype", "torch_dtype"))
+
+
+def translator_problem(folder: Path) -> str | None:
+    """By the tokenizer's class, since not every mBART has language codes."""
+    config = read_json(folder / "config.json")
+    declared = read_json(folder / "tokenizer_config.json").get("tokenizer_class") or config.get("tokenizer_class")
+    name = str(declared or f"{config.get('model_type')}tokenizer").lower()
+    return _TRANSLATES if _SWITCHES_LANGUAGE.match(name) else None
 
 
 def folder_problem(folder: Path) -> str | None:
     """Why no transplant is possible, as the end of a sentence about the model."""
-    return modules_problem(folder) or config_problem(read_json(folder / "config.json"), folder_kind(folder))
+    config = read_json(folder / "config.json")
+    return translator_problem(folder) or modules_problem(folder) or config_problem(config, folder_kind(folder))
 
 
 def config_problem(config: Json, kind: str | None) -> str | None:
     if not config:
         return "has no config.json; name a folder or Hub id that holds a whole model"
+    if config.get("model_type") in _TRANSLATORS:
+        return _TRANSLATES
+    if _NOT_FROM_TEXT.fullmatch(str(config.get("model_type"))):
+        return "writes from sound or images, so text alone cannot teach it new tokens; choose a model that reads text"
     if quantization := config.get("quantization_config") or config.get("quantization"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
         return f"is quantized{f' ({method})' if method else ''}; use its unquantized original, and quantize the result"

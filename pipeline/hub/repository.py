@@ -126,7 +126,14 @@ def pin_model(reference: str, key: str) -> Pin:
 
 
 def _has_template(files: Collection[str], folder: Path) -> bool:
-    return "chat_template.jinja" in files or bool(read_json(folder / "tokenizer_config.json").get("chat_template"))
+    own = read_json(folder / "tokenizer_config.json").get("chat_template")
+    return "chat_template.jinja" in files or bool(own or processor_template(folder))
+
+
+def processor_template(folder: Path) -> str | None:
+    """From the files that transformers reads for a processor, and not for a tokenizer."""
+    found = (read_json(folder / name).get("chat_template") for name in ("chat_template.json", "processor_config.json"))
+    return next(filter(None, found), None)
 
 
 def stored_pin(stored: Json) -> Pin:

@@ -1,6 +1,8 @@
 """Conversations as token ids, through the tokenizer's chat template."""
 
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -49,6 +51,24 @@ class ChatEncoder:
             tokenizer_object=backend, chat_template=template, extra_special_tokens=vocabulary.named_tokens, **roles
         )
 
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """A processor's template may read only a list of texts and images, and pass over a plain string."""
+
+        def shows(content: object) -> bool:
+            with suppress(Exception):  # a template may raise anything
+                turn = {"role": "user", "content": content}
+                return _ESCAPE in self._renderer.apply_chat_template([turn], tokenize=False)
+            return False
+
+        return not shows(_ESCAPE) and shows([{"type": "text", "text": _ESCAPE}])
+
+    def apply_template(self, messages: Sequence[Json], **options: Any) -> str:
+        """With nothing escaped. It raises whatever the template does."""
+        if self._wants_parts:
+            messages = [one | {"content": [{"type": "text", "text": one["content"]}]} for one in messages]
+        return self._renderer.apply_chat_template(messages, tokenize=False, **options)
+
     def render(self, messages: Conversation, prompt: bool = False, tools: list[Json] | None = None) -> str:
         """A model that can think aloud is asked not to, since its replies are kept short."""
         if not self.has_template:
@@ -58,9 +78,7 @@ class ChatEncoder:
             for message in messages
         ]
         try:
-            return self._renderer.apply_chat_template(
-                escaped, tools=tools, tokenize=False, add_generation_prompt=prompt, enable_thinking=False
-            )
+            return self.apply_template(escaped, tools=tools, add_generation_prompt=prompt, enable_thinking=False)
         except Exception as error:  # a template may raise anything
             raise InputError(
                 f"The model's chat template refuses a conversation ({first_line(error)}); change its roles to suit."

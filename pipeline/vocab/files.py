@@ -8,7 +8,8 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from tokengraft.pipeline.hub.repository import tokenizer_paths
+from tokengraft.pipeline.hub.model_config import translator_problem
+from tokengraft.pipeline.hub.repository import processor_template, tokenizer_paths
 from tokengraft.pipeline.system.errors import InputError, first_line
 from tokengraft.pipeline.system.json_files import Json, read_json, write_json
 from tokengraft.pipeline.system.kept import kept
@@ -96,6 +97,8 @@ def _loaded(folder: Path, digests: object) -> tuple[str, dict[str, str], Json]:
     """Cached, since a run asks for its source many times. `digests` is there so that a changed file misses."""
     if (folder / "tokenizer.json").exists():
         read_vocabulary(folder)  # for a quick and clear error if a file is damaged
+    elif problem := translator_problem(folder):
+        raise InputError(f"The model in {folder} {problem}.")
     tokenizer, serialized = load_tokenizer(folder)
     return serialized, *_roles_and_options(tokenizer)
 
@@ -137,7 +140,10 @@ def _as_saved(options: Json, config: Json) -> Json:
 
 
 def with_implied_roles(vocabulary: Vocabulary, folder: Path) -> Vocabulary:
-    """Roles that no tokenizer file names, not even as absent. GPT-2's are in its model's config."""
+    """Roles that no tokenizer file names, not even as absent. GPT-2's are in its model's config.
+
+    Likewise a chat template that only the model's processor has.
+    """
     config, model_config = _config(folder), read_json(folder / "config.json")
     ids = {role: model_config.get(f"{role}_token_id") for role in ("eos", "bos")}
     implied = _conventional_roles(vocabulary)
@@ -145,6 +151,8 @@ def with_implied_roles(vocabulary: Vocabulary, folder: Path) -> Vocabulary:
     roles = {role: i for role, i in implied.items() if f"{role}_token" not in config} | vocabulary.roles
     vocabulary.roles = {role: roles[role] for role in ROLES if role in roles}
     vocabulary.mark_special(list(roles.values()))
+    if template := processor_template(folder):
+        vocabulary.options = {"chat_template": template} | vocabulary.options
     return vocabulary
 
 

@@ -23,7 +23,7 @@ MODELS = {
     "spans": ("xlm-roberta", "AutoModelForQuestionAnswering", "xlm-roberta", _ENCODER),
     "t5": ("t5", "AutoModelForSeq2SeqLM", "xlm-roberta", _T5),
     "bart": ("bart", "AutoModelForSeq2SeqLM", "roberta", _BART),
-    "marian": ("marian", "AutoModelForSeq2SeqLM", "xlm-roberta", _BART),
+    "pegasus": ("pegasus", "AutoModelForSeq2SeqLM", "xlm-roberta", _BART),
 }
 
 

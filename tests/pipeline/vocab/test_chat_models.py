@@ -10,9 +10,10 @@ from running import invoke_json
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tokengraft import tasks
+from tokengraft.pipeline.hub.repository import pin_model
 from tokengraft.pipeline.teacher.generated_text import generate_documents
 from tokengraft.pipeline.vocab.chat import ChatEncoder
-from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
+from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary, read_vocabulary
 
 SPECIALS = (tiny.END, "<|user|>", "<|bot|>", "<|done|>")
 TEMPLATE = (
@@ -98,3 +99,15 @@ def test_a_chat_model_converses_with_itself(chat_tokenizer, caplog):
         optimizer.step()
         optimizer.zero_grad()
     assert [*HELLO, {"role": "assistant", "content": "the house"}] in generate_documents(model, vocabulary, 512, 0)
+
+
+@pytest.mark.parametrize(
+    "content", ["{{ m.content }}", "{% for part in m.content | selectattr('type') %}{{ part.text }}{% endfor %}"]
+)
+def test_a_template_that_only_a_processor_has_makes_a_chat_model(tmp_path, source_tokenizer, source_model, content):
+    folder = tiny.save(tmp_path, source_tokenizer, source_model)
+    template = "{% for m in messages %}[{{ m.role }}]" + content + "{% endfor %}"
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    assert pin_model(str(folder), "model").is_chat
+    for vocabulary in (load_vocabulary(folder), read_vocabulary(folder)):
+        assert ChatEncoder(vocabulary).render([{"role": "user", "content": "the cat"}]) == "[user]the cat"
