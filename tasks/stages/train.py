@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tokengraft.pipeline.train.spec import TrainingSpec
 
 MODEL = ("*.safetensors*", "config.json", "generation_config.json", *TOKENIZER)
-_VERSION = 4
+_VERSION = 5
 _FEWEST_TOKENS = 1 << 24
 _REPLIES = "replies.json"
 _TOKENS_PER_REPLY = 256
