@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import json
 import runpy
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -26,6 +27,13 @@ WORKFLOWS = {
     "extend": TRAINING + "tokenizer: {mode: extend, vocab_size: 380}\n",
     "sweep": "train.tokens: 0\ntokenizer.vocab_size: 340\nmatrix:\n  init.method: [mean, retok]\n",
 }
+ENCODER = """model: encoder
+corpus: {train: en.jsonl}
+tokenizer: {mode: prune}
+train: {tokens: 512}
+eval: {passages: 2}
+device: cpu
+"""
 AUTO = ("init.method=auto", "init.candidates=[mean, retok]", "init.probe_tokens=256", "eval.control=true")
 COMMANDS = (
     *((f"{name}.yaml",) for name in WORKFLOWS),
@@ -34,11 +42,17 @@ COMMANDS = (
     # Its record still names the trained model of the first settings.
     ("replace.yaml", "--name", "reused"),
     ("replace.yaml", "--name", "reused", "--set", "init.method=retok", "--until", "init"),
+    ("extend.yaml", "--name", "chosen", "--set", "tokenizer={mode: auto}"),
+    ("extend.yaml", "--name", "read-only", "--set", "tokenizer.read_only=true"),
+    ("replace.yaml", "--name", "composed", "--set", "init.hypernetwork=network", "--set", "train.tokens=0"),
+    ("encoder.yaml",),
 )
+HYPERNETWORK = ("corpus.retain=en.jsonl", "train.tokens=2048", "train.sequence_length=32", "device=cpu")
 
 
 def write_inputs():
     import running
+    import task_models
     import tiny
 
     english, ukrainian = tiny.documents(tiny.ENGLISH), tiny.documents(tiny.UKRAINIAN)
@@ -48,6 +62,22 @@ def write_inputs():
     running.write_jsonl(Path("en.jsonl"), english)
     for name, text in WORKFLOWS.items():
         Path(f"{name}.yaml").write_text(COMMON + text)
+    task_models.save_sentence_encoder(Path("encoder"), [*english, *ukrainian])
+    shutil.rmtree("inner")
+    Path("encoder.yaml").write_text(ENCODER)
+
+
+def write_hypernetwork():
+    """Its 7 MB do not shrink with the model, so the large matrices keep only their signs, which compress."""
+    from running import invoke_json
+    from safetensors.torch import load_file, save_file
+
+    settings = (f"--set={setting}" for setting in HYPERNETWORK)
+    invoke_json("hypernetwork", "source", "--corpus", "uk.jsonl", "--out", "network", *settings)
+    invoke_json("gc", "--yes")
+    tensors = load_file(path := "network/hypernetwork.safetensors")
+    coarse = {name: part.sign() * part.abs().mean() for name, part in tensors.items() if part.numel() > 30_000}
+    save_file(tensors | coarse, path)
 
 
 def answers(exports):
@@ -57,7 +87,8 @@ def answers(exports):
     def exported(name, format_name):
         folder = exports / f"{name}.{format_name}"
         invoke_json("export", name, folder, "--format", format_name)
-        return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in sorted(folder.iterdir())}
+        files = sorted(filter(Path.is_file, folder.rglob("*")))
+        return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
 
     runs = {
         name: {
@@ -92,6 +123,7 @@ def make(commit, fixture, scratch):
     (scratch / "project").mkdir()
     with contextlib.chdir(scratch / "project"):
         write_inputs()
+        write_hypernetwork()
         for arguments in COMMANDS:
             invoke_json("run", *arguments)
         expected = {"commit": commit} | answers(scratch / "exports")

@@ -7,10 +7,13 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import torch
 from interface import interface
-from running import invoke, invoke_json, same_weights
+from running import invoke, invoke_json, same_weights, weights
 
 RELEASES = sorted(path.parent for path in Path(__file__).parents[1].glob("fixtures/*/project.tar.xz"))
+WORDED = {"README.md", "Modelfile"}
+"""A later release may word these better. Every other file of an export keeps its bytes."""
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -29,7 +32,8 @@ def expected(release, tmp_path, monkeypatch):
 
 def exported(name, format_name="hf"):
     folder = Path(invoke_json("export", name, f"{name}.{format_name}", "--format", format_name)["folder"])
-    return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in folder.iterdir()}
+    files = filter(Path.is_file, folder.rglob("*"))
+    return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
 
 
 def inspected(name):
@@ -39,8 +43,8 @@ def inspected(name):
     }
 
 
-def test_the_first_release_has_its_fixture():
-    assert "0.1.0" in [folder.name for folder in RELEASES]
+def test_every_release_has_its_fixture():
+    assert {"0.1.0", "0.1.0-55cf9f3"} <= {folder.name for folder in RELEASES}
 
 
 def test_no_released_name_flag_or_workflow_key_is_gone(release):
@@ -59,7 +63,8 @@ def test_its_runs_export_the_same_bytes_even_after_status_and_gc(expected):
         assert inspected(name) == run["stages"], name
         for format_name, files in run["exports"].items():
             now = exported(name, format_name)
-            assert {file: now[file] for file in now if file in files or file != "Modelfile"} == files, name
+            assert set(files) <= set(now) <= {*files, *WORDED}, name
+            assert all(now[file] == files[file] for file in set(files) - WORDED), name
 
 
 def test_its_runs_compare_and_report_as_they_did(expected):
@@ -72,6 +77,25 @@ def test_its_runs_compare_and_report_as_they_did(expected):
         assert f"{run['scores']['bits_per_byte']:.3f} bits per byte" in Path(pages[run["name"]]).read_text()
         assert invoke("inspect", run["name"]).exit_code == 0
     assert len(invoke_json("inspect", "replace", "--token", "а")["tokens"][0]["pieces"]) == 2
+
+
+def test_every_run_is_checked_and_reported(expected):
+    for name, run in expected["runs"].items():
+        assert name in Path(invoke_json("report", name)["report"]).read_text()
+        checked = invoke("check", name, "--json")
+        if "eval" in run["stages"]:
+            verdict = json.loads(checked.stdout)
+            assert verdict["checks"] and checked.exit_code == (0 if verdict["passed"] else 1), name
+        else:
+            assert checked.exit_code == 2 and "is not done" in checked.stderr, name
+
+
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda folder: folder.name)
+def test_its_hypernetwork_gives_the_rows_that_it_gave(expected):
+    stored = Path("outputs/runs/composed")
+    settings = ("tokenizer={mode: adopt}", f"tokenizer.from={stored}/tokenizer", "init.hypernetwork=network")
+    result = invoke_json("run", "replace.yaml", *(f"--set={one}" for one in settings), "--name=new", "--until=init")
+    torch.testing.assert_close(weights(Path(result["model"])), weights(stored / "model"), rtol=1e-3, atol=1e-4)
 
 
 def test_its_runs_open_from_a_copy_that_lost_its_links(expected):
