@@ -57,6 +57,5 @@ def _tokens_per_word(words: list[tuple[int, int]], offsets: list[tuple[int, int]
     """The cost of the tokens that overlap each word."""
     spans, tokens = np.array(words, np.int64).reshape(-1, 2), np.array(offsets, np.int64).reshape(-1, 2)
     spent = np.concatenate([[0], costs.cumsum()])
-    return (
-        spent[np.searchsorted(tokens[:, 0], spans[:, 1])] - spent[np.searchsorted(tokens[:, 1], spans[:, 0], "right")]
-    )
+    first, end = np.searchsorted(tokens[:, 1], spans[:, 0], "right"), np.searchsorted(tokens[:, 0], spans[:, 1])
+    return spent[end] - spent[first]

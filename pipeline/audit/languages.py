@@ -18,13 +18,12 @@ def compare_languages(vocabulary: Vocabulary, languages: Mapping[str, Sequence[s
         for name, texts in languages.items()
     }
     counts = {name: own for name, own in counts.items() if own.any()}
+    tokens = {name: count_tokens(vocabulary, languages[name]) for name in counts}
     ranks = np.arange(1, len(vocabulary) + 1)
     return {
         "allocation": {
             name: {
-                "characters_per_token": round(
-                    sum(map(len, languages[name])) / count_tokens(vocabulary, languages[name]), 3
-                ),
+                "characters_per_token": round(sum(map(len, languages[name])) / tokens[name], 3),
                 "average_rank": round(float(np.sort(own)[::-1] @ ranks / own.sum()), 1),
             }
             for name, own in counts.items()

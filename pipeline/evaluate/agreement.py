@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from difflib import SequenceMatcher
 from typing import Any
 
 import numpy as np
 
 from tokengraft.pipeline.hub.model_config import CANDIDATES
+from tokengraft.pipeline.model.overlap import overlap
 from tokengraft.pipeline.system.json_files import Json
 
 Shares = tuple[Sequence[float] | np.ndarray, Sequence[float] | np.ndarray]
@@ -96,11 +96,6 @@ def _texts(name: str) -> Callable[[Sequence[Any], Sequence[Any]], dict[str, Shar
         return {name: _each([a == b for a, b in pairs]), "text_overlap": _each([overlap(*pair) for pair in pairs])}
 
     return measure
-
-
-def overlap(ours: str, theirs: str) -> float:
-    """The share of characters that lie in stretches which both texts have."""
-    return SequenceMatcher(None, ours, theirs, autojunk=False).ratio()
 
 
 _MEASURES = {

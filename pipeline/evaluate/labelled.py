@@ -13,9 +13,10 @@ import numpy as np
 
 from tokengraft.pipeline.corpus.read import format_of, read_records
 from tokengraft.pipeline.corpus.readers.records import Broken, folded
-from tokengraft.pipeline.evaluate.agreement import estimate, overlap, summary, unit_length
+from tokengraft.pipeline.evaluate.agreement import estimate, summary, unit_length
 from tokengraft.pipeline.model.batch import Input
 from tokengraft.pipeline.model.kinds.task import Task
+from tokengraft.pipeline.model.overlap import overlap
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
 

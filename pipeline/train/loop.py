@@ -65,7 +65,9 @@ def _train(spec: TrainingSpec, ranks: Ranks) -> Json:
     best = min(history.validation, key=_judged)
     if best["step"] != history.step:
         checkpoints.restore_best()
-    if _judged(best) < _judged(history.validation[-1]):
+    if history.validation[-1].get("doubtful"):
+        log.warning("Validation shows no clear gain from training, so the weights of step %d are kept.", best["step"])
+    elif _judged(best) < _judged(history.validation[-1]):
         log.warning(
             "Training made validation worse (%.3f %s), so the weights of step %d (%.3f) are kept.",
             *(
@@ -91,7 +93,7 @@ def _train(spec: TrainingSpec, ranks: Ranks) -> Json:
 
 def _judged(point: Json) -> float:
     """A student may come nearer to its teacher while it predicts the text itself worse."""
-    return point.get("taught", plain_score(point))
+    return math.inf if point.get("doubtful") else point.get("taught", plain_score(point))
 
 
 def _run(trainer: Trainer, checkpoints: Checkpoints, history: History) -> None:

@@ -76,8 +76,11 @@ class TaskRows(nn.Module):
         return (output + scale * self._change("input", inputs[0])).to(output.dtype)
 
     def _write(self, head: nn.Module, inputs: tuple[Tensor, ...], logits: Tensor) -> Tensor:
-        ids = self._side("head").ids
-        return logits.index_add(-1, ids, (inputs[0].float() @ self._change("head", ids).T).to(logits.dtype))
+        """The map is applied to the states, which are far fewer than the rows while a reply is written."""
+        side, states = self._side("head"), inputs[0].float().flatten(0, -2)
+        shares = self.shares[side.ids.clamp(max=len(self.shares) - 1), 0]
+        added = side.mapped_logits(states) + states @ side.residual.T * shares
+        return logits.index_add(-1, side.ids, added.view(*logits.shape[:-1], -1).to(logits.dtype))
 
     def parameter_groups(self, rate: float) -> list[Json]:
         return [

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from tokengraft.pipeline.data.sentences import SENTENCES
 from tokengraft.pipeline.model.batch import Input
+from tokengraft.pipeline.model.kinds.seq2seq import Seq2Seq
 from tokengraft.pipeline.model.kinds.task import Output, Task, by_length, task_of
 from tokengraft.pipeline.model.loading import load_model
+from tokengraft.pipeline.model.overlap import overlap
 from tokengraft.pipeline.system.json_files import read_json
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.train.ranks import Ranks
@@ -17,7 +20,7 @@ from tokengraft.pipeline.train.spec import TrainingSpec
 from tokengraft.pipeline.train.task_rows import TaskRows
 from tokengraft.pipeline.train.task_windows import TaskWindows
 from tokengraft.pipeline.train.trainer import Trainer
-from tokengraft.pipeline.train.validation import Divergence, Loss
+from tokengraft.pipeline.train.validation import Divergence, Loss, is_clearly_lower
 
 # An output says little about which word went wrong, and the words' states say much.
 STATE_WEIGHT = 0.3
@@ -50,7 +53,10 @@ class TaskTrainer(Trainer):
         self.validation = [self._taught([held[i] for i in places]) for places in by_length(held)]
         self.validation_size = sum(map(len, pairing.target.encode(sentences["validation"]))) + 1
         self._begin()
-        self.start_loss = self.validate()
+        self.held = held if isinstance(self.source, Seq2Seq) else []
+        self.replies = self.source.answer_all(self.held, "replying")
+        self.start_divergences, self.start_misses = self._divergences(), self._misses()
+        self.start_loss = self._loss(self.start_divergences, False)
 
     @torch.no_grad()
     def _taught(self, inputs: Sequence[Input]) -> tuple[Sequence[Input], Output]:
@@ -62,10 +68,38 @@ class TaskTrainer(Trainer):
         loss, divergence = self.replicated(inputs, wanted)
         return loss, (float(divergence), len(inputs), 0)
 
-    @torch.no_grad()
     def validate(self) -> Loss:
         """Every rank reads all of it, which is little."""
-        total = sum(float(self.student(*batch)[1]) for batch in self.validation)
-        count = sum(len(inputs) for inputs, _ in self.validation)
-        nats, inputs = self.ranks.sum(total, count)
-        return Divergence(nats, inputs, 0)
+        divergences = self._divergences()
+        is_gain = is_clearly_lower(divergences, self.start_divergences) and self._replies_hold()
+        return self._loss(divergences, not is_gain)
+
+    def _replies_hold(self) -> bool:
+        """A decoder's probabilities can come nearer to the source's while what it writes moves away."""
+        if not self.held:
+            return True
+        if (self.pairing.shared < 0).any():
+            return bool(self._misses().mean() <= self.start_misses.mean())
+        # Every row began as the source's own, so moving it risks all other text.
+        return is_clearly_lower(self._misses(), self.start_misses)
+
+    def _loss(self, divergences: np.ndarray, is_doubtful: bool) -> Loss:
+        total, inputs, doubts = self.ranks.sum(float(divergences.sum()), len(divergences), is_doubtful)
+        return Divergence(total, inputs, 0, is_doubtful=bool(doubts))
+
+    @torch.no_grad()
+    def _divergences(self) -> np.ndarray:
+        """Of each validation input."""
+        task, found = self.student.task, []
+        for inputs, wanted in self.validation:
+            with self.ranks.runtime.autocast():
+                output = task.read(inputs)
+            parts = (part.split(1) for part in (output.values, wanted.values, output.is_read & wanted.is_read))
+            found += map(task.divergence, *parts)
+        return torch.stack(found).cpu().numpy()
+
+    def _misses(self) -> np.ndarray:
+        """How far each greedy reply is from the source's."""
+        with self.ranks.runtime.autocast():
+            replies = self.student.task.answer_all(self.held, "replying")
+        return 1 - np.array(list(map(overlap, replies, self.replies)))

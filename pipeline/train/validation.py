@@ -12,6 +12,8 @@ from tokengraft.pipeline.train.student import Student
 
 _FEWEST_TOKENS = 2048
 _MOST_TOKENS = 1 << 17
+# One-sided, at 95%.
+_STANDARD_ERRORS = 1.645
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Loss:
     bytes: float
     taught: float | None = None
     """With a teacher: the loss that training minimizes, in nats."""
+    is_doubtful: bool = False
+    """Validation did not show these weights better than the start, whatever their score. They are not kept."""
 
     measure: ClassVar[str] = "bits_per_byte"
 
@@ -30,7 +34,7 @@ class Loss:
 
     def scores(self) -> dict[str, float]:
         taught = {} if self.taught is None else {"taught": self.taught / math.log(2) / max(1, self.bytes)}
-        return {self.measure: self.score} | taught
+        return {self.measure: self.score} | taught | ({"doubtful": True} if self.is_doubtful else {})
 
 
 class Divergence(Loss):
@@ -41,6 +45,12 @@ class Divergence(Loss):
     @property
     def score(self) -> float:
         return self.nats / max(1, self.tokens)
+
+
+def is_clearly_lower(after: np.ndarray, before: np.ndarray) -> bool:
+    """Of two losses on each of the same inputs: by more than the choice of inputs explains."""
+    change = after - before
+    return bool(change.mean() + _STANDARD_ERRORS * change.std() / math.sqrt(max(1, len(change) - 1)) < 0)
 
 
 def validation_tokens(trained_tokens: int, width: int) -> int:

@@ -21,6 +21,7 @@ from tokengraft.pipeline.model.kinds.task import task_of
 from tokengraft.pipeline.model.loading import load_model
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.runtime import Runtime
+from tokengraft.pipeline.train.validation import is_clearly_lower
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
 
 KNOWN = [*tiny.documents(tiny.ENGLISH, 20), *families.babble("abcdefghiklmnoprstuvy", documents=10)]
@@ -136,6 +137,23 @@ def test_training_brings_the_outputs_nearer_to_the_sources(tmp_path):
     compared = invoke_json("compare", "plain", "run", "--report", "--outputs", tmp_path / "outputs")
     assert [(run["name"], run["rank"]) for run in compared["runs"]] == [("run", 1), ("plain", 2)]
     assert "cosine to the source" in invoke("status", "run", "--outputs", tmp_path / "outputs").stdout
+
+
+def test_a_gain_that_the_choice_of_inputs_explains_is_no_gain():
+    before = np.array([1.0, 5, 2, 9, 4])
+    assert is_clearly_lower(before - [0.1, 0.2, 0.1, 0, 0.1], before)
+    assert not is_clearly_lower(before - [-0.1, 2, -0.1, -0.1, -0.1], before) and not is_clearly_lower(before, before)
+
+
+def test_a_pruned_decoder_whose_loss_falls_but_whose_replies_are_no_better_stays_as_it_was(tmp_path):
+    source, run = task_models.save(tmp_path / "source", "t5", KNOWN), tmp_path / "outputs/runs/run"
+    content = workflow_for(source, "prune", tmp_path)
+    tasks.run(content, name="run", outputs=tmp_path / "outputs", until="train")
+    first, last = json.loads((run / "train/losses.json").read_text())["validation"]
+    assert last["divergence"] < first["divergence"]
+    assert all(
+        tensor.equal(running.weights(run / "init")[key]) for key, tensor in running.weights(run / "train").items()
+    )
 
 
 @pytest.mark.parametrize(
