@@ -122,7 +122,7 @@ def transplant(
             kept = [one if isinstance(one, str) else "\n".join(turn["content"] for turn in one) for one in generated]
         elif not documents:
             raise InputError("This model cannot write text to stand in for a corpus; pass `texts`.")
-    corpus = CorpusSample(*hold_out(documents or kept, workflow.seed), *hold_out(kept, workflow.seed), pairs)
+    corpus = CorpusSample(*hold_out(documents or kept), *hold_out(kept), pairs)
     encoder = _fetch_encoder(workflow.align.encoder) if "encoder" in needs_of(method, workflow.init.signals) else None
     pairing = Pairing(source, target, GraftSettings.of(workflow), corpus, encoder)
     links = {

@@ -1,20 +1,22 @@
 """The corpus stage: from a workflow's sources to a folder of splits, with counts of all that was dropped."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokengraft.pipeline.config.corpus import CorpusSettings
-from tokengraft.pipeline.corpus.overlap import count_overlapping
+from tokengraft.pipeline.corpus.folder import read_test
+from tokengraft.pipeline.corpus.overlap import find_copies, without
 from tokengraft.pipeline.corpus.paths import expand, sources_of
 from tokengraft.pipeline.corpus.read import cleaned, read_columns, read_sources
 from tokengraft.pipeline.corpus.readers.records import Tally
-from tokengraft.pipeline.corpus.split import Part, write_splits
+from tokengraft.pipeline.corpus.split import Elsewhere, Part, write_splits
 from tokengraft.pipeline.corpus.split_files import PAIRS_FILE, read_groups
 from tokengraft.pipeline.hub.repository import Pin
 from tokengraft.pipeline.system.errors import InputError
@@ -23,15 +25,22 @@ from tokengraft.pipeline.vocab.chat import Conversation
 
 log = logging.getLogger(__name__)
 
-_OVERLAP_WORTH_A_WARNING = 0.01
 _PAIR = pa.schema([("source", pa.string()), ("target", pa.string())])
 _PAIRS_PER_GROUP = 4096
 
 
 def build_corpus(
-    settings: CorpusSettings, pins: Mapping[str, Pin], seed: int, out: Path, key: str = "corpus.train"
+    settings: CorpusSettings,
+    pins: Mapping[str, Pin],
+    seed: int,
+    out: Path,
+    key: str = "corpus.train",
+    beside: Path | None = None,
 ) -> Json:
-    """Split the text at `key`, which may also be corpus.retain. `pins` is by dataset name."""
+    """Split the text at `key`, which may also be corpus.retain. `pins` is by dataset name.
+
+    `beside` holds the splits of other text for the same model. Neither's training gets the other's test text.
+    """
     tally = Tally(settings.skip_broken)
     by_line = settings.model_copy(update={"documents": "line"})
 
@@ -46,23 +55,21 @@ def build_corpus(
 
     languages = sorted(settings.languages) if key == "corpus.train" else []
     parts: dict[str | None, Part] = {name: part(f"corpus.languages.{name}.train") for name in languages}
-    report = write_splits(parts or {None: part(key)}, out, seed, tally, settings.max_mb)
+    if beside:
+        elsewhere = Elsewhere(read_test(beside), read_groups(beside / "train.parquet"))
+    elif key == "corpus.retain":
+        elsewhere = Elsewhere(read_sources("corpus.test", settings, pins, Tally(True, warned=tally.warned)))
+    else:
+        elsewhere = Elsewhere()
+    report = write_splits(parts or {None: part(key)}, out, tally, elsewhere, settings.max_mb)
     tally.warn_of_broken()
-    if copies := tally.dropped["also_in_test"]:
-        log.warning("The test text overlaps the training text: %d documents in both were left out of training.", copies)
-    overlapping, checked = count_overlapping(read_groups(out / "test.parquet"), read_groups(out / "train.parquet"))
-    if overlapping >= _OVERLAP_WORTH_A_WARNING * checked:
-        log.warning(
-            "The test text overlaps the training text: %d of %d test documents are mostly found in it, so scores "
-            "will look better than they are; remove near-duplicates, or test on text from elsewhere.",
-            overlapping,
-            checked,
-        )
-    return report | {"test_overlap": {"documents": overlapping, "checked": checked}, "read_as": dict(tally.read_as)}
+    if (copies := tally.dropped["also_in_test"]) and any(name.endswith(".test") for name in sources_of(settings)):
+        log.warning("The test text overlaps %s: %d documents were left out of training.", key, copies)
+    return report | {"read_as": dict(tally.read_as)}
 
 
-def build_parallel(settings: CorpusSettings, language: str | None, out: Path) -> Json:
-    """Sentence pairs, for methods that learn from translations."""
+def build_parallel(settings: CorpusSettings, language: str | None, out: Path, beside: Sequence[Path] = ()) -> Json:
+    """Sentence pairs, for methods that learn from translations, without the test text of the splits `beside`."""
     if settings.parallel is None:
         raise InputError("There is no parallel text; set corpus.parallel to a file of sentence pairs.")
     target = settings.parallel.target_column(language)
@@ -72,21 +79,38 @@ def build_parallel(settings: CorpusSettings, language: str | None, out: Path) ->
         for path in expand(settings.parallel.path, "corpus.parallel")
         for record in read_columns(path, [settings.parallel.source, target], settings.encoding, key, tally)
     )
-    out.mkdir(parents=True, exist_ok=True)
-    pairs = 0
-    with pq.ParquetWriter(out / PAIRS_FILE, _PAIR) as writer:
+
+    def tables() -> Iterator[pa.Table]:
         while batch := list(islice(records, _PAIRS_PER_GROUP)):
             whole = pa.table(list(zip(*batch, strict=True)), schema=_PAIR).drop_null()
-            writer.write_table(whole)
             tally.dropped["empty"] += len(batch) - len(whole)
-            pairs += len(whole)
-    if not pairs:
+            yield whole
+
+    def copies_in(side: str) -> np.ndarray:
+        test = chain.from_iterable(read_groups(folder / "test.parquet") for folder in beside)
+        return find_copies(test, (pa.table({"text": table[side]}) for table in read_groups(unfiltered)))[1]
+
+    out.mkdir(parents=True, exist_ok=True)
+    unfiltered = out / "unfiltered.parquet"
+    if not _write_pairs(tables(), unfiltered):
         raise InputError(f"{settings.parallel.path} holds no pair with text on both sides; check {key}.")
+    copies = np.union1d(*map(copies_in, _PAIR.names))
+    if not (pairs := _write_pairs(without(read_groups(unfiltered), copies), out / PAIRS_FILE)):
+        raise InputError(f"Every pair in {settings.parallel.path} is test text; give corpus.parallel other pairs.")
+    unfiltered.unlink()
     tally.warn_of_broken()
-    return {"pairs": pairs, "dropped": {reason: tally.dropped[reason] for reason in ("empty", "broken")}}
+    dropped = {reason: tally.dropped[reason] for reason in ("empty", "broken")}
+    return {"pairs": pairs, "dropped": dropped | {"also_in_test": len(copies)}}
 
 
-def write_generated(documents: Sequence[str | Conversation], seed: int, out: Path) -> Json:
+def _write_pairs(tables: Iterator[pa.Table], path: Path) -> int:
+    with pq.ParquetWriter(path, _PAIR) as writer:
+        for table in tables:
+            writer.write_table(table)
+    return pq.read_metadata(path).num_rows
+
+
+def write_generated(documents: Sequence[str | Conversation], out: Path) -> Json:
     """Splits like those of corpus.retain, from text that the source model wrote."""
-    part = Part("The text that the model generated (corpus.generated_tokens)", map(cleaned, documents))
-    return write_splits({None: part}, out, seed, Tally())
+    key = "The text that the model generated (corpus.generated_tokens)"
+    return write_splits({None: Part(key, map(cleaned, documents), is_generated=True)}, out, Tally(), Elsewhere())

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from tokengraft.pipeline.config.corpus import CorpusSettings
 from tokengraft.pipeline.corpus.sample import CorpusSample, Language
@@ -43,6 +44,7 @@ def read_texts(
         parallel=_read_pairs(parallel / PAIRS_FILE, budget) if parallel else (),
         languages={name: Language(train[name], validation[name], weights[name]) for name in weights if corpus},
         conversations=conversations,
+        is_sampled=bool(corpus and sum(map(len, train.values())) < pq.read_metadata(corpus / "train.parquet").num_rows),
     )
 
 

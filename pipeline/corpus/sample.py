@@ -27,3 +27,5 @@ class CorpusSample:
     """Empty unless the corpus names several."""
     conversations: Mapping[str, Conversation] = field(default_factory=dict)
     """The messages of each document, in any of the above, that is a conversation; by the document's text."""
+    is_sampled: bool = False
+    """Whether the corpus has more training text than this."""

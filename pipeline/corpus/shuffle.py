@@ -50,10 +50,14 @@ def by_rank(tables: Iterable[pa.Table], scratch: Path, bits_used: int = 0) -> It
         yield from by_rank(drain(bucket(digit)), scratch, bits_used + _BITS_A_PASS)
 
 
-def drain(path: Path) -> Iterator[pa.Table]:
-    """The tables in a scratch file, which is then deleted."""
+def read_scratch(path: Path) -> Iterator[pa.Table]:
     with pa.OSFile(str(path)) as file:
         yield from (pa.Table.from_batches([batch]) for batch in pa.ipc.open_stream(file))
+
+
+def drain(path: Path) -> Iterator[pa.Table]:
+    """The tables in a scratch file, which is then deleted."""
+    yield from read_scratch(path)
     path.unlink()
 
 

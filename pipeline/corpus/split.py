@@ -1,7 +1,8 @@
-"""Seeded splits by document, with no document in two of them.
+"""Splits by document, with no test text in the other two.
 
-A document's rank is a seeded hash of its text. The splits follow the order of ranks, so they do not depend on
-files or on their order, and the start of a split is a fair sample of it.
+A document's rank is a hash of its text. One rank in twenty is reserved: tests come from those and training never does,
+so no other corpus, size or seed trains on what this one tests. Each split is in the order of ranks, so it does not
+depend on files or on their order, and its start is a fair sample of it.
 """
 
 import hashlib
@@ -11,14 +12,16 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
+from tokengraft.pipeline.corpus.overlap import find_copies, without
 from tokengraft.pipeline.corpus.readers.conversations import text_of
 from tokengraft.pipeline.corpus.readers.records import Tally
-from tokengraft.pipeline.corpus.shuffle import by_rank, drain
+from tokengraft.pipeline.corpus.shuffle import by_rank, drain, read_scratch
 from tokengraft.pipeline.corpus.split_files import COLUMNS, GROUP_BYTES, SplitWriter, rows_by_language, sizes_of
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
@@ -27,9 +30,13 @@ from tokengraft.pipeline.vocab.chat import Conversation
 SPLITS = ("train", "validation", "test")
 _RANKED = COLUMNS.append(pa.field("rank", pa.uint64()))
 _ROW_OVERHEAD = 100
-_REASONS_TO_DROP = ("empty", "broken", "duplicate", "also_in_test", "over_max_mb")
+_REASONS_TO_DROP = ("empty", "broken", "duplicate", "also_in_test", "trained_on", "reserved", "over_max_mb")
+_RESERVED_ONE_IN = 20
+_MOST_HELD_OUT = 1000
 
 Documents = Iterable[str | Conversation | None]
+_Counts = Counter[tuple[str | None, bool]]
+"""Of documents, by their language and whether they are reserved."""
 
 
 @dataclass(frozen=True)
@@ -43,33 +50,47 @@ class Part:
     """Kept whole and in order, and its documents are dropped from the other splits."""
     by_line: Callable[[], Documents] = tuple
     """Reads `train` again with `corpus.documents: line`, to learn whether that is worth advising."""
+    is_generated: bool = False
+    """No other corpus holds such text, so any of it may fill up the test."""
+
+
+@dataclass(frozen=True)
+class Elsewhere:
+    """Text outside the splits that the same model meets."""
+
+    tested: Documents = ()
+    """Is kept out of training and validation."""
+    trained: Iterable[pa.Table] = ()
+    """Is kept out of the test."""
 
 
 def held_out_count(documents: int) -> int:
-    """For each held-out split: 2%, but at least 24 if a tenth allows it, and at most 1,000."""
-    return min(1000, max(1, documents // 50, min(24, documents // 10)))
+    """The fewest for validation: 2%, but at least 24 if a tenth allows it, and at most 1,000."""
+    return min(_MOST_HELD_OUT, max(1, documents // 50, min(24, documents // 10)))
 
 
-def hold_out(documents: Sequence[str], seed: int) -> tuple[list[str], list[str]]:
+def hold_out(documents: Sequence[str]) -> tuple[list[str], list[str]]:
     """Train and validation documents, in memory. A single document has to serve as both."""
     distinct = list(dict.fromkeys(documents))
-    held = sorted(distinct, key=lambda text: _rank(text, seed))[: held_out_count(len(distinct))]
+    held = sorted(distinct, key=_rank)[: held_out_count(len(distinct))]
     apart = set(held)
     return [text for text in distinct if text not in apart] or held, held
 
 
 def write_splits(
-    parts: Mapping[str | None, Part], folder: Path, seed: int, tally: Tally, max_mb: float | None = None
+    parts: Mapping[str | None, Part], folder: Path, tally: Tally, elsewhere: Elsewhere, max_mb: float | None = None
 ) -> Json:
     """Write SPLIT.parquet for each split, and count what went in or was dropped. `parts` is by language, or None."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch, ExitStack() as files:
-        splitter = _Splitter(parts, Path(scratch), seed, tally)
-        splitter.set_test_aside()
+        splitter = _Splitter(parts, Path(scratch), tally)
+        splitter.set_aside_given(elsewhere.tested)
         splitter.rank_the_rest(max_mb * 1e6 if max_mb else math.inf)
+        splitter.set_aside_reserved()
         columns = ["text"] + ["language"] * (None not in parts) + ["messages"] * splitter.has_conversations
         writers = [files.enter_context(SplitWriter(folder / f"{split}.parquet", columns)) for split in SPLITS]
-        splitter.assign(writers)
+        splitter.write_test(writers[2], elsewhere.trained)
+        splitter.write_the_rest(writers[0], writers[1])
 
     def counts(languages: Iterable[str | None]) -> Json:
         return {
@@ -83,17 +104,17 @@ def write_splits(
 
 
 class _Splitter:
-    """Three passes over the text, each of which leaves its result in a scratch file for the next."""
+    """Passes over the text, each of which leaves its result in a scratch file for the next."""
 
-    def __init__(self, parts: Mapping[str | None, Part], scratch: Path, seed: int, tally: Tally) -> None:
-        self.parts, self.scratch, self.seed, self.tally = parts, scratch, seed, tally
+    def __init__(self, parts: Mapping[str | None, Part], scratch: Path, tally: Tally) -> None:
+        self.parts, self.scratch, self.tally = parts, scratch, tally
         self.in_test = np.zeros(0, np.uint64)
         self.kept: Counter[str | None] = Counter()
         self.has_conversations = False
 
-    def set_test_aside(self) -> None:
+    def set_aside_given(self, tested: Documents) -> None:
         ranks = [self.in_test]
-        with pa.ipc.new_stream(str(self.scratch / "test"), _RANKED) as writer:
+        with self._writer("given") as writer:
             for language, part in self.parts.items():
                 before = len(ranks)
                 for table in self._tables(part.test or (), language):
@@ -102,12 +123,16 @@ class _Splitter:
                 if part.test is not None and len(ranks) == before:
                     key = part.key.removesuffix("train") + "test"
                     raise InputError(f"{key} holds no text; give it documents, or leave it out to split some off.")
+        with self._writer("elsewhere") as writer:
+            for table in self._tables(map(text_of, filter(None, tested)), None):
+                writer.write_table(table)
+                ranks.append(table["rank"].to_numpy())
         self.in_test = np.unique(np.concatenate(ranks))
 
     def rank_the_rest(self, max_bytes: float) -> None:
         """Each language keeps its lowest ranks, up to the budget."""
         sizes: Counter[str | None] = Counter()
-        with pa.ipc.new_stream(str(self.scratch / "ranked"), _RANKED) as writer:
+        with self._writer("ranked") as writer:
             for table in by_rank(self._outside_test(), self.scratch):
                 self.tally.dropped["duplicate"] -= len(table)
                 keep, lengths = np.zeros(len(table), bool), sizes_of(table)
@@ -121,19 +146,45 @@ class _Splitter:
             if self.kept[language] < (needed := 3 if part.test is None else 2):
                 raise self._too_few(part, self.kept[language], needed, sizes[language] >= max_bytes)
 
-    def assign(self, writers: Sequence[SplitWriter]) -> None:
-        """Of each language, validation takes the first documents, and test the next unless it was given."""
-        for table in drain(self.scratch / "test"):
-            writers[2].write(table)
-        dealt: Counter[str | None] = Counter()
-        for table in drain(self.scratch / "ranked"):
-            split = np.zeros(len(table), np.int8)
-            for language, rows in rows_by_language(table):
-                turn = (dealt[language] + np.arange(len(rows))) // held_out_count(self.kept[language])
-                split[rows] = np.where(turn < (2 if self.parts[language].test is None else 1), turn + 1, 0)
-                dealt[language] += len(rows)
-            for i, writer in enumerate(writers):
-                writer.write(table.filter(split == i))
+    def set_aside_reserved(self) -> None:
+        """The test of each language that was given none."""
+        counts, quotas = _counted(self._read("ranked")), _Counts()
+        for language, part in self.parts.items():
+            if part.test is None:
+                total = self.kept[language]
+                quotas += _quotas(counts, language, held_out_count(total) if part.is_generated else 1, total - 2)
+        with self._writer("test") as test, self._writer("rest") as rest:
+            for table, taken in _dealt(drain(self.scratch / "ranked"), quotas):
+                test.write_table(table.filter(taken))
+                rest.write_table(table.filter(~taken))
+
+    def write_test(self, test: SplitWriter, trained: Iterable[pa.Table]) -> None:
+        seen = find_copies(self._read("given", "test"), trained)[0]
+        self.tally.dropped["trained_on"] = len(seen)
+        for table in without(self._read("given", "test"), seen):
+            test.write(table)
+
+    def write_the_rest(self, train: SplitWriter, validation: SplitWriter) -> None:
+        copies = find_copies(self._read("given", "test", "elsewhere"), self._read("rest"))[1]
+        self.tally.dropped["also_in_test"] += len(copies)
+        counts, quotas = _counted(without(self._read("rest"), copies)), _Counts()
+        for language, part in self.parts.items():
+            if (total := counts[language, True] + counts[language, False]) < 2:
+                raise self._too_few(part, total, 2, False)
+            quotas += _quotas(counts, language, held_out_count(self.kept[language]), total - 1)
+        for table, taken in _dealt(without(self._read("rest"), copies), quotas):
+            validation.write(table.filter(taken))
+            spare = np.zeros(len(table), bool)
+            for (language, is_reserved), rows in _rows_by_kind(table):
+                spare[rows] = is_reserved and counts[language, False] > 0
+            self.tally.dropped["reserved"] += int((spare & ~taken).sum())
+            train.write(table.filter(~spare & ~taken))
+
+    def _writer(self, name: str) -> pa.RecordBatchStreamWriter:
+        return pa.ipc.new_stream(str(self.scratch / name), _RANKED)
+
+    def _read(self, *names: str) -> Iterator[pa.Table]:
+        return chain.from_iterable(read_scratch(self.scratch / name) for name in names)
 
     def _outside_test(self) -> Iterator[pa.Table]:
         for language, part in self.parts.items():
@@ -154,7 +205,7 @@ class _Splitter:
 
         def table() -> pa.Table:
             self.has_conversations |= any(messages)
-            ranks = [_rank(text, self.seed) for text in texts]
+            ranks = [_rank(text) for text in texts]
             return pa.table([texts, [language] * len(texts), messages, ranks], schema=_RANKED)
 
         for document in documents:
@@ -187,6 +238,34 @@ class _Splitter:
         )
 
 
+def _rows_by_kind(table: pa.Table) -> Iterator[tuple[tuple[str | None, bool], np.ndarray]]:
+    is_reserved = table["rank"].to_numpy() % _RESERVED_ONE_IN == 0
+    for language, rows in rows_by_language(table):
+        yield (language, True), rows[is_reserved[rows]]
+        yield (language, False), rows[~is_reserved[rows]]
+
+
+def _counted(tables: Iterable[pa.Table]) -> _Counts:
+    return sum((Counter({kind: len(rows) for kind, rows in _rows_by_kind(table)}) for table in tables), _Counts())
+
+
+def _quotas(counts: _Counts, language: str | None, fewest: int, most: int) -> _Counts:
+    """For a held-out split: the reserved documents, and others only where those are too few."""
+    reserved = min(counts[language, True], _MOST_HELD_OUT, most)
+    return Counter({(language, True): reserved, (language, False): max(0, min(fewest, most) - reserved)})
+
+
+def _dealt(tables: Iterable[pa.Table], quotas: _Counts) -> Iterator[tuple[pa.Table, np.ndarray]]:
+    """Each table, with a mark on the first documents of each kind."""
+    left = quotas.copy()
+    for table in tables:
+        taken = np.zeros(len(table), bool)
+        for kind, rows in _rows_by_kind(table):
+            taken[rows[: left[kind]]] = True
+            left[kind] = max(0, left[kind] - len(rows))
+        yield table, taken
+
+
 def _has_distinct(documents: Documents, count: int) -> bool:
     seen = set()
     for document in filter(None, documents):
@@ -196,6 +275,6 @@ def _has_distinct(documents: Documents, count: int) -> bool:
     return False
 
 
-def _rank(text: str, seed: int) -> int:
+def _rank(text: str) -> int:
     # Outer whitespace does not make another document: scoring strips it.
-    return int.from_bytes(hashlib.blake2b(text.strip().encode(), digest_size=8, key=seed.to_bytes(4)).digest())
+    return int.from_bytes(hashlib.blake2b(text.strip().encode(), digest_size=8).digest())

@@ -70,7 +70,7 @@ def build_tokenizer(
         write_json(out / "curve.json", built.curve)
     if built.trade:
         write_json(out / TRADE_FILE, built.trade)
-    return _report(request, built, size_in_bytes(texts.train))
+    return _report(request, built)
 
 
 def request_for(
@@ -89,7 +89,7 @@ def request_for(
     return Request(source, sample, settings, config, retain_share, for_gguf, seed, surprisal, kind, prompts, terms)
 
 
-def _report(request: Request, built: Built, given_bytes: int) -> Json:
+def _report(request: Request, built: Built) -> Json:
     source, target, texts, settings = request.source, built.target, request.texts, request.settings
     report = compare_tokenizers(source, target, texts.validation) | built.details
     report |= {"mode": settings.mode, "llama_cpp_pretokenizer": llama_cpp_pretokenizer(target.definition)}
@@ -102,7 +102,7 @@ def _report(request: Request, built: Built, given_bytes: int) -> Json:
         return report | {"sampled": False}
 
     used = size_in_bytes(texts.train)
-    report |= {"requested_size": settings.vocab_size, "training_bytes": used, "sampled": used < given_bytes}
+    report |= {"requested_size": settings.vocab_size, "training_bytes": used, "sampled": texts.is_sampled}
     if report["sampled"]:
         log.warning("The tokenizer learned from a sample of %.3g MB; tokenizer.sample_mb sets how much.", used / 1e6)
     if built.curve and settings.mode != "prune" and built.curve["chosen"] == built.curve["points"][0]["vocab_size"]:

@@ -41,6 +41,7 @@ def sample_texts(texts: CorpusSample, budget: float, seed: int) -> CorpusSample:
         retain=within_budget(texts.retain, budget / 4, seed),
         retain_validation=_held_out(texts.retain_validation),
         languages=languages,
+        is_sampled=texts.is_sampled or size_in_bytes(texts.train) > budget,
     )
 
 

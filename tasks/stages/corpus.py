@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TYPE_CHECKING
 
 from tokengraft.pipeline.corpus.paths import sources_of
@@ -67,11 +66,14 @@ def steps(inputs: Inputs) -> Text:
 
     def splits(name: str, build: Callable[[Job], Json], *keys: str, **parents: Need) -> Step:
         read = inputs.fingerprint(*keys)
-        return Step(name, "corpus", build, version=2, settings=settings, inputs=read, parents=parents)
+        return Step(name, "corpus", build, version=3, settings=settings, inputs=read, parents=parents)
 
     sources = [key for key in sources_of(corpus) if key != "corpus.retain"]
     own = splits("corpus", _corpus, *sources) if inputs.has_corpus else None
-    retain = splits("retain", partial(_corpus, key="corpus.retain"), "corpus.retain") if corpus.retain else None
+    # Retained text must keep clear of the test, wherever that is.
+    keys, beside = ([], {"corpus": Need(own, ("train*", "test*"))}) if own else (["corpus.test"], {})
+    retain = splits("retain", _retain, "corpus.retain", *keys, **beside) if corpus.retain else None
+    tested = {"retain": Need(retain, ("test*",))} if retain else {}
     started = start.step(inputs, own or retain) if inputs.pin("model").is_causal else None
     if started and not retain:
         # Counted with the first stage that reads it, so that `corpus` alone never loads a model.
@@ -79,7 +81,7 @@ def steps(inputs: Inputs) -> Text:
             "generated",
             started.stage,
             _generate,
-            version=3,
+            version=4,
             settings=inputs.select("corpus.generated_tokens", "precision", "seed"),
             inputs=inputs.fingerprint("model"),
             parents=start.needs(started),
@@ -87,23 +89,30 @@ def steps(inputs: Inputs) -> Text:
     if not own:
         assert retain, "checked with the workflow"
         own = splits("corpus", _stand_in, "corpus.test", retain=Need(retain))
-    return Text(own, retain, _parallel_step(inputs), started)
+    return Text(own, retain, _parallel_step(inputs, tested | {"corpus": Need(own, ("test*",))}), started)
 
 
-def _parallel_step(inputs: Inputs) -> Step | None:
+def _parallel_step(inputs: Inputs, tested: dict[str, Need]) -> Step | None:
     if not (parallel := inputs.workflow.corpus.parallel):
         return None
     settings = inputs.select("corpus.encoding", "corpus.skip_broken", "seed")
     settings["corpus.parallel.source"] = parallel.source
     settings["corpus.parallel.target"] = parallel.target or inputs.workflow.language
     read = inputs.fingerprint("corpus.parallel")
-    return Step("parallel", "corpus", _parallel, version=2, settings=settings, inputs=read)
+    return Step("parallel", "corpus", _parallel, version=3, settings=settings, inputs=read, parents=tested)
 
 
-def _corpus(job: Job, key: str = "corpus.train") -> Json:
+def _corpus(job: Job) -> Json:
     from tokengraft.pipeline.corpus.build import build_corpus
 
-    return build_corpus(job.workflow.corpus, job.inputs.pins, job.workflow.seed, job.out, key)
+    return build_corpus(job.workflow.corpus, job.inputs.pins, job.workflow.seed, job.out)
+
+
+def _retain(job: Job) -> Json:
+    from tokengraft.pipeline.corpus.build import build_corpus
+
+    workflow, beside = job.workflow, job.parents.get("corpus")
+    return build_corpus(workflow.corpus, job.inputs.pins, workflow.seed, job.out, "corpus.retain", beside)
 
 
 def _stand_in(job: Job) -> Json:
@@ -120,7 +129,7 @@ def _stand_in(job: Job) -> Json:
 def _parallel(job: Job) -> Json:
     from tokengraft.pipeline.corpus.build import build_parallel
 
-    return build_parallel(job.workflow.corpus, job.workflow.language, job.out)
+    return build_parallel(job.workflow.corpus, job.workflow.language, job.out, list(job.parents.values()))
 
 
 def _generate(job: Job) -> Json:
@@ -128,4 +137,4 @@ def _generate(job: Job) -> Json:
     from tokengraft.pipeline.teacher.generated_text import generate_documents
 
     documents = generate_documents(*start.source_of(job), job.workflow.corpus.generated_tokens, job.workflow.seed)
-    return write_generated(documents, job.workflow.seed, job.out)
+    return write_generated(documents, job.out)

@@ -16,7 +16,7 @@ from tokengraft.pipeline.corpus import shuffle, split, split_files
 from tokengraft.pipeline.corpus.build import build_corpus, build_parallel, write_generated
 from tokengraft.pipeline.corpus.folder import read_test, read_test_by_language, read_texts, stream_training
 from tokengraft.pipeline.corpus.ready_made import WIKIPEDIA, wikipedia
-from tokengraft.pipeline.corpus.split import SPLITS, hold_out
+from tokengraft.pipeline.corpus.split import SPLITS
 from tokengraft.pipeline.hub.repository import Pin, pin_dataset
 from tokengraft.pipeline.system.errors import InputError
 
@@ -44,19 +44,47 @@ def bytes_in(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def test_splits_are_disjoint_seeded_and_counted(jsonl, tmp_path, caplog):
+def test_splits_are_disjoint_and_counted(jsonl, tmp_path, caplog):
     texts = prose(300)
     settings = CorpusSettings(train=jsonl("a", [*texts, *texts[:50], texts[0] + "\n", None, " "]))
     report = build_corpus(settings, {}, 0, tmp_path / "0")
     splits = splits_in(tmp_path / "0")
     assert sorted(text for part in splits.values() for text in part) == sorted(texts)
-    assert [report[name]["documents"] for name in SPLITS] == [len(splits[name]) for name in SPLITS] == [252, 24, 24]
-    assert report["train"]["bytes"] == 252 * len(texts[0])
+    assert [report[name]["documents"] for name in SPLITS] == [len(splits[name]) for name in SPLITS]
+    assert len(splits["validation"]) == 24 and 5 < len(splits["test"]) < 25
+    assert report["train"]["bytes"] == len(splits["train"]) * len(texts[0])
     assert (report["dropped"]["duplicate"], report["dropped"]["empty"]) == (51, 2)
-    assert hold_out(texts, 0)[1] == splits["validation"]
     assert not caplog.records
-    build_corpus(settings, {}, 1, tmp_path / "1")
-    assert set(splits_in(tmp_path / "1")["test"]) != set(splits["test"])
+
+
+def test_no_corpus_settings_train_on_what_others_test(jsonl, tmp_path, monkeypatch):
+    monkeypatch.setattr(split, "_MOST_HELD_OUT", 30)  # so that the largest has reserved documents to spare
+    texts = prose(2000)
+    whole, part = jsonl("whole", texts), jsonl("part", texts[100:220])
+    variants = [
+        ({"train": whole}, 0),
+        ({"train": whole}, 1),
+        ({"train": whole, "max_mb": 0.03}, 2),
+        ({"train": part}, 0),
+        ({"train": whole, "test": jsonl("test", prose(3, seed=1))}, 0),
+        ({"languages": {"de": part, "uk": jsonl("other", texts[300:700])}}, 0),
+    ]
+    reports = [
+        build_corpus(CorpusSettings(**own), {}, seed, tmp_path / str(i)) for i, (own, seed) in enumerate(variants)
+    ]
+    trained, tested = ({t for i in range(6) for t in splits_in(tmp_path / str(i))[name]} for name in ("train", "test"))
+    assert len(tested) > 40 and not tested & trained
+    assert bytes_in(tmp_path / "0") == bytes_in(tmp_path / "1")
+    assert sum(reports[0][name]["documents"] for name in SPLITS) == 2000 - reports[0]["dropped"]["reserved"] < 2000
+
+
+def test_three_documents_fill_the_splits_however_many_are_reserved(jsonl, tmp_path):
+    build_corpus(CorpusSettings(train=jsonl("a", prose(200))), {}, 0, tmp_path / "all")
+    known = splits_in(tmp_path / "all")
+    for count in range(4):
+        texts = [*known["test"][:count], *known["train"][count:3]]
+        build_corpus(CorpusSettings(train=jsonl("b", texts)), {}, 0, tmp_path / str(count))
+        assert [len(part) for part in splits_in(tmp_path / str(count)).values()] == [1, 1, 1]
 
 
 def test_the_files_do_not_depend_on_container_order_or_memory(jsonl, tmp_path, monkeypatch):
@@ -81,17 +109,61 @@ def test_a_given_test_set_keeps_its_order_and_leaves_training(jsonl, tmp_path, c
     splits = splits_in(tmp_path / "out")
     assert read_test(tmp_path / "out") == [*test, texts[3], test[0]]
     assert texts[3] not in splits["train"] + splits["validation"]
-    assert "overlaps the training text" in caplog.text
+    assert "overlaps corpus.train" in caplog.text
 
 
-def test_edited_copies_of_test_documents_are_warned_of(jsonl, tmp_path, caplog):
-    test = prose(20, seed=1, words=200)
-    copies = [f"Reposted: {text[:-30]} and more" for text in test[:6]]
-    settings = CorpusSettings(train=jsonl("a", [*prose(100), *copies]), test=jsonl("b", test))
-    report = build_corpus(settings, {}, 0, tmp_path / "out")
-    in_training = len(set(copies) & set(splits_in(tmp_path / "out")["train"]))
-    assert in_training and report["test_overlap"] == {"documents": in_training, "checked": 20}
-    assert f"{in_training} of 20 test documents" in caplog.text
+COPIES = {
+    "edited": lambda test: [f"Reposted: {text[:-20]} and more" for text in test],
+    "as one file": lambda test: ["\n".join(test)],
+    "as a paragraph": lambda test: [" ".join([*prose(9, seed=2), *test])],
+    "in pieces": lambda test: [text[start : start + 90] for text in test for start in (0, 90)],
+}
+
+
+@pytest.mark.parametrize("form", COPIES)
+@pytest.mark.parametrize("key", ["train", "retain"])
+def test_copies_of_test_text_leave_training(jsonl, tmp_path, form, key):
+    texts, test = prose(100), prose(20, seed=1)
+    copies = COPIES[form](test[:6])
+    settings = CorpusSettings(**{key: jsonl("a", [*texts, *copies])}, test=jsonl("b", test))
+    report = build_corpus(settings, {}, 0, tmp_path / "out", f"corpus.{key}")
+    splits = splits_in(tmp_path / "out")
+    assert not set(copies) & {*splits["train"], *splits["validation"]}
+    assert set(texts) <= {text for part in splits.values() for text in part} and report["dropped"]["also_in_test"]
+
+
+@pytest.mark.parametrize("words", [2, 8])
+def test_a_test_file_in_the_corpus_folder_is_not_trained_on(saved, tmp_path, words):
+    lines = prose(1000, words=words)
+    files = [saved(f"data/{i}.txt", "\n".join(lines[i::25])) for i in range(25)]
+    report = build_corpus(CorpusSettings(train=str(tmp_path / "data"), test=str(files[0])), {}, 0, tmp_path / "out")
+    splits = splits_in(tmp_path / "out")
+    assert splits["test"] == lines[::25] and report["dropped"]["also_in_test"] == 1
+    assert not set(splits["test"]) & set("\n".join(splits["train"] + splits["validation"]).split("\n"))
+
+
+@pytest.mark.parametrize("count", [3, 200])
+def test_text_that_many_documents_share_makes_no_copies(jsonl, tmp_path, count):
+    texts = [f"{prose(1, seed=1, words=300)[0]}\n{text}" for text in prose(count)]
+    report = build_corpus(CorpusSettings(train=jsonl("a", texts)), {}, 0, tmp_path / "out")
+    assert sum(report[name]["documents"] for name in SPLITS) == count
+
+
+def test_retained_and_parallel_text_keep_clear_of_the_corpus_test(jsonl, tmp_path):
+    texts, english = prose(200), prose(200, seed=1)
+    settings = CorpusSettings(
+        train=jsonl("a", texts),
+        retain=jsonl("b", [*english, *(f"{text} (again)" for text in texts)]),
+        parallel=jsonl("c", [{"en": one, "uk": other} for one, other in zip(english, texts, strict=True)]),
+    )
+    build_corpus(settings, {}, 0, tmp_path / "corpus")
+    build_corpus(settings, {}, 0, tmp_path / "retain", "corpus.retain", tmp_path / "corpus")
+    build_parallel(settings, "uk", tmp_path / "pairs", [tmp_path / "corpus", tmp_path / "retain"])
+    read = read_texts(tmp_path / "corpus", tmp_path / "retain", tmp_path / "pairs", settings, None)
+    trained = "\n".join([*read.train, *read.retain, *map("\n".join, read.parallel)])
+    test, retained_test = read_test(tmp_path / "corpus"), read_test(tmp_path / "retain")
+    assert test and retained_test and len(read.parallel) > 150
+    assert not [text for text in test + retained_test if text.removesuffix(" (again)") in trained]
 
 
 def test_skipped_records_are_counted_and_warned_of(jsonl, tmp_path, caplog):
@@ -118,7 +190,9 @@ def test_budgets_sample_from_all_of_the_text(jsonl, tmp_path):
     report = build_corpus(CorpusSettings(train=jsonl("a", texts), max_mb=0.05), {}, 0, tmp_path / "out")
     assert report["stopped_at_max_mb"]
     assert 50_000 <= sum(report[name]["bytes"] for name in SPLITS) < 50_000 + len(texts[0])
-    sample = read_texts(tmp_path / "out", None, None, CorpusSettings(), 0.01).train
+    whole, sampled = (read_texts(tmp_path / "out", None, None, CorpusSettings(), size) for size in (1, 0.01))
+    assert sampled.is_sampled and not whole.is_sampled
+    sample = sampled.train
     assert len(sample) == 10_000 // len(texts[0])
     assert {texts.index(text) // 250 for text in sample} == {0, 1, 2, 3}
 
@@ -131,7 +205,8 @@ def test_languages_are_split_apart_and_mixed_by_weight(jsonl, tmp_path):
     report = build_corpus(equal, {}, 0, tmp_path / "equal")
     build_corpus(weighted, {}, 0, tmp_path / "out")
     assert bytes_in(tmp_path / "out") == bytes_in(tmp_path / "equal")
-    assert [report["languages"][name]["train"]["documents"] for name in sources] == [852, 90]
+    trained = {name: report["languages"][name]["train"]["documents"] for name in sources}
+    assert 810 < trained["de"] < 850 and 85 < trained["uk"] <= 90
     by_language = read_test_by_language(tmp_path / "out")
     assert by_language["uk"] == test and set(by_language["de"]) < set(large)
 
@@ -143,7 +218,7 @@ def test_languages_are_split_apart_and_mixed_by_weight(jsonl, tmp_path):
         assert uk.weight == 3 and len(set(uk.train)) == len(uk.train) and {*uk.train, *uk.validation} <= set(small)
         assert not set(texts.train) & {*texts.validation, *read_test(tmp_path / "out")}
     streamed = Counter(name for name, batch in stream_training(tmp_path / "out", weighted) for _ in batch)
-    assert streamed == {"de": 852, "uk": 90}
+    assert streamed == trained
 
 
 def test_conversations_keep_their_messages_among_plain_texts(jsonl, tmp_path):
@@ -170,9 +245,12 @@ def test_conversations_keep_their_messages_among_plain_texts(jsonl, tmp_path):
 
 def test_generated_text_and_sentence_pairs_reach_the_texts(jsonl, tmp_path):
     chat = [{"role": "user", "content": "Hello"}]
-    assert write_generated([*prose(20), chat, " "], 0, tmp_path / "retain")["dropped"]["empty"] == 1
+    assert write_generated([*prose(20), chat, " "], tmp_path / "retain")["dropped"]["empty"] == 1
     settings = CorpusSettings(parallel=jsonl("p", [{"en": "one", "uk": "один"}, {"en": "two", "uk": " "}]))
-    assert build_parallel(settings, "uk", tmp_path / "pairs") == {"pairs": 1, "dropped": {"empty": 1, "broken": 0}}
+    assert build_parallel(settings, "uk", tmp_path / "pairs") == {
+        "pairs": 1,
+        "dropped": {"empty": 1, "broken": 0, "also_in_test": 0},
+    }
     texts = read_texts(None, tmp_path / "retain", tmp_path / "pairs", settings, 1)
     assert (len(texts.train), len(texts.retain), len(texts.retain_validation)) == (0, 17, 2)
     assert texts.parallel == [("one", "один")]
