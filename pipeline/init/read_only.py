@@ -1,6 +1,9 @@
 """Tokens that are read and never written: the source's head, with rows for them that no sampler will choose."""
 
+import math
+from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -12,27 +15,49 @@ from tokengraft.pipeline.init.graft import Graft, Initialized
 from tokengraft.pipeline.model.head import OutputHead
 from tokengraft.pipeline.model.loading import context_limit, final_hidden
 from tokengraft.pipeline.model.logits import LogitRule
+from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.memory import give_back_memory
 from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.teacher.surprisal import sample_passages
+from tokengraft.pipeline.vocab.chat import ChatEncoder
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-# In nats: how unlikely a new token is made after every state that is tried.
-_DEPTH = 30.0
-_RIDGE = 0.01
+# In nats: how unlikely the new tokens together are made after a typical state, and at least after each one tried.
+_AIM, _DEPTH = 100.0, 25.0
+_MOST_CHANCE = 1e-6
+# Keeps the row short enough to survive being quantized.
+_EVEN_RIDGE, _RIDGE = 1e-3, 0.01
+# Of a soft cap, which no logit quite reaches.
+_LOWEST_SHARE = -0.995
 _SILENT_BIAS = -1e4
-_STATES = 1024
-_RANDOM_BATCHES, _RANDOM_WINDOWS, _RANDOM_LENGTH = 6, 32, 16
+# So many of each for every 1,024 of the model's width.
+_STATES, _RANDOM_BATCHES = 1024, 4
+_RANDOM_WINDOWS, _RANDOM_LENGTH = 32, 16
 
 
 @torch.no_grad()
 def silent_row(graft: Graft) -> Tensor:
-    """A head with a bias needs no more than that."""
+    """A head with a bias needs no more than that.
+
+    Without one, a model keeps some blend of its state's dimensions nearly constant, and the row is made of that blend.
+    It then holds after text of other kinds too, where a row that only just silences the states tried does not.
+    """
+    row = graft.mean_rows().head[0]
     if graft.stored_rows.bias is not None:
-        return graft.mean_rows().head[0]
-    mean, (states, totals) = graft.mean_rows().head[0], _read(graft)
+        return row
+    states, totals, cap = _read(graft)
     give_back_memory(cycles=True)
-    # The mean row is never the likeliest, after any state. So it is moved no further than these states ask.
-    return mean + _least_change(states, states @ mean - totals + _DEPTH)
+    count = max(1, int((~graft.copied).sum()))
+    highest = totals - math.log(count) - _DEPTH
+    if cap:
+        if count * (_LOWEST_SHARE * cap - totals).exp().max() > _MOST_CHANCE:
+            raise InputError(
+                f"This model caps its logits at {cap:g}, so {count} new tokens cannot be kept from being written; "
+                "remove tokenizer.read_only."
+            )
+        highest = cap * (highest / cap).clamp(min=_LOWEST_SHARE).atanh()
+    row = row + _even_change(states, states @ row - highest + _AIM - _DEPTH)
+    return row + _least_change(states, states @ row - highest)
 
 
 def with_silent_head(result: Initialized, graft: Graft, silent: Tensor) -> Initialized:
@@ -43,12 +68,18 @@ def with_silent_head(result: Initialized, graft: Graft, silent: Tensor) -> Initi
     return replace(result, rows=Rows(result.rows.input, head, bias), weights=result.weights | {"head": own})
 
 
-def _read(graft: Graft) -> tuple[Tensor, Tensor]:
-    """Last states, scaled, and the log of their softmax's sum. Random tokens stand for text of every other kind."""
+def _read(graft: Graft) -> tuple[Tensor, Tensor, float | None]:
+    """Last states, scaled; the log of their softmax's sum; and the logits' cap.
+
+    Random tokens stand for text of every other kind.
+    """
     model, source, draw = graft.load_model(), graft.source, np.random.default_rng(graft.settings.seed)
-    texts = [sample_passages(model, source, part, _STATES // 2) for part in (graft.texts.train, graft.texts.retain)]
-    shape = _RANDOM_BATCHES, _RANDOM_WINDOWS, min(_RANDOM_LENGTH, context_limit(model))
-    batches = [np.append(source.start, ids)[None] for ids in source.encode([*texts[0], *texts[1]])]
+    times, limit, rule = math.ceil(graft.stored_rows.head.shape[1] / 1024), context_limit(model), LogitRule.of(model)
+    parts = graft.texts.train, graft.texts.retain
+    texts = [text for part in parts for text in sample_passages(model, source, part, times * _STATES // 2)]
+    batches = [np.append(source.start, ids)[None] for ids in source.encode(texts)]
+    batches += [ids[None, :limit] for ids in _chats(source, texts)]
+    shape = times * _RANDOM_BATCHES, _RANDOM_WINDOWS, min(_RANDOM_LENGTH, limit)
     batches += list(draw.choice(np.flatnonzero(graft.trained), shape))
     states = torch.cat(
         [
@@ -57,7 +88,27 @@ def _read(graft: Graft) -> tuple[Tensor, Tensor]:
         ]
     )
     totals = torch.cat([logits.logsumexp(1) for _, logits in OutputHead(model).logits(states)])
-    return states.float().cpu() * LogitRule.of(model).scale, totals.cpu()
+    return states.float().cpu() * rule.scale, totals.cpu(), rule.cap
+
+
+def _chats(source: Vocabulary, texts: list[str]) -> list[np.ndarray]:
+    """Parts of the texts as turns, so that each language is seen on both sides of the template."""
+    if (chat := ChatEncoder(source)).has_template:
+        turns = [(asked[: len(asked) // 4], reply[len(reply) // 2 :]) for asked, reply in pairwise(texts + texts[:1])]
+        with suppress(InputError):
+            return [
+                chat.encode([{"role": "user", "content": asked}, {"role": "assistant", "content": reply}])
+                for asked, reply in turns
+            ]
+    return []
+
+
+def _even_change(states: Tensor, excess: Tensor) -> Tensor:
+    """To a row, that lowers its logit at each state by about the excess there: a ridge regression."""
+    precise = states.double()
+    moments = precise.T @ precise
+    moments.diagonal().add_(_EVEN_RIDGE * moments.diagonal().mean())
+    return -torch.linalg.solve(moments, precise.T @ excess.double()).float()
 
 
 def _least_change(states: Tensor, excess: Tensor) -> Tensor:

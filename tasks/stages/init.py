@@ -19,7 +19,7 @@ from tokengraft.tasks.store import copy_artifact
 
 WEIGHTS = "weights"
 """The folder, inside the model's, that says which source rows went into each row."""
-_VERSION = 1
+_VERSION = 2
 """Of what all methods share."""
 
 

@@ -52,12 +52,12 @@ class ChunkTeacher(Objective):
             # Each position's chunk. Those outside all of them go to one more, which is dropped.
             chunk = np.searchsorted(end, places, "right")
             chunk[places < np.append(begin, 0)[chunk]] = len(end)
-            chunk, end, theirs = (
+            chunks, after, theirs = (
                 torch.from_numpy(part).to(device) for part in (chunk, end, wanted[inside].astype(np.float32))
             )
             each = -log_probabilities.gather(1, examples.labels[positions, None])[:, 0]
-            nats = each.new_zeros(len(end) + 1).index_add(0, chunk, each)[:-1]
-            ours, theirs = nats - _boundary(log_probabilities[end], self.our_openers) + _FLOOR, theirs + _FLOOR
+            nats = each.new_zeros(len(end) + 1).index_add(0, chunks, each)[:-1]
+            ours, theirs = nats - _boundary(log_probabilities[after], self.our_openers) + _FLOOR, theirs + _FLOOR
             # The paper's binary divergence times its temperature, in the limit of a high one.
             divergence = ours - theirs - theirs * (ours / theirs).log()
             return loss + self.weight * (divergence - nats).sum()

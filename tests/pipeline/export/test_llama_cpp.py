@@ -3,6 +3,8 @@
 import json
 import shutil
 import subprocess
+from itertools import islice
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
@@ -14,10 +16,11 @@ from running import invoke_json, write_jsonl
 from serving_models import FAMILIES, exported, gemma_style, trained_with, wrapped
 from serving_models import save as save_source
 from tokenizers import pre_tokenizers
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tokengraft import tasks
 from tokengraft.pipeline.checkpoint.auto_tokenizer import PROBES
+from tokengraft.pipeline.corpus.ready_made import read_ua_gec
 from tokengraft.pipeline.export.gguf import export_gguf
 from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
@@ -154,3 +157,35 @@ def test_an_extended_model_continues_as_it_does_in_transformers(tmp_path, model)
     ids = AutoTokenizer.from_pretrained(folder).encode(text)
     assert max(ids) >= size and llama_ids(path, text) == ids
     assert_same_greedy_text(path, folder, "Meine Schwester untersucht die Geschichte. In English, this means")
+
+
+@torch.no_grad()
+def test_read_only_tokens_are_silent_in_chats_and_after_q4_k_m(tmp_path):
+    """`-s` shows the figures. llama.cpp gives only a prompt's last logits, so transformers reads its file too."""
+    name, texts = "HuggingFaceTB/SmolLM2-135M-Instruct", list(islice(read_ua_gec(), 200))
+    size, files = len(AutoTokenizer.from_pretrained(name)), {"train": texts[:-1], "retain": list(topics.values())[:12]}
+    workflow = {
+        "model": name,
+        "corpus": {key: str(write_jsonl(tmp_path / f"{key}.jsonl", part)) for key, part in files.items()},
+        "tokenizer": {"mode": "extend", "read_only": True, "vocab_size": size + 4096, "priced_tokens": 256},
+        "init": {"method": "retok"},
+    }
+    path, folder = run_and_export(workflow, tmp_path)
+    llama("llama-quantize", path, small := path.with_name("small.gguf"), "Q4_K_M", 1)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    chats = [
+        ("Who wrote Faust, and what is it about?", "Goethe wrote it. A scholar makes a pact with the devil."),
+        ("List three primes as JSON.", '```json\n{"primes": [2, 3, 5]}\n```\nLet me know if you need more! 😊'),
+        (texts[-1][:200], texts[-1][200:400]),
+    ]
+    turns = ([{"role": "user", "content": asked}, {"role": "assistant", "content": reply}] for asked, reply in chats)
+    prompts = [tokenizer.apply_chat_template(one, tokenize=False) for one in turns]
+    prompts += [tiny.documents(GERMAN)[0][:300], "the " * 64, "def f(x):\n    return x * 2\n" * 4, MIXED[:200]]
+    for title, source, options in (("stored", folder, {}), ("Q4_K_M", small.parent, {"gguf_file": small.name})):
+        model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, **options)
+        logits = (model(torch.tensor([tokenizer.encode(prompt)])).logits[0] for prompt in prompts)
+        chances = torch.cat([one.log_softmax(-1)[:, size:].logsumexp(-1) for one in logits]).double().exp()
+        print(f"{title}: at most {chances.max():.0e} at {len(chances)} places")  # noqa: T201
+        assert chances.max() < 1e-6
+    for prompt in prompts[:3]:
+        assert torch.from_numpy(llama_logits(small, prompt[:-20])).softmax(-1)[size:].sum() < 1e-6

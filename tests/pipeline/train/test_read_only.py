@@ -1,5 +1,6 @@
 """Tokens that are read and never written, judged with stock transformers."""
 
+import copy
 import json
 
 import numpy as np
@@ -39,7 +40,7 @@ def test_old_tokens_give_the_sources_distribution(made, source_tokenizer, englis
 
 def test_no_new_token_is_likely_after_any_input(made, source_tokenizer):
     ids = torch.randint(made[1].config.vocab_size, (16, 40), generator=torch.Generator().manual_seed(0))
-    assert made[1](ids).logits.softmax(-1)[..., len(source_tokenizer) :].sum(-1).max() < 1e-4
+    assert made[1](ids).logits.softmax(-1)[..., len(source_tokenizer) :].sum(-1).max() < 1e-6
     assert made[3]["trained"]["generation"]["new_token_share"] == 0
     assert "segmentation" not in made[3]["trained"]
 
@@ -83,3 +84,35 @@ def test_a_model_that_engines_keep_tied_is_refused(workflow, tmp_path, source_to
 def test_a_tokenizer_that_drops_old_tokens_is_refused(source_model, source_tokenizer, target_tokenizer):
     with pytest.raises(InputError, match="keeps them all"):
         transplant(source_model, source_tokenizer, target_tokenizer, "retok", settings={"tokenizer.read_only": True})
+
+
+def silenced(source, tokenizer, texts, words=200):
+    target = copy.deepcopy(tokenizer)
+    target.add_tokens([f" слово{i}" for i in range(words)])
+    return transplant(source, tokenizer, target, "retok", texts, settings={"tokenizer.read_only": True})
+
+
+@torch.no_grad()
+def loudest(model, tokenizer, texts):
+    chances = (model(torch.tensor([tokenizer.encode(text)[:64]])).logits.softmax(-1) for text in texts)
+    return max(float(one[..., len(tokenizer) :].sum(-1).max()) for one in chances)
+
+
+def test_new_tokens_are_silent_in_a_chat(english):
+    tokenizer = tiny.byte_level(english, specials=(tiny.END, "<|turn|>", "<|done|>"))
+    tokenizer.chat_template = "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|done|>{% endfor %}"
+    turns = (
+        [{"role": "user", "content": text[:30]}, {"role": "assistant", "content": text[30:70]}] for text in english
+    )
+    chats = [tokenizer.apply_chat_template(one, tokenize=False) for one in turns]
+    result = silenced(tiny.pretrained(tokenizer, chats[:-8]), tokenizer, english[:8])
+    assert loudest(result, tokenizer, chats[-8:]) < 1e-6
+
+
+def test_a_soft_cap_is_allowed_for_or_else_refused(source_tokenizer, english):
+    def capped(cap):
+        return tiny.pretrained(source_tokenizer, english, "gemma3_text", 30, head_dim=16, final_logit_softcapping=cap)
+
+    assert loudest(silenced(capped(16.0), source_tokenizer, english[:8]), source_tokenizer, english[-8:]) < 1e-6
+    with pytest.raises(InputError, match="caps its logits at 5"):
+        silenced(capped(5.0), source_tokenizer, english[:8])
