@@ -42,6 +42,7 @@ def export_run(
         raise InputError(f"{destination} already holds something; name a new or empty folder.")
     model = _model(run)
     facts = _facts(run, model)
+    from tokengraft.pipeline.export.adapter import write_merged
     from tokengraft.pipeline.export.gguf import export_gguf
     from tokengraft.pipeline.export.hf import export_hf
 
@@ -53,8 +54,10 @@ def export_run(
             report["sibling"], facts = _adapt_sibling(run, model, sibling, draft / "sibling", facts)
             model = draft / "sibling"
         if adapter:
-            report["adapter"] = _carry_adapter(run, model, adapter.expanduser(), draft / "adapter", destination)
-            facts |= {"metrics": {}, "has_adapter": True}  # the run's scores are not the adapter's
+            report["adapter"] = _carry_adapter(run, model, adapter.expanduser(), draft / "adapter")
+            facts |= {"metrics": {}, "adapter": "beside"}  # the run's scores are not the adapter's
+            if "vllm" in run.workflow.export:
+                model, facts["adapter"] = write_merged((draft / "adapter").rename(draft / "carried"), model), "merged"
         report["has_source"] = facts["source_folder"] is not None
         if format_name == "hf":
             _check_head(run, model)
@@ -137,9 +140,9 @@ def _adapt_sibling(run: Record, model: Path, sibling: str, out: Path, facts: Jso
     return report, facts | about_source(pin, folder) | {"metrics": {}, "adapted_base": facts["source"]}
 
 
-def _carry_adapter(run: Record, model: Path, adapter: Path, out: Path, destination: Path) -> Json:
+def _carry_adapter(run: Record, model: Path, adapter: Path, out: Path) -> Json:
     from tokengraft.pipeline.export.adapter import write_adapter
 
     out.mkdir()
     source = run.source_folder() or _source_weights(run)
-    return write_adapter(adapter, source, lambda: _source_weights(run), model, out, str(destination))
+    return write_adapter(adapter, source, lambda: _source_weights(run), model, out)

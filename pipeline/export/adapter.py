@@ -1,6 +1,7 @@
 """A PEFT adapter of the source, made to fit the result. Only its tensors with a row for each token change."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,31 +10,36 @@ from torch import Tensor
 
 from tokengraft.pipeline.checkpoint.architecture import input_tables, skeleton, vocabulary_names
 from tokengraft.pipeline.checkpoint.layout import read_layout
-from tokengraft.pipeline.checkpoint.rows import weighted_rows
+from tokengraft.pipeline.checkpoint.rows import Rows, weighted_rows
+from tokengraft.pipeline.checkpoint.surgery import write_trained
 from tokengraft.pipeline.checkpoint.tensor_files import read_header
+from tokengraft.pipeline.hub.repository import INDEX, SINGLE_FILE, listed_files
+from tokengraft.pipeline.model.loading import load_model
 from tokengraft.pipeline.system.errors import InputError, first_line
 from tokengraft.pipeline.system.json_files import Json, read_json, write_json
-from tokengraft.pipeline.vocab.files import load_vocabulary
+from tokengraft.pipeline.system.runtime import Runtime
+from tokengraft.pipeline.vocab.files import load_vocabulary, read_vocabulary
 from tokengraft.pipeline.vocab.shared import pieces_in
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
-_MERGE = "merge it into the source with merge_and_unload, save that, and export it with --sibling"
+_MERGE = "merge it into the source with merge_and_unload, save that with its tokenizer, and export it with --sibling"
+_TRAINED_ROW = 10
 
 
-def write_adapter(
-    adapter: Path, source: Path, source_weights: Callable[[], Path], result: Path, out: Path, base: str
-) -> Json:
-    """`source` holds the source's tokenizer and config, and `base` is where the result will be found."""
+def write_adapter(adapter: Path, source: Path, source_weights: Callable[[], Path], result: Path, out: Path) -> Json:
+    """`source` holds the source's tokenizer and config. The files in `out` are to lie beside the result's."""
     config, tensors = _read(adapter)
     _check_fits(adapter, source, tensors)
-    layout = read_layout(result)
+    layout, vocabulary = read_layout(result), load_vocabulary(source)
+    _check_tokenizer(adapter, vocabulary)
     if config.get("trainable_token_indices") or config.get("peft_type") == "TRAINABLE_TOKENS":
         raise InputError(f"{adapter} trains single tokens, which cannot be carried over; {_MERGE}.")
     if config.get("ensure_weight_tying") and not layout.tied:
         raise InputError(f"{adapter} needs a tied head, and the result has its own; {_MERGE}.")
     rows, size = layout.stored_rows(), len(skeleton(source).get_input_embeddings().weight)
-    pieces = pieces_in(load_vocabulary(source), load_vocabulary(result))
+    pieces = pieces_in(vocabulary, load_vocabulary(result))
     pieces = pieces.keep(pieces.sources < size)
     # A token is read as all of its pieces, and written where its first one was.
     blends = {"input": pieces.normalized(), "head": pieces.first(1)}
@@ -41,6 +47,10 @@ def write_adapter(
     tables, carried = input_tables(layout.model), []
 
     def mixed(side: str, values: Tensor) -> Tensor:
+        # Added tokens take the first spare rows, which then change far more than decay changes the last.
+        spare = values[len(vocabulary) :].float()
+        if side == "input" and len(spare) and spare[0].norm() > _TRAINED_ROW * spare[-1].norm():
+            raise InputError(f"{adapter} has trained a token that it added in the source's spare rows; {_MERGE}.")
         blended = weighted_rows(blends[side], values)
         return torch.cat([blended, blended.new_zeros(len(rows) - len(blended), *blended.shape[1:])])
 
@@ -66,8 +76,39 @@ def write_adapter(
         tensors[name] = changed.to(values.dtype)
         carried.append(name)
     save_file({name: part.contiguous() for name, part in tensors.items()}, out / _WEIGHTS, {"format": "pt"})
-    write_json(out / _CONFIG, config | {"base_model_name_or_path": base, "revision": None})
+    write_json(out / _CONFIG, _without_paths(config) | {"base_model_name_or_path": ".", "revision": None})
+    if not (result / INDEX).exists():  # vLLM would take every safetensors file in the folder for the model's
+        size = sum(path.stat().st_size for path in listed_files(result))
+        write_json(
+            out / INDEX, {"metadata": {"total_size": size}, "weight_map": dict.fromkeys(layout.stored, SINGLE_FILE)}
+        )
     return {"tensors": len(tensors), "carried_through_pieces": carried}
+
+
+def write_merged(carried: Path, result: Path) -> Path:
+    """A folder inside `carried`, which `write_adapter` filled: the result with that adapter in its weights."""
+    from peft import PeftConfig, PeftModel
+
+    if PeftConfig.from_pretrained(str(carried)).is_prompt_learning:
+        raise InputError("export names vllm, which cannot serve a learned prompt; drop vllm from export.")
+    stored, out = read_layout(result).stored_rows(), carried / "merged"
+    model = load_model(result, Runtime(torch.device("cpu"), stored.input.dtype))
+    if stored.tied and (head := model.get_output_embeddings()) is not None:  # an adapter may change just one of them
+        head.weight = torch.nn.Parameter(head.weight.clone(), False)
+    model = PeftModel.from_pretrained(model, carried, torch_device="cpu").merge_and_unload()
+    rows = Rows.of(model)
+    write_trained(
+        result, replace(rows, head=rows.input) if rows.head.equal(rows.input) else rows, out, model.state_dict()
+    )
+    return out
+
+
+def _without_paths(config: Json) -> Json:
+    """Some ways to initialize an adapter note the files that they read."""
+    return {
+        key: _without_paths(value) if isinstance(value, dict) else None if key.endswith("_file") else value
+        for key, value in config.items()
+    }
 
 
 def _read(adapter: Path) -> tuple[Json, dict[str, Tensor]]:
@@ -75,6 +116,14 @@ def _read(adapter: Path) -> tuple[Json, dict[str, Tensor]]:
     if not (weights and (config := read_json(adapter / _CONFIG))):
         raise InputError(f"{adapter} lacks {_CONFIG} or {_WEIGHTS}; name a folder that PEFT's save_pretrained wrote.")
     return config, {name: part.load().clone() for name, part in read_header(weights[0]).items()}
+
+
+def _check_tokenizer(adapter: Path, source: Vocabulary) -> None:
+    """A token in a spare row, or one that renames a reserved token, changes no tensor's shape."""
+    own = read_vocabulary(adapter).tokenizer.get_vocab() if (adapter / "tokenizer.json").exists() else {}
+    own |= read_json(adapter / "added_tokens.json")
+    if added := sorted(own.items() - source.tokenizer.get_vocab().items(), key=lambda token: token[1]):
+        raise InputError(f"{adapter} has tokens that the source lacks, such as {added[0][0]}; {_MERGE}.")
 
 
 def _check_fits(adapter: Path, source: Path, tensors: dict[str, Tensor]) -> None:

@@ -13,6 +13,10 @@ from tokengraft.pipeline.system.json_files import Json, read_json
 
 _MODELS = {"source": "Source", "init": "Transplanted", "trained": "Trained", "bigram": "Bigram baseline"}
 _COLUMNS = {"bits_per_byte": "Bits per byte", "bytes_per_token": "Bytes per token"}
+_ADAPTERS = {
+    "beside": "transformers loads it with the model; vLLM needs `--enable-lora --lora-modules NAME=FOLDER`",
+    "merged": "merged into the weights",
+}
 
 
 def source_licence(facts: Json) -> Json:
@@ -77,7 +81,7 @@ def _method(facts: Json, config: Json) -> str:
     tokenizer, train = workflow.get("tokenizer") or {}, workflow.get("train") or {}
     settings = {
         "Vocabulary carried over from an adaptation of": facts.get("adapted_base"),
-        "PEFT adapter": "carried over from the source; it loads with the model" if facts.get("has_adapter") else None,
+        "PEFT adapter": _ADAPTERS.get(facts.get("adapter", "")),
         "Tokenizer mode": tokenizer.get("mode"),
         "Adopted tokenizer": Path(tokenizer["from"]).name if tokenizer.get("from") else None,
         "Embedding rows": (config.get("text_config") or config).get("vocab_size"),

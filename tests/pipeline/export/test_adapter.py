@@ -1,17 +1,18 @@
 import copy
+import json
 
 import pytest
 import tiny
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from running import invoke, invoke_json
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tokengraft import tasks
 
 
-@pytest.fixture
-def extended(outputs, workflow):
+def extend(workflow, outputs):
     settings = {"tokenizer.mode": "extend", "tokenizer.vocab_size": 350, "init.method": "retok", "train.tokens": 0}
     tasks.run(
         workflow, name="more", outputs=outputs, settings=settings | {"tokenizer.priced_tokens": 256}, until="init"
@@ -29,20 +30,25 @@ def save_adapter(folder, model, **config):
     return adapted.eval()
 
 
+ON_ROWS = [
+    {"target_modules": ["q_proj", "embed_tokens", "lm_head"]},
+    {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]},
+]
+
+
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"target_modules": ["q_proj", "embed_tokens", "lm_head"]},
-        {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]},
-    ],
-)
-def test_on_old_tokens_the_carried_adapter_does_what_it_did(config, extended, source_model, tmp_path):
+@pytest.mark.parametrize("config", ON_ROWS)
+def test_on_old_tokens_the_carried_adapter_does_what_it_did(config, workflow, outputs, source_model, tmp_path):
+    extended = extend(workflow, outputs)
     adapted = save_adapter(tmp_path / "adapter", source_model, **config)
     report = invoke_json(
         "export", "more", out := tmp_path / "out", "--adapter", tmp_path / "adapter", "--outputs", extended
     )
     assert len(report["adapter"]["carried_through_pieces"]) >= 2
+    assert not any(str(tmp_path).encode() in path.read_bytes() for path in out.iterdir())
+    # Without an index, vLLM would read the adapter's file as a part of the model.
+    listed = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]
+    assert listed == dict.fromkeys(load_file(out / "model.safetensors"), "model.safetensors")
     base = AutoModelForCausalLM.from_pretrained(extended / "runs/more/model")
     ids, size = torch.arange(300, 320)[None], source_model.config.vocab_size
     expected = adapted(ids).logits
@@ -70,3 +76,34 @@ def test_an_adapter_of_another_model_is_refused(outputs, source_tokenizer, tmp_p
     ):
         result = invoke("export", "first", tmp_path / "out", "--adapter", tmp_path / name, "--outputs", outputs)
         assert result.exit_code == 2 and cause in result.stderr and not (tmp_path / "out").exists()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("config", [{"target_modules": ["q_proj"]}, *ON_ROWS])
+def test_for_vllm_the_adapter_is_in_the_weights(config, workflow, outputs, source_model, tmp_path):
+    extend(workflow | {"export": ["vllm"]}, outputs)
+    adapted, ids = save_adapter(tmp_path / "adapter", source_model, **config), torch.arange(300, 320)[None]
+    invoke_json("export", "more", out := tmp_path / "out", "--adapter", tmp_path / "adapter", "--outputs", outputs)
+    assert not list(out.rglob("adapter*"))
+    model, expected = AutoModelForCausalLM.from_pretrained(out), adapted(ids).logits
+    assert model.config.tie_word_embeddings == (config not in ON_ROWS)
+    torch.testing.assert_close(model(ids).logits[..., : expected.shape[-1]], expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tokens_added_in_spare_rows_are_refused(workflow, source_tokenizer, tmp_path):
+    size, grown = len(source_tokenizer), copy.deepcopy(source_tokenizer)
+    padded = tiny.model(source_tokenizer, vocab_size=size + 8)
+    outputs = extend(
+        workflow | {"model": str(tiny.save(tmp_path / "padded", source_tokenizer, padded))}, tmp_path / "o"
+    )
+    grown.add_tokens(["<cite>"])
+    for name in ("plain", "listed", "trained"):
+        adapted = save_adapter(tmp_path / name, padded, **ON_ROWS[1])
+    source_tokenizer.save_pretrained(tmp_path / "plain")
+    grown.save_pretrained(tmp_path / "listed")
+    adapted.get_input_embeddings().weight.data[size] = 5.0
+    adapted.save_pretrained(tmp_path / "trained")
+    for name, status, words in (("listed", 2, "such as <cite>"), ("trained", 2, "spare rows"), ("plain", 0, "")):
+        result = invoke("export", "more", tmp_path / "out", "--adapter", tmp_path / name, "--outputs", outputs)
+        assert result.exit_code == status and words in result.stderr

@@ -9,6 +9,7 @@ from running import invoke
 from tokengraft import tasks
 from tokengraft.pipeline.checkpoint.layout import read_layout
 from tokengraft.pipeline.checkpoint.rows import Rows
+from tokengraft.pipeline.checkpoint.tying import is_served_tied
 from tokengraft.pipeline.config.init import InitSettings
 from tokengraft.pipeline.export.vllm import check_vllm
 from tokengraft.pipeline.system.errors import InputError
@@ -26,6 +27,12 @@ def test_rows_say_whether_a_head_of_their_own_would_be_read(tmp_path, source_tok
     folder = save(tmp_path, name, source_tokenizer)
     for rows in (read_layout(folder).stored_rows(), Rows.of(load(folder))):
         assert rows.tied and rows.can_untie == (name == "llama")
+
+
+@pytest.mark.parametrize("name", ["cohere2_moe", "cohere_compass_text", "lfm2_moe", "zamba2"])
+def test_their_kin_and_their_wrappers_stay_tied_too(name):
+    assert is_served_tied({"model_type": name}) and is_served_tied({"text_config": {"model_type": name}})
+    assert not is_served_tied({"model_type": "gemma3_text"})
 
 
 @pytest.mark.parametrize("name", ["lfm2", *(pytest.param(n, marks=pytest.mark.slow) for n in ("cohere", "gemma2"))])
