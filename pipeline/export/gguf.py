@@ -65,7 +65,7 @@ def export_gguf(model_folder: Path, out: Path, facts: Json, quantize: str | None
         if isinstance(licence := source_licence(facts).get("license"), str):
             writer.add_license(licence)
         dtype = write_gguf(writer, layout, vocabulary, pretokenizer, stops, quantize and quantize.upper())
-    write_modelfile(model_folder, vocabulary, stops, out / FILE)
+    needs = write_modelfile(vocabulary, stops, out / FILE, architecture, pretokenizer)
     usage = _USAGE.format(pretokenizer=pretokenizer, quantize="" if quantize else _QUANTIZE)
-    write_card(model_folder, out, facts, "gguf", usage)
+    write_card(model_folder, out, facts, "gguf", f"{usage} {needs}".strip())
     return {"format": "gguf", "architecture": architecture, "dtype": dtype, "llama_cpp_pretokenizer": pretokenizer}

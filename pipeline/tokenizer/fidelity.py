@@ -54,7 +54,7 @@ def _derived(source: Loaded, result: Loaded, settings: TokenizerSettings) -> Ite
     if settings.mode == "extend":
         yield from _ids(source, result, every=not settings.keep_size)
     if all(side.vocabulary.spelling.byte_level for side in (source, result)):
-        is_preset = llama_cpp_pretokenizer(result.vocabulary.definition) == "qwen35"  # which adds no space
+        is_preset = llama_cpp_pretokenizer(result.vocabulary.definition) in ("qwen2", "qwen35")  # which add no space
         yield "adding a space before a text", source.opens_with_space() and not is_preset, result.opens_with_space()
     # Another pre-tokenizer may read spaces otherwise, and another vocabulary has no normalizer.
     exact = not replaced and not settings.supertokens and settings.pretokenizer in ("auto", "source")

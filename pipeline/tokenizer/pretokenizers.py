@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
-from tokengraft.pipeline.vocab.gguf_pretokenizers import GPT2, QWEN35
+from tokengraft.pipeline.vocab.gguf_pretokenizers import GPT2, QWEN2, QWEN35
 from tokengraft.pipeline.vocab.spelling import adds_space, components
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -24,8 +24,8 @@ _AWKWARD_TEXT = "  Two words,\tand 12345 more.\r\n\n 歯 "
 
 
 def choose_pretokenizer(source: Vocabulary, name: str) -> Json:
-    if name == "qwen35":
-        return _sequence([_split(QWEN35), _BYTES])
+    if pattern := {"qwen2": QWEN2, "qwen35": QWEN35}.get(name):
+        return _sequence([_split(pattern), _BYTES])
     if name == "source":
         if not source.spelling.byte_level:
             raise InputError(f"pretokenizer: source needs a byte-level source, not {source.family}; set it to auto.")

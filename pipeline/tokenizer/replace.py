@@ -76,12 +76,14 @@ def _in_own_family(request: Request) -> Built:
 
 
 def _llama_cpp_preset(source: Vocabulary, texts: Sequence[str]) -> str:
-    """The source's own if llama.cpp has it and it suits the text: it keeps digits and the most tokens shared."""
-    if source.spelling.byte_level and not is_mark_heavy(texts):
-        own = initial_bpe(source, choose_pretokenizer(source, "source"))
-        if llama_cpp_pretokenizer(own.definition):
-            return "source"
-    return "qwen35"
+    """The source's own if llama.cpp has it and it suits the text: it keeps digits and the most tokens shared.
+
+    `qwen2` differs from `qwen35` only at combining marks, and every Ollama has it.
+    """
+    if is_mark_heavy(texts):
+        return "qwen35"
+    own = source.spelling.byte_level and initial_bpe(source, choose_pretokenizer(source, "source"))
+    return "source" if own and llama_cpp_pretokenizer(own.definition) else "qwen2"
 
 
 def _wordpiece(request: Request) -> Built:

@@ -9,15 +9,15 @@ _LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_QWEN2 = _LLAMA3.replace(r"\p{N}{1,3}", _DIGIT)
-QWEN35 = _QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}\p{N}]", r"[^\s\p{L}\p{M}\p{N}]")
+QWEN2 = _LLAMA3.replace(r"\p{N}{1,3}", _DIGIT)
+QWEN35 = QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}\p{N}]", r"[^\s\p{L}\p{M}\p{N}]")
 
 PRETOKENIZERS: dict[str, tuple[tuple[str, ...], bool]] = {
     "gpt-2": ((GPT2,), False),
     "smollm": ((_DIGIT, GPT2), False),
     "llama-bpe": ((_LLAMA3,), True),
     "smaug-bpe": ((_LLAMA3,), False),
-    "qwen2": ((_QWEN2,), False),
+    "qwen2": ((QWEN2,), False),
     "qwen35": ((QWEN35,), False),
 }
 """Each name's patterns in order, and whether it takes a whole word from the vocabulary before trying merges."""

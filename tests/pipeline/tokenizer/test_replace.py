@@ -204,7 +204,7 @@ def test_gguf_gets_a_pretokenizer_that_llama_cpp_has(stage):
     for source, texts, name in (
         ("byte_level", CODE, "gpt-2"),
         ("byte_level", HINDI, "qwen35"),
-        ("unigram", CODE, "qwen35"),
+        ("unigram", CODE, "qwen2"),
     ):
         stage(source, texts, vocab_size=300, workflow={"export": ["gguf"]})
         assert stage.report["llama_cpp_pretokenizer"] == name
