@@ -11,10 +11,10 @@ import typer
 
 from tokengraft.cli.options import OUTPUTS, AsJson, Corpus, Language, Outputs
 from tokengraft.cli.schema import MEANINGS, workflow_schema
-from tokengraft.cli.terminal import print_json, say, short, visible
+from tokengraft.cli.terminal import print_json, say, short, visible, warn
 from tokengraft.pipeline.config.workflow_file import build_workflow, parse_yaml
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import Json, write_json
+from tokengraft.pipeline.system.json_files import Json, json_bytes
 
 SCHEMA_FILE = "workflow.schema.json"
 _MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -50,13 +50,17 @@ def new(
     values["model"] = _seen_from(file, model) if Path(model).is_dir() else model
     values["corpus.train"] = [_seen_from(file, path) for path in corpus or []]
     file.parent.mkdir(parents=True, exist_ok=True)
-    write_json(file.with_name(SCHEMA_FILE), workflow_schema())
+    schema, content = file.with_name(SCHEMA_FILE), json_bytes(workflow_schema())
+    if not os.path.lexists(schema):
+        schema.write_bytes(content)
+    elif not (schema.is_file() and schema.read_bytes() == content):
+        warn(f"Note: {short(schema)} is not this release's, and stays as it is; `tokengraft schema` prints today's.")
     with file.open("x", encoding="utf-8") as opened:
         opened.write(_commented(values))
     if as_json:
-        print_json({"workflow": str(file), "schema": str(file.with_name(SCHEMA_FILE))})
+        print_json({"workflow": str(file), "schema": str(schema)})
         return
-    say(f"Wrote {short(file)}, and {SCHEMA_FILE} for your editor.")
+    say(f"Wrote {short(file)}. {SCHEMA_FILE}, beside it, is for your editor.")
     first = "Run it with" if language or corpus else "Fill in language or corpus.train, then run"
     say(f"{first} `tokengraft run {shlex.quote(short(file))}`.")
 

@@ -12,6 +12,7 @@ from tokengraft.cli.options import OUTPUTS, AsJson, Names, Outputs
 from tokengraft.cli.terminal import print_json, print_table, say, short, visible, warn
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
+from tokengraft.tasks.destination import write_file
 from tokengraft.tasks.records import find_records
 from tokengraft.tasks.report.files import write_comparison
 from tokengraft.tasks.store import Store
@@ -54,10 +55,8 @@ def compare(
     comparison = compare_runs(records)
     written = {"report": str(write_comparison(store, names, records))} if as_page else {}
     if csv_file not in (None, "-"):
-        path = Path(str(csv_file)).expanduser().absolute()
         # Without the mark, Excel reads UTF-8 as the local code page.
-        path.write_text(_as_csv(comparison), "utf-8-sig", newline="")
-        written["csv"] = str(path)
+        written["csv"] = str(write_file(store, Path(str(csv_file)), _as_csv(comparison).encode("utf-8-sig")))
     if as_json:
         print_json(comparison | written)
         return

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -83,17 +83,11 @@ def status(store: Store, name: str | None) -> Json:
     described = {}
     for cell, workflow in cells.items():
         try:
-            described[cell] = describe_run(stored := Run(store, cell, workflow))
-            # Another run may have built what this one lacked. Then only its links are missing.
-            is_trained = workflow is None and described[cell]["stages"]["train"]["state"] == "done"
-            if is_trained and not stored.is_saved() and stored.would_lose_nothing():
-                with suppress(OSError):
-                    stored.save()
+            described[cell] = describe_run(Run(store, cell, workflow))
         except InputError as error:
             if name in cells:
                 raise
             described[cell] = describe_refusal(cell, explain(error))
-    store.hashes.save()
     if name is None:
         return {"runs": described}
     return described[name] if name in cells else describe_sweep(name, described)

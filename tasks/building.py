@@ -34,6 +34,7 @@ def build_step(plan: Plan, step: Step, run: str, invocation: str) -> None:
     with plan.store.locks.hold(work.lock, lambda: listener.get()("waiting for another run", 0, 1)):
         if plan.artifact(step):
             return
+        plan.store.free_work(work)
         try:
             work.failure.unlink(missing_ok=True)
             manifest = _make(plan, step, work, run)
@@ -41,7 +42,7 @@ def build_step(plan: Plan, step: Step, run: str, invocation: str) -> None:
         except BaseException as error:
             shutil.rmtree(work.out, ignore_errors=True)  # first, since the disk may be full
             with suppress(OSError):
-                write_json(work.failure, describe_failure(error, step))
+                write_json(work.failure, describe_failure(error, step) | {"left": work.left()})
             raise
         finally:
             give_back_memory(cycles=step.kind in _OWN_MODELS)

@@ -1,14 +1,13 @@
 """A run's model, written outside `outputs/` as a folder that stands by itself."""
 
 import logging
-import shutil
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from tokengraft.pipeline.hub.repository import Pin, fetch, pin_model
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.pipeline.train.spec import LOSSES
+from tokengraft.tasks.destination import drafting, new_folder
 from tokengraft.tasks.records import Record
 from tokengraft.tasks.source_copy import has_fingerprint
 
@@ -37,18 +36,14 @@ def export_run(
         raise InputError(
             "--adapter goes with neither --sibling nor gguf; merge the adapter, and name that with --sibling."
         )
-    destination = destination.expanduser().absolute()
-    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
-        raise InputError(f"{destination} already holds something; name a new or empty folder.")
+    destination = new_folder(destination)
     model = _model(run)
     facts = _facts(run, model)
     from tokengraft.pipeline.export.adapter import write_merged
     from tokengraft.pipeline.export.gguf import export_gguf
     from tokengraft.pipeline.export.hf import export_hf
 
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=f".{destination.name}.", dir=destination.parent) as scratch:
-        draft = Path(scratch)
+    with drafting(destination, "export") as draft:
         report: Json = {"training_is_unfinished": not run.has("train")}
         if sibling:
             report["sibling"], facts = _adapt_sibling(run, model, sibling, draft / "sibling", facts)
@@ -68,11 +63,6 @@ def export_run(
             path.rename(draft / "export" / path.name)
         files = sorted(filter(Path.is_file, (draft / "export").rglob("*")))
         report["files"] = {path.relative_to(draft / "export").as_posix(): path.stat().st_size for path in files}
-        if destination.exists():  # moved into, since it may be a mount or the working folder
-            for path in (draft / "export").iterdir():
-                shutil.move(path, destination)
-        else:
-            (draft / "export").rename(destination)
     return {"folder": str(destination), "format": format_name} | report
 
 

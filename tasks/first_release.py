@@ -46,7 +46,7 @@ def upgraded(store: Store, folder: Path, record: Json) -> Json:
     finals = {stage: stage for stage in _STAGES} | ({} if _setting(record, "train.tokens") else {"train": "init"})
     stages = {name: _stage_of(name, record) for name in record["artifacts"]}
     made = {name for name, stage in stages.items() if (folder / stage).is_symlink() or (folder / stage).exists()}
-    found = {name: Artifact(store.artifacts / key, store.manifest(key)) for name, key in record["artifacts"].items()}
+    found = {name: Artifact(key, store.folder(key), store.manifest(key)) for name, key in record["artifacts"].items()}
     found = {name: artifact for name, artifact in found.items() if artifact.manifest}
     while True:
         parents = {found[name].content(files) for name in made & set(found) for files in _READ_BY_CHILDREN}

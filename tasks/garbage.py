@@ -1,33 +1,46 @@
-"""What `gc` may remove: artifacts and work folders that no run needs."""
+"""What `gc` may remove: artifacts and work folders that no run needs, and that hold nothing of the user's."""
 
 import re
 import shutil
 import uuid
+from dataclasses import dataclass
 from pathlib import Path
 
+from tokengraft.pipeline.config.hypernetwork import WEIGHTS
 from tokengraft.pipeline.system.errors import InputError
+from tokengraft.tasks.locks import is_held
+from tokengraft.tasks.ownership import files_in
+from tokengraft.tasks.run_folder import RunFolder, keys_of_earlier
 from tokengraft.tasks.run_json import read_record, standing
 from tokengraft.tasks.runs import Run
-from tokengraft.tasks.store import Store
+from tokengraft.tasks.store import KEY, WORKFLOW, Store, WorkFolder, read_manifest
 
-# --outputs may name a folder that has a `work` or `store` of its own.
-_OURS = re.compile(r"[a-z_]+-[0-9a-f]{16}(\.[0-9a-f]{8})?|removed-[0-9a-f]{32}")
+_BIN = re.compile(r"removed-[0-9a-f]{32}")
 # No run names these, but an unfinished hypernetwork goes on from them.
 _BEFORE_A_HYPERNETWORK = ("corpus", "retain", "start", "generated", "sampled", "tokens", "sentences")
 
 
-def survey(store: Store) -> tuple[dict[Path, int], int]:
-    """The unneeded folders with their sizes, and the size of the rest, in bytes."""
+@dataclass(frozen=True)
+class Survey:
+    removable: dict[Path, int]
+    """With their sizes in bytes."""
+    spared: dict[Path, str]
+    """No run needs these either, but each stays for this reason."""
+    kept_bytes: int
+
+
+def survey(store: Store) -> Survey:
     sizes = {folder: _size(folder) for folder in _folders(store)}
-    unneeded = {folder: sizes.pop(folder) for folder in _unneeded(store) if folder in sizes}
-    return unneeded, sum(sizes.values())
+    reasons = {folder: _reason_to_spare(store, folder) for folder in _unneeded(store) if folder in sizes}
+    removable = {folder: sizes.pop(folder) for folder, reason in reasons.items() if not reason}
+    return Survey(removable, {folder: reason for folder, reason in reasons.items() if reason}, sum(sizes.values()))
 
 
 def remove(store: Store, folders: list[Path]) -> list[Path]:
-    """Those of the folders that are still unneeded. No run can start or take a lock while they are set aside."""
+    """Those of the folders that may still go. No run can start or take a lock while they are set aside."""
     bin_folder = store.work / f"removed-{uuid.uuid4().hex}"
     with store.locks.guard:
-        removed = [folder for folder in _unneeded(store) if folder in folders]
+        removed = [one for one in _unneeded(store) if one in folders and not _reason_to_spare(store, one)]
         bin_folder.mkdir(parents=True)
         for i, folder in enumerate(removed):
             folder.rename(bin_folder / str(i))
@@ -36,21 +49,40 @@ def remove(store: Store, folders: list[Path]) -> list[Path]:
 
 
 def _folders(store: Store) -> list[Path]:
+    """--outputs may name a folder that has a `work` or `store` of its own."""
     return sorted(
         path
         for parent in (store.artifacts, store.work)
         for path in parent.glob("*")
-        if path.is_dir() and _OURS.fullmatch(path.name)
+        if path.is_dir() and (KEY.fullmatch(path.name) or (parent == store.work and _BIN.fullmatch(path.name)))
     )
 
 
+def _reason_to_spare(store: Store, folder: Path) -> str | None:
+    if _BIN.fullmatch(folder.name):
+        return None
+    is_work = folder.parent == store.work and not folder.is_symlink()
+    if strangers := WorkFolder(folder).strangers() if is_work else store.strangers(folder):
+        return f"{strangers[0]} was added or changed"
+    network = read_manifest(folder).get("files", {}).get(WEIGHTS)
+    if network and not store.ownership.knows(network["sha256"]):
+        return "it may be the only copy of a hypernetwork"
+    return None
+
+
+def _named_in_runs(store: Store) -> set[str]:
+    """By links and by earlier models, also in a run that has been moved to a subfolder."""
+    paths = [store.runs / name for name in files_in(store.runs)]
+    keys = {path.readlink().name for path in paths if path.is_symlink()}
+    return keys | {key for path in paths if path.match(f"earlier/*/{WORKFLOW}") for key in keys_of_earlier(path.parent)}
+
+
 def _unneeded(store: Store) -> list[Path]:
-    folders, keys, kinds = _folders(store), set(), set()
-    for pattern in ("*/*", "*/earlier/*/*"):
-        keys |= {link.readlink().name for link in store.runs.glob(pattern) if link.is_symlink()}
+    folders, keys, kinds = _folders(store), _named_in_runs(store), set()
     for name in store.names():
         record = read_record(store, name)
         keys |= {key for one in (record, standing(record)) for key in (*one["artifacts"].values(), one["source"])}
+        keys |= set(RunFolder(store, name).copies(record).values())
         try:
             run = Run(store, name)
         except InputError as error:
@@ -72,7 +104,7 @@ def _unneeded(store: Store) -> list[Path]:
         for folder in folders
         if folder.name not in keys
         and (folder.parent, folder.name.partition("-")[0]) not in kinds
-        and not store.locks.is_held(store.work_folder(folder.name).lock)
+        and not is_held(store.work_folder(folder.name).lock)
     ]
 
 

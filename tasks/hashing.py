@@ -22,32 +22,34 @@ def digest(value: Any) -> str:
 class FileHashes:
     def __init__(self, memo: Path, trusting: bool = True) -> None:
         """`memo` is the file that remembers them. Unless `trusting`, every file is read again."""
-        self.memo = memo
-        self.known = self._stored() if trusting else {}
+        self.memo, self.trusting = memo, trusting
+        self.remembered = self._stored()
         self.learned: dict[str, str] = {}
 
     def of(self, path: Path) -> str:
         stat = path.stat()
         # No tool can set the change time back, as `cp -p` does the modification time.
         stamp = f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-        if stamp in self.known:
-            return self.known[stamp]
+        if known := self.learned.get(stamp) or (self.trusting and self.remembered.get(stamp)):
+            return known
         settled = time.time_ns() - stat.st_ctime_ns > _SETTLING_NANOSECONDS
         with path.open("rb") as file:
             result = hashlib.file_digest(file, "sha256").hexdigest()
         if settled:
-            self.known[stamp] = self.learned[stamp] = result
+            self.learned[stamp] = result
+        if self.remembered.get(stamp, result) != result:  # a failing disk, which a rerun would otherwise overlook
+            self.save()
         return result
 
     def save(self) -> None:
         """A failure is ignored, since the memo only saves time."""
-        if self.learned:
+        if not self.learned.items() <= self.remembered.items():
+            self.remembered = dict(list((self._stored() | self.learned).items())[-_REMEMBERED:])
             with suppress(OSError):
-                write_json(self.memo, dict(list((self._stored() | self.learned).items())[-_REMEMBERED:]))
-            self.learned = {}
+                write_json(self.memo, self.remembered)
 
     def _stored(self) -> dict[str, str]:
-        try:
-            return read_json(self.memo)
-        except (InputError, OSError):
-            return {}
+        with suppress(InputError, OSError):
+            if isinstance(stored := read_json(self.memo), dict):
+                return {stamp: known for stamp, known in stored.items() if isinstance(known, str)}
+        return {}

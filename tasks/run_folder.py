@@ -2,53 +2,147 @@
 
 import os
 import shutil
-from itertools import count
+from contextlib import suppress
 from pathlib import Path
 
 import yaml
 
 from tokengraft.pipeline.system.atomic import replacing
+from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
-from tokengraft.tasks.store import WORKFLOW
+from tokengraft.tasks.hashing import digest
+from tokengraft.tasks.ownership import WRITTEN, next_number
+from tokengraft.tasks.step import STAGES
+from tokengraft.tasks.store import KEY, PAGE, RECORD, SWEEP, WORKFLOW, Artifact, Store, read_manifest
+
+_LINKS = (*STAGES, "model")
 
 
-def write_workflow(folder: Path, workflow: Json) -> None:
-    with replacing(folder / WORKFLOW) as draft:
-        draft.write_text(yaml.safe_dump(workflow, sort_keys=False, allow_unicode=True), "utf-8")
+def linked_key(link: Path) -> str | None:
+    """None unless it is a link into a store."""
+    if link.is_symlink() and (target := link.readlink()).parent.name == "store" and KEY.fullmatch(target.name):
+        return target.name
+    return None
 
 
-def link_target(link: Path) -> Path | None:
-    return Path(os.path.normpath(link.parent / link.readlink())) if link.is_symlink() else None
+def keys_of_earlier(place: Path) -> list[str]:
+    """Those that an earlier model's workflow names."""
+    return KEY.findall(_read_if_there(place / WORKFLOW).decode("utf-8", "replace"))
 
 
-def set_link(link: Path, target: Path | None) -> None:
-    if link.is_dir() and not link.is_symlink():  # a copy of outputs/ that followed its links
-        shutil.rmtree(link)
-    if target is None:
-        link.unlink(missing_ok=True)
-    elif link_target(link) != target:
+class RunFolder:
+    def __init__(self, store: Store, name: str) -> None:
+        self.store, self.folder, self.ownership = store, store.run_folder(name), store.ownership
+
+    def check_is_ours(self) -> None:
+        """--outputs may name a project with a runs/ of its own."""
+        records = (self.folder / RECORD, self.folder / SWEEP)
+        if (self.folder / WRITTEN).exists() or self.links() or any(map(self.ownership.wrote, records)):
+            return
+        for name in (*_LINKS, RECORD, SWEEP, PAGE, *(f"logs/{stage}.log" for stage in STAGES)):
+            if os.path.lexists(path := self.folder / name):
+                raise InputError(f"tokengraft did not make {path}, and needs its place; set --name or --outputs.")
+
+    def write_workflow(self, workflow: Json) -> None:
+        self.ownership.write(self.folder / WORKFLOW, _as_yaml(workflow).encode())
+
+    def join_logs(self, parts: list[Path], stage: str) -> None:
+        text, log = b"".join(map(_read_if_there, parts)), self.folder / "logs" / f"{stage}.log"
+        if text and text != _read_if_there(log):
+            self.ownership.write(log, text)
+
+    def links(self) -> dict[str, str]:
+        """By name, the key of each but those of earlier models."""
+        return {path.relative_to(self.folder).as_posix(): key for path in self._places() if (key := linked_key(path))}
+
+    def holds(self, name: str, key: str) -> bool:
+        return read_manifest(self.folder / name) == self.store.manifest(key)
+
+    def set_links(self, links: dict[str, str]) -> None:
+        for name in self.links().keys() - links.keys():
+            (self.folder / name).unlink()
+        for name, key in links.items():
+            self._link(self.folder / name, key)
+
+    def earlier_models(self) -> dict[str, Path]:
+        return {key: link.parent for link in self.folder.glob("earlier/*/model") if (key := linked_key(link))}
+
+    def add_earlier_model(self, model: str, scores: str | None, workflow: Json) -> None:
+        """Its workflow names the keys too, for a copy that has lost or followed its links."""
+        place, links = next_number(self.folder / "earlier"), {"model": model} | ({"eval": scores} if scores else {})
+        names = "".join(f"# Its {name} is store/{key}.\n" for name, key in links.items())
+        self.ownership.write(place / WORKFLOW, (names + _as_yaml(workflow)).encode())
+        for name, key in links.items():
+            self._link(place / name, key)
+
+    def remove_earlier_model(self, place: Path) -> None:
+        self.ownership.remove(place / WORKFLOW)
+        for link in filter(linked_key, (place / "model", place / "eval")):
+            link.unlink()
+        with suppress(OSError):
+            place.rmdir()
+
+    def copies(self, record: Json) -> dict[Path, str]:
+        """The artifacts that scp, zip or `cp -L` left in place of links, with their keys."""
+        named = [key for one in (record.get("previous", {}), record) for key in one.get("artifacts", {}).values()]
+        copies = {}
+        for path in (*self._places(), *self.folder.glob("earlier/*/model"), *self.folder.glob("earlier/*/eval")):
+            manifest = {} if path.is_symlink() else read_manifest(path)
+            if ingredients := manifest.get("ingredients"):
+                key = f"{ingredients['kind']}-{digest(ingredients)}"
+                # A manifest does not hold the mark of a forced step.
+                marked = keys_of_earlier(path.parent) if _is_earlier(path) else reversed(named)
+                copies[path] = next((one for one in marked if one.startswith(key)), key)
+            elif manifest and KEY.fullmatch(path.name):
+                copies[path] = path.name
+        return copies
+
+    def is_copy_of_stages(self) -> bool:
+        """0.1.0 linked only each stage's last step, so a copy of such a run has no others."""
+        return bool(self.copies({})) and not (self.folder / "steps").is_dir()
+
+    def show_copies(self, record: Json) -> None:
+        """Have the store read them where they are, unless it has the same."""
+        for path, key in self.copies(record).items():
+            stored, own = self.store.manifest(key), Artifact(key, path, read_manifest(path))
+            is_same = stored and Artifact(key, path, stored).content() == own.content()
+            if not stored or not (is_same or _is_earlier(path)):
+                self.store.elsewhere.setdefault(key, path)
+
+    def take_in_copies(self, record: Json) -> None:
+        """Make each a link again. One that is not the store's to have or to delete stays, until its place is needed."""
+        copies = self.copies(record) | {path: key for key, path in self.store.elsewhere.items()}
+        self.store.elsewhere.clear()
+        for path, key in copies.items():
+            stored = self.store.find(key)
+            if stored and self.store.is_duplicate(path, stored.folder):
+                shutil.rmtree(path)
+            elif not (stored or self.store.damage(path)):
+                self.store.install(path, key)
+            else:
+                continue
+            self._link(path, key)
+
+    def _places(self) -> list[Path]:
+        return [*(self.folder / name for name in _LINKS), *sorted(self.folder.glob("steps/*"))]
+
+    def _link(self, link: Path, key: str) -> None:
+        target = Path(os.path.relpath(self.store.artifacts / key, link.parent))
+        if not linked_key(link):
+            self.ownership.make_room(link)
+        elif link.readlink() == target:
+            return
         with replacing(link) as draft:
-            draft.symlink_to(os.path.relpath(target, link.parent), target_is_directory=True)
+            draft.symlink_to(target, target_is_directory=True)
 
 
-def add_earlier_model(folder: Path, model: Path, workflow: Json) -> None:
-    """As earlier/N, with its workflow and its scores. `gc` leaves what is linked there alone."""
-    place = next(path for n in count(1) if not (path := folder / "earlier" / str(n)).exists())
-    place.mkdir(parents=True)
-    write_workflow(place, workflow)
-    set_link(place / "model", model)
-    set_link(place / "eval", link_target(folder / "eval"))
+def _is_earlier(path: Path) -> bool:
+    return path.match("runs/*/earlier/*/*")
 
 
-def join_logs(parts: list[Path], log: Path) -> None:
-    text = b"".join(map(_read_if_there, parts))
-    if text and text != _read_if_there(log):
-        log.parent.mkdir(exist_ok=True)
-        log.write_bytes(text)
+def _as_yaml(workflow: Json) -> str:
+    return yaml.safe_dump(workflow, sort_keys=False, allow_unicode=True)
 
 
 def _read_if_there(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except FileNotFoundError:
-        return b""
+    return path.read_bytes() if path.is_file() else b""

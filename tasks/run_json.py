@@ -7,6 +7,7 @@ from tokengraft.pipeline.hub.repository import Pin
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.tasks.first_release import upgraded
+from tokengraft.tasks.run_folder import RunFolder
 from tokengraft.tasks.store import RECORD, WORKFLOW, Store, check_format
 
 PREVIOUS_FIELDS = ("inputs", "artifacts", "made", "finals", "stops_before_train", "source")
@@ -69,6 +70,7 @@ def read_record(store: Store, name: str) -> Json:
     is_whole = set(checked.made) <= set(checked.artifacts) and set(checked.previous) in (set(), set(PREVIOUS_FIELDS))
     if checked.workflow.model not in checked.inputs.pins or not is_whole:
         raise _damaged_record(store, name, "was edited")
+    RunFolder(store, name).show_copies(record)
     if not {"made", "finals", "stops_before_train", "source"} <= set(record):
         record = upgraded(store, folder, record)
     return record | {"workflow": checked.workflow.model_dump(mode="json")}

@@ -1,6 +1,5 @@
 """A run as it stands now: its workflow and its plan, and keeping its folder in step with the store."""
 
-import shutil
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,11 +9,12 @@ from pathlib import Path
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.config.workflow_file import build_workflow, read_workflow_file
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import Json, write_json
+from tokengraft.pipeline.system.json_files import Json, json_bytes
 from tokengraft.tasks.inputs import read_inputs
+from tokengraft.tasks.locks import is_held
 from tokengraft.tasks.plan import Plan
 from tokengraft.tasks.request import resolved
-from tokengraft.tasks.run_folder import add_earlier_model, join_logs, link_target, set_link, write_workflow
+from tokengraft.tasks.run_folder import RunFolder
 from tokengraft.tasks.run_json import PREVIOUS_FIELDS, DamagedRecord, existing_record, has_model, read_record, standing
 from tokengraft.tasks.source_copy import copy_source
 from tokengraft.tasks.step import STAGES
@@ -25,6 +25,7 @@ class Run:
     def __init__(self, store: Store, name: str, workflow: Workflow | None = None) -> None:
         """With no workflow, the stored run. Nothing is written until `activate`."""
         self.store, self.name, self.folder = store, name, store.run_folder(name)
+        self.files = RunFolder(store, name)
         self.record = existing_record(store, name) if workflow is None else {}
         with suppress(DamagedRecord):
             self.record = self.record or read_record(store, name)
@@ -57,12 +58,17 @@ class Run:
         keeps_trained = self._last_trained() and not self.stops_before_train
         self.stops_before_train = until == "init" or (is_earlier and not keeps_trained)
 
-    def _last_trained(self) -> Path | None:
+    def _last_trained(self) -> str | None:
         if not self.record:  # it may be damaged
-            return link_target(self.folder / "train")
+            return self.files.links().get("train")
         step = self.record["finals"]["train"]
-        key = self.record["artifacts"].get(step) if step != self.record["finals"]["init"] else None
-        return self.store.artifacts / key if key else None
+        return self.record["artifacts"].get(step) if step != self.record["finals"]["init"] else None
+
+    def _last_made(self, stage: str) -> str | None:
+        if not self.record:
+            return self.files.links().get(stage)
+        step = self.record["finals"][stage]
+        return self.record["artifacts"][step] if step in self.record["made"] else None
 
     def model(self) -> Artifact | None:
         """What `model` links to. Unless asked to, it never goes back from a trained model to an initialized one."""
@@ -75,14 +81,6 @@ class Run:
             with suppress(OSError):  # readers then look for the source itself
                 key = copy_source(self.store, inputs.pin("model"), inputs.fingerprints["model.tokenizer"])
                 self.source = key or self.source
-
-    def would_lose_nothing(self) -> bool:
-        """Whether `save` would keep all that the run has made: no input, setting or release has made a step stale."""
-        now = self._current_record()
-        return all(
-            name in now["made"] and now["artifacts"][name] == self.record["artifacts"][name]
-            for name in self.record["made"]
-        )
 
     def _stored_workflow(self) -> Workflow:
         path = self.folder / WORKFLOW
@@ -123,7 +121,10 @@ class Run:
                         raise InputError(
                             f"The run {self.name} is running with other settings; wait for it, or set --name."
                         )
-                    write_workflow(self.folder, self.workflow.model_dump(mode="json"))
+                    self.files.write_workflow(self.workflow.model_dump(mode="json"))
+                for lock in self.folder.glob(".active/*"):
+                    self.store.locks.remove_if_dead(lock)
+                self.files.take_in_copies(self.record)
                 self.plan.forget()  # until now, gc was free to take what the plan had found
                 self.save()
             try:
@@ -138,34 +139,31 @@ class Run:
             self._keep_earlier_model()
             if record != self.record:
                 self._write(record)
-            for name, target in self._links().items():
-                set_link(self.folder / name, target)
+            self.files.set_links(self._links(record))
             self._copy_logs()
             for work in self._leftovers():
-                if not self.store.locks.is_held(work.lock):
-                    shutil.rmtree(work.folder, ignore_errors=True)
+                if not is_held(work.lock):
+                    self.store.clear_work(work)
+                    self.store.locks.remove_if_dead(work.lock)
         self.store.hashes.save()
 
     def _leftovers(self) -> list[WorkFolder]:
         """Work folders of finished steps, as a process killed just after publishing leaves them."""
-        keys = [found.folder.name for step in self.plan.steps.values() if (found := self.plan.artifact(step))]
+        keys = [found.key for step in self.plan.steps.values() if (found := self.plan.artifact(step))]
         return [work for work in map(self.store.work_folder, keys) if work.folder.exists()]
 
     def has_leftovers(self) -> bool:
         return bool(self._leftovers()) or (self.folder / ".active").exists()
 
     def is_saved(self) -> bool:
-        return (
-            self._current_record() == self.record
-            and self._has_stored_workflow()
-            and all(link_target(self.folder / name) == target for name, target in self._links().items())
-        )
+        record = self._current_record()
+        return record == self.record and self._has_stored_workflow() and self.files.links() == self._links(record)
 
     def _current_record(self) -> Json:
         plan = self.plan
         made = {name: found for name, step in plan.steps.items() if (found := plan.artifact(step))}
         artifacts = {name: key for name, key in self.record.get("artifacts", {}).items() if name in plan.steps}
-        artifacts |= {name: found.folder.name for name, found in made.items()}
+        artifacts |= {name: found.key for name, found in made.items()}
         recipes = set(map(plan.recipe, plan.steps.values()))
         record: Json = {
             "format": FORMAT,
@@ -185,28 +183,35 @@ class Run:
         return record
 
     def _write(self, record: Json) -> None:
-        write_json(self.folder / RECORD, record)
+        ownership = self.store.ownership
+        ownership.write(self.folder / RECORD, json_bytes(record))
         now, before = standing(record), standing(self.record)
         if any(now[field] != before.get(field) for field in ("workflow", "artifacts", "made")):
-            (self.folder / PAGE).unlink(missing_ok=True)
+            ownership.remove(self.folder / PAGE)
+            ownership.make_room(self.folder / PAGE)
         self.record = record
 
-    def _links(self) -> dict[str, Path | None]:
+    def _links(self, record: Json) -> dict[str, str]:
+        """By each link's name, its key. Every step has one, so that a copy which follows them is whole."""
         found = {stage: self.plan.result(stage) for stage in STAGES} | {"model": self.model()}
-        return {name: artifact.folder if artifact else None for name, artifact in found.items()}
+        links = {name: artifact.key for name, artifact in found.items() if artifact}
+        others = {record["artifacts"][step] for step in record["made"]} - set(links.values())
+        others |= {self.source} if self.source and self.store.folder(self.source).is_dir() else set()
+        return links | {f"steps/{key}": key for key in others}
 
     def _keep_earlier_model(self) -> None:
-        """A trained model that the name is about to lose is kept under earlier/."""
-        trained, current = self._last_trained(), self._links()["train"]
-        kept = {link_target(link): link.parent for link in self.folder.glob("earlier/*/model")}
-        if current and current in kept:  # it was only waiting for a damaged parent, or the name has gone back to it
-            shutil.rmtree(kept[current])
-        if trained and trained != current and trained not in kept and self.store.find(trained.name):
+        """A finished model that the name is about to lose is kept under earlier/, even if the user has edited it."""
+        last = self._last_trained() or self._last_made("train")
+        current = found.key if (found := self.plan.result("train")) else ""
+        kept = self.files.earlier_models()
+        if current in kept:  # it was only waiting for a damaged parent, or the name has gone back to it
+            self.files.remove_earlier_model(kept[current])
+        if last and last != current and last not in kept and self.store.folder(last).is_dir():
             workflow = self.record.get("workflow") or self.workflow.model_dump(mode="json")
-            add_earlier_model(self.folder, trained, workflow)
+            self.files.add_earlier_model(last, self._last_made("eval"), workflow)
 
     def _copy_logs(self) -> None:
         for stage in STAGES:
             keys = filter(None, map(self.plan.key, self.plan.steps_of(stage)))
             logs = [folder / key / LOG for key in keys for folder in (self.store.artifacts, self.store.work)]
-            join_logs(logs, self.folder / "logs" / f"{stage}.log")
+            self.files.join_logs(logs, stage)

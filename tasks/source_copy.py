@@ -46,7 +46,7 @@ def copy_source(store: Store, pin: Pin, fingerprint: str) -> str | None:
     work = store.work_folder(key)
     with store.locks.hold(work.lock):
         if not store.find(key):
-            work.clear()
+            store.clear_work(work)
             for path in (*tokenizer_paths(folder), *card_paths(folder)):
                 copy = work.out / path.relative_to(folder)
                 copy.parent.mkdir(parents=True, exist_ok=True)

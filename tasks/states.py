@@ -1,12 +1,13 @@
 """Each stage's state, and why: the JSON of `status`, `run` and `rerun`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.pipeline.train.resume_point import latest_checkpoint
 from tokengraft.tasks.formatting import format_value
 from tokengraft.tasks.invocation import Invocation
+from tokengraft.tasks.locks import is_held
 from tokengraft.tasks.runs import Run
 from tokengraft.tasks.step import STAGES, Step
 
@@ -22,7 +23,9 @@ def describe_run(run: Run, invocation: str | None = None) -> Json:
         states.add("running")
     description: Json = {"name": run.name, "state": worst(states), "stages": stages}
     description["folder"] = str(run.folder)
-    description["model"] = str(run.folder / "model") if run.model() else None
+    description["model"] = None
+    if model := run.model():  # if another run has made it, this one links to it only once it has run again
+        description["model"] = str(run.folder / "model" if run.files.holds("model", model.key) else model.folder)
     description["training_is_unfinished"] = stages["train"]["state"] != "done"
     if evaluation := run.plan.result("eval"):
         description["metrics"] = read_json(evaluation.folder / "metrics.json")
@@ -35,10 +38,12 @@ def worst(states: Iterable[str]) -> str:
     return min(states, key=_WORST_FIRST.index)
 
 
-def cost_of(manifests: list[Json]) -> Json:
+def cost_of(manifests: list[Json], built_now: Sequence[Json] = ()) -> Json:
+    """Of the steps that this command built or, if it built none, of all."""
+    counted = built_now or manifests
     return {
-        "seconds": round(sum((manifest["seconds"] for manifest in manifests), 0.0), 2),
-        "peak_memory_bytes": max((manifest["peak_memory_bytes"] for manifest in manifests), default=0),
+        "seconds": round(sum((manifest["seconds"] for manifest in counted), 0.0), 2),
+        "peak_memory_bytes": max((manifest["peak_memory_bytes"] for manifest in counted), default=0),
         "notes": list(dict.fromkeys(note for manifest in manifests for note in manifest["notes"])),
     }
 
@@ -89,8 +94,8 @@ def _describe_stage(run: Run, stage: str, invocation: str | None) -> Json:
     if not plan.steps_of(stage):  # a skipped stage shares its parent's artifact, but not its parent's failure
         state = {"state": "done", "skipped": True} if state["state"] == "done" else {"state": "pending"}
     manifests = [found.manifest for step in plan.steps_of(stage) if (found := plan.artifact(step))]
-    built_now = any(manifest["built_by"] == {"run": run.name, "invocation": invocation} for manifest in manifests)
-    state |= {"cached": state["state"] == "done" and not built_now} | cost_of(manifests)
+    built_now = [one for one in manifests if one["built_by"] == {"run": run.name, "invocation": invocation}]
+    state |= {"cached": state["state"] == "done" and not built_now} | cost_of(manifests, built_now)
     if built_now and state["state"] == "done" and stage in run.reasons:
         state["reason"] = run.reasons[stage].replace("it waits for", "it follows")
     return _describe_training(run) | state if stage == "train" else state
@@ -111,14 +116,14 @@ def _describe_step(run: Run, step: Step) -> Json:
     key = run.plan.key(step)
     if key:
         work = run.store.work_folder(key)
-        if run.store.locks.is_held(work.lock):
+        if is_held(work.lock):
             return {"state": "running"}
         if run.plan.artifact(step):  # published a moment ago
             return {"state": "done"}
         if failure := step_failure(run, step) or (work.out.exists() and {"error": _KILLED}):
             details = {"error": failure["error"], "bad_input": failure.get("bad_input", False), "log": str(work.log)}
             return {"state": "failed", "reason": failure["error"]} | details
-        if damage := run.store.damage(key):
+        if damage := run.store.damage(run.store.folder(key)):
             return {"state": "stale", "reason": damage}
     if step.stage in run.forced:
         return {"state": "stale", "reason": "forced"}

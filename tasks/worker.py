@@ -19,6 +19,7 @@ from tokengraft.pipeline.system.libraries import configure_libraries
 from tokengraft.pipeline.system.parent_process import PARENT_VARIABLE, die_with_parent
 from tokengraft.tasks.building import build_step, describe_failure
 from tokengraft.tasks.invocation import Invocation
+from tokengraft.tasks.locks import is_held
 from tokengraft.tasks.runs import Run
 from tokengraft.tasks.states import step_failure
 from tokengraft.tasks.step import Step
@@ -51,7 +52,7 @@ def _one_gpu(run: Run) -> Iterator[dict[str, str]]:
     store = Store(run.store.outputs)  # a fork may not use its parent's locks
     for gpu in cycle(visible_gpus(run.workflow.device)):
         path = store.work / f"gpus-{os.getppid()}" / gpu.replace("/", "-")
-        if not store.locks.is_held(path):
+        if not is_held(path):
             with store.locks.hold(path):
                 yield {"CUDA_VISIBLE_DEVICES": gpu}
             return

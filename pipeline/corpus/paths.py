@@ -27,7 +27,8 @@ _SUFFIXES = {
 _KINDS = {f".{suffix}": kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 RECORD_KINDS = ("json", "jsonl", "table", "parquet", "arrow")
 _CLUTTER = re.compile(r"\..*|~\$.*|.*~|__pycache__|__MACOSX|node_modules|Thumbs\.db|desktop\.ini")
-_MARKS_OF_MADE_FOLDERS = ("CACHEDIR.TAG", "pyvenv.cfg", ".guard")  # the last marks an outputs folder
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model.gguf", "hypernetwork.safetensors")
+_MARKS_OF_MADE_FOLDERS = ("CACHEDIR.TAG", "pyvenv.cfg", ".guard", *_WEIGHTS)  # .guard marks an outputs folder
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|copying|citation|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 
 
@@ -106,7 +107,14 @@ def _matches(pattern: Path) -> list[Path]:
     # The part that exists is taken literally: a project's folder may well have brackets in its name.
     root = next((parent for parent in pattern.parents if parent.is_dir()), Path())
     found = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-    return [root / name for name in sorted(found)]
+    # What lies in a made folder counts only if the pattern matches nothing else.
+    made = set(filter(_is_made, {root / above for name in found for above in (name, *Path(name).parents[:-1])}))
+    paths = [root / name for name in sorted(found)]
+    return [path for path in paths if made.isdisjoint((path, *path.parents))] or paths
+
+
+def _is_made(path: Path) -> bool:
+    return path.is_dir() and any((path / mark).exists() for mark in _MARKS_OF_MADE_FOLDERS)
 
 
 def _files_in(path: Path, key: str) -> list[Path]:
@@ -146,7 +154,7 @@ def _walk(folder: Path, key: str, seen: set[Path]) -> list[Path]:
             continue
         if entry.is_file():
             files.append(entry)
-        elif entry.is_dir() and not any((entry / mark).exists() for mark in _MARKS_OF_MADE_FOLDERS):
+        elif entry.is_dir() and not _is_made(entry):
             files += _walk(entry, key, seen)
     return files
 

@@ -20,7 +20,11 @@ def read_json(path: Path) -> Json:
         raise InputError(f"{path} is not valid JSON ({error}); restore or delete it.") from error
 
 
+def json_bytes(content: Json) -> bytes:
+    # backslashreplace spells the lone surrogates of undecodable file names as JSON escapes.
+    return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode("utf-8", "backslashreplace")
+
+
 def write_json(path: Path, content: Json) -> None:
     with replacing(path) as draft:
-        # backslashreplace spells the lone surrogates of undecodable file names as JSON escapes.
-        draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8", "backslashreplace")
+        draft.write_bytes(json_bytes(content))

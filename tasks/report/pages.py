@@ -15,7 +15,6 @@ from markupsafe import Markup
 from tokengraft.pipeline.config.workflow import Workflow, dotted
 from tokengraft.pipeline.evaluate import generation_measures
 from tokengraft.pipeline.evaluate.task_measures import is_task, task_table
-from tokengraft.pipeline.system.atomic import replacing
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.tokenizer.trade import TRADE_FILE
 from tokengraft.pipeline.train.spec import LOSSES
@@ -33,7 +32,7 @@ from tokengraft.tasks.report.token_table import token_table
 from tokengraft.tasks.report.token_usage import TokenUsage
 from tokengraft.tasks.report.verdict import judge, quality_lost
 from tokengraft.tasks.stages.generation import WRITTEN
-from tokengraft.tasks.store import PAGE
+from tokengraft.tasks.store import PAGE, Store
 
 _PACKAGE = "tokengraft.tasks.report"
 _SHADES = 5
@@ -75,7 +74,7 @@ def write_run_page(record: Record) -> Path:
         "origins": {stage: _origin(record, stage) for stage in stages},
         "tokens": _about_tokens(record, is_trained),
     }
-    return _write("run.html", content, record.folder / PAGE)
+    return _write("run.html", content, record.store, record.folder / PAGE)
 
 
 def _about_tokens(record: Record, is_trained: bool) -> Json | None:
@@ -127,7 +126,7 @@ def write_comparison_page(records: list[Record], title: str, path: Path) -> Path
         groups.append({"rows": rows} | drawn)
     header, cells, numeric = table_of(comparison)
     content = comparison | {"name": title, "groups": groups, "header": header, "cells": cells, "numeric": numeric}
-    return _write("comparison.html", content, path)
+    return _write("comparison.html", content, records[0].store, path)
 
 
 def _stripes(stretch: Stretch) -> str:
@@ -146,7 +145,7 @@ def _finalize(value: Any) -> Any:
     return readable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
-def _write(template: str, content: Json, path: Path) -> Path:
+def _write(template: str, content: Json, store: Store, path: Path) -> Path:
     environment = Environment(
         loader=PackageLoader(_PACKAGE),
         autoescape=True,
@@ -169,7 +168,5 @@ def _write(template: str, content: Json, path: Path) -> Path:
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as draft:
-        draft.write_text(page, "utf-8", newline="")
+    store.ownership.write(path, page.encode())
     return path

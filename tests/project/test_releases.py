@@ -3,6 +3,7 @@
 import hashlib
 import json
 import runpy
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -30,8 +31,8 @@ def expected(release, tmp_path, monkeypatch):
     return json.loads((release / "expected.json").read_text())
 
 
-def exported(name, format_name="hf"):
-    folder = Path(invoke_json("export", name, f"{name}.{format_name}", "--format", format_name)["folder"])
+def exported(name, format_name="hf", *flags):
+    folder = Path(invoke_json("export", name, f"{name}.{format_name}", "--format", format_name, *flags)["folder"])
     files = filter(Path.is_file, folder.rglob("*"))
     return {str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
 
@@ -105,6 +106,18 @@ def test_its_runs_open_from_a_copy_that_lost_its_links(expected):
     assert {name: inspected(name) for name in expected["runs"]} == {
         name: run["stages"] for name, run in expected["runs"].items()
     }
+
+
+def test_a_run_that_was_fetched_alone_with_its_links_followed_opens_and_keeps_its_model(expected):
+    shutil.copytree("outputs/runs/replace", "laptop/runs/replace")
+    files, flags = expected["runs"]["replace"]["exports"]["hf"], ("--outputs", "laptop")
+    assert exported("replace", "hf", *flags)["model.safetensors"] == files["model.safetensors"]
+    for command in ("status", "inspect", "compare", "report"):
+        invoke_json(command, "replace", *flags)
+    result = invoke_json("run", "replace.yaml", "--until", "corpus", *flags)
+    invoke_json("gc", *flags)
+    assert same_weights(Path(result["earlier_models"][0]), Path("outputs/runs/replace/model"))
+    assert {path.name for path in Path("laptop/kept").rglob("*.*")} == {"report.html", "workflow.yaml"}
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "manifest.json"])

@@ -262,11 +262,13 @@ def test_a_file_edited_during_a_run_is_not_cached_as_its_old_content(workflow, t
     assert not list((tmp_path / "o").glob("store/*"))
 
 
-def test_status_links_what_another_run_has_built(workflow, outputs):
+def test_status_points_at_what_another_run_has_built_and_rerun_links_it(workflow, outputs):
     for name, until in (("x", "init"), ("y", "train")):
         tasks.run(workflow, settings={"train.tokens": 128}, name=name, outputs=outputs, until=until)
-    assert states(invoke_json("status", "x", "--outputs", outputs))["train"] == "done"
-    assert (outputs / "runs/x/model").resolve() == (outputs / "runs/y/train").resolve()
+    status, trained = invoke_json("status", "x", "--outputs", outputs), (outputs / "runs/y/train").resolve()
+    assert states(status)["train"] == "done" and status["model"] == str(trained)
+    assert not built(invoke_json("rerun", "x", "--until", "train", "--outputs", outputs))
+    assert (outputs / "runs/x/model").resolve() == trained
 
 
 def test_a_copy_that_followed_links_keeps_its_earlier_model(workflow, finished_outputs, tmp_path):

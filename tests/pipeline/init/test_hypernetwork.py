@@ -80,6 +80,22 @@ def test_it_is_cached_and_resumes_to_the_same_weights(network, source_folder, mo
     assert all(whole[name].equal(resumed[name]) for name in whole)
 
 
+def test_its_folder_is_never_written_over_and_gc_waits_for_a_copy(network, source_folder, tmp_path, monkeypatch):
+    write_jsonl(tmp_path / "uk.jsonl", tiny.documents(tiny.UKRAINIAN))
+    short, gc = {"train.tokens": 256}, ("gc", "--outputs", tmp_path / "o")
+    shutil.copytree(network, tmp_path / "other")
+    assert "already holds" in invoke_json(*command(source_folder, tmp_path, "other", **short), status=2)["error"]
+    with monkeypatch.context() as broken:
+        broken.setattr("tokengraft.pipeline.export.hypernetwork_card.write_hypernetwork_card", lambda *_: 1 / 0)
+        invoke_json(*command(source_folder, tmp_path, **short), status=1)
+    assert "only copy" in str(invoke_json(*gc)["spared"])
+    invoke_json(*command(source_folder, tmp_path, **short))
+    (tmp_path / "network/README.md").write_text("mine")
+    assert invoke_json(*command(source_folder, tmp_path, **short))["cached"]
+    assert (tmp_path / "network/README.md").read_text() == "mine"
+    assert any("hypernetwork" in name for name in invoke_json(*gc)["removed"])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "strategy"), [("causal", "ddp"), ("causal", "fsdp"), ("embedding", "ddp")])
 def test_two_processes_train_it_as_one_does(source_folder, tmp_path, ukrainian, kind, strategy):
