@@ -1,6 +1,7 @@
 """One call of `run` or `rerun`: its options, and how it shows its progress."""
 
 import logging
+import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ class Invocation:
     log: Callable[[int, str], None] = logging.getLogger(__name__).log
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
     began: float = field(default_factory=time.time)
+    stopping: threading.Event = field(default_factory=threading.Event)
 
     def __post_init__(self) -> None:
         for stage in (*self.force, *filter(None, [self.until])):

@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -73,13 +74,30 @@ class BuildStep(luigi.Task):
                 else:
                     build_step(run.plan, step, run.name, invocation.id)
         except (Exception, SystemExit) as error:
-            run.failures[step.name] = describe_failure(error, step)
+            if step_failure(run, step).get("time", 0) < invocation.began:  # else its own process has said more
+                run.failures[step.name] = describe_failure(error, step)
             raise ChildProcessError(str(error)) from error
         if step.name == "tokenizer" and invocation.until != "tokenizer" and (built := run.plan.artifact(step)):
             for note in built.manifest["notes"]:  # now, while there is still time to stop
                 invocation.log(logging.INFO, f"Note: {note}")
-        for other in wanting if invocation.workers == 1 else ():  # a fork may not use its parent's locks
+        for other in wanting if invocation.workers == 1 else ():  # a worker's process saves its own run
             other.save()
+
+
+class _Worker(luigi.worker.Worker):
+    """Luigi would give each task a process, which needs a fork. A thread can wait for the step's own process as well."""
+
+    threads: ThreadPoolExecutor
+
+    def _create_task_process(self, task: BuildStep) -> Any:
+        process = super()._create_task_process(task)
+
+        def start() -> None:
+            process.use_multiprocessing = False
+            self.threads.submit(process.run)
+
+        process.start = start
+        return process
 
 
 def _has_just_failed(run: Run, invocation: Invocation) -> bool:
@@ -107,14 +125,15 @@ def schedule(runs: list[Run], invocation: Invocation, until: str | None) -> None
 
 def _submit(tasks: list[BuildStep], invocation: Invocation) -> None:
     try:
-        with luigi.worker.Worker(
+        worker = _Worker(
             scheduler=_scheduler(invocation.scheduler),
             worker_processes=invocation.workers,
             no_install_shutdown_handler=True,
             keep_alive=False,
             wait_interval=0.1,
             wait_jitter=0.0,
-        ) as worker:
+        )
+        with worker, ThreadPoolExecutor(invocation.workers) as worker.threads, _leaving_no_process(invocation):
             for task in tasks:
                 worker.add(task)
             worker.run()
@@ -134,13 +153,24 @@ def _scheduler(url: str | None) -> Any:
 
 @contextmanager
 def _stoppable() -> Iterator[None]:
-    """SIGTERM stops the run as Ctrl-C does, and no process that the run started outlives it."""
+    """SIGTERM stops the run as Ctrl-C does."""
     is_main = threading.current_thread() is threading.main_thread()
     earlier = signal.signal(signal.SIGTERM, signal.default_int_handler) if is_main else None
+    try:
+        yield
+    finally:
+        if is_main:
+            signal.signal(signal.SIGTERM, earlier or signal.SIG_DFL)
+
+
+@contextmanager
+def _leaving_no_process(invocation: Invocation) -> Iterator[None]:
+    """Entered once Luigi has made its queue, whose resource tracker under spawn ignores SIGTERM."""
     strangers = set(psutil.Process().children(recursive=True))
     try:
         yield
-    except KeyboardInterrupt:
+    except BaseException:
+        invocation.stopping.set()
         ours = [child for child in psutil.Process().children(recursive=True) if child not in strangers]
         for child in ours:
             with suppress(psutil.Error):
@@ -148,6 +178,3 @@ def _stoppable() -> Iterator[None]:
         for child in psutil.wait_procs(ours, _STOP_SECONDS)[1]:
             child.kill()
         raise
-    finally:
-        if is_main:
-            signal.signal(signal.SIGTERM, earlier or signal.SIG_DFL)

@@ -1,7 +1,4 @@
-"""A step in a process of its own, with its share of the cores and one GPU.
-
-Luigi forks its workers, and a fork of a process that has used torch hangs or loses CUDA. So each starts afresh.
-"""
+"""A step in a fresh process of its own, with its share of the cores and one GPU."""
 
 import os
 import signal
@@ -31,15 +28,16 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS
 
 def build_in_own_process(run: Run, step: Step, invocation: Invocation) -> None:
     threads = str(max(1, usable_cores() // invocation.workers))
-    settings = dict.fromkeys(_THREAD_VARIABLES, threads) | {PARENT_VARIABLE: str(os.getppid())}
+    settings = dict.fromkeys(_THREAD_VARIABLES, threads) | {PARENT_VARIABLE: str(os.getpid())}
     command = [sys.executable, "-m", __name__, str(run.store.outputs), run.name, step.name, invocation.id]
     with _one_gpu(run) as gpu:
+        if invocation.stopping.is_set():
+            return
         status = subprocess.run(command, env=os.environ | settings | gpu, stdout=sys.__stderr__).returncode
-    if run.plan.artifact(step):
+    if run.plan.artifact(step) or invocation.stopping.is_set():
         return
     error = ChildProcessError(f"Its process was killed (status {status}), perhaps for lack of memory.")
     if step_failure(run, step).get("time", 0) < invocation.began:
-        # This is a fork, so the command can learn of it only from the disk.
         work = run.store.work_folder(str(run.plan.key(step)))
         work.folder.mkdir(parents=True, exist_ok=True)
         write_json(work.failure, describe_failure(error, step))
@@ -49,9 +47,9 @@ def build_in_own_process(run: Run, step: Step, invocation: Invocation) -> None:
 @contextmanager
 def _one_gpu(run: Run) -> Iterator[dict[str, str]]:
     """Waits for a GPU that no other worker of this command has."""
-    store = Store(run.store.outputs)  # a fork may not use its parent's locks
+    store = run.store
     for gpu in cycle(visible_gpus(run.workflow.device)):
-        path = store.work / f"gpus-{os.getppid()}" / gpu.replace("/", "-")
+        path = store.work / f"gpus-{os.getpid()}" / gpu.replace("/", "-")
         if not is_held(path):
             with store.locks.hold(path):
                 yield {"CUDA_VISIBLE_DEVICES": gpu}

@@ -1,6 +1,7 @@
 """A matrix as one graph: here, in several workers, and through a central scheduler."""
 
 import json
+import multiprocessing
 import signal
 import socket
 import subprocess
@@ -64,6 +65,23 @@ def test_workers_give_the_same_weights_as_one_process(sweep, outputs):
     assert same_weights(outputs / "runs/alone/model", outputs / "runs/sweep-retok/model")
 
 
+@pytest.fixture
+def spawning():
+    """As on macOS."""
+    earlier = multiprocessing.get_start_method()
+    multiprocessing.set_start_method("spawn", force=True)
+    yield
+    multiprocessing.set_start_method(earlier, force=True)
+
+
+def test_workers_need_no_fork_and_pass_on_a_steps_own_error(workflow, tmp_path, spawning):
+    write_jsonl(tmp_path / "blank.jsonl", [" "])
+    workflow["corpus"]["train"] = "{language}.jsonl"
+    path = write_yaml(tmp_path / "s.yaml", workflow | {"matrix": {"language": ["blank", "uk"]}})
+    runs = invoke_json("run", path, "--workers=2", "--until=corpus", "--outputs", tmp_path / "o", status=1)["runs"]
+    assert built(runs["s-uk"]) == ["corpus"] and runs["s-blank"]["stages"]["corpus"]["bad_input"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_no_worker_outlives_its_command(sweep, outputs, number):
@@ -71,7 +89,7 @@ def test_no_worker_outlives_its_command(sweep, outputs, number):
     wait_for(lambda: list(outputs.glob("work/init-*/out")), process)
     children = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(number)
-    process.communicate(timeout=60)
+    assert "Traceback" not in process.communicate(timeout=60)[1] or number == signal.SIGKILL
     assert children and not [child for child in psutil.wait_procs(children, 10)[1] if child.status() != "zombie"]
 
 
