@@ -196,6 +196,9 @@ class _Fingerprinter:
         if key == "eval.tasks":
             sources = [*sources, *(path for task in sources for path in data_files(str(task)))]
         parts = [self._dataset(one, key) if isinstance(one, HubDataset) else self._paths(one, key) for one in sources]
+        # The corpus's own steps have the encoding among their settings.
+        if key in ("tokenizer.words_file", "eval.labelled") and self.inputs.workflow.corpus.encoding != "utf-8":
+            parts.append([self.inputs.workflow.corpus.encoding])
         return {key: digest([item for part in parts for item in part])}
 
     def _paths(self, pattern: str, key: str) -> list[str]:
