@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import BatchEncoding, PreTrainedModel
 
 from tokengraft.pipeline.checkpoint.architecture import skeleton
+from tokengraft.pipeline.config.hypernetwork import source_of
 from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.init.hypernetwork.folder import Hypernetwork
 from tokengraft.pipeline.model.loading import load_model, scale_of
@@ -47,7 +48,7 @@ class DynamicTokenizer:
             cache_size: how many composed rows are kept between calls.
         """
         network = Hypernetwork.load(Path(folder).expanduser())
-        source = "@".join(filter(None, (network.config["source"], network.config.get("revision"))))
+        config = network.config
         if not isinstance(model, str | Path | None):
             inner = [part for part in getattr(model, "modules", tuple)() if isinstance(part, PreTrainedModel)]
             if not inner:
@@ -57,12 +58,12 @@ class DynamicTokenizer:
             lacks_tokenizer = not own or (Path(own).is_dir() and not Path(own, "tokenizer_config.json").is_file())
             is_source = (
                 lacks_tokenizer
-                or own == network.config["source"]
+                or (own == config["source"] and config.get("revision"))
                 or (Path(own).is_absolute() and not Path(own).exists())
             )
-            files = fetch(pin_model(source, "The source") if is_source else pin_model(own, "model"), "tokenizer")
-            return cls(network, load_tokenizer(files)[0], inner[0].get_input_embeddings(), cache_size)
-        files = fetch(pin_model(str(model or source), "model" if model else "The source"), "weights")
+            pin = pin_model(source_of(config), "The source") if is_source else pin_model(own, "model")
+            return cls(network, load_tokenizer(fetch(pin, "tokenizer"))[0], inner[0].get_input_embeddings(), cache_size)
+        files = fetch(pin_model(str(model or source_of(config)), "model" if model else "The source"), "weights")
         loaded = load_model(files, Runtime(torch.device("cpu"), skeleton(files).dtype))
         return cls(network, load_tokenizer(files)[0], loaded.get_input_embeddings(), cache_size)
 

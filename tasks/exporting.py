@@ -9,7 +9,8 @@ from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.pipeline.train.spec import LOSSES
 from tokengraft.tasks.destination import drafting, new_folder
 from tokengraft.tasks.records import Record
-from tokengraft.tasks.source_copy import has_fingerprint
+from tokengraft.tasks.source_copy import has_fingerprint, public_name
+from tokengraft.tasks.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -95,13 +96,14 @@ def _facts(run: Record, model: Path) -> Json:
     workflow["train"]["tokens"] = read_json(model / LOSSES).get("tokens_in_all", 0)
     if workflow["init"]["method"] == "auto":
         workflow["init"]["method"] = run.finished("init").report["method"]
+    if adopted := run.workflow.tokenizer.origin:
+        workflow["tokenizer"]["from"] = public_name(run.store, adopted)
     about_run = {"language": run.workflow.language, "workflow": workflow, "metrics": run.metrics}
-    return about_source(run.source_pin, run.source_folder()) | about_run
+    return about_source(run.store, run.source_pin, run.source_folder()) | about_run
 
 
-def about_source(pin: Pin, folder: Path | None) -> Json:
-    name = pin.reference if pin.revision else Path(pin.reference).name
-    return {"source": name, "source_folder": folder, "revision": pin.revision}
+def about_source(store: Store, pin: Pin, folder: Path | None) -> Json:
+    return {"source": public_name(store, pin.reference), "source_folder": folder, "revision": pin.revision}
 
 
 def _source_weights(run: Record) -> Path:
@@ -127,7 +129,7 @@ def _adapt_sibling(run: Record, model: Path, sibling: str, out: Path, facts: Jso
     at_source_level = run.finished("init").report.get("at_source_level", True)
     report = write_sibling(source, model, folder, out, run.workflow.init.pad_to_multiple, at_source_level)
     # The run's scores are not this model's.
-    return report, facts | about_source(pin, folder) | {"metrics": {}, "adapted_base": facts["source"]}
+    return report, facts | about_source(run.store, pin, folder) | {"metrics": {}, "adapted_base": facts["source"]}
 
 
 def _carry_adapter(run: Record, model: Path, adapter: Path, out: Path) -> Json:

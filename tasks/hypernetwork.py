@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from tokengraft.pipeline.config.hypernetwork import CONFIG, DEFAULTS, WEIGHTS, WORDS, check_keys
+from tokengraft.pipeline.config.hypernetwork import CONFIG, DEFAULTS, WEIGHTS, WORDS, check_keys, note_source
 from tokengraft.pipeline.config.workflow import dotted
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json, read_json, write_json
@@ -49,7 +49,7 @@ def train_hypernetwork(store: Store, model: str, settings: Json, out: Path, invo
     trained = plan.result("train")
     assert trained, "it was built above"
     if not is_there:
-        _publish(trained.folder, plan.inputs, out)
+        _publish(store, trained.folder, plan.inputs, out)
     store.ownership.note(out / WEIGHTS)  # so that `gc` knows of this copy
     manifests = [found.manifest for step in plan.steps.values() if (found := plan.artifact(step))]
     built_now = [manifest for manifest in manifests if manifest["built_by"]["invocation"] == invocation.id]
@@ -63,7 +63,7 @@ def _holds(out: Path, plan: Plan) -> bool:
     return plan.store.hashes.of(out / WEIGHTS) == trained.manifest["files"][WEIGHTS]["sha256"]
 
 
-def _publish(trained: Path, inputs: Inputs, out: Path) -> None:
+def _publish(store: Store, trained: Path, inputs: Inputs, out: Path) -> None:
     from tokengraft.pipeline.export.hypernetwork_card import write_hypernetwork_card
 
     pin = inputs.pin("model")
@@ -71,7 +71,9 @@ def _publish(trained: Path, inputs: Inputs, out: Path) -> None:
         (draft := scratch / "network").mkdir()
         for name in (WEIGHTS, WORDS):
             shutil.copyfile(trained / name, draft / name)
-        config = read_json(trained / CONFIG) | {"source": pin.reference, "revision": pin.revision}
+        facts = about_source(store, pin, inputs.folder("model", "tokenizer")) | {"language": inputs.workflow.language}
+        config = read_json(trained / CONFIG) | {"source": facts["source"], "revision": pin.revision}
+        if not pin.revision:
+            config |= note_source(pin.reference, inputs.fingerprints["model"])
         write_json(draft / CONFIG, config)
-        facts = about_source(pin, inputs.folder("model", "tokenizer")) | {"language": inputs.workflow.language}
         write_hypernetwork_card(config, facts, draft)

@@ -1,4 +1,5 @@
 import shutil
+from unittest.mock import patch
 
 import pytest
 import running
@@ -11,6 +12,13 @@ from tokengraft import tasks
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # tensors this small only wait for other threads
+
+
+@pytest.fixture(scope="session", autouse=True)
+def assets(tmp_path_factory):
+    """Where a hypernetwork's local source is noted."""
+    with patch("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path_factory.mktemp("assets"))):
+        yield
 
 
 @pytest.fixture(scope="session")

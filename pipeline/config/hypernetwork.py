@@ -1,5 +1,7 @@
 """A hypernetwork's settings and files. Planning imports this, so it needs no torch."""
 
+import os
+from contextlib import suppress
 from pathlib import Path
 
 from tokengraft.pipeline.system.errors import InputError
@@ -27,3 +29,30 @@ def read_config(folder: Path) -> Json:
     if not isinstance(config, dict) or not {"format", "source", "kind", "tokens", "tokens_sha256"} <= config.keys():
         raise InputError(f"{folder} holds no hypernetwork; name a folder that `tokengraft hypernetwork` wrote.")
     return config
+
+
+def note_source(folder: str, fingerprint: str) -> Json:
+    """What the config says of a source that is a folder. Its path stays on this machine, in the Hub's cache."""
+    with suppress(OSError):
+        (note := _source_note(fingerprint)).parent.mkdir(parents=True, exist_ok=True)
+        note.write_bytes(os.fsencode(folder))
+    return {"source_fingerprint": fingerprint}
+
+
+def source_of(config: Json) -> str:
+    """As `pin_model` takes it."""
+    if "source_fingerprint" not in config:
+        return "@".join(filter(None, (config["source"], config.get("revision"))))
+    with suppress(OSError):
+        if Path(folder := os.fsdecode(_source_note(config["source_fingerprint"]).read_bytes())).is_dir():
+            return folder
+    raise InputError(
+        f"This hypernetwork serves the folder {config['source']}, which has moved or is on another machine; "
+        "pass that folder as `model`."
+    )
+
+
+def _source_note(fingerprint: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_ASSETS_CACHE, "tokengraft", "sources", Path(fingerprint).name)

@@ -1,6 +1,8 @@
 """A self-contained Hugging Face folder."""
 
+import re
 from pathlib import Path
+from typing import Any
 
 from tokengraft.pipeline.checkpoint.architecture import auto_class
 from tokengraft.pipeline.checkpoint.auto_tokenizer import PLAIN_TOKENIZER_FILE, check_loads_faithfully, keep_pipeline
@@ -17,6 +19,8 @@ from tokengraft.pipeline.vocab.gguf_pretokenizers import llama_cpp_pretokenizer
 
 # Copied and not saved again, so that a later release exports the tokenizer that the run was scored with.
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", PLAIN_TOKENIZER_FILE)
+# Libraries note where they read a model from. A label or a token may look like a path too, so the key must say so.
+_PATH_KEY, _LOCAL = re.compile(r".*(path|file|dir|folder)"), re.compile(r"[/\\~]|\.\.?[/\\]|[A-Za-z]:[/\\]")
 _USAGE = """```python
 from transformers import {auto}, AutoTokenizer
 
@@ -52,8 +56,21 @@ def copy_model(model_folder: Path, out: Path) -> Json:
         copy_file(path, out / path.name)
     copy_side_files(model_folder, out)
     write_json(out / "config.json", _for_both_versions(read_json(model_folder / "config.json")))
+    for path in out.rglob("*config*.json"):
+        if (public := _without_paths(content := read_json(path))) != content:
+            write_json(path, public)
     keep_pipeline(out)
     return check_loads_faithfully(out)
+
+
+def _without_paths(given: Any) -> Any:
+    if not isinstance(given, dict):
+        return given
+    return {
+        key: _without_paths(value)
+        for key, value in given.items()
+        if not (isinstance(value, str) and _PATH_KEY.fullmatch(key) and _LOCAL.match(value))
+    }
 
 
 def _library_and_usage(folder: Path) -> tuple[str, str]:

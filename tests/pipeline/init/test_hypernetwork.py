@@ -64,6 +64,14 @@ def test_it_beats_the_mean_of_pieces_with_no_corpus(network, source_model, sourc
     assert "hypernetwork" in (network / "README.md").read_text()
 
 
+def test_its_folder_holds_no_path_so_elsewhere_it_needs_the_model(network, source_folder, tmp_path, monkeypatch):
+    assert not [path for path in network.iterdir() if f"{source_folder.parent.name}/".encode() in path.read_bytes()]
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path))
+    with pytest.raises(InputError, match=f"{source_folder.name}, .* as `model`"):
+        DynamicTokenizer.load(network)
+    assert DynamicTokenizer.load(network, source_folder)("кіт")["inputs_embeds"].isfinite().all()
+
+
 def test_it_is_cached_and_resumes_to_the_same_weights(network, source_folder, monkeypatch):
     assert invoke_json(*command(source_folder, network.parent))["cached"]
     step, short = Trainer.step, {"train.tokens": 1024, "train.checkpoint_steps": 3}
