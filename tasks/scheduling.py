@@ -85,7 +85,7 @@ class BuildStep(luigi.Task):
 
 
 class _Worker(luigi.worker.Worker):
-    """Luigi would give each task a process, which needs a fork. A thread can wait for the step's own process as well."""
+    """Luigi would give each task a process, which needs a fork. A thread can wait for the step's own as well."""
 
     threads: ThreadPoolExecutor
 

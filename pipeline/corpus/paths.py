@@ -108,8 +108,8 @@ def _matches(pattern: Path) -> list[Path]:
     root = next((parent for parent in pattern.parents if parent.is_dir()), Path())
     found = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
     # What lies in a made folder counts only if the pattern matches nothing else.
-    made = set(filter(_is_made, {root / above for name in found for above in (name, *Path(name).parents[:-1])}))
     paths = [root / name for name in sorted(found)]
+    made = set(filter(_is_made, {above for path in paths for above in (path, *path.parents)} - {root, *root.parents}))
     return [path for path in paths if made.isdisjoint((path, *path.parents))] or paths
 
 

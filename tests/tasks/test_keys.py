@@ -43,7 +43,7 @@ NAMED = {
     "init.hypernetwork": ["network"],
     "device": ["auto"],
 }
-VALUES = [0.3, 300, "b.jsonl", "./b", True, False]
+VALUES = [0.37, 377, "b.jsonl", "./b", True, False]
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def test_every_workflow_key_changes_some_steps_hash_or_is_operational(plan_of):
                         return True
         return found
 
-    outcomes = {key: changes_a_hash(key, NAMED.get(key) or own or VALUES) for key, own in keys_and_choices().items()}
+    outcomes = {key: changes_a_hash(key, NAMED.get(key) or [*own, *VALUES]) for key, own in keys_and_choices().items()}
     assert len(outcomes) > 80
     assert {key: found for key, found in outcomes.items() if not found} == dict.fromkeys(OPERATIONAL, False)
 

@@ -12,7 +12,7 @@ from tokengraft import tasks
 from tokengraft.tasks.source_copy import public_name
 from tokengraft.tasks.store import Store
 
-QUICK = {"init.method": "retok", "train.tokens": 0, "tokenizer.mode": "replace"}
+QUICK = {"init.method": "retok", "train.tokens": 0, "tokenizer.mode": "replace", "export": "gguf"}
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_no_export_holds_a_local_path(source, tmp_path, flags):
 
 def test_a_run_of_an_earlier_runs_model_names_that_run_and_keeps_its_licence(source, workflow):
     adopted = {"tokenizer": {"mode": "adopt", "from": "outputs/runs/first/tokenizer"}}
-    settings = QUICK | {"model": "outputs/runs/first/model", "tokenizer.mode": "adopt"}
+    settings = QUICK | {"model": "outputs/runs/first/model", "tokenizer.mode": "adopt", "export": []}
     tasks.run(workflow | adopted, settings=settings, name="second", until="train")
     invoke_json("export", "second", "out")
     card = Path("out/README.md").read_text()
