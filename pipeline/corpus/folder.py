@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tokengraft.pipeline.config.corpus import CorpusSettings
-from tokengraft.pipeline.corpus.sample import CorpusSample, Language
+from tokengraft.pipeline.corpus.sample import CorpusSample, Language, longest_document, opening
 from tokengraft.pipeline.corpus.split_files import PAIRS_FILE, read_groups, rows_by_language, sizes_of
 from tokengraft.pipeline.vocab.chat import Conversation
 
@@ -29,10 +29,15 @@ def read_texts(
     weights = {name: language.weight for name, language in sorted(settings.languages.items())}
     shares: dict[str | None, float] = {name: weight / sum(weights.values()) for name, weight in weights.items()}
     conversations: dict[str, Conversation] = {}
+    sampled: set[Path] = set()
 
     def sample(folder: Path | None, split: str, among: Mapping[str | None, float]) -> dict[str | None, list[str]]:
-        budgets = {name: budget * share for name, share in among.items()}
-        return _sample(folder / f"{split}.parquet", budgets, conversations) if folder else {name: [] for name in among}
+        if not folder:
+            return {name: [] for name in among}
+        path = folder / f"{split}.parquet"
+        texts, is_whole = _sample(path, {name: budget * share for name, share in among.items()}, conversations)
+        sampled.update([] if is_whole else [path])
+        return texts
 
     whole: dict[str | None, float] = {None: 1.0}
     train, validation = (sample(corpus, split, shares or whole) for split in ("train", "validation"))
@@ -44,7 +49,7 @@ def read_texts(
         parallel=_read_pairs(parallel / PAIRS_FILE, budget) if parallel else (),
         languages={name: Language(train[name], validation[name], weights[name]) for name in weights if corpus},
         conversations=conversations,
-        is_sampled=bool(corpus and sum(map(len, train.values())) < pq.read_metadata(corpus / "train.parquet").num_rows),
+        is_sampled=bool(corpus and corpus / "train.parquet" in sampled),
     )
 
 
@@ -84,23 +89,29 @@ def _with_messages(table: pa.Table) -> Iterator[tuple[str, Conversation | None]]
 
 def _sample(
     path: Path, budgets: Mapping[str | None, float], conversations: dict[str, Conversation]
-) -> dict[str | None, list[str]]:
-    """The first documents of each language, at least one: the split is shuffled, so they come from all over."""
+) -> tuple[dict[str | None, list[str]], bool]:
+    """The first documents of each language, at least one, and whether they are all that there is.
+
+    The split is shuffled, so they come from all over. Of a split that does not fit, the longest are cut short.
+    """
     texts: dict[str | None, list[str]] = {name: [] for name in budgets}
-    room = dict(budgets)
+    room, file, is_cut = dict(budgets), pq.read_metadata(path), False
+    stored = sum(file.row_group(group).column(0).total_uncompressed_size for group in range(file.num_row_groups))
     for table in read_groups(path):
         sizes = sizes_of(table)
         for language, rows in [(None, np.arange(len(table)))] if None in budgets else rows_by_language(table):
-            ends = sizes[rows].cumsum()
+            longest = longest_document(budgets[language], file.num_rows) if stored > sum(budgets.values()) else stored
+            ends = sizes[rows].clip(max=longest).cumsum()
             count = max(int((ends <= room[language]).sum()), 0 if texts[language] else 1)
             room[language] -= int(ends[-1])
+            is_cut |= bool((sizes[rows[:count]] > longest).any())
             for text, messages in _with_messages(table.take(rows[:count])):
-                texts[language].append(text)
+                texts[language].append(opening(text, longest))
                 if messages:
                     conversations[text] = messages
         if max(room.values()) <= 0:
             break
-    return texts
+    return texts, not is_cut and sum(map(len, texts.values())) == file.num_rows
 
 
 def _mixed(texts: Mapping[str | None, list[str]], shares: Mapping[str | None, float], budget: float) -> list[str]:

@@ -5,6 +5,20 @@ from dataclasses import dataclass, field
 
 from tokengraft.pipeline.vocab.chat import Conversation
 
+FEWEST_HOLDERS = 3
+"""What fewer documents hold may be private, such as a key or an address, and is never published."""
+_FEWEST_SAMPLED = 32
+_NEVER_CUT_BYTES = 1 << 15
+
+
+def longest_document(budget: float, documents: int) -> int:
+    """The bytes that one of so many may take of a sample. A few long ones would fill it, and have little in common."""
+    return max(_NEVER_CUT_BYTES, int(budget / min(documents, _FEWEST_SAMPLED)))
+
+
+def opening(text: str, size: int) -> str:
+    return text if 4 * len(text) <= size else text[:size].encode()[:size].decode(errors="ignore")
+
 
 @dataclass(frozen=True)
 class Language:

@@ -13,7 +13,7 @@ from tokengraft.pipeline.teacher.passages import Surprisal
 from tokengraft.pipeline.tokenizer.adopt import adopt_tokenizer, with_needed_markers
 from tokengraft.pipeline.tokenizer.extend import extend_tokenizer
 from tokengraft.pipeline.tokenizer.fidelity import check_fidelity
-from tokengraft.pipeline.tokenizer.mixture import sample_texts, size_in_bytes
+from tokengraft.pipeline.tokenizer.mixture import check_learnable, sample_texts, size_in_bytes
 from tokengraft.pipeline.tokenizer.plan import check_tokenizers
 from tokengraft.pipeline.tokenizer.pretokenizers import cuts_at_marks
 from tokengraft.pipeline.tokenizer.prune import prune_tokenizer, warn_of_lost_characters
@@ -58,6 +58,8 @@ def build_tokenizer(
     check_tokenizers(source, adopted, settings, for_gguf)
     if settings.parity and len(texts.languages) < 2:
         raise InputError("tokenizer.parity needs a corpus of several languages; name them, or turn it off.")
+    if settings.mode in ("replace", "extend") and not settings.only_listed:
+        check_learnable(texts)
     if adopted:
         built = Built(adopt_tokenizer(source, with_needed_markers(source, adopted, source_folder)))
     else:

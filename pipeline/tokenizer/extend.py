@@ -9,9 +9,8 @@ import numpy as np
 
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.tokenizer.editing import rearranged, with_bytes, with_pretokenizer, with_tokens
-from tokengraft.pipeline.tokenizer.grow import grow, word_cutter
+from tokengraft.pipeline.tokenizer.grow import grow_to_spell, word_cutter
 from tokengraft.pipeline.tokenizer.merges import LONGEST_TOKEN_BYTES
-from tokengraft.pipeline.tokenizer.mixture import Mixture
 from tokengraft.pipeline.tokenizer.pretokenizers import across_words, choose_pretokenizer
 from tokengraft.pipeline.tokenizer.prune import count_uses, essential, removal_order
 from tokengraft.pipeline.tokenizer.request import Built, Request, grow_as_requested
@@ -92,7 +91,7 @@ def _with_words(base: Vocabulary, request: Request) -> Vocabulary:
     base = with_characters(base, forms, 1, None)
     if request.settings.supertokens:
         base = with_pretokenizer(base, across_words(request.source, own))
-    base = grow(base, Mixture([forms]), len(base) + sum(len(form.encode()) for form in forms))
+    base = grow_to_spell(base, forms)
     # SuperBPE's first stage is still to come, unless the words are all that is added.
     return base if request.settings.size is None else with_pretokenizer(base, own)
 

@@ -1,12 +1,14 @@
 """Growing a vocabulary by merges. `replace` starts from an alphabet, `extend` from the source's tokens."""
 
+from collections.abc import Sequence
+
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.tokenizer.editing import with_tokens
 from tokengraft.pipeline.tokenizer.merges import Merges, Rule, learn_merges
 from tokengraft.pipeline.tokenizer.mixture import Mixture, size_in_bytes
 from tokengraft.pipeline.tokenizer.pretokenizers import within_words
 from tokengraft.pipeline.tokenizer.sizing import FEWEST_EXAMPLES, MOST_NEW_TOKENS, ModelCost, merge_curve
-from tokengraft.pipeline.tokenizer.words import Spelled, count_words, spell
+from tokengraft.pipeline.tokenizer.words import Spelled, count_words, spell, spell_lots
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 
@@ -15,6 +17,13 @@ def grow(base: Vocabulary, mixture: Mixture, size: int, longest_number: int | No
     if size <= len(base):
         return base
     return with_merges(base, _learn(base, mixture, size - len(base), 1, longest_number))
+
+
+def grow_to_spell(base: Vocabulary, texts: Sequence[str]) -> Vocabulary:
+    """Until each word of these texts, which the user listed, is one token."""
+    model = base.definition["model"]
+    groups = [spell(model, words) for words in (count_words(word_cutter(base), texts), {}, {})]
+    return with_merges(base, learn_merges(groups, Mixture([texts]), base.tokens, len(groups[0].ids), merge_rule(base)))
 
 
 def grow_to_knee(
@@ -40,8 +49,9 @@ def _learn(base: Vocabulary, mixture: Mixture, limit: int, fewest: int, longest_
 
 
 def spelled_words(base: Vocabulary, mixture: Mixture) -> list[Spelled]:
-    cutter = word_cutter(base)
-    return [spell(base.definition["model"], count_words(cutter, texts)) for texts in mixture.groups]
+    cutter, model = word_cutter(base), base.definition["model"]
+    learned_from = [spell_lots(cutter, model, lots) for lots in mixture.lots()]
+    return [*learned_from, spell(model, count_words(cutter, mixture.held_out))]
 
 
 def merge_rule(base: Vocabulary, longest_number: int | None = None) -> Rule:

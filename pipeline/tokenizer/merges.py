@@ -50,7 +50,8 @@ def learn_merges(
 ) -> Merges:
     """Up to `limit` merges of pairs seen at least `fewest` times. Merge `k` makes the id `len(tokens) + k`.
 
-    They go by frequency, or with `prices` by what is left of their saving after their price.
+    They go by frequency, or with `prices` by what is left of their saving after their price. What only one or two
+    documents hold is never merged, unless the source has it as a token.
     """
     learner = _Learner(PairTable(groups), mixture, list(tokens), rule, prices)
     # Most pairs occur once, so those are queued only when the others have run out.
@@ -103,6 +104,8 @@ class _Learner:
             if len(token) > LONGEST_TOKEN_BYTES or token in self.made or not self.rule(left, right, token):
                 continue
             live = self.table.still_holding(left, right, places)
+            if self.table.is_private(live) and token not in self.mixture.known:
+                continue
             counts = self.table.counts(live).tolist()
             if counts[voter] + counts[-2] < self.floor:
                 continue

@@ -1,15 +1,17 @@
 """Which texts have a say in the new tokens, and how much."""
 
 import bz2
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tokengraft.pipeline.corpus.sample import CorpusSample, Language
+from tokengraft.pipeline.corpus.sample import FEWEST_HOLDERS, CorpusSample, Language, longest_document, opening
+from tokengraft.pipeline.system.errors import InputError
 
 _MOST_HELD_OUT_BYTES = 2_000_000
 _CONTENT_SAMPLE_BYTES = 400_000
+_LOTS = 16
 
 
 def size_in_bytes(texts: Sequence[str]) -> int:
@@ -17,14 +19,25 @@ def size_in_bytes(texts: Sequence[str]) -> int:
 
 
 def within_budget(texts: Sequence[str], budget: float, seed: int = 0) -> Sequence[str]:
-    """All of the documents if they fit, and if not a seeded sample whose last is cut short."""
-    sizes = np.array([len(text.encode()) for text in texts], np.int64)
-    if sizes.sum() <= budget:
+    """All of the documents if they fit, and if not a seeded sample, in which the longest and the last are cut short."""
+    if size_in_bytes(texts) <= budget:
         return texts
-    order = np.random.default_rng(seed).permutation(len(texts))
-    whole = int(np.searchsorted(np.cumsum(sizes[order]), budget, "right"))
-    rest = texts[order[whole]].encode()[: int(budget - sizes[order[:whole]].sum())].decode(errors="ignore")
-    return [*(texts[i] for i in order[:whole]), *filter(None, [rest])]
+    order, longest = np.random.default_rng(seed).permutation(len(texts)), longest_document(budget, len(texts))
+    sample = [opening(texts[i], longest) for i in order]
+    ends = np.cumsum([0, *(len(text.encode()) for text in sample)])
+    whole = int(np.searchsorted(ends, budget, "right")) - 1
+    # A part of a repeated document would count as another document.
+    if whole == len(sample) or sample[whole] in sample[:whole]:
+        return sample[:whole]
+    return [*sample[:whole], *filter(None, [opening(sample[whole], int(budget - ends[whole]))])]
+
+
+def check_learnable(texts: CorpusSample) -> None:
+    if (count := len(set(texts.train))) < FEWEST_HOLDERS:
+        raise InputError(
+            f"A new token must occur in {FEWEST_HOLDERS} documents, so that it gives away no private text, and the "
+            f"corpus leaves only {count} to train on; give more, or set corpus.documents to paragraph or line."
+        )
 
 
 def sample_texts(texts: CorpusSample, budget: float, seed: int) -> CorpusSample:
@@ -60,10 +73,20 @@ class Mixture:
     retain_share: float = 0.0
     known: Container[bytes] = ()
     """The source's tokens."""
+    cut: Callable[[Sequence[str]], Sequence[str]] = list
+    """Makes of documents the texts that are learned from."""
 
-    @property
-    def groups(self) -> list[Sequence[str]]:
-        return [*self.voters, self.retain, self.held_out]
+    def lots(self) -> list[list[Sequence[str]]]:
+        """Each group that is learned from, dealt into lots. A document's copies fall together, so a string that is in
+        some number of lots is in at least as many documents."""
+        numbers: dict[str, int] = {}
+        groups: list[list[Sequence[str]]] = []
+        for texts in (*self.voters, self.retain):
+            lots: list[list[str]] = [[] for _ in range(_LOTS)]
+            for text in texts:
+                lots[numbers.setdefault(text, len(numbers)) % _LOTS].append(text)
+            groups.append(list(map(self.cut, lots)))
+        return groups
 
     def retain_weights(self) -> list[float]:
         """For each voter, what one retained byte must count for if retained text is to have its share."""

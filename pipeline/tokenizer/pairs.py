@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tokengraft.pipeline.corpus.sample import FEWEST_HOLDERS
 from tokengraft.pipeline.tokenizer.words import Spelled
 
 _NONE = -1
@@ -20,6 +21,9 @@ class PairTable:
         sizes = [len(group.ids) for group in groups]
         self._symbol = np.concatenate([*(group.ids for group in groups), np.array([_NONE], np.int32)])
         self._count = np.repeat(counts, lengths)
+        # A held-out group has none, so it vouches for nothing.
+        holders = [np.zeros(len(one.lengths), np.uint8) if one.holders is None else one.holders for one in groups]
+        self._holders = None if groups[0].holders is None else np.repeat(np.concatenate(holders), lengths)
         self._group = np.repeat(np.arange(len(groups), dtype=np.min_scalar_type(len(groups))), sizes)
         self._next = np.arange(1, len(self._symbol) + 1, dtype=np.int32)
         self._previous = self._next - 2
@@ -66,6 +70,12 @@ class PairTable:
 
     def counts(self, places: np.ndarray) -> np.ndarray:
         return np.bincount(self._group[places], self._count[places], self.groups)
+
+    def is_private(self, places: np.ndarray) -> bool:
+        """Whether too few documents hold the words at these places."""
+        if self._holders is None:
+            return False
+        return int(np.bitwise_or.reduce(self._holders[places])).bit_count() < FEWEST_HOLDERS
 
     def merge(self, places: np.ndarray, symbol: int) -> np.ndarray:
         """Join the pairs at these places, and return the places of the pairs that this makes."""

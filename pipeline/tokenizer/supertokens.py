@@ -27,9 +27,7 @@ def grow_within_words(base: Vocabulary, mixture: Mixture, size: int, pricing: Pr
 
 def in_random_chunks(mixture: Mixture, seed: int) -> Mixture:
     """With all the text that is learned from cut into chunks."""
-    rng = np.random.default_rng(seed)
-    *voters, retain = (_random_chunks(texts, rng) for texts in (*mixture.voters, mixture.retain))
-    return replace(mixture, voters=voters, retain=retain)
+    return replace(mixture, cut=lambda texts: _random_chunks(texts, np.random.default_rng(seed)))
 
 
 def _random_chunks(texts: Sequence[str], rng: np.random.Generator) -> list[str]:

@@ -18,6 +18,7 @@ def step(inputs: Inputs, text: Text) -> Step:
         "sampled",
         "tokenizer",
         _sample,
+        version=2,
         settings=inputs.select("corpus.retain_share", "seed") | weights_of(inputs),
         inputs=inputs.fingerprint("model.tokenizer"),
         parents=text.needs("corpus", "retain"),

@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 import regex
 
+from tokengraft.pipeline.corpus.sample import FEWEST_HOLDERS
 from tokengraft.pipeline.tokenizer.dynamic import merge_pairs
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -23,16 +25,23 @@ class WordCounts:
 
     @classmethod
     def of(cls, texts: Sequence[str]) -> "WordCounts":
-        """A word that occurs once is not kept. The rarest that are kept stand in for those."""
+        """What only one or two documents hold is not kept, since it is published.
+
+        The rarest that are kept stand in for those.
+        """
         documents = [_WORD.findall(text) for text in texts]
         words, numbers = [word for document in documents for word in document], dict[str, int]()
         ids = np.array([numbers.setdefault(word, len(numbers)) for word in words], np.int64)
         joins = np.ones(len(ids) + 1, bool)
         joins[np.cumsum([0, *map(len, documents)])] = False
         starts = np.flatnonzero(merge_pairs(ids, joins[:-1], _PHRASES, fewest=8)).tolist()
-        counted = Counter("".join(words[a:b]) for a, b in zip(starts, [*starts[1:], len(words)], strict=True))
-        kept = [(word, count) for word, count in counted.most_common(_MOST_WORDS) if count > 1]
-        counts = np.array([count for _, count in kept], np.float64)
+        phrases = ["".join(words[a:b]) for a, b in zip(starts, [*starts[1:], len(words)], strict=True)]
+        # A document's copies count as one.
+        owners = np.repeat(list(map(dict[str, int]().setdefault, texts, count())), list(map(len, documents)))
+        counted = Counter(phrases)
+        holders = Counter(phrase for phrase, _ in set(zip(phrases, owners[starts].tolist(), strict=True)))
+        kept = [(word, times) for word, times in counted.most_common() if holders[word] >= FEWEST_HOLDERS][:_MOST_WORDS]
+        counts = np.array([times for _, times in kept], np.float64)
         if kept:
             is_rare = counts <= 2 * counts[-1]
             counts[is_rare] *= 1 + (counted.total() - counts.sum()) / counts[is_rare].sum()
