@@ -8,7 +8,7 @@ from typing import Any
 from tokengraft.pipeline.config.corpus import CorpusSettings, HubDataset
 from tokengraft.pipeline.corpus.paths import RECORD_KINDS, expand, kind_of, sources_of
 from tokengraft.pipeline.corpus.readers.columns import choose_columns, warn_of_late_columns
-from tokengraft.pipeline.corpus.readers.conversations import Document, is_exchange, text_of
+from tokengraft.pipeline.corpus.readers.conversations import Document, as_trained_on, is_exchange, text_of
 from tokengraft.pipeline.corpus.readers.decoding import first_bytes, first_lines, read_lines
 from tokengraft.pipeline.corpus.readers.delimited import read_table
 from tokengraft.pipeline.corpus.readers.documents import COLUMN_KEY, Columns, advise_columns, document_in
@@ -192,4 +192,4 @@ def _checked(document: Document | None) -> Document | None:
         raise Broken("holds half of a surrogate pair, which is not text; remove it") from None
     if size > LARGEST_DOCUMENT_MB * 1e6:
         raise Broken(f"holds a document of {size / 1e6:.0f} MB; cut it into parts of under {LARGEST_DOCUMENT_MB} MB")
-    return cleaned(document)
+    return as_trained_on(clean) if (clean := cleaned(document)) else None

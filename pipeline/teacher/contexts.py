@@ -50,7 +50,13 @@ def gather_contexts(
 
 def _in_corpus(target: Vocabulary, terms: Sequence[str], texts: Sequence[str], most: int) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {term: [] for term in terms}
-    named = {int(ids[-1]): term for term, ids in zip(terms, target.encode([f"a {t}" for t in terms]), strict=True)}
+    # Where a script has no spaces, running text holds the term's token without one.
+    spaced = [int(ids[-1]) for ids in target.encode([f"a {term}" for term in terms])]
+    named = {
+        i: term
+        for term, own in zip(terms, spaced, strict=True)
+        for i in (target.index.get(target.tokens[own].lstrip(), own), own)
+    }
     sentences = list(sentences_in(texts))
     encoded = target.encode(sentences)
     ids, owners = np.concatenate(encoded), np.repeat(np.arange(len(encoded)), list(map(len, encoded)))
@@ -58,4 +64,4 @@ def _in_corpus(target: Vocabulary, terms: Sequence[str], texts: Sequence[str], m
     pairs = np.unique(np.stack([ids[hits], owners[hits]], 1), axis=0)
     for token, owner in pairs[np.arange(len(pairs)) - np.searchsorted(pairs[:, 0], pairs[:, 0]) < most].tolist():
         found[named[token]].append(sentences[owner])
-    return found
+    return {term: list(dict.fromkeys(own))[:most] for term, own in found.items()}

@@ -11,9 +11,9 @@ from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json, read_json, write_json
 from tokengraft.pipeline.teacher.passages import Surprisal
 from tokengraft.pipeline.tokenizer.adopt import adopt_tokenizer, with_needed_markers
-from tokengraft.pipeline.tokenizer.extend import extend_tokenizer
+from tokengraft.pipeline.tokenizer.extend import extend_tokenizer, listed_fates
 from tokengraft.pipeline.tokenizer.fidelity import check_fidelity
-from tokengraft.pipeline.tokenizer.mixture import check_learnable, sample_texts, size_in_bytes
+from tokengraft.pipeline.tokenizer.mixture import sample_texts, size_in_bytes, warn_of_few_documents
 from tokengraft.pipeline.tokenizer.plan import check_tokenizers
 from tokengraft.pipeline.tokenizer.pretokenizers import cuts_at_marks
 from tokengraft.pipeline.tokenizer.prune import prune_tokenizer, warn_of_lost_characters
@@ -27,7 +27,6 @@ from tokengraft.pipeline.tokenizer.statistics import (
     saving,
     trace_markers,
 )
-from tokengraft.pipeline.tokenizer.terms import term_fates
 from tokengraft.pipeline.tokenizer.trade import TRADE_FILE
 from tokengraft.pipeline.vocab.files import load_vocabulary, save_vocabulary
 from tokengraft.pipeline.vocab.gguf_pretokenizers import llama_cpp_pretokenizer
@@ -59,7 +58,7 @@ def build_tokenizer(
     if settings.parity and len(texts.languages) < 2:
         raise InputError("tokenizer.parity needs a corpus of several languages; name them, or turn it off.")
     if settings.mode in ("replace", "extend") and not settings.only_listed:
-        check_learnable(texts)
+        warn_of_few_documents(texts)
     if adopted:
         built = Built(adopt_tokenizer(source, with_needed_markers(source, adopted, source_folder)))
     else:
@@ -109,8 +108,8 @@ def _report(request: Request, built: Built) -> Json:
         log.warning("The tokenizer learned from a sample of %.3g MB; tokenizer.sample_mb sets how much.", used / 1e6)
     if built.curve and settings.mode != "prune" and built.curve["chosen"] == built.curve["points"][0]["vocab_size"]:
         log.warning("The corpus has too few examples for any new token; give more text, or set tokenizer.vocab_size.")
-    if request.terms:
-        report["terms"] = term_fates(source, target, request.terms, texts.train)
+    if request.terms or settings.words:
+        report["terms"] = listed_fates(request, target)
     _warn_if_unrewarding(request, target)
     if settings.mode == "prune":
         warn_of_lost_characters(source, target)

@@ -14,9 +14,9 @@ def with_tokens(base: Vocabulary, names: Sequence[str], pairs: Sequence[tuple[in
     """With these names after the last id, which are the merges `pairs` of ids, if those are given."""
     if not names:
         return base
-    every, holes = [*base.names, *names], set(base.holes)
+    every = [*base.names, *names]
     # Added tokens go into the model too: on loading they would otherwise be numbered after the new ones.
-    model = base.definition["model"] | {"vocab": {name: i for i, name in enumerate(every) if i not in holes}}
+    model = base.definition["model"] | {"vocab": {name: i for i, name in enumerate(every)}}
     if model["type"] == "Unigram":
         model["vocab"] = _scored(base, every, pairs)
     if "merges" in model:
@@ -48,8 +48,7 @@ def with_pretokenizer(base: Vocabulary, pretokenizer: Json | None) -> Vocabulary
 
 def rearranged(base: Vocabulary, order: Sequence[int]) -> Vocabulary:
     """Only the tokens `order`, numbered in that order. Merges of the others go with them."""
-    holes = set(base.holes)
-    ids = {base.names[old]: new for new, old in enumerate(order) if old not in holes}
+    ids = {base.names[old]: new for new, old in enumerate(order)}
     model = dict(base.definition["model"])
     if model["type"] == "Unigram":
         pieces = model["vocab"]

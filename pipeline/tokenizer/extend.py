@@ -8,28 +8,27 @@ from dataclasses import replace
 import numpy as np
 
 from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.tokenizer.editing import rearranged, with_bytes, with_pretokenizer, with_tokens
 from tokengraft.pipeline.tokenizer.grow import grow_to_spell, word_cutter
-from tokengraft.pipeline.tokenizer.merges import LONGEST_TOKEN_BYTES
 from tokengraft.pipeline.tokenizer.pretokenizers import across_words, choose_pretokenizer
 from tokengraft.pipeline.tokenizer.prune import count_uses, essential, removal_order
 from tokengraft.pipeline.tokenizer.request import Built, Request, grow_as_requested
 from tokengraft.pipeline.tokenizer.sizing import FEWEST_EXAMPLES
-from tokengraft.pipeline.tokenizer.terms import with_terms
+from tokengraft.pipeline.tokenizer.terms import is_open_ended, split_terms, term_fates, with_terms
 from tokengraft.pipeline.tokenizer.words import count_words
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
 EXTENDABLE = ("byte-level BPE", "SentencePiece BPE", "word-marked BPE", "Unigram", "WordPiece")
-_WORDS_SHOWN = 5
 
 
 def extend_tokenizer(request: Request) -> Built:
     source, settings = request.source, request.settings
     base = extension_base(source, settings.pretokenizer)
     details = {"added_bytes": len(base) - len(source)}
-    base = with_terms(_with_words(base, request), request.terms)
+    base = _with_listed(base, request)
     if settings.size is not None and len(base) > settings.size:
         key = "words_file" if request.terms else "words"
         raise InputError(
@@ -49,7 +48,6 @@ def extend_tokenizer(request: Request) -> Built:
             f"No new token saves anything on this corpus within tokenizer.max_loss ({settings.max_loss:g}); "
             "raise it, or keep the model as it is."
         )
-    _warn_of_split_words(built.target, settings.words)
     target = _at_source_size(built.target, request) if settings.keep_size else built.target
     return Built(target, built.curve, details | {"pruned": len(built.target) - len(target)}, built.trade)
 
@@ -79,33 +77,46 @@ def with_characters(base: Vocabulary, texts: Sequence[str], fewest: int, room: i
     return with_tokens(base, wanted[:room])
 
 
-def _with_words(base: Vocabulary, request: Request) -> Vocabulary:
-    """Merges that make one token of each listed word, at the start of a text and after a space."""
-    words = request.settings.words
+def listed_fates(request: Request, target: Vocabulary) -> list[Json]:
+    words, cause = _words_of(request), _why_cuts_are_fixed(request)
+    listed = list(dict.fromkeys([*words, *request.terms]))
+    return term_fates(request.source, target, listed, request.texts.train, dict.fromkeys(words, cause) if cause else {})
+
+
+def _words_of(request: Request) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(str.strip, request.settings.words))))
+
+
+def _why_cuts_are_fixed(request: Request) -> str | None:
+    return "`export: [gguf]`" if request.for_gguf else "tokenizer.supertokens" if request.settings.supertokens else None
+
+
+def _with_listed(base: Vocabulary, request: Request) -> Vocabulary:
+    """Words get merges, which every engine follows. Those that merges do not reach are set apart, as terms are."""
+    words = _words_of(request)
+    if _why_cuts_are_fixed(request):
+        return _with_words(base, words, request)
+    merged = [word for word in words if not is_open_ended(word)]
+    while split := set(split_terms(grown := _with_words(base, merged, request), merged)):
+        merged = [word for word in merged if word not in split]
+    apart = sorted(set(words) - set(merged))
+    return with_terms(grown, [*apart, *request.terms])
+
+
+def _with_words(base: Vocabulary, words: Sequence[str], request: Request) -> Vocabulary:
+    """Merges that make one token of each word, with a space before it and without."""
     if not words:
         return base
     own = base.definition["pre_tokenizer"]
-    forms = [form for word in words for form in (word.strip(), f" {word.strip()}")]
+    forms = [form for word in words for form in (word, f" {word}")]
     if not base.spelling.byte_level:  # its pipeline may put a space in front itself
-        forms = [f"{word.strip()} {word.strip()}" for word in words]
+        forms = [f"{word} {word}" + f"\n{word}" * is_open_ended(word) for word in words]
     base = with_characters(base, forms, 1, None)
     if request.settings.supertokens:
         base = with_pretokenizer(base, across_words(request.source, own))
     base = grow_to_spell(base, forms)
     # SuperBPE's first stage is still to come, unless the words are all that is added.
     return base if request.settings.size is None else with_pretokenizer(base, own)
-
-
-def _warn_of_split_words(target: Vocabulary, words: Sequence[str]) -> None:
-    alone = target.encode([word.strip() for word in words])
-    if split := [word for word, ids in zip(words, alone, strict=True) if len(ids) > 1]:
-        log.warning(
-            "%d of tokenizer.words stay in several tokens, such as %s: no token may cross digits, punctuation or "
-            "%d bytes, nor spaces without supertokens.",
-            len(split),
-            ", ".join(map(repr, split[:_WORDS_SHOWN])),
-            LONGEST_TOKEN_BYTES,
-        )
 
 
 def _at_source_size(extended: Vocabulary, request: Request) -> Vocabulary:

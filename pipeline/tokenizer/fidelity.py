@@ -58,7 +58,7 @@ def _derived(source: Loaded, result: Loaded, settings: TokenizerSettings) -> Ite
         yield "adding a space before a text", source.opens_with_space() and not is_preset, result.opens_with_space()
     # Another pre-tokenizer may read spaces otherwise, and another vocabulary has no normalizer.
     exact = not replaced and not settings.supertokens and settings.pretokenizer in ("auto", "source")
-    exact = exact and not (settings.words_file and len(result.markers) > len(source.markers))
+    exact = exact and not ((settings.words or settings.words_file) and len(result.markers) > len(source.markers))
     yield from _encodings(source, result, markers, exact, framed=True)
     yield from _chats(source, result, markers, exact)
     if not replaced:

@@ -1,13 +1,15 @@
 """Which texts have a say in the new tokens, and how much."""
 
 import bz2
+import logging
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tokengraft.pipeline.corpus.sample import FEWEST_HOLDERS, CorpusSample, Language, longest_document, opening
-from tokengraft.pipeline.system.errors import InputError
+
+log = logging.getLogger(__name__)
 
 _MOST_HELD_OUT_BYTES = 2_000_000
 _CONTENT_SAMPLE_BYTES = 400_000
@@ -32,11 +34,12 @@ def within_budget(texts: Sequence[str], budget: float, seed: int = 0) -> Sequenc
     return [*sample[:whole], *filter(None, [opening(sample[whole], int(budget - ends[whole]))])]
 
 
-def check_learnable(texts: CorpusSample) -> None:
+def warn_of_few_documents(texts: CorpusSample) -> None:
     if (count := len(set(texts.train))) < FEWEST_HOLDERS:
-        raise InputError(
-            f"A new token must occur in {FEWEST_HOLDERS} documents, so that it gives away no private text, and the "
-            f"corpus leaves only {count} to train on; give more, or set corpus.documents to paragraph or line."
+        log.warning(
+            "A new token must occur in %d documents, so that it gives away no private text, and the corpus leaves "
+            "only %d to train on; give more, or set corpus.documents to paragraph or line.",
+            *(FEWEST_HOLDERS, count),
         )
 
 

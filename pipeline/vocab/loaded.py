@@ -29,6 +29,8 @@ def load_tokenizer(folder: Path) -> tuple[Any, str]:
         name = _copy_for_transformers(folder, copy)
         try:
             return _load_with_file(copy) if name == "tokenizer.json" else _convert(copy)
+        except InputError:
+            raise
         except Exception as error:  # each reader fails in its own way
             kind = "SentencePiece model" if name.endswith(".model") else "tokenizer"
             raise InputError(
@@ -89,7 +91,10 @@ def _convert(folder: Path) -> tuple[Any, str]:
         tokenizer = convert_tekken_tokenizer(str(folder / TEKKEN_FILE))
         tokenizer.add_bos_token = True
     if not hasattr(tokenizer, "backend_tokenizer"):
-        raise ValueError(f"{type(tokenizer).__name__} has no form as a tokenizer.json")
+        raise InputError(
+            f"{type(tokenizer).__name__} exists only as Python code, and tokengraft supports only tokenizers that have "
+            "a form as tokenizer.json; choose a model whose tokenizer is a fast one."
+        )
     return tokenizer, tokenizer.backend_tokenizer.to_str()
 
 

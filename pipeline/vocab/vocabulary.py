@@ -14,6 +14,8 @@ from tokengraft.pipeline.vocab.spelling import Spelling, family_of
 ROLES = ("eos", "bos", "unk", "pad", "sep", "cls", "mask")
 """In order of precedence, for a token that plays several."""
 _DOCUMENTS_PER_BATCH = 1024
+_HOLE = "<no token {}>"
+"""No text is read as this: every family cuts at a space, or spells it otherwise."""
 
 
 class Vocabulary:
@@ -23,7 +25,7 @@ class Vocabulary:
 
     def __init__(self, serialized: str, roles: dict[str, str], options: Json | None = None) -> None:
         """`serialized` is a tokenizer.json; `roles` names tokens; `options` go to tokenizer_config.json."""
-        self.tokenizer = Tokenizer.from_str(serialized)
+        self.tokenizer = _with_holes_named(Tokenizer.from_str(serialized))
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
         if getattr(self.tokenizer.model, "dropout", None):  # it would make every encoding random
@@ -35,13 +37,15 @@ class Vocabulary:
         self.roles = {role: ids[roles[role]] for role in ROLES if roles.get(role) in ids}
         self.added: dict[int, Json] = {token["id"]: token for token in self.definition["added_tokens"]}
 
-        self.names = [""] * (max(ids.values()) + 1)
-        for name, i in ids.items():
-            self.names[i] = name
+        self.names = _names(ids)
+        self.holes = [i for i, name in enumerate(self.names) if name.startswith(_HOLE[:-3])]
+        """Ids that no token has, such as the first of an entry that a file repeats."""
         self.tokens = [
             name.replace("▁", " ").encode() if i in self.added else self.spelling.to_bytes(name)
             for i, name in enumerate(self.names)
         ]
+        for i in self.holes:
+            self.tokens[i] = b""
         for i, token in self.added.items():
             if token["single_word"] and not token["special"] and self.spelling.continuation_prefix:
                 self.tokens[i] = b" " + self.tokens[i]  # as every word's first token has
@@ -88,12 +92,6 @@ class Vocabulary:
         """Special tokens with neither a role nor a name, which transformers lists as additional."""
         listed = self.options.get("additional_special_tokens", [])
         return [name for name in listed if self.tokenizer.token_to_id(name) in self.added]
-
-    @property
-    def holes(self) -> list[int]:
-        """Ids that no token has. Whisper's empty token is a token."""
-        empty = self.tokenizer.token_to_id("")
-        return [i for i in np.flatnonzero(self.lengths == 0).tolist() if not self.names[i] and i != empty]
 
     def mark_special(self, ids: list[int]) -> None:
         """Copies of this vocabulary stay as they are."""
@@ -189,6 +187,25 @@ class Vocabulary:
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         return self.tokenizer.decode([int(i) for i in ids], skip_special_tokens=True)
+
+
+def _names(ids: dict[str, int]) -> list[str]:
+    named = {i: name for name, i in ids.items()}
+    return [named[i] if i in named else _HOLE.format(i) for i in range(max(named) + 1)]
+
+
+def _with_holes_named(tokenizer: Tokenizer) -> Tokenizer:
+    """Libraries take the count of tokens for the next free id, and a Unigram model cannot skip an id at all."""
+    ids = tokenizer.get_vocab()
+    if len(ids) > max(ids.values()) or len(ids) > len(set(ids.values())):
+        return tokenizer
+    definition, names = json.loads(tokenizer.to_str()), _names(ids)
+    model = definition["model"]
+    if model["type"] == "Unigram":
+        model["vocab"] = [(name, score) for name, (_, score) in zip(names, model["vocab"], strict=False)]
+    else:
+        model["vocab"] = {name: i for i, name in enumerate(names)}
+    return Tokenizer.from_str(json.dumps(definition))
 
 
 def _as_text(token: bytes) -> str | None:

@@ -66,7 +66,7 @@ def steps(inputs: Inputs) -> Text:
 
     def splits(name: str, build: Callable[[Job], Json], *keys: str, **parents: Need) -> Step:
         read = inputs.fingerprint(*keys)
-        return Step(name, "corpus", build, version=3, settings=settings, inputs=read, parents=parents)
+        return Step(name, "corpus", build, version=4, settings=settings, inputs=read, parents=parents)
 
     sources = [key for key in sources_of(corpus) if key != "corpus.retain"]
     own = splits("corpus", _corpus, *sources) if inputs.has_corpus else None

@@ -25,6 +25,11 @@ def babble(letters, words=400, documents=60, seed=0):
     return [" ".join(draw.choices(lexicon, weights, k=80)) + "." for _ in range(documents)]
 
 
+def held_by(count, text):
+    """Distinct documents with the same words."""
+    return [text + "." * i for i in range(count)]
+
+
 CYRILLIC = babble("абвгдежзиклмнопрст")
 TEXTS = CorpusSample(CYRILLIC[:50], CYRILLIC[50:])
 

@@ -35,7 +35,6 @@ USUAL_NAMES = ("content", "contents", "body", "document", "article", "sentence",
 # As often the name of an author, a label or a count, and so fields of instruction data only where they hold prose.
 _DOUBTFUL_FIELDS = ("user", "human", "answers", "generation", "target", "targets", "chosen", "instances")
 _CHOICE_NAMES = ("choices", "options")
-_REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")
 _WORDS = re.compile(r"[^\W\d]\S*\s+\S|[^\x00-\u052f]{4}")  # several words, or a script that may need no spaces
 _SHORTEST_PROSE = 12
 _DEEPEST_COLUMN = 3
@@ -49,8 +48,6 @@ def choose_columns(
     columns = finder.named(wanted) if wanted else finder.found()
     read = columns.names or finder.in_turn_order(columns.fields)
     tally.read_as[f"column {' and '.join(map(folded, read))}"] += 1
-    if finder.has_reasoning():
-        tally.warn("reasoning", f"{origin} was read without its messages' reasoning; put that in their `content`.")
     with_text = (record for record in sample if any(value_at(record, name) is not MISSING for name in read))
     return replace(columns, passed_over={name for record in with_text for name in record})
 
@@ -144,10 +141,6 @@ class _ColumnFinder:
         order += [folded(name) for name in self.values if folded(name) not in ROLES] + list(ROLES)
         present = [name for name in self.values if folded(name) in map(folded, names)]
         return sorted(present, key=lambda name: order.index(folded(name)))
-
-    def has_reasoning(self) -> bool:
-        turns = (turn for name in self.chats for value in self.values[name] for turn in turns_in(value, name) or ())
-        return any(isinstance(turn, dict) and any(map(turn.get, _REASONING_NAMES)) for turn in turns)
 
     def _answers(self) -> list[str]:
         """What belongs with a request, however short it is: its input, its choices and its answer."""

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from itertools import cycle
@@ -24,6 +25,10 @@ ROLES = (
 )
 """The fields of instruction data in the order in which they are said, each with its speaker."""
 _SHAREGPT_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")
+_REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")
+_CALL_NAMES = ("refusal", "tool_calls", "function_call")
+_ASIDE = "tool"
+_ASIDE_ROLES = (_ASIDE, "function", "ipython", "observation", "function_call", "function_response", "tool_call")
 
 Document = str | Conversation
 
@@ -81,12 +86,35 @@ def message_of(turn: Any) -> dict[str, str]:
     role, content = turn.get("role"), turn.get("content")
     if role is None and isinstance(speaker := turn.get("from"), str):
         role, content = _SHAREGPT_ROLES.get(folded(speaker), folded(speaker)), turn.get("value")
-    content = content_text(content)
-    if not isinstance(role, str) or content is None or turn.get("tool_calls"):
-        raise Broken(
-            "has a message that is not a role with text; give each a `role` and a `content`, and no tool calls"
-        )
-    return {"role": str(role), "content": content}
+    said = content_text(content)
+    has_asides = any(map(turn.get, (*_REASONING_NAMES, *_CALL_NAMES))) or (said is None and type(content) is list)
+    if isinstance(role, str) and (has_asides or (role in _ASIDE_ROLES and content is not None)):
+        parts = [*map(turn.get, _REASONING_NAMES), said or content, *map(turn.get, _CALL_NAMES)]
+        return {"role": _ASIDE, "content": _written_out(parts)}
+    if not isinstance(role, str) or said is None:
+        raise Broken("has a message that is not a role with text; give each a `role` and a `content`")
+    return {"role": str(role), "content": said}
+
+
+def _written_out(part: Any) -> str:
+    """Reasoning, a tool's call or its result, as text. Images and sounds have none."""
+    if isinstance(part, list):
+        return "\n\n".join(filter(None, map(_written_out, part)))
+    if not isinstance(part, dict):
+        return "" if part is None else str(part)
+    if re.search("image|audio|video|file|document|redacted", str(part.get("type"))):
+        return ""
+    inner = [part[key] for key in ("function", "text", "thinking", "content") if part.get(key)]
+    if inner and "type" in part:
+        return _written_out(inner[0])
+    kept = {key: value for key, value in part.items() if key not in ("id", "type") and value is not None}
+    return json.dumps(kept, ensure_ascii=False, default=str)
+
+
+def as_trained_on(document: Document) -> Document:
+    """Each chat template has its own form for tools and reasoning, or none, so such a conversation is plain text."""
+    is_plain = isinstance(document, list) and any(message["role"] == _ASIDE for message in document)
+    return text_of(document) if is_plain else document
 
 
 def content_text(content: Any) -> str | None:

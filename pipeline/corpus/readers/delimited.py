@@ -17,12 +17,12 @@ from tokengraft.pipeline.system.errors import InputError
 
 csv.field_size_limit(LONGEST_RECORD)
 
-_ONE_COLUMN = "\ud800"
+ONE_COLUMN = "\ud800"
 """As a separator: none, since no decoded text holds half of a surrogate pair."""
-_SEPARATORS = ("\t", ",", ";", "|", _ONE_COLUMN)
+_SEPARATORS = ("\t", ",", ";", "|", ONE_COLUMN)
 _SAMPLE_CHARACTERS = 1 << 20
 _SAMPLE_ROWS = 200
-_MOST_TITLE_ROWS = 20
+MOST_TITLE_ROWS = 20
 _NAME = re.compile(r"(?![\d\W]*$)\S{1,30}( \S{1,30}){0,3}(?<![.!?。।])")
 _NUMBER_SIGN = re.compile(r"[#№＃]{1,2}\.?|(s[rl]?\. ?)?(no|nr|n|lp|núm|num)\.", re.IGNORECASE)
 _SIGNS = re.compile(r"\W{1,3}")
@@ -56,7 +56,7 @@ def read_table(path: Path, encoding: str, wanted: Sequence[str]) -> Iterator[Rec
     for name, count in counts.items():
         if count > 1 and name in (list(map(folded, wanted)) or (*CERTAIN_NAMES, *USUAL_NAMES, *fields)):
             raise InputError(f"{path} has {count} columns named {name!r}; rename all but one.")
-    quoted = layout.separator not in ("\t", _ONE_COLUMN) or _uses_quotes(path, encoding, layout)
+    quoted = layout.separator not in ("\t", ONE_COLUMN) or _uses_quotes(path, encoding, layout)
     for number, _, row in _rows(path, encoding, layout, quoted):
         if isinstance(row, Broken):
             yield number, row
@@ -148,13 +148,19 @@ def _uses_quotes(path: Path, encoding: str, layout: _Layout) -> bool:
     return True
 
 
+def declared_separator(line: str) -> str | None:
+    """Excel's way to say it, on a file's first line."""
+    declared = re.fullmatch(r'"?sep=([^"\n])"?\s*', line)
+    return declared[1] if declared else None
+
+
 def _layout_of(path: Path, encoding: str, wanted: Sequence[str]) -> _Layout:
     sample = list(sample_lines(path, encoding, _SAMPLE_CHARACTERS))
     if sample and (flaw := undecodable(sample[0])):
         raise InputError(f"{path}, line 1 {flaw[1]}.")
     separators: Sequence[str] = _SEPARATORS
-    if sample and (declared := re.fullmatch(r'"?sep=([^"\n])"?\s*', sample[0])):  # Excel's way to say it
-        separators, sample[0] = [declared[1]], "\n"
+    if sample and (declared := declared_separator(sample[0])):
+        separators, sample[0] = [declared], "\n"
     names = {*map(folded, wanted)} or {*CERTAIN_NAMES, *USUAL_NAMES}
     return max((_try_separator(sample, separator, names) for separator in separators), key=lambda layout: layout.fit)
 
@@ -173,7 +179,7 @@ def _try_separator(sample: list[str], separator: str, names: set[str]) -> _Layou
         return _Layout(separator, False, None, 1, 1, (False, False, 0, 0))
 
     usual_width = Counter(map(len, rows)).most_common(1)[0][0]
-    header, is_known = _find_header(rows[:_MOST_TITLE_ROWS], usual_width, names)
+    header, is_known = _find_header(rows[:MOST_TITLE_ROWS], usual_width, names)
     place, has_header = header or 0, header is not None
     width = len(rows[place]) if has_header else usual_width
     agreeing = sum(len(row) == width for row in rows[place:]) / len(rows[place:])
@@ -188,7 +194,7 @@ def _try_separator(sample: list[str], separator: str, names: set[str]) -> _Layou
         header=rows[place] if has_header else None,
         width=width,
         first_line=ends[place + 1] + 1 if has_header else starts[0],
-        fit=(is_known, splits, agreeing if splits else separator == _ONE_COLUMN, width),
+        fit=(is_known, splits, agreeing if splits else separator == ONE_COLUMN, width),
         rows=len(rows) - place,
     )
 

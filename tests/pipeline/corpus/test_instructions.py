@@ -120,6 +120,45 @@ def test_a_field_that_first_comes_late_is_not_dropped_in_silence(tmp_path, caplo
     assert GIVEN in str(read(path, column=["instruction", "why", "output"])[-1])
 
 
-def test_reasoning_beside_a_message_is_not_dropped_in_silence(tmp_path, caplog):
-    read(write(tmp_path, "jsonl", [{"messages": [EXCHANGE[0], EXCHANGE[1] | {"reasoning_content": GIVEN}]}]))
-    assert "without its messages' reasoning" in caplog.text
+CALL = {"name": "weather", "arguments": {"city": "Київ"}}
+CALLED = '{"name": "weather", "arguments": {"city": "Київ"}}'
+
+
+@pytest.mark.parametrize(
+    ("container", "turns", "said"),
+    [
+        *(
+            (
+                container,
+                [
+                    {
+                        "role": "assistant",
+                        "content": None,
+                        "tool_calls": [{"type": "function", "function": CALL}],
+                    },
+                    {"role": "tool", "content": "Sunny", "tool_call_id": "1"},
+                ],
+                [CALLED, "Sunny"],
+            )
+            for container in ("jsonl", "parquet")
+        ),
+        ("jsonl", [{"role": "assistant", "content": "", "function_call": CALL}], [CALLED]),
+        ("jsonl", [{"from": "function_call", "value": CALLED}, {"from": "observation", "value": "9"}], [CALLED, "9"]),
+        ("jsonl", [{"role": "tool", "content": {"sky": "clear"}}], ['{"sky": "clear"}']),
+        ("jsonl", [{"role": "assistant", "content": "Yes", "reasoning_content": "Hm"}], ["Hm", "Yes"]),
+        (
+            "jsonl",
+            [
+                {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}, {"type": "tool_use"} | CALL]},
+                {
+                    "role": "user",
+                    "content": [{"type": "tool_result", "content": "Sunny"}, {"type": "image"}],
+                },
+            ],
+            ["Hm", CALLED, "Sunny"],
+        ),
+    ],
+)
+def test_a_conversation_with_tools_or_reasoning_is_plain_text(tmp_path, container, turns, said):
+    documents = read(write(tmp_path, container, [{"messages": EXCHANGE}, {"messages": [EXCHANGE[0], *turns]}]))
+    assert documents == [EXCHANGE, "\n\n".join([EXCHANGE[0]["content"], *said])]

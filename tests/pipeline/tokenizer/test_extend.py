@@ -78,9 +78,12 @@ def test_listed_words_become_merges_not_added_tokens(stage, family):
     assert len(target) < len(source) + 25
 
 
-def test_words_that_cannot_be_one_token_are_named(stage, caplog):
-    stage("llama3", mode="extend", words=["New York", "café"])
-    assert "1 of tokenizer.words stay in several tokens, such as 'New York'" in caplog.text
+def test_words_that_merges_cannot_reach_are_set_apart_or_named(stage, caplog):
+    words = ["New York", "café"]
+    assert {" New York", " café"} <= set(pieces_of(stage("llama3", mode="extend", words=words), "a café in New York."))
+    assert "Not one token" not in caplog.text
+    stage("llama3", mode="extend", words=words, workflow={"export": ["gguf"]})
+    assert "`export: [gguf]` allows nothing else: 'New York'." in caplog.text and stage.report["llama_cpp_pretokenizer"]
     for size in ("auto", 400):
         target = stage("llama3", mode="extend", words=["New York"], supertokens=True, vocab_size=size)
         assert pieces_of(target, "New York") == ["New York"]
@@ -94,7 +97,7 @@ def test_words_that_do_not_fit_are_refused(stage):
 def test_new_merges_build_on_the_old_ones(stage):
     """Learned apart from the old ones, they would make tokens that encoding never reaches."""
     folder = stage.write(*families.byte_level(["ab"], 257))
-    target = stage(folder, CorpusSample(["abc"] * 9), mode="extend", vocab_size=259)
+    target = stage(folder, CorpusSample(families.held_by(3, "abc")), mode="extend", vocab_size=259)
     assert target.definition["model"]["merges"] == [["a", "b"], ["ab", "c"]]
     assert ids_of(target, "abc") == [258]
 

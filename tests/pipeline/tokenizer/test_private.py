@@ -9,7 +9,6 @@ from tokengraft.pipeline.corpus.build import build_corpus
 from tokengraft.pipeline.corpus.folder import read_texts
 from tokengraft.pipeline.corpus.sample import CorpusSample
 from tokengraft.pipeline.init.hypernetwork.word_counts import WordCounts
-from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.tokenizer.mixture import within_budget
 
 SECRET, RETAINED_SECRET, SHARED = "zqxjvw", "qjzwxv", "уфхцчш"
@@ -59,9 +58,9 @@ def test_a_hypernetwork_counts_only_words_of_three_documents():
     assert not any(SECRET in word for word in words) and any(SHARED in word for word in words)
 
 
-def test_too_few_documents_to_learn_from_are_refused(stage):
-    with pytest.raises(InputError, match=r"only 2 to train on.*corpus\.documents"):
-        stage("byte_level", CorpusSample(LOGS * 2), mode="replace")
+def test_two_documents_give_no_token_and_the_run_says_why(stage, caplog):
+    assert len(stage("llama3", CorpusSample(LOGS * 2), mode="extend", vocab_size=400)) == len(stage.source("llama3"))
+    assert "leaves only 2 to train on" in caplog.text
 
 
 def test_a_sample_of_long_documents_draws_on_many(tmp_path):

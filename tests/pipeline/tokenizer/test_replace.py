@@ -16,8 +16,10 @@ from tokengraft.pipeline.tokenizer.sizing import FEWEST_EXAMPLES, ModelCost, cho
 from tokengraft.pipeline.vocab.files import read_vocabulary
 from tokengraft.pipeline.vocab.shared import match_shared
 
-HINDI = CorpusSample(["नमस्ते தமிழ் " * 30] * 3, ["नमस्ते தமிழ்"])
-CODE = CorpusSample(["def f(x):\n    if x is not None:\n        return x + 12345\n    return 2024 of the\n"] * 40)
+HINDI = CorpusSample(families.held_by(3, "नमस्ते தமிழ் " * 30), ["नमस्ते தமிழ்"])
+CODE = CorpusSample(
+    families.held_by(40, "def f(x):\n    if x is not None:\n        return x + 12345\n    return 2024 of the\n")
+)
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +60,9 @@ def test_a_lossy_adopted_tokenizer_is_flagged(stage, caplog):
 @pytest.mark.parametrize("mode", ["replace", "extend"])
 def test_a_source_that_never_cuts_text_gives_no_sentence_long_tokens(stage, mode):
     """Text is cut into words first, or BPE would take a whole document for one."""
-    target = stage("sentencepiece", CorpusSample(["the cat sat on the mat"] * 20), mode=mode, vocab_size=1000)
+    target = stage(
+        "sentencepiece", CorpusSample(families.held_by(20, "the cat sat on the mat")), mode=mode, vocab_size=1000
+    )
     assert " mat" in pieces_of(target, "the mat")
     assert not any(b" " in token.strip() for token in target.index)
 

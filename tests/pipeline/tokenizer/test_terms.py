@@ -2,7 +2,7 @@ import unicodedata
 
 import pytest
 from families import CYRILLIC, ENGLISH, FAMILIES, Stage, byte_level, ids_of, pieces_of, round_trip, unigram
-from tokenizers import pre_tokenizers
+from tokenizers import normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
 from tokengraft.pipeline.corpus.readers.glossary import read_glossary
@@ -22,6 +22,11 @@ def stage(tmp_path_factory):
     ):
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([first, tokenizer.pre_tokenizer])
         stage.folders[name] = stage.write(tokenizer, config)
+    tokenizer, config = unigram()
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.NFKD(), normalizers.StripAccents(), normalizers.Lowercase()]
+    )
+    stage.folders["folding"] = stage.write(tokenizer, config)
     return stage
 
 
@@ -46,8 +51,39 @@ def test_line_ends_before_a_term_are_cut_as_before_a_word(stage):
     assert pieces_of(stage(lines, terms=["C++"]), "a\n\nC++\n\n") == ["a", "\n", "\n", "C++", "\n\n"]
 
 
-def test_a_term_needs_no_spaces_around_it_where_the_script_has_none(stage):
-    assert "急性腎不全" in pieces_of(stage("byte_level", terms=["急性腎不全"]), "彼は急性腎不全です")
+RUNNING = {
+    "医院": "我们去了{}看",
+    "コーヒー": "あの{}です",
+    "โรงพยาบาล": "ไป{}แล้ว",
+    "병원": "a {}에서",
+    "अस्पताल": "a {} a",
+    "Übelkeit": "a {}, a",
+    "ＡＢ ﬁn": "a {} a",
+    "1,3-Butadien": "a {}.",
+}
+
+
+@pytest.mark.parametrize("key", ["words", "terms"])
+@pytest.mark.parametrize("family", [*FAMILIES, "folding"])
+def test_what_is_listed_is_one_token_in_running_text_of_any_script(stage, family, key, caplog):
+    target = stage(family, mode="extend", **{key: list(RUNNING)})
+    assert [one["fate"] for one in stage.report["terms"]] == ["new token"] * len(RUNNING), caplog.text
+    loaded = AutoTokenizer.from_pretrained(stage.out)
+    for term, frame in RUNNING.items():
+        encoding, start = loaded(frame.format(term), add_special_tokens=False), frame.index("{")
+        (place,) = {encoding.char_to_token(start + i) for i in range(len(term))} - {None}
+        assert encoding.input_ids[place] >= len(stage.source(family)), term
+    assert len(set(target.names)) == len(target)
+
+
+@pytest.mark.parametrize(
+    ("family", "term", "why"),
+    [("llama3", "a<think>b", "holds one of the added tokens"), ("folding", "\u0301", "normalizer deletes it")],
+)
+def test_a_term_that_stays_in_pieces_is_named_with_the_reason(stage, family, term, why, caplog):
+    stage(family, terms=[term, "C++"])
+    assert why in stage.report["terms"][0]["why"] and stage.report["terms"][1]["why"] is None
+    assert why in caplog.text and repr(term) in caplog.text
 
 
 def test_fates_tell_old_tokens_from_new_and_count_uses(stage):
@@ -81,10 +117,36 @@ def test_a_glossary_is_read_as_people_save_it(tmp_path, name, content):
 
 
 @pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "Term\r\n1,3-Butadien\r\nN,N-Dimethylamin\r\n"),
+        ("a.csv", "1,3-Butadien\nN,N-Dimethylamin"),
+        ("a.csv", 'Begriff\n"1,3-Butadien"\n"N,N-Dimethylamin"\n\nTotal\n'),
+        ("a.csv", "Our gases;\n;\nTerm;\n1,3-Butadien;\nN,N-Dimethylamin;\nTotal;2\n"),
+        ("a.csv", "sep=;\nterm;note\n1,3-Butadien;gas\nN,N-Dimethylamin;\n"),
+        ("a.csv", 'Glossary,,\n,,\nid,Term (de),uses\n1,"1,3-Butadien",3\n2,"N,N-Dimethylamin",4\nTotal,,7\n'),
+        ("a.tsv", "term\tuses\n1,3-Butadien\t1\nterm\tuses\nN,N-Dimethylamin\t1\nSumme\t2\n"),
+        ("a.txt", "Our gases\n\n1. 1,3-Butadien\n2. N,N-Dimethylamin\n"),
+        ("a.txt", "Glossary\n========\n1,3-Butadien\nN,N-Dimethylamin\nTotal: 2 terms\n"),
+        ("a.md", "## Gases\n\n| Term | Note |\n|---|---|\n| 1,3-Butadien | a |\n| N,N-Dimethylamin | b |\n"),
+    ],
+)
+def test_commas_stay_in_terms_and_titles_and_totals_go(saved, name, content):
+    assert read_glossary(saved(name, content)) == ["1,3-Butadien", "N,N-Dimethylamin"]
+
+
+def test_terms_that_resemble_headers_and_marks_stay(saved):
+    terms = ["word", "1. FC Köln", "term", "\u095bरा", "Total"]
+    assert read_glossary(saved("a.txt", "\n".join(terms))) == terms
+
+
+@pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
         ("terms.csv", "Übel;evil\n", "line 1 has several columns"),
         ("terms.txt", "a\nb\tits meaning\n", "line 2 has several columns"),
+        ("terms.csv", "Übel,evil\nNiere,kidney\n", "line 1 has several columns"),
+        ("terms.csv", "term,note\n1,3-Butadien,gas\n", "line 2 has too many fields"),
         ("terms.txt", "word " * 30, "is no term"),
         ("terms.json", '["a", "b"]', "is no term"),
         ("terms.txt", "\n# none\n", "no terms"),
