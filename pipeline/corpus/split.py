@@ -126,7 +126,6 @@ class _Splitter:
         with self._writer("elsewhere") as writer:
             for table in self._tables(map(text_of, filter(None, tested)), None):
                 writer.write_table(table)
-                ranks.append(table["rank"].to_numpy())
         self.in_test = np.unique(np.concatenate(ranks))
 
     def rank_the_rest(self, max_bytes: float) -> None:
@@ -153,10 +152,13 @@ class _Splitter:
             if part.test is None:
                 total = self.kept[language]
                 quotas += _quotas(counts, language, held_out_count(total) if part.is_generated else 1, total - 2)
+        elsewhere = np.concatenate([self.in_test[:0], *(table["rank"].to_numpy() for table in self._read("elsewhere"))])
         with self._writer("test") as test, self._writer("rest") as rest:
             for table, taken in _dealt(drain(self.scratch / "ranked"), quotas):
                 test.write_table(table.filter(taken))
-                rest.write_table(table.filter(~taken))
+                is_tested = ~taken & np.isin(table["rank"].to_numpy(), elsewhere)
+                self.tally.dropped["also_in_test"] += int(is_tested.sum())
+                rest.write_table(table.filter(~taken & ~is_tested))
 
     def write_test(self, test: SplitWriter, trained: Iterable[pa.Table]) -> None:
         seen = find_copies(self._read("given", "test"), trained)[0]

@@ -1,4 +1,4 @@
-"""The step that gathers sentences around a glossary's terms, for `init` and `train` to learn from."""
+"""The step that gathers sentences around listed terms, for `init` and `train` to learn from."""
 
 from dataclasses import replace
 
@@ -12,12 +12,13 @@ from tokengraft.tasks.store import REPORT
 
 
 def with_contexts(inputs: Inputs, text: Text, target: Step) -> Text:
-    if not inputs.workflow.tokenizer.words_file:
+    if not (inputs.workflow.tokenizer.words_file or inputs.workflow.tokenizer.only_listed):
         return text
     step = Step(
         "contexts",
         "tokenizer",
         _gather,
+        version=2,
         settings=inputs.select("tokenizer.sample_mb", "precision", "seed") | weights_of(inputs),
         inputs=inputs.fingerprint("model"),
         parents={"tokenizer": Need(target, (*TOKENIZER, REPORT))} | text.needs("corpus") | text.needs_start,

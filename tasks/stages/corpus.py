@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 CONTEXTS = "contexts.json"
 LEARNED_FROM = ("train*", "validation*")
+SPLITS_READ = (*LEARNED_FROM, "parallel*")
 # What the splits depend on besides their sources. The languages' weights apply later, and are not here.
 _SETTINGS = ("corpus.column", "corpus.documents", "corpus.encoding", "corpus.skip_broken", "corpus.max_mb", "seed")
 
@@ -35,7 +36,7 @@ class Text:
     def needs(self, *names: str) -> dict[str, Need]:
         """Of `corpus`, `retain` and `parallel`, those that the run has. Never a test split."""
         steps = {name: getattr(self, name) for name in names}
-        needs = {name: Need(step, (*LEARNED_FROM, "parallel*")) for name, step in steps.items() if step}
+        needs = {name: Need(step, SPLITS_READ) for name, step in steps.items() if step}
         return needs | ({"contexts": Need(self.contexts, (CONTEXTS,))} if self.contexts and "corpus" in names else {})
 
     @property

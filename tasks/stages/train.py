@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.system.json_files import Json, read_json, write_json
 from tokengraft.tasks.inputs import Inputs
-from tokengraft.tasks.stages import start
+from tokengraft.tasks.stages import start, unseen
 from tokengraft.tasks.stages.corpus import Text, contexts_of, texts_of, weights_of
 from tokengraft.tasks.stages.tokenizer import TOKENIZER, needs_tokenizer
 from tokengraft.tasks.step import Job, Need, Step
@@ -76,7 +76,7 @@ def _replies_step(inputs: Inputs, text: Text, stage: str) -> Step:
 
 
 def step(inputs: Inputs, text: Text, target: Step, initialized: Step, tokens: Step) -> Step:
-    parents = {"init": Need(initialized, MODEL), "tokens": Need(tokens)} | text.needs_start
+    parents = unseen.needs(inputs, text) | {"init": Need(initialized, MODEL), "tokens": Need(tokens)} | text.needs_start
     if text.start and inputs.workflow.train.reading_size and not inputs.workflow.tokenizer.read_only:
         parents["reading"] = Need(_reading_step(inputs, text, target, tokens))
     return training_step("train", "train", inputs, inputs.workflow, parents)

@@ -118,8 +118,9 @@ def _without_total(path: Path, rows: list[_Row], is_table: bool) -> list[_Row]:
 
 def _rows(lines: list[str], separator: str, quoted: bool) -> list[_Row]:
     """Those that are neither blank nor comments."""
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True)
+    reader = csv.reader(
+        lines, delimiter=separator, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE, skipinitialspace=True
+    )
     rows = ((reader.line_num, list(map(_tidied, row))) for row in reader)
     return [(number, row) for number, row in rows if any(row) and not _COMMENT.fullmatch(next(filter(None, row)))]
 

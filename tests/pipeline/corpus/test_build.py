@@ -166,6 +166,13 @@ def test_retained_and_parallel_text_keep_clear_of_the_corpus_test(jsonl, tmp_pat
     assert not [text for text in test + retained_test if text.removesuffix(" (again)") in trained]
 
 
+def test_text_that_is_both_learned_and_retained_has_one_test(jsonl, tmp_path):
+    settings = CorpusSettings(train=jsonl("a", prose(200)), retain=jsonl("b", prose(200)))
+    build_corpus(settings, {}, 0, tmp_path / "corpus")
+    build_corpus(settings, {}, 0, tmp_path / "retain", "corpus.retain", tmp_path / "corpus")
+    assert bytes_in(tmp_path / "retain") == bytes_in(tmp_path / "corpus")
+
+
 def test_skipped_records_are_counted_and_warned_of(jsonl, tmp_path, caplog):
     settings = CorpusSettings(retain=jsonl("a", [*prose(9), {"id": 1}]), skip_broken=True)
     assert build_corpus(settings, {}, 0, tmp_path / "out", "corpus.retain")["dropped"]["broken"] == 1

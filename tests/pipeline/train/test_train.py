@@ -173,6 +173,19 @@ def test_a_finished_run_is_trained_further(workflow, outputs):
     assert (further["steps_in_all"], further["tokens_in_all"]) == (2 * first["steps_in_all"], 2048)
 
 
+def test_further_training_is_not_tested_on_what_any_earlier_run_trained_on(workflow, outputs, tmp_path):
+    def go_on(name, earlier, corpus):
+        model = str(outputs / "runs" / earlier / "model")
+        train = workflow["train"] | {"from": model, "tokens": 64}
+        changes = {"corpus": workflow["corpus"] | corpus, "tokenizer": {"mode": "adopt", "from": model}, "train": train}
+        return tasks.run(workflow | changes | {"init": {"method": "mean"}}, name=name, outputs=outputs, until="train")
+
+    other = {"train": str(write_jsonl(tmp_path / "other.jsonl", tiny.documents(tiny.UKRAINIAN, seed=1)))}
+    go_on("second", "first", other)
+    with pytest.raises(InputError, match=r"train\.from was trained on \d+ of this run's test documents"):
+        go_on("third", "second", other | {"test": str(outputs / "runs/first/corpus/train.parquet")})
+
+
 def test_further_training_goes_on_after_outputs_has_moved(workflow, outputs, tmp_path):
     settings = {"train.from": str(outputs / "runs/first/model")}
     tasks.run(workflow, settings=settings, name="t", outputs=outputs, until="init")
