@@ -16,7 +16,7 @@ from tokengraft.tasks.step import Step
 
 # `vocab_size: auto` learns about one token from so much text, and pruning keeps more than that.
 _BYTES_PER_LEARNED_TOKEN = 1024
-_FEWEST_LEARNED, _KEPT_PER_LEARNED, _MOST_KEPT = 1024, 2.5, 0.2
+_FEWEST_LEARNED, _MOST_KEPT, _MOST_KEPT_SHARE = 1024, 60_000, 0.75
 
 
 def estimate(plan: Plan, steps: list[Step], source_size: int, target_size: int | None, workers: int) -> Json:
@@ -71,5 +71,5 @@ def _likely_size(inputs: Inputs, source_size: int, text_bytes: float) -> int:
     if settings.mode == "extend":
         return source_size + (0 if settings.keep_size else round(learned))
     if settings.mode == "prune":
-        return round(min(source_size * _MOST_KEPT, learned * _KEPT_PER_LEARNED))
+        return round(min(source_size * _MOST_KEPT_SHARE, _MOST_KEPT))
     return round(min(source_size, learned))

@@ -1,4 +1,4 @@
-# A smaller model for one language or domain: tokens that the corpus hardly uses go, with their rows.
+# A smaller model for one language or domain: tokens that it hardly uses go, with their rows.
 #   tokengraft run prune --model M --language L --corpus PATH
 model: HuggingFaceTB/SmolLM2-135M
 tokenizer:

@@ -12,8 +12,8 @@ def compare_tasks(kind: str, scores: dict[str, Json]) -> Json:
     metrics: Json = {"kind": kind}
     for name, own in scores.items():
         others = {key: _against(kind, part, source["others"][key]) for key, part in own["others"].items()}
-        languages = {key.removeprefix("language:"): part for key, part in others.items() if key != "retain"}
-        metrics[name] = _against(kind, own, source) | {"retain": others.get("retain")}
+        languages = {key.removeprefix("language:"): part for key, part in others.items() if key.startswith("language:")}
+        metrics[name] = _against(kind, own, source) | {key: others.get(key) for key in ("retain", "beyond")}
         metrics[name] |= {"languages": languages} if languages else {}
     if kind not in ("embedding", "reranker"):
         rows = zip(source["inputs"], source["answers"], scores["trained"]["answers"], strict=True)

@@ -50,6 +50,7 @@ def _rows(metrics: Json) -> list[tuple[str, str, str]]:
             for name in source.get("languages", {})
         ),
         (f"{TITLES[main]}, retained text", f"retain.agreement.{main}", "{:.3f}"),
+        (f"{TITLES[main]}, beyond the corpus", f"beyond.agreement.{main}", "{:.3f}"),
         ("the decoder's bits per byte", "bits_per_byte", "{:.3f}"),
         ("  95% interval", "bits_per_byte_interval", "{0[0]:.2f}–{0[1]:.2f}"),
         ("bytes per token", "bytes_per_token", "{:.2f}"),

@@ -27,7 +27,7 @@ _SENTENCES_PER_PASSAGE = 8
 def score_task(
     task: Task, folder: Path, test: Sequence[str], others: Mapping[str, Sequence[str]], settings: EvalSettings
 ) -> Json:
-    """`others` is further test text by name: the retained text, and each language's."""
+    """`others` is further test text by name: the retained text, each language's, and probes beyond the corpus."""
     task.answer_all(task.inputs(spread_sentences(test, 2)), "warming up")
     scores = _answer(task, test, settings) | {
         "parameters": task.model.num_parameters(),

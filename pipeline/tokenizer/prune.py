@@ -1,52 +1,84 @@
-"""`prune`: dropping the tokens that a corpus uses least, leaves of the merge graph first."""
+"""`prune`: dropping the tokens that a language uses least, leaves of the merge graph first."""
 
 import heapq
 import logging
-import unicodedata
 from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain
 
 import numpy as np
 
+from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS
+from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.tokenizer.editing import rearranged, with_bytes
 from tokengraft.pipeline.tokenizer.mixture import size_in_bytes, within_budget
+from tokengraft.pipeline.tokenizer.prior import Prior, script_of
 from tokengraft.pipeline.tokenizer.request import Built, Request
 from tokengraft.pipeline.tokenizer.sizing import candidate_sizes, choose_size
 from tokengraft.pipeline.tokenizer.unknown import check_teachable, count_tokens
 from tokengraft.pipeline.tokenizer.words import count_words
+from tokengraft.pipeline.vocab.chat import ChatEncoder
 from tokengraft.pipeline.vocab.merge_graph import parents
 from tokengraft.pipeline.vocab.spelling import NEVER_IN_UTF8
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
+# The share of a text's tokens that the automatic size may cut up. A language model loses about as large a share in
+# bits per byte. A task model's whole answer can turn on one word.
+_MOST_CUT, _MOST_CUT_IN_TASKS = 0.01, 0.0035
+_WARN_FROM = 3
+_ROUND_TO = 64
 _CURVE_BYTES = 200_000
+_CURVE_STRIDE, _CURVE_POINTS = 4, 4
 # Every character stays if they are this few, or take at most this share of the size.
 _FEW_CHARACTERS, _CHARACTER_SHARE = 512, 1 / 8
-_SPARE_CHARACTERS = 128
 _SCRIPT_SHARE = 0.001
 _ALWAYS = 1e12
-_MOST_CURVE_POINTS = 16
 
 
 def prune_tokenizer(request: Request) -> Built:
     check_teachable(request.source, request.kind, request.texts.train)
     base = pruning_base(request.source)
-    removals, _ = pruning_order(base, request)
+    shares, uses = _expected_uses(base, request)
+    removals, used = _order(base, request, uses)
+    held = {name: own.validation for name, own in request.texts.languages.items()}
+    held |= {"corpus": request.texts.validation, "retained": request.texts.retain_validation}
+    cut = {name: _cut_shares(removals, own, base.stream(held[name])) for name, own in shares.items()}
+    bearable = _MOST_CUT if request.kind in LANGUAGE_MODELS else _MOST_CUT_IN_TASKS
+    spared = sum(count >= _ALWAYS / 2 for count in used)
+    most = min(len(removals) - spared, *(int(np.searchsorted(own, bearable, "right")) - 1 for own in cut.values()))
+    safe = min(len(base), -(-(len(base) - most) // _ROUND_TO) * _ROUND_TO)
 
     def pruned(size: int) -> Vocabulary:
         return rearranged(base, np.delete(np.arange(len(base)), removals[: max(0, len(base) - size)]).tolist())
 
+    target = pruned(request.settings.size or safe)
+    expected = {name: round(float(own[len(base) - len(target)]), 4) for name, own in cut.items()}
+    if expected[worst := max(expected, key=expected.__getitem__)] > _WARN_FROM * bearable:
+        log.warning(
+            "In new text of the %s language, about %.1f%% of the tokens will be cut into pieces, which the model "
+            "reads badly; tokenizer.vocab_size: auto would keep %d tokens.",
+            *(worst, 100 * expected[worst], safe),
+        )
     if request.settings.size is not None:
-        return Built(pruned(request.settings.size))
+        return Built(target, details={"expected_cut": expected})
     held_out = within_budget(request.texts.validation, _CURVE_BYTES)
-    sizes = candidate_sizes(len(base) - len(removals), len(base))
-    sizes = sorted({sizes[0], *sizes[-_MOST_CURVE_POINTS:]})
-    lengths = [count_tokens(pruned(size), held_out) for size in track(sizes, "trying sizes")]
-    # Every row is already trained, so no size is short of examples.
+    smaller = candidate_sizes(len(base) - len(removals), safe)[::-_CURVE_STRIDE][1:_CURVE_POINTS]
+    tried = {safe: target, len(base): base}
+    sizes = sorted({*smaller, *tried})
+    lengths = [count_tokens(tried.get(size) or pruned(size), held_out) for size in track(sizes, "trying sizes")]
     curve = choose_size(sizes, lengths, [None] * len(sizes), size_in_bytes(held_out), request.cost)
-    return Built(pruned(curve["chosen"]), curve)
+    return Built(target, curve | {"chosen": safe}, {"expected_cut": expected})
+
+
+def _cut_shares(removals: list[int], shares: np.ndarray, held_out: np.ndarray) -> np.ndarray:
+    """The share of a language's tokens that is cut up after each number of removals: as expected, or what held-out
+    text shows beyond chance, if that is more."""
+    counted = np.bincount(held_out, minlength=len(shares))[removals].cumsum()
+    return np.pad(np.maximum(shares[removals].cumsum(), (counted - np.sqrt(counted)) / max(1, len(held_out))), (1, 0))
 
 
 def least_size(base: Vocabulary, keep_characters: bool) -> int:
@@ -63,29 +95,65 @@ def pruning_base(source: Vocabulary) -> Vocabulary:
 
 
 def pruning_order(base: Vocabulary, request: Request) -> tuple[list[int], list[float]]:
-    """As `removal_order`. The characters of scripts that the corpus never uses go too, if they would crowd it."""
-    counts, characters = count_uses(base, request), _characters(base)
+    """As `removal_order`, by the uses that are expected in as much text as the corpus."""
+    return _order(base, request, _expected_uses(base, request)[1])
+
+
+def _expected_uses(base: Vocabulary, request: Request) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Each token's share of each language, and its uses in all. A token that goes is gone for good, so retained text
+    has as much say as the corpus."""
+    prior, languages = Prior(base), {name: own for name, own in request.texts.languages.items() if own.train}
+    streams = {name: base.stream(own.train) for name, own in languages.items()}
+    streams = streams or {"corpus": base.stream(request.texts.train)}
+    total, weights = sum(map(len, streams.values())), [own.weight for own in languages.values()] or [1]
+    says = [weight / sum(weights) for weight in weights]
+    if retained := request.mixture.retain:
+        streams["retained"], says = base.stream(retained), [*says, 1]
+    shares = {name: prior.shares(own) for name, own in streams.items()}
+    return shares, total * np.array(says) @ np.stack(list(shares.values()))
+
+
+def _order(base: Vocabulary, request: Request, uses: np.ndarray) -> tuple[list[int], list[float]]:
+    """The characters of scripts that the corpus never uses go too, if they would crowd it."""
+    characters, size = _characters(base), request.settings.size
+    uses = uses.copy()
     if request.kind == "embedding":  # a vector loses most when a long word is cut at its start
-        counts *= base.lengths.clip(1, 8) * np.where([token.startswith(b" ") for token in base.tokens], 3, 1) / 8
-    counts[base.stream(request.prompts)] += _ALWAYS
-    room = max(_FEW_CHARACTERS, _CHARACTER_SHARE * (request.settings.size or 0))
+        uses *= base.lengths.clip(1, 8) * np.where([token.startswith(b" ") for token in base.tokens], 3, 1) / 8
+    room = max(_FEW_CHARACTERS, _CHARACTER_SHARE * (size or 0))
     keeps_all = request.settings.keep_characters or len(characters) <= room
-    if not base.spelling.byte_level:
-        seen: Counter[str] = Counter()
-        for word, count in count_words(base.definition, [*request.texts.train, *request.mixture.retain]).items():
-            for character in word:
-                seen[character] += count
-        # Of the tokens that the corpus lacks, those in its alphabet are the likeliest to come up.
-        counts += [0.5 * (seen.keys() >= set(base.spelling.bare(name))) for name in base.names]
-        if not keeps_all:
-            scripts: Counter[str] = Counter()
-            for character, count in seen.items():
-                scripts[_script(character)] += count
-            used = {"", *(name for name, count in scripts.items() if count >= _SCRIPT_SHARE * scripts.total())}
-            spare = [i for i, character in characters.items() if character not in seen and _script(character) in used]
-            counts[spare[:_SPARE_CHARACTERS]] += _ALWAYS / 2
-            counts[[i for i, character in characters.items() if character in seen]] += _ALWAYS
-    return removal_order(base, counts, essential(base, keeps_all))
+    if not keeps_all:
+        seen, spare = _characters_in_use(base, characters, [*request.texts.train, *request.mixture.retain])
+        spare.sort(key=lambda i: -uses[i])
+        uses[spare[: size and int(_CHARACTER_SHARE / 2 * size)]] += _ALWAYS / 2
+        uses[seen] += _ALWAYS
+    uses[_framing(base, request.prompts)] += _ALWAYS
+    return removal_order(base, uses, essential(base, keeps_all))
+
+
+def _characters_in_use(
+    base: Vocabulary, characters: dict[int, str], texts: Sequence[str]
+) -> tuple[list[int], list[int]]:
+    """The ids of those in the texts; and of the symbols, and the other letters of the texts' scripts."""
+    seen: Counter[str] = Counter()
+    for word, count in count_words(base.definition, texts).items():
+        for character in word:
+            seen[character] += count
+    scripts: Counter[str] = Counter()
+    for character, count in seen.items():
+        scripts[script_of(character)] += count
+    used = {"", "LATIN", *(name for name, count in scripts.items() if count >= _SCRIPT_SHARE * scripts.total())}
+    spare = [i for i, character in characters.items() if character not in seen and script_of(character) in used]
+    return [i for i, character in characters.items() if character in seen], spare
+
+
+def _framing(base: Vocabulary, prompts: Sequence[str]) -> np.ndarray:
+    """The tokens that come around every input: prompts, and a chat template's own words."""
+    chat, parts = ChatEncoder(base), [base.stream(prompts)]
+    if chat.has_template:
+        parts.append(base.stream([str(base.options["chat_template"])]))
+        with suppress(InputError):
+            parts.append(chat.encode([{"role": "user", "content": ""}, {"role": "assistant", "content": ""}]))
+    return np.concatenate(parts)
 
 
 def warn_of_lost_characters(source: Vocabulary, target: Vocabulary) -> None:
@@ -95,11 +163,6 @@ def warn_of_lost_characters(source: Vocabulary, target: Vocabulary) -> None:
             "tokenizer.keep_characters keeps them.",
             lost,
         )
-
-
-def _script(character: str) -> str:
-    """Empty for digits, punctuation and symbols."""
-    return unicodedata.name(character, "").partition(" ")[0] if unicodedata.category(character)[0] in "LM" else ""
 
 
 def _characters(base: Vocabulary) -> dict[int, str]:

@@ -1,7 +1,7 @@
 """The gate: each figure of a run against its limit. docs/evaluation.md gives the limits."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokengraft.pipeline.config.workflow import Workflow, dotted
 from tokengraft.pipeline.evaluate.task_measures import TITLES, headline, is_task
@@ -55,6 +55,9 @@ def check_run(
     loss, retention = (_agreement if is_task(metrics) else _losses)(metrics, max_loss)
     least = _least_saving(metrics, workflow) if min_saved is None else min_saved
     checks = [loss, Check("saving", "tokens saved", tokens_saved(metrics), least, "at least"), retention]
+    if beyond := metrics["trained"].get("beyond"):
+        figure = beyond["agreement"][_task_measure(metrics)]
+        checks.append(replace(loss, name="beyond", title=f"{loss.title}, beyond the corpus", figure=figure))
     if metrics["source"].get("echo") is not None:
         limit = echo_limit(metrics)
         checks.append(
@@ -80,9 +83,13 @@ def _losses(metrics: Json, max_loss: float | None) -> tuple[Check, Check]:
     )
 
 
+def _task_measure(metrics: Json) -> str:
+    """Greedy outputs part ways at any one token, so a decoder is judged by the text that they share."""
+    return "text_overlap" if metrics["kind"] == "seq2seq" else headline(metrics)
+
+
 def _agreement(metrics: Json, max_loss: float | None) -> tuple[Check, Check]:
-    # Greedy outputs part ways at any one token, so a decoder is judged by the text that they share.
-    main = "text_overlap" if metrics["kind"] == "seq2seq" else headline(metrics)
+    main = _task_measure(metrics)
     result, least = metrics["trained"], 1 - (_MAX_DISAGREEMENT if max_loss is None else max_loss)
     retained = result["retain"]["agreement"][main] if result["retain"] else None
     return (

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _SCORES = "scores.json"
 TOKEN_COSTS = "token_costs.json"
 _TEST = ("test*",)
+_PROBED_FROM_MB = 1
 # The steps that read one model run together, so that it is loaded once.
 _ORDER = (
     *("score:init", "score:control", "round_trip", "score:trained", "generation:trained"),
@@ -50,6 +51,8 @@ def _needs_text(text: Text, files: tuple[str, ...]) -> dict[str, Need]:
 def _score_step(name: str, inputs: Inputs, text: Text, model: Step | None) -> Step:
     has_budget = inputs.workflow.tokenizer.max_loss is not None
     parents = _needs_text(text, _TEST) | text.needs_start
+    probes = inputs.pin("model").is_task_model and inputs.workflow.tokenizer.mode == "prune"
+    parents |= {"learned": Need(text.corpus, LEARNED_FROM)} if probes else {}
     parents |= {"validation": Need(text.corpus, ("validation*",))} if has_budget else {}
     return Step(
         f"score:{name}",
@@ -58,8 +61,9 @@ def _score_step(name: str, inputs: Inputs, text: Text, model: Step | None) -> St
         version=4,
         settings=inputs.select("eval", without=("eval.control", "eval.labelled", "eval.prompts"))
         | {"precision": inputs.scoring_precision}
+        | (weights_of(inputs) if probes else {})
         | ({"tokenizer.read_only": True} if inputs.workflow.tokenizer.read_only else {}),
-        inputs=inputs.fingerprint("eval.tasks", "eval.labelled", *([] if model else ["model"])),
+        inputs=inputs.fingerprint("eval.tasks", "eval.labelled", *([] if model and not probes else ["model"])),
         parents=parents | ({"model": Need(model, train.MODEL)} if model else {}),
     )
 
@@ -101,6 +105,7 @@ def _score(job: Job) -> Json:
 
 def _score_task(job: Job) -> Json:
     from tokengraft.pipeline.corpus.folder import read_test_by_language
+    from tokengraft.pipeline.evaluate.task_probes import beyond_corpus
     from tokengraft.pipeline.evaluate.task_score import score_task
     from tokengraft.pipeline.model.kinds.task import task_of
     from tokengraft.pipeline.model.loading import shared_model
@@ -112,6 +117,9 @@ def _score_task(job: Job) -> Json:
     task, corpus = task_of(model, load_vocabulary(folder), folder), job.parents["corpus"]
     others = {f"language:{name}": texts for name, texts in read_test_by_language(corpus).items()}
     others["retain"] = _test_of(job.parents.get("retain"))
+    if "learned" in job.parents:
+        source = load_vocabulary(job.inputs.folder("model", "tokenizer"))
+        others["beyond"] = beyond_corpus(source, texts_of(job, _PROBED_FROM_MB).train, _test_of(corpus))
     scores: Json = score_task(task, folder, _test_of(corpus), others, job.workflow.eval) | {"kind": folder_kind(folder)}
     if labelled := read_labelled(job.inputs):
         scores["labelled"] = labelled.score(task)

@@ -139,6 +139,18 @@ def test_training_brings_the_outputs_nearer_to_the_sources(tmp_path):
     assert "cosine to the source" in invoke("status", "run", "--outputs", tmp_path / "outputs").stdout
 
 
+def test_check_sees_the_words_that_the_corpus_and_its_test_text_both_lack(tmp_path):
+    words = sorted({word for text in KNOWN[:20] for word in text.replace(".", "").split()})
+    source, outputs = task_models.save(tmp_path / "source", "embedding", KNOWN), tmp_path / "outputs"
+    narrow = [" ".join(np.random.default_rng(i).choice(words[:3], 12)) for i in range(200)]
+    content = workflow_for(source, "prune", tmp_path, train={"tokens": 0}, eval={"passages": 8})
+    content["corpus"]["train"] = str(running.write_jsonl(tmp_path / "narrow.jsonl", narrow))
+    content["tokenizer"]["vocab_size"] = 70
+    result = tasks.run(content, name="run", outputs=outputs)["metrics"]["trained"]
+    assert result["agreement"]["cosine"] == 1 > result["beyond"]["agreement"]["cosine"]
+    assert "beyond." in invoke("check", "run", "--max-loss", "0", "--min-saved", "-1", "--outputs", outputs).stdout
+
+
 def test_a_gain_that_the_choice_of_inputs_explains_is_no_gain():
     before = np.array([1.0, 5, 2, 9, 4])
     assert is_clearly_lower(before - [0.1, 0.2, 0.1, 0, 0.1], before)
