@@ -90,7 +90,8 @@ class TaskTrainer(Trainer):
     @torch.no_grad()
     def _divergences(self) -> np.ndarray:
         """Of each validation input."""
-        task, found = self.student.task, []
+        task = self.student.task
+        found: list[Tensor] = []
         for inputs, wanted in self.validation:
             with self.ranks.runtime.autocast():
                 output = task.read(inputs)

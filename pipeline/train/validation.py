@@ -1,7 +1,7 @@
 """The loss on held-out windows."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
@@ -23,7 +23,7 @@ class Loss:
     bytes: float
     taught: float | None = None
     """With a teacher: the loss that training minimizes, in nats."""
-    is_doubtful: bool = False
+    is_doubtful: bool = field(default=False, kw_only=True)
     """Validation did not show these weights better than the start, whatever their score. They are not kept."""
 
     measure: ClassVar[str] = "bits_per_byte"
