@@ -16,6 +16,7 @@ from tokengraft.pipeline.model.head import OutputHead
 from tokengraft.pipeline.model.loading import context_limit, final_hidden
 from tokengraft.pipeline.model.logits import LogitRule
 from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.system.memory import give_back_memory
 from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.teacher.surprisal import sample_passages
@@ -33,6 +34,20 @@ _SILENT_BIAS = -1e4
 # So many of each for every 1,024 of the model's width.
 _STATES, _RANDOM_BATCHES = 1024, 4
 _RANDOM_WINDOWS, _RANDOM_LENGTH = 32, 16
+_LOOPS, _LOOP_LENGTH = 8, 64
+_ASKED, _FACT = {"role": "user", "content": "When was the harbour built?"}, "It was built in three stages, from 1840."
+_ANSWER = {"role": "assistant", "content": _FACT}
+_QUERY = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
+_TOOL = {"type": "function", "function": {"name": "search", "description": "Search the web", "parameters": _QUERY}}
+_CALL = {"type": "function", "function": {"name": "search", "arguments": {"query": "harbour"}}}
+_SPECIAL_CHATS: list[tuple[list[Json], Json]] = [
+    (
+        [_ASKED, _ANSWER | {"content": "", "tool_calls": [_CALL]}, {"role": "tool", "content": _FACT}, _ANSWER],
+        {"tools": [_TOOL]},
+    ),
+    ([_ASKED, _ANSWER], {"documents": [{"title": "The harbour", "text": _FACT}]}),
+    ([{"role": "system", "content": "Answer briefly."}, _ASKED], {"add_generation_prompt": True}),
+]
 
 
 @torch.no_grad()
@@ -78,6 +93,9 @@ def _read(graft: Graft) -> tuple[Tensor, Tensor, float | None]:
     parts = graft.texts.train, graft.texts.retain
     texts = [text for part in parts for text in sample_passages(model, source, part, times * _STATES // 2)]
     batches = [np.append(source.start, ids)[None] for ids in source.encode(texts)]
+    # A token that only repeats leaves the model in the state of a text's first token, or near it.
+    repeated = draw.choice(np.concatenate([*batches, [[source.start]]], axis=1)[0], (_LOOPS, 1))
+    batches += [repeated.repeat(min(_LOOP_LENGTH, limit), axis=1)]
     batches += [ids[None, :limit] for ids in _chats(source, texts)]
     shape = times * _RANDOM_BATCHES, _RANDOM_WINDOWS, min(_RANDOM_LENGTH, limit)
     batches += list(draw.choice(np.flatnonzero(graft.trained), shape))
@@ -92,15 +110,22 @@ def _read(graft: Graft) -> tuple[Tensor, Tensor, float | None]:
 
 
 def _chats(source: Vocabulary, texts: list[str]) -> list[np.ndarray]:
-    """Parts of the texts as turns, so that each language is seen on both sides of the template."""
-    if (chat := ChatEncoder(source)).has_template:
-        turns = [(asked[: len(asked) // 4], reply[len(reply) // 2 :]) for asked, reply in pairwise(texts + texts[:1])]
-        with suppress(InputError):
-            return [
-                chat.encode([{"role": "user", "content": asked}, {"role": "assistant", "content": reply}])
-                for asked, reply in turns
-            ]
-    return []
+    """Parts of the texts as turns, and then all else that the template can write.
+
+    A model was never trained to predict the template's own instructions, and its states there are like no others.
+    """
+    chat, chats = ChatEncoder(source), []
+    turns = [
+        [
+            {"role": "user", "content": asked[: len(asked) // 4]},
+            {"role": "assistant", "content": reply[len(reply) // 2 :]},
+        ]
+        for asked, reply in pairwise(texts + texts[:1])
+    ]
+    for messages, options in [*((one, {}) for one in turns), *_SPECIAL_CHATS] if chat.has_template else ():
+        with suppress(Exception):  # a template may raise anything
+            chats.append(chat.encode_rendered(chat.apply_template(messages, **options)))
+    return chats
 
 
 def _even_change(states: Tensor, excess: Tensor) -> Tensor:

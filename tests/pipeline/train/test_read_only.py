@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
@@ -93,8 +94,8 @@ def silenced(source, tokenizer, texts, words=200):
 
 
 @torch.no_grad()
-def loudest(model, tokenizer, texts):
-    chances = (model(torch.tensor([tokenizer.encode(text)[:64]])).logits.softmax(-1) for text in texts)
+def loudest(model, tokenizer, texts, length=64):
+    chances = (model(torch.tensor([tokenizer.encode(text)[:length]])).logits.softmax(-1) for text in texts)
     return max(float(one[..., len(tokenizer) :].sum(-1).max()) for one in chances)
 
 
@@ -116,3 +117,15 @@ def test_a_soft_cap_is_allowed_for_or_else_refused(source_tokenizer, english):
     assert loudest(silenced(capped(16.0), source_tokenizer, english[:8]), source_tokenizer, english[-8:]) < 1e-6
     with pytest.raises(InputError, match="caps its logits at 5"):
         silenced(capped(5.0), source_tokenizer, english[:8])
+
+
+@pytest.mark.slow
+def test_granite_is_silent_within_its_instructions_for_tools():
+    """Some of its states there point away from all those of ordinary text."""
+    name = "ibm-granite/granite-4.0-350m"
+    tokenizer, source = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name)
+    city = {"type": "object", "properties": {"city": {"type": "string", "description": "Its name"}}}
+    tools = [{"type": "function", "function": {"name": "time", "description": "The time there", "parameters": city}}]
+    chat = tokenizer.apply_chat_template([{"role": "user", "content": "Is it noon in Graz?"}], tools, tokenize=False)
+    result = silenced(source.float(), tokenizer, list(topics.values())[:12], 4096)
+    assert loudest(result, tokenizer, [chat, "the " * 64], 256) < 1e-6
