@@ -11,7 +11,6 @@ from tokengraft.pipeline.hub.repository import Pin
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.tasks.preflight import refuse_missing
-from tokengraft.tasks.run_folder import RunFolder
 from tokengraft.tasks.run_json import existing_record, standing
 from tokengraft.tasks.runs import Run
 from tokengraft.tasks.source_copy import source_folder
@@ -34,10 +33,6 @@ class Record:
         if chosen := self.content.get("inputs", {}).get("mode"):
             self.workflow = self.workflow.in_mode(chosen)
         self._whole: dict[str, Artifact] = {}
-        if not unbegun and RunFolder(store, name).is_copy_of_stages():
-            keys, finals = self.content["artifacts"], self.content["finals"].values()
-            made = self.content["made"].items()
-            self.content["made"] = {step: stage for step, stage in made if step in finals or store.manifest(keys[step])}
 
     @property
     def source_pin(self) -> Pin:

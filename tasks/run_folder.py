@@ -97,17 +97,14 @@ class RunFolder:
                 copies[path] = path.name
         return copies
 
-    def is_copy_of_stages(self) -> bool:
-        """0.1.0 linked only each stage's last step, so a copy of such a run has no others."""
-        return bool(self.copies({})) and not (self.folder / "steps").is_dir()
-
-    def show_copies(self, record: Json) -> None:
-        """Have the store read them where they are, unless it has the same."""
-        for path, key in self.copies(record).items():
+    def show_copies(self, record: Json) -> bool:
+        """Have the store read them where they are, unless it has the same. Returns whether there are any."""
+        for path, key in (copies := self.copies(record)).items():
             stored, own = self.store.manifest(key), Artifact(key, path, read_manifest(path))
             is_same = stored and Artifact(key, path, stored).content() == own.content()
             if not stored or not (is_same or _is_earlier(path)):
                 self.store.elsewhere.setdefault(key, path)
+        return bool(copies)
 
     def take_in_copies(self, record: Json) -> None:
         """Make each a link again. One that is not the store's to have or to delete stays, until its place is needed."""

@@ -70,9 +70,14 @@ def read_record(store: Store, name: str) -> Json:
     is_whole = set(checked.made) <= set(checked.artifacts) and set(checked.previous) in (set(), set(PREVIOUS_FIELDS))
     if checked.workflow.model not in checked.inputs.pins or not is_whole:
         raise _damaged_record(store, name, "was edited")
-    RunFolder(store, name).show_copies(record)
+    is_copy = RunFolder(store, name).show_copies(record)
     if not {"made", "finals", "stops_before_train", "source"} <= set(record):
         record = upgraded(store, folder, record)
+    if is_copy and not (folder / "steps").is_dir():  # 0.1.0 linked only each stage's last step
+        made, finals = record["made"].items(), record["finals"].values()
+        record["made"] = {
+            step: own for step, own in made if step in finals or store.manifest(record["artifacts"][step])
+        }
     return record | {"workflow": checked.workflow.model_dump(mode="json")}
 
 

@@ -94,7 +94,7 @@ class WorkFolder:
         with suppress(InputError, OSError, AttributeError):
             left = read_json(self.failure).get("left")
         own = {self.lock.name, self.log.name, self.failure.name, *(left or ())}
-        scratch = (f"{self.out.name}/", f"{self.checkpoints.name}/") if left is None else ()
+        scratch = (f"{self.out.name}/", f"{self.checkpoints.name}/") if left is None and self.log.exists() else ()
         return [name for name in files_in(self.folder) if name not in own and not name.startswith(scratch)]
 
     def left(self) -> list[str]:

@@ -146,6 +146,16 @@ def test_a_finished_model_outlives_its_name_even_if_it_was_edited(project, token
     assert contents(model) == before and [path.name for path in Path("outputs/store").iterdir()] == [model.name]
 
 
+@pytest.mark.parametrize("name", ["mine.txt", "checkpoints/mine.txt", "out/mine.txt"])
+def test_a_stopped_steps_folder_goes_only_if_it_is_as_the_step_left_it(project, saved, name):
+    stopped = {"build.log": "", "failure.json": '{"left": ["checkpoints/step-1/a"]}', "checkpoints/step-1/a": "a"}
+    for file, text in stopped.items():
+        for key in ("train-" + "a" * 16, "train-" + "b" * 16):
+            saved(f"project/outputs/work/{key}/{file}", text)
+    mine = [saved(f"project/outputs/work/train-{letter * 16}/{name}", "mine") for letter in "bc"]
+    assert invoke_json("gc")["removed"] == ["work/train-" + "a" * 16] and all(map(Path.exists, mine))
+
+
 def test_an_earlier_model_survives_in_a_copy_that_lost_its_links(project):
     model = Path("outputs/runs/uk/model").resolve()
     run("train.tokens=0")
