@@ -14,7 +14,7 @@ from tokengraft.pipeline.config.corpus import CorpusSettings
 from tokengraft.pipeline.corpus.folder import read_test
 from tokengraft.pipeline.corpus.overlap import find_copies, without
 from tokengraft.pipeline.corpus.paths import expand, sources_of
-from tokengraft.pipeline.corpus.read import cleaned, read_columns, read_sources
+from tokengraft.pipeline.corpus.read import cleaned, read_columns, read_documents, read_sources
 from tokengraft.pipeline.corpus.readers.records import Tally
 from tokengraft.pipeline.corpus.split import Elsewhere, Part, write_splits
 from tokengraft.pipeline.corpus.split_files import PAIRS_FILE, read_groups
@@ -36,10 +36,12 @@ def build_corpus(
     out: Path,
     key: str = "corpus.train",
     beside: Path | None = None,
+    labelled: Sequence[Path] = (),
 ) -> Json:
     """Split the text at `key`, which may also be corpus.retain. `pins` is by dataset name.
 
     `beside` holds the splits of other text for the same model. Neither's training gets the other's test text.
+    Nor does it get that of the `labelled` files, which are among the sources.
     """
     tally = Tally(settings.skip_broken)
     by_line = settings.model_copy(update={"documents": "line"})
@@ -55,12 +57,10 @@ def build_corpus(
 
     languages = sorted(settings.languages) if key == "corpus.train" else []
     parts: dict[str | None, Part] = {name: part(f"corpus.languages.{name}.train") for name in languages}
-    if beside:
-        elsewhere = Elsewhere(read_test(beside), read_groups(beside / "train.parquet"))
-    elif key == "corpus.retain":
-        elsewhere = Elsewhere(read_sources("corpus.test", settings, pins, Tally(True, warned=tally.warned)))
-    else:
-        elsewhere = Elsewhere()
+    quiet = Tally(skip_broken=True, warned=tally.warned)
+    given = read_sources("corpus.test", settings, pins, quiet) if key == "corpus.retain" else ()
+    tested = chain(read_test(beside) if beside else given, read_documents(labelled, settings, quiet))
+    elsewhere = Elsewhere(tested, read_groups(beside / "train.parquet") if beside else ())
     report = write_splits(parts or {None: part(key)}, out, tally, elsewhere, settings.max_mb)
     tally.warn_of_broken()
     if (copies := tally.dropped["also_in_test"]) and any(name.endswith(".test") for name in sources_of(settings)):

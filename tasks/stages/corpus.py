@@ -2,8 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from fnmatch import fnmatch
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.corpus.paths import sources_of
 from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.tasks.inputs import Inputs
@@ -66,7 +69,7 @@ def steps(inputs: Inputs) -> Text:
     corpus, settings = inputs.workflow.corpus, inputs.select(*_SETTINGS)
 
     def splits(name: str, build: Callable[[Job], Json], *keys: str, **parents: Need) -> Step:
-        read = inputs.fingerprint(*keys)
+        read = inputs.fingerprint(*keys, *(["eval.labelled"] if _labelled_inside(inputs.workflow) else []))
         return Step(name, "corpus", build, version=4, settings=settings, inputs=read, parents=parents)
 
     sources = [key for key in sources_of(corpus) if key != "corpus.retain"]
@@ -93,6 +96,14 @@ def steps(inputs: Inputs) -> Text:
     return Text(own, retain, _parallel_step(inputs, tested | {"corpus": Need(own, ("test*",))}), started)
 
 
+def _labelled_inside(workflow: Workflow) -> list[Path]:
+    """eval.labelled, if a folder or a glob of the corpus takes it in."""
+    file = Path(workflow.eval.labelled or "")
+    named = (one for sources in sources_of(workflow.corpus).values() for one in sources if isinstance(one, str))
+    is_inside = any(Path(one) in file.parents or ("*" in one and fnmatch(str(file), one)) for one in named)
+    return [file] if workflow.eval.labelled and is_inside else []
+
+
 def _parallel_step(inputs: Inputs, tested: dict[str, Need]) -> Step | None:
     if not (parallel := inputs.workflow.corpus.parallel):
         return None
@@ -106,14 +117,15 @@ def _parallel_step(inputs: Inputs, tested: dict[str, Need]) -> Step | None:
 def _corpus(job: Job) -> Json:
     from tokengraft.pipeline.corpus.build import build_corpus
 
-    return build_corpus(job.workflow.corpus, job.inputs.pins, job.workflow.seed, job.out)
+    workflow = job.workflow
+    return build_corpus(workflow.corpus, job.inputs.pins, workflow.seed, job.out, labelled=_labelled_inside(workflow))
 
 
 def _retain(job: Job) -> Json:
     from tokengraft.pipeline.corpus.build import build_corpus
 
-    workflow, beside = job.workflow, job.parents.get("corpus")
-    return build_corpus(workflow.corpus, job.inputs.pins, workflow.seed, job.out, "corpus.retain", beside)
+    workflow, beside, labelled = job.workflow, job.parents.get("corpus"), _labelled_inside(job.workflow)
+    return build_corpus(workflow.corpus, job.inputs.pins, workflow.seed, job.out, "corpus.retain", beside, labelled)
 
 
 def _stand_in(job: Job) -> Json:

@@ -14,6 +14,7 @@ from transformers import AutoTokenizer
 
 from tokengraft import tasks
 from tokengraft.pipeline import transplant
+from tokengraft.pipeline.corpus.folder import read_test
 from tokengraft.pipeline.evaluate.agreement import agreement
 from tokengraft.pipeline.evaluate.labelled import Labelled
 from tokengraft.pipeline.model.batch import Input
@@ -236,6 +237,17 @@ def test_a_words_label_and_an_answers_span_follow_the_words_under_any_cut():
 )
 def test_agreement_worked_out_on_paper(kind, ours, theirs, expected):
     assert {key: value for key, value in agreement(kind, ours, theirs).items() if "interval" not in key} == expected
+
+
+def test_a_labelled_file_in_the_corpus_folder_is_not_trained_on(saved, tmp_path):
+    source = task_models.save(tmp_path / "source", "classifier", KNOWN)
+    labelled = saved("data/labels.jsonl", "".join(json.dumps({"text": text, "label": 0}) + "\n" for text in KNOWN[:9]))
+    running.write_jsonl(tmp_path / "data/corpus.jsonl", CORPUS)
+    settings = {"corpus.train": str(tmp_path / "data"), "eval.labelled": str(labelled)}
+    tasks.run(
+        workflow_for(source, "prune", tmp_path), settings=settings, name="a", outputs=tmp_path / "o", until="corpus"
+    )
+    assert set(read_test(tmp_path / "o/runs/a/corpus", "train")) < set(CORPUS)
 
 
 def test_a_labelled_file_gives_the_true_score_however_it_is_saved(saved):

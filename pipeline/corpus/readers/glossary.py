@@ -32,6 +32,7 @@ _BULLET = re.compile(r"^[-*•–] ")
 _NUMBER = re.compile(r"^\(?\d+[.)] ")
 _Row = tuple[int, list[str]]
 """A line's number, and its cells."""
+_Cell = tuple[int, str]
 
 
 def read_glossary(path: Path, encoding: str = "utf-8") -> list[str]:
@@ -44,7 +45,8 @@ def read_glossary(path: Path, encoding: str = "utf-8") -> list[str]:
     else:
         separators = ["\t", ";", ",", "|"]
     is_table = kind_of(path) == "table"
-    cells = _headed_column(path, lines, separators, is_table) or _bare_column(path, lines, separators, is_table)
+    if (cells := _headed_column(path, lines, separators, is_table)) is None:
+        cells = _bare_column(path, lines, separators, is_table)
     for number, term in cells:
         if len(term) > _LONGEST or term.startswith(('["', '{"')) or term in ("[", "{"):
             raise InputError(f"{path}, line {number} is no term; write one term a line, with no definitions or JSON.")
@@ -60,8 +62,8 @@ def read_glossary(path: Path, encoding: str = "utf-8") -> list[str]:
     return list(dict.fromkeys(terms))
 
 
-def _headed_column(path: Path, lines: list[str], separators: list[str], is_table: bool) -> list[tuple[int, str]]:
-    """Empty unless a row of several cells names the column of terms. Whatever is above that row is a title."""
+def _headed_column(path: Path, lines: list[str], separators: list[str], is_table: bool) -> list[_Cell] | None:
+    """None unless a row of several cells names the column of terms. Whatever is above that row is a title."""
     for separator in separators:
         rows = _rows(lines, separator, quoted=True)
         for place, (_, header) in enumerate(rows[:MOST_TITLE_ROWS]):
@@ -73,10 +75,10 @@ def _headed_column(path: Path, lines: list[str], separators: list[str], is_table
                 if wide := [number for number, row in body if any(row[len(header) :])]:
                     raise InputError(f"{path}, line {wide[0]} has too many fields; quote what holds a {separator!r}.")
                 return [(number, row[column]) for number, row in body if any(row[column : column + 1])]
-    return []
+    return None
 
 
-def _bare_column(path: Path, lines: list[str], separators: list[str], is_table: bool) -> list[tuple[int, str]]:
+def _bare_column(path: Path, lines: list[str], separators: list[str], is_table: bool) -> list[_Cell]:
     """A spreadsheet pads its rows with separators, but quotes a comma only where that is its separator."""
     separator = next((one for one in separators if _parts_cells(lines, one)), ONE_COLUMN) if is_table else "\t"
     rows = _without_total(path, _rows(lines, separator, quoted=is_table), is_table)

@@ -149,6 +149,7 @@ def test_terms_that_resemble_headers_and_marks_stay(saved):
         ("terms.csv", "term,note\n1,3-Butadien,gas\n", "line 2 has too many fields"),
         ("terms.txt", "word " * 30, "is no term"),
         ("terms.json", '["a", "b"]', "is no term"),
+        ("terms.csv", "id,term\n", "no terms"),
         ("terms.txt", "\n# none\n", "no terms"),
     ],
 )
