@@ -9,7 +9,6 @@ from itertools import chain
 
 import numpy as np
 
-from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.tokenizer.editing import rearranged, with_bytes
@@ -26,9 +25,11 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-# The share of a text's tokens that the automatic size may cut up. A language model loses about as large a share in
-# bits per byte. A task model's whole answer can turn on one word.
-_MOST_CUT, _MOST_CUT_IN_TASKS = 0.01, 0.0035
+# The share of a language's tokens that the automatic size may cut up. A language model's bits per byte rise by up to
+# three times that, and a task model's whole answer can turn on one word.
+_MOST_CUT = 0.0035
+# A model expects the words of its best language whole, and pays more for one in pieces than it does in other languages.
+_RETAINED_SAY = 3
 _WARN_FROM = 3
 _ROUND_TO = 64
 _CURVE_BYTES = 200_000
@@ -47,9 +48,8 @@ def prune_tokenizer(request: Request) -> Built:
     held = {name: own.validation for name, own in request.texts.languages.items()}
     held |= {"corpus": request.texts.validation, "retained": request.texts.retain_validation}
     cut = {name: _cut_shares(removals, own, base.stream(held[name])) for name, own in shares.items()}
-    bearable = _MOST_CUT if request.kind in LANGUAGE_MODELS else _MOST_CUT_IN_TASKS
     spared = sum(count >= _ALWAYS / 2 for count in used)
-    most = min(len(removals) - spared, *(int(np.searchsorted(own, bearable, "right")) - 1 for own in cut.values()))
+    most = min(len(removals) - spared, *(int(np.searchsorted(own, _MOST_CUT, "right")) - 1 for own in cut.values()))
     safe = min(len(base), -(-(len(base) - most) // _ROUND_TO) * _ROUND_TO)
 
     def pruned(size: int) -> Vocabulary:
@@ -57,7 +57,7 @@ def prune_tokenizer(request: Request) -> Built:
 
     target = pruned(request.settings.size or safe)
     expected = {name: round(float(own[len(base) - len(target)]), 4) for name, own in cut.items()}
-    if expected[worst := max(expected, key=expected.__getitem__)] > _WARN_FROM * bearable:
+    if expected[worst := max(expected, key=expected.__getitem__)] > _WARN_FROM * _MOST_CUT:
         log.warning(
             "In new text of the %s language, about %.1f%% of the tokens will be cut into pieces, which the model "
             "reads badly; tokenizer.vocab_size: auto would keep %d tokens.",
@@ -100,15 +100,14 @@ def pruning_order(base: Vocabulary, request: Request) -> tuple[list[int], list[f
 
 
 def _expected_uses(base: Vocabulary, request: Request) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """Each token's share of each language, and its uses in all. A token that goes is gone for good, so retained text
-    has as much say as the corpus."""
+    """Each token's share of each language, and its uses in all."""
     prior, languages = Prior(base), {name: own for name, own in request.texts.languages.items() if own.train}
     streams = {name: base.stream(own.train) for name, own in languages.items()}
     streams = streams or {"corpus": base.stream(request.texts.train)}
     total, weights = sum(map(len, streams.values())), [own.weight for own in languages.values()] or [1]
     says = [weight / sum(weights) for weight in weights]
     if retained := request.mixture.retain:
-        streams["retained"], says = base.stream(retained), [*says, 1]
+        streams["retained"], says = base.stream(retained), [*says, _RETAINED_SAY]
     shares = {name: prior.shares(own) for name, own in streams.items()}
     return shares, total * np.array(says) @ np.stack(list(shares.values()))
 

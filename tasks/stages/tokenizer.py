@@ -23,7 +23,7 @@ def step(inputs: Inputs, text: Text) -> Step:
         "tokenizer",
         "tokenizer",
         _build,
-        version=7,
+        version=8,
         settings=settings | weights_of(inputs) | {"export.gguf": "gguf" in inputs.workflow.export},
         inputs=inputs.fingerprint("model.tokenizer", "tokenizer.from.tokenizer", "tokenizer.words_file"),
         parents=parents,
