@@ -60,15 +60,15 @@ def write(bench: Path, megabytes: int, path: Path) -> None:
 
 
 def build(path: Path) -> tuple[int, float, float]:
-    """Training documents, seconds and peak megabytes."""
+    """Training documents, CPU seconds and peak megabytes."""
     from tokengraft.pipeline.config.corpus import CorpusSettings
     from tokengraft.pipeline.corpus.build import build_corpus
 
     logging.disable(logging.WARNING)  # the repeated text overlaps itself
-    start = time.perf_counter()
+    start = time.process_time()
     report = build_corpus(CorpusSettings(train=[str(path)]), {}, 0, path.parent / "out")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return report["train"]["documents"], time.perf_counter() - start, peak / 1e6
+    return report["train"]["documents"], time.process_time() - start, peak / 1e6
 
 
 def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -82,7 +82,7 @@ def main() -> None:
     parser.add_argument("--mb", type=int, nargs="+", default=[100, 1000])
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=["jsonl", "parquet"])
     options = parser.parse_args()
-    print("| format | text, MB | documents | seconds | peak memory, MB |\n|---|---|---|---|---|")
+    print("| format | text, MB | documents | CPU seconds | peak memory, MB |\n|---|---|---|---|---|")
     missed = []
     for suffix in options.formats:
         paces, peaks = [], []
