@@ -1,6 +1,7 @@
 """Tokens that are read and never written: the source's head, with rows for them that no sampler will choose."""
 
 import math
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
@@ -34,7 +35,7 @@ _SILENT_BIAS = -1e4
 # So many of each for every 1,024 of the model's width.
 _STATES, _RANDOM_BATCHES = 1024, 4
 _RANDOM_WINDOWS, _RANDOM_LENGTH = 32, 16
-_LOOPS, _LOOP_LENGTH = 8, 64
+_LOOPS, _LOOP_LENGTH = 16, 64
 _ASKED, _FACT = {"role": "user", "content": "When was the harbour built?"}, "It was built in three stages, from 1840."
 _ANSWER = {"role": "assistant", "content": _FACT}
 _QUERY = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
@@ -93,9 +94,9 @@ def _read(graft: Graft) -> tuple[Tensor, Tensor, float | None]:
     parts = graft.texts.train, graft.texts.retain
     texts = [text for part in parts for text in sample_passages(model, source, part, times * _STATES // 2)]
     batches = [np.append(source.start, ids)[None] for ids in source.encode(texts)]
-    # A token that only repeats leaves the model in the state of a text's first token, or near it.
-    repeated = draw.choice(np.concatenate([*batches, [[source.start]]], axis=1)[0], (_LOOPS, 1))
-    batches += [repeated.repeat(min(_LOOP_LENGTH, limit), axis=1)]
+    # A text that only repeats a common word sends a model into states of their own.
+    loops = [f"{word} " * _LOOP_LENGTH for word, _ in Counter(" ".join(texts).split()).most_common(_LOOPS)]
+    batches += [ids[None, : min(_LOOP_LENGTH, limit)] for ids in source.encode(loops) if len(ids)]
     batches += [ids[None, :limit] for ids in _chats(source, texts)]
     shape = times * _RANDOM_BATCHES, _RANDOM_WINDOWS, min(_RANDOM_LENGTH, limit)
     batches += list(draw.choice(np.flatnonzero(graft.trained), shape))
