@@ -60,7 +60,7 @@ def build_corpus(
     quiet = Tally(skip_broken=True, warned=tally.warned)
     given = read_sources("corpus.test", settings, pins, quiet) if key == "corpus.retain" else ()
     tested = chain(read_test(beside) if beside else given, read_documents(labelled, settings, quiet))
-    elsewhere = Elsewhere(tested, read_groups(beside / "train.parquet") if beside else ())
+    elsewhere = Elsewhere(tested, lambda: read_groups(beside / "train.parquet") if beside else ())
     report = write_splits(parts or {None: part(key)}, out, tally, elsewhere, settings.max_mb)
     tally.warn_of_broken()
     if (copies := tally.dropped["also_in_test"]) and any(name.endswith(".test") for name in sources_of(settings)):
@@ -88,7 +88,7 @@ def build_parallel(settings: CorpusSettings, language: str | None, out: Path, be
 
     def copies_in(side: str) -> np.ndarray:
         test = chain.from_iterable(read_groups(folder / "test.parquet") for folder in beside)
-        return find_copies(test, (pa.table({"text": table[side]}) for table in read_groups(unfiltered)))[1]
+        return find_copies(test, lambda: (pa.table({"text": table[side]}) for table in read_groups(unfiltered)))[1]
 
     out.mkdir(parents=True, exist_ok=True)
     unfiltered = out / "unfiltered.parquet"

@@ -60,7 +60,7 @@ class Elsewhere:
 
     tested: Documents = ()
     """Is kept out of training and validation."""
-    trained: Iterable[pa.Table] = ()
+    trained: Callable[[], Iterable[pa.Table]] = tuple
     """Is kept out of the test."""
 
 
@@ -160,14 +160,14 @@ class _Splitter:
                 self.tally.dropped["also_in_test"] += int(is_tested.sum())
                 rest.write_table(table.filter(~taken & ~is_tested))
 
-    def write_test(self, test: SplitWriter, trained: Iterable[pa.Table]) -> None:
+    def write_test(self, test: SplitWriter, trained: Callable[[], Iterable[pa.Table]]) -> None:
         seen = find_copies(self._read("given", "test"), trained)[0]
         self.tally.dropped["trained_on"] = len(seen)
         for table in without(self._read("given", "test"), seen):
             test.write(table)
 
     def write_the_rest(self, train: SplitWriter, validation: SplitWriter) -> None:
-        copies = find_copies(self._read("given", "test", "elsewhere"), self._read("rest"))[1]
+        copies = find_copies(self._read("given", "test", "elsewhere"), lambda: self._read("rest"))[1]
         self.tally.dropped["also_in_test"] += len(copies)
         counts, quotas = _counted(without(self._read("rest"), copies)), _Counts()
         for language, part in self.parts.items():

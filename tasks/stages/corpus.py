@@ -70,7 +70,7 @@ def steps(inputs: Inputs) -> Text:
 
     def splits(name: str, build: Callable[[Job], Json], *keys: str, **parents: Need) -> Step:
         read = inputs.fingerprint(*keys, *(["eval.labelled"] if _labelled_inside(inputs.workflow) else []))
-        return Step(name, "corpus", build, version=4, settings=settings, inputs=read, parents=parents)
+        return Step(name, "corpus", build, version=5, settings=settings, inputs=read, parents=parents)
 
     sources = [key for key in sources_of(corpus) if key != "corpus.retain"]
     own = splits("corpus", _corpus, *sources) if inputs.has_corpus else None
@@ -111,7 +111,7 @@ def _parallel_step(inputs: Inputs, tested: dict[str, Need]) -> Step | None:
     settings["corpus.parallel.source"] = parallel.source
     settings["corpus.parallel.target"] = parallel.target or inputs.workflow.language
     read = inputs.fingerprint("corpus.parallel")
-    return Step("parallel", "corpus", _parallel, version=3, settings=settings, inputs=read, parents=tested)
+    return Step("parallel", "corpus", _parallel, version=4, settings=settings, inputs=read, parents=tested)
 
 
 def _corpus(job: Job) -> Json:

@@ -1,24 +1,30 @@
 """The step that makes sure that the model of `train.from` was not trained on this run's test text."""
 
-from collections.abc import Iterator
+import logging
+import os
 from itertools import chain
 from pathlib import Path
 
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json, read_json, write_json
+from tokengraft.tasks.hashing import digest
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages.corpus import SPLITS_READ, Text
 from tokengraft.tasks.step import Job, Need, Step
-from tokengraft.tasks.store import MANIFEST, Artifact
+from tokengraft.tasks.store import RECORD, Artifact, read_manifest
+
+log = logging.getLogger(__name__)
 
 _EARLIER = "earlier.json"
+_TRAIN = "train.parquet"
 
 
 def needs(inputs: Inputs, text: Text) -> dict[str, Need]:
     if not inputs.workflow.train.origin:
         return {}
     parents = text.needs("retain") | {"corpus": Need(text.corpus, ("train*", "test*"))}
-    return {"unseen": Need(Step("unseen", "train", _check, inputs=inputs.fingerprint("train.from"), parents=parents))}
+    read = inputs.fingerprint("train.from")
+    return {"unseen": Need(Step("unseen", "train", _check, version=2, inputs=read, parents=parents))}
 
 
 def _check(job: Job) -> Json:
@@ -27,36 +33,67 @@ def _check(job: Job) -> Json:
     from tokengraft.pipeline.corpus.split_files import read_groups
 
     model, test = job.inputs.folder("train.from", "weights").resolve(), job.parents["corpus"] / "test.parquet"
-    named = map(model.with_name, dict.fromkeys(_splits_behind(model)))
-    earlier = [folder for folder in named if (folder / MANIFEST).exists()]
+    artifacts = _artifacts_near(model, job.run_folder.parents[1])
+    keys, is_whole = _splits_behind(read_manifest(model), artifacts)
+    earlier = {one.key: one for one in artifacts if one.key in keys and (one.folder / _TRAIN).is_file()}
     # This run's own training text was cleared of the test when it was split.
-    own = list(map(_training_hash, job.parents.values()))
-    trained = (read_groups(folder / "train.parquet") for folder in earlier if _training_hash(folder) not in own)
-    if seen := len(find_copies(read_groups(test), chain.from_iterable(trained))[0]):
+    own = [_training_hash(read_manifest(folder)) for folder in job.parents.values()]
+    files = [one.folder / _TRAIN for one in earlier.values() if _training_hash(one.manifest) not in own]
+    if seen := len(find_copies(read_groups(test), lambda: chain.from_iterable(map(read_groups, files)))[0]):
         raise InputError(
             f"train.from was trained on {seen} of this run's test documents; set corpus.test to text that it has not "
             "seen, such as corpus/test.parquet in the folder of its run."
         )
-    write_json(job.out / _EARLIER, {"splits": [folder.name for folder in earlier]})
+    if not is_whole or len(earlier) < len(keys):
+        log.warning(
+            "Not all of the text that train.from was trained on is left, so this run's test may hold some of it and "
+            "score too well. To be sure, set corpus.test to the test of its run, or to newer text."
+        )
+    write_json(job.out / _EARLIER, {"splits": keys} | ({} if is_whole else {"has_gaps": True}))
     return {"earlier_splits": len(earlier)}
 
 
-def _training_hash(splits: Path) -> str:
-    return read_json(splits / MANIFEST)["files"]["train.parquet"]["sha256"]
+def _training_hash(manifest: Json) -> str:
+    return manifest["files"][_TRAIN]["sha256"]
 
 
-def _splits_behind(model: Path) -> Iterator[str]:
-    """The keys of the splits that a model in a store was trained on. Other models have none."""
-    for tokens in _parents(model, "tokens", ("tokens", "sentences"), ("*",)):
-        for alias in ("corpus", "retain"):
-            yield from (folder.name for folder in _parents(tokens, alias, (alias,), SPLITS_READ))
-    for checked in _parents(model, "unseen", ("unseen",), ("*",)):
-        yield from read_json(checked / _EARLIER)["splits"]
+def _artifacts_near(model: Path, outputs: Path) -> list[Artifact]:
+    """In our store and the model's, and in runs that were copied with their links followed."""
+    # The deepest that a model lies is outputs/runs/NAME/earlier/1/model.
+    roots = [outputs, *model.parents[:5]]
+    records = [path for root in roots for place in (RECORD, f"runs/*/{RECORD}") for path in root.glob(place)]
+    folders = [path for root in roots for path in root.glob("store/*")]
+    folders += [path for record in records for place in ("*", "steps/*") for path in record.parent.glob(place)]
+    found = (
+        (folder, read_manifest(folder))
+        for folder in sorted({folder.resolve() for folder in folders if os.access(folder, os.R_OK | os.X_OK)})
+    )
+    return [
+        Artifact(f"{manifest['ingredients']['kind']}-{digest(manifest['ingredients'])}", folder, manifest)
+        for folder, manifest in found
+        if "ingredients" in manifest
+    ]
 
 
-def _parents(child: Path, alias: str, kinds: tuple[str, ...], files: tuple[str, ...]) -> Iterator[Path]:
-    """A manifest knows a parent only by the content of the files that were read."""
-    if wanted := read_json(child / MANIFEST).get("ingredients", {}).get("parents", {}).get(alias):
-        for path in sorted(chain.from_iterable(child.parent.glob(f"{kind}-*/{MANIFEST}") for kind in kinds)):
-            if Artifact(path.parent.name, path.parent, read_json(path)).content(files) == wanted:
-                yield path.parent
+def _splits_behind(model: Json, artifacts: list[Artifact]) -> tuple[list[str], bool]:
+    """The keys of the splits that a model was trained on, and whether those are all. An export has no manifest."""
+    are_found = [bool(model)]
+
+    def parents(child: Json, alias: str, kinds: tuple[str, ...], files: tuple[str, ...] = ("*",)) -> list[Artifact]:
+        """A manifest knows a parent only by the content of the files that were read."""
+        wanted = child.get("ingredients", {}).get("parents", {}).get(alias)
+        found = [one for one in artifacts if one.key.partition("-")[0] in kinds and one.content(files) == wanted]
+        are_found.append(bool(found) or not wanted)
+        return found
+
+    keys = [
+        splits.key
+        for tokens in parents(model, "tokens", ("tokens", "sentences"))
+        for alias, kinds in (("corpus", ("corpus",)), ("retain", ("retain", "generated")))
+        for splits in parents(tokens.manifest, alias, kinds, SPLITS_READ)
+    ]
+    for checked in parents(model, "unseen", ("unseen",)):
+        record = read_json(checked.folder / _EARLIER)
+        keys += record.get("splits", [])
+        are_found.append("splits" in record and not record.get("has_gaps"))
+    return list(dict.fromkeys(keys)), all(are_found)

@@ -114,6 +114,7 @@ def test_a_given_test_set_keeps_its_order_and_leaves_training(jsonl, tmp_path, c
 
 COPIES = {
     "edited": lambda test: [f"Reposted: {text[:-20]} and more" for text in test],
+    "in capitals": lambda test: [text.upper() for text in test],
     "as one file": lambda test: ["\n".join(test)],
     "as a paragraph": lambda test: [" ".join([*prose(9, seed=2), *test])],
     "in pieces": lambda test: [text[start : start + 90] for text in test for start in (0, 90)],
@@ -147,6 +148,26 @@ def test_text_that_many_documents_share_makes_no_copies(jsonl, tmp_path, count):
     texts = [f"{prose(1, seed=1, words=300)[0]}\n{text}" for text in prose(count)]
     report = build_corpus(CorpusSettings(train=jsonl("a", texts)), {}, 0, tmp_path / "out")
     assert sum(report[name]["documents"] for name in SPLITS) == count
+
+
+@pytest.mark.parametrize(("others", "count"), [(4, 3), (100, 10), (100, 300)])
+@pytest.mark.parametrize("own_line", ["", "Source: test\n"])
+def test_a_test_document_is_not_trained_on_however_often_it_was_copied(jsonl, tmp_path, others, count, own_line):
+    (text,) = prose(1, seed=1, words=300)
+    copies = [f"Source {i}\n{text}\nPage {i}" for i in range(count)]
+    settings = CorpusSettings(train=jsonl("a", [*prose(others), *copies]), test=jsonl("b", [own_line + text]))
+    assert build_corpus(settings, {}, 0, tmp_path / "out")["dropped"]["also_in_test"] == count
+
+
+def test_chats_with_one_system_prompt_are_copies_only_if_their_turns_are(jsonl, tmp_path):
+    def chat(request, answer):
+        said = {"system": prose(1, seed=1, words=300)[0], "user": request, "assistant": answer}
+        return {"messages": [{"role": role, "content": content} for role, content in said.items()]}
+
+    (long,) = prose(1)
+    train = [*(chat(f"Is {i} odd?", "Yes") for i in range(99)), chat(long, "Sure!")]
+    settings = CorpusSettings(train=jsonl("a", train), test=jsonl("b", [chat("Is it?", "Yes"), chat(long, "Sure.")]))
+    assert build_corpus(settings, {}, 0, tmp_path / "out")["dropped"]["also_in_test"] == 1
 
 
 def test_retained_and_parallel_text_keep_clear_of_the_corpus_test(jsonl, tmp_path):

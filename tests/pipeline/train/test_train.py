@@ -146,6 +146,8 @@ def test_a_checkpoint_of_whole_tensors_resumes(workflow, outputs, tmp_path, monk
     assert {path.name for path in folder.iterdir()} == {part.name, "history.json"}  # and no pickle
     save_file(load_file(part), folder / "state.safetensors")
     part.unlink()
+    failure = folder.parents[1] / "failure.json"  # format 1 did not list what was left
+    failure.write_text(json.dumps({key: one for key, one in json.loads(failure.read_text()).items() if key != "left"}))
     assert (
         invoke_json("rerun", "t", "--until", "train", "--outputs", outputs)["stages"]["train"]["resumed_from_step"] == 3
     )
@@ -184,6 +186,24 @@ def test_further_training_is_not_tested_on_what_any_earlier_run_trained_on(workf
     go_on("second", "first", other)
     with pytest.raises(InputError, match=r"train\.from was trained on \d+ of this run's test documents"):
         go_on("third", "second", other | {"test": str(outputs / "runs/first/corpus/train.parquet")})
+
+
+@pytest.mark.parametrize("copied", [".", "runs/first", "runs/first/model"])
+def test_the_earlier_text_is_found_in_a_copy_or_said_to_be_gone(workflow, outputs, tmp_path, caplog, copied):
+    shutil.copytree(outputs / copied, tmp_path / "laptop" / copied)
+    model = str(tmp_path / "laptop/runs/first/model")
+    corpus = {
+        "train": str(write_jsonl(tmp_path / "other.jsonl", tiny.documents(tiny.UKRAINIAN, seed=1))),
+        "test": str(outputs / "runs/first/corpus/train.parquet"),
+    }
+    workflow |= {"corpus": workflow["corpus"] | corpus, "tokenizer": {"mode": "adopt", "from": model}}
+    workflow |= {"init": {"method": "mean"}, "train": workflow["train"] | {"from": model, "tokens": 64}}
+    if copied.endswith("model"):
+        trained(workflow, tmp_path / "fresh")
+        assert "Not all of the text that train.from was trained on is left" in caplog.text
+    else:
+        with pytest.raises(InputError, match=r"train\.from was trained on \d+ of"):
+            trained(workflow, tmp_path / "fresh")
 
 
 def test_further_training_goes_on_after_outputs_has_moved(workflow, outputs, tmp_path):
