@@ -135,6 +135,55 @@ def test_commas_stay_in_terms_and_titles_and_totals_go(saved, name, content):
     assert read_glossary(saved(name, content)) == ["1,3-Butadien", "N,N-Dimethylamin"]
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Name,Count\nNiere,3\nVitamin B12,7\n5-FU,1",
+        "Our drugs\nName,Count\nNiere,3\nVitamin B12,7\n5-FU",
+        "1,Niere\n2,Vitamin B12\n3,5-FU",
+        "Glossary;Version 3\n\nTerm;Definition\nNiere;kidney\nVitamin B12;a\n5-FU;b",
+        "Glossary,Version 3\nWord,Definition\nNiere,kidney\nVitamin B12,a\n5-FU,b",
+        "Medical glossary\nTerm\nNiere\nVitamin B12\n5-FU",
+        "Our drugs\nTerm\nNiere\nVitamin B12\n5-FU\nExported on 1 May 2024",
+        "Term,Count\nNiere,3\nVitamin B12,3\n5-FU,1\nTotal,7\nExported 2024-01-01,",
+        "Term,Count\nNiere,3\nVitamin B12,3\n5-FU,1\nTotal,7\nFor internal use,",
+        "Term, Definition\nNiere, kidney\nVitamin B12, a\n5-FU",
+    ],
+)
+def test_only_the_column_of_terms_is_read(saved, name, content):
+    assert read_glossary(saved(name, content)) == ["Niere", "Vitamin B12", "5-FU"]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Aspirin\nIbuprofen\nEntry, Viral\nNiere\nLeber",
+        "Entry, Viral\nNiere\nLeber",
+        "Checklist\nWord\nSum 41\nPearl Jam",
+        "Aspirin\nIbuprofen\nTerm, Birth",
+        "Niere\n1,3-Butadien\n2,4-D\n(2R,3S)-Weinsäure\no,p'-DDT\nNaCl 0,9%",
+    ],
+)
+def test_a_list_with_commas_stays_whole(saved, name, content):
+    assert read_glossary(saved(name, content)) == content.split("\n")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Drug list\nName,Dose\nAspirin,100 mg\nIbuprofen,200 mg",
+        "Deutsch,English\nNiere,kidney\nLeber\nHerz",
+        "Niere;kidney\nWort;word\nLeber;liver",
+    ],
+)
+def test_rows_of_several_texts_are_not_taken_for_terms(saved, name, content):
+    with pytest.raises(InputError, match="has several columns"):
+        read_glossary(saved(name, content))
+
+
 def test_terms_that_resemble_headers_and_marks_stay(saved):
     terms = ["word", "1. FC Köln", "term", "\u095bरा", "Total"]
     assert read_glossary(saved("a.txt", "\n".join(terms))) == terms
