@@ -86,14 +86,22 @@ def message_of(turn: Any) -> dict[str, str]:
     role, content = turn.get("role"), turn.get("content")
     if role is None and isinstance(speaker := turn.get("from"), str):
         role, content = _SHAREGPT_ROLES.get(folded(speaker), folded(speaker)), turn.get("value")
-    said = content_text(content)
-    has_asides = any(map(turn.get, (*_REASONING_NAMES, *_CALL_NAMES))) or (said is None and type(content) is list)
+    # Reasoning beside a text is left out, as chat templates do with that of earlier turns.
+    spoken = [part for part in content if not _is_reasoning(part)] if isinstance(content, list) else None
+    said = content_text(spoken or content)
+    has_asides = any(map(turn.get, _CALL_NAMES)) or (
+        said is None and (type(content) is list or any(map(turn.get, _REASONING_NAMES)))
+    )
     if isinstance(role, str) and (has_asides or (role in _ASIDE_ROLES and content is not None)):
-        parts = [*map(turn.get, _REASONING_NAMES), said or content, *map(turn.get, _CALL_NAMES)]
+        parts = [*map(turn.get, _REASONING_NAMES), content_text(content) or content, *map(turn.get, _CALL_NAMES)]
         return {"role": _ASIDE, "content": _written_out(parts)}
     if not isinstance(role, str) or said is None:
         raise Broken("has a message that is not a role with text; give each a `role` and a `content`")
     return {"role": str(role), "content": said}
+
+
+def _is_reasoning(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in (*_REASONING_NAMES, "redacted_thinking")
 
 
 def _written_out(part: Any) -> str:
@@ -112,7 +120,7 @@ def _written_out(part: Any) -> str:
 
 
 def as_trained_on(document: Document) -> Document:
-    """Each chat template has its own form for tools and reasoning, or none, so such a conversation is plain text."""
+    """Each chat template has its own form for tools, or none, so such a conversation is plain text."""
     is_plain = isinstance(document, list) and any(message["role"] == _ASIDE for message in document)
     return text_of(document) if is_plain else document
 

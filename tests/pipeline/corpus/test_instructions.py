@@ -145,7 +145,7 @@ CALLED = '{"name": "weather", "arguments": {"city": "Київ"}}'
         ("jsonl", [{"role": "assistant", "content": "", "function_call": CALL}], [CALLED]),
         ("jsonl", [{"from": "function_call", "value": CALLED}, {"from": "observation", "value": "9"}], [CALLED, "9"]),
         ("jsonl", [{"role": "tool", "content": {"sky": "clear"}}], ['{"sky": "clear"}']),
-        ("jsonl", [{"role": "assistant", "content": "Yes", "reasoning_content": "Hm"}], ["Hm", "Yes"]),
+        ("jsonl", [{"role": "assistant", "content": None, "reasoning_content": "Hm"}], ["Hm"]),
         (
             "jsonl",
             [
@@ -159,6 +159,18 @@ CALLED = '{"name": "weather", "arguments": {"city": "Київ"}}'
         ),
     ],
 )
-def test_a_conversation_with_tools_or_reasoning_is_plain_text(tmp_path, container, turns, said):
+def test_a_conversation_with_tools_is_plain_text(tmp_path, container, turns, said):
     documents = read(write(tmp_path, container, [{"messages": EXCHANGE}, {"messages": [EXCHANGE[0], *turns]}]))
     assert documents == [EXCHANGE, "\n\n".join([EXCHANGE[0]["content"], *said])]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"content": "Yes", "reasoning_content": "Hm"},
+        {"content": [{"type": "thinking", "thinking": "Hm"}, {"type": "text", "text": "Yes"}]},
+    ],
+)
+def test_a_conversation_with_reasoning_stays_a_conversation(tmp_path, answer):
+    path = write(tmp_path, "jsonl", [{"messages": [EXCHANGE[0], {"role": "assistant"} | answer]}])
+    assert read(path) == [[EXCHANGE[0], {"role": "assistant", "content": "Yes"}]]
