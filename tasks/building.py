@@ -42,7 +42,7 @@ def build_step(plan: Plan, step: Step, run: str, invocation: str) -> None:
         except BaseException as error:
             shutil.rmtree(work.out, ignore_errors=True)  # first, since the disk may be full
             with suppress(OSError):
-                write_json(work.failure, describe_failure(error, step) | {"left": work.left()})
+                write_json(work.failure, describe_failure(error, step) | {"left": work.left(plan.store.hashes)})
             raise
         finally:
             give_back_memory(cycles=step.kind in _OWN_MODELS)

@@ -62,7 +62,7 @@ def _reason_to_spare(store: Store, folder: Path) -> str | None:
     if _BIN.fullmatch(folder.name):
         return None
     is_work = folder.parent == store.work and not folder.is_symlink()
-    if strangers := WorkFolder(folder).strangers() if is_work else store.strangers(folder):
+    if strangers := WorkFolder(folder).strangers(store.ownership) if is_work else store.strangers(folder):
         return f"{strangers[0]} was added or changed"
     network = read_manifest(folder).get("files", {}).get(WEIGHTS)
     if network and not store.ownership.knows(network["sha256"]):

@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
 
 WRITTEN = ".written"
 """The manifest of the files that belong to no artifact: in a run's folder its own, and in outputs/ the rest."""
-# 0.1.0 kept no such manifest, so its records and logs are known by how they begin.
-_OF_FIRST_RELEASE = re.compile(rb'\{\n  "format": 1,\n  "(workflow|cells)": |[\d :,-]+ INFO \S+ began, with \{')
+# 0.1.0 kept no such manifest, so its records are known by how they begin.
+_OF_FIRST_RELEASE = re.compile(rb'\{\n  "format": 1,\n  "(workflow|cells)": ')
 
 
 def files_in(folder: Path) -> list[str]:
@@ -58,8 +58,9 @@ class Ownership:
             return bool(_OF_FIRST_RELEASE.match(file.read(200)))
 
     def knows(self, sha256: str) -> bool:
-        """Whether we have written a file with this content outside the runs."""
-        return sha256 in self._listed(self.outputs / WRITTEN).values()
+        """Whether a file that we wrote outside the runs is still there with this content."""
+        names = (name for name, known in self._listed(self.outputs / WRITTEN).items() if known == sha256)
+        return any(self._has(Path(os.path.normpath(self.outputs / name)), sha256) for name in names)
 
     def write(self, path: Path, content: bytes) -> None:
         """Of a file in outputs/."""

@@ -48,7 +48,9 @@ class RunFolder:
 
     def join_logs(self, parts: list[Path], stage: str) -> None:
         text, log = b"".join(map(_read_if_there, parts)), self.folder / "logs" / f"{stage}.log"
-        if text and text != _read_if_there(log):
+        if text and text != (old := _read_if_there(log)):
+            if old and text.startswith(old):  # 0.1.0 did not list its logs
+                self.ownership.note(log)
             self.ownership.write(log, text)
 
     def links(self) -> dict[str, str]:

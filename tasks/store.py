@@ -88,17 +88,19 @@ class WorkFolder:
         self.log = folder / LOG
         self.failure = folder / "failure.json"
 
-    def strangers(self) -> list[str]:
+    def strangers(self, ownership: Ownership) -> list[str]:
         """A step that stops lists what it leaves. A killed one could not, so its two folders count as its own."""
         left = None
-        with suppress(InputError, OSError, AttributeError):
-            left = read_json(self.failure).get("left")
-        own = {self.lock.name, self.log.name, self.failure.name, *(left or ())}
+        with suppress(InputError, OSError, KeyError, TypeError, ValueError):
+            left = dict(read_json(self.failure)["left"])
+        own = dict.fromkeys((self.lock.name, self.log.name, self.failure.name)) | (left or {})
         scratch = (f"{self.out.name}/", f"{self.checkpoints.name}/") if left is None and self.log.exists() else ()
-        return [name for name in files_in(self.folder) if name not in own and not name.startswith(scratch)]
+        changed = ownership.strangers(self.folder.resolve(), own) if self.folder.is_dir() else []
+        return [name for name in changed if not name.startswith(scratch)]
 
-    def left(self) -> list[str]:
-        return [f"{part.name}/{name}" for part in (self.out, self.checkpoints) for name in files_in(part)]
+    def left(self, hashes: FileHashes) -> dict[str, str]:
+        names = (f"{part.name}/{name}" for part in (self.out, self.checkpoints) for name in files_in(part))
+        return {name: hashes.of(self.folder / name) for name in names if (self.folder / name).is_file()}
 
 
 class Store:
@@ -136,7 +138,7 @@ class Store:
 
     def free_work(self, work: WorkFolder) -> None:
         """Of the user's files, so that a step may do there as it likes."""
-        for name in work.strangers():
+        for name in work.strangers(self.ownership):
             self.ownership.make_room(work.folder / name)
 
     def clear_work(self, work: WorkFolder) -> None:

@@ -117,7 +117,7 @@ def test_a_run_that_was_fetched_alone_with_its_links_followed_opens_and_keeps_it
     result = invoke_json("run", "replace.yaml", "--until", "corpus", *flags)
     invoke_json("gc", *flags)
     assert same_weights(Path(result["earlier_models"][0]), Path("outputs/runs/replace/model"))
-    assert {path.name for path in Path("laptop/kept").rglob("*.*")} == {"report.html", "workflow.yaml"}
+    assert {path.name for path in Path("laptop/kept").rglob("*.*")} == {"corpus.log", "report.html", "workflow.yaml"}
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "manifest.json"])

@@ -1,5 +1,6 @@
 """Nothing of the user's is ever lost, a command that reads writes nothing, and a copied run opens whole."""
 
+import hashlib
 import json
 import os
 import pty
@@ -146,14 +147,28 @@ def test_a_finished_model_outlives_its_name_even_if_it_was_edited(project, token
     assert contents(model) == before and [path.name for path in Path("outputs/store").iterdir()] == [model.name]
 
 
-@pytest.mark.parametrize("name", ["mine.txt", "checkpoints/mine.txt", "out/mine.txt"])
+@pytest.mark.parametrize("name", ["mine.txt", "checkpoints/mine.txt", "out/mine.txt", "checkpoints/step-1/a"])
 def test_a_stopped_steps_folder_goes_only_if_it_is_as_the_step_left_it(project, saved, name):
-    stopped = {"build.log": "", "failure.json": '{"left": ["checkpoints/step-1/a"]}', "checkpoints/step-1/a": "a"}
+    left = {"checkpoints/step-1/a": hashlib.sha256(b"a").hexdigest()}
+    stopped = {"build.log": "", "failure.json": json.dumps({"left": left}), "checkpoints/step-1/a": "a"}
     for file, text in stopped.items():
         for key in ("train-" + "a" * 16, "train-" + "b" * 16):
             saved(f"project/outputs/work/{key}/{file}", text)
     mine = [saved(f"project/outputs/work/train-{letter * 16}/{name}", "mine") for letter in "bc"]
     assert invoke_json("gc")["removed"] == ["work/train-" + "a" * 16] and all(map(Path.exists, mine))
+
+
+@pytest.mark.parametrize("note", ["", "my note\n"])
+def test_an_unlisted_log_is_written_over_only_if_nothing_is_lost(project, note):
+    log, listing = Path("outputs/runs/uk/logs/train.log"), Path("outputs/runs/uk/.written")
+    listed, whole = json.loads(listing.read_text()), log.read_text()
+    del listed["logs/train.log"]
+    listing.write_text(json.dumps(listed))
+    log.write_text(edited := whole[:-5] + note)
+    Path("outputs/runs/uk/train").unlink()  # so that the folder is brought up to date
+    run()
+    assert log.read_text() == whole
+    assert [path.read_text() for path in project.glob("outputs/kept/**/*.log")] == [edited] * bool(note)
 
 
 def test_an_earlier_model_survives_in_a_copy_that_lost_its_links(project):

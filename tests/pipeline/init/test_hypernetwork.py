@@ -101,6 +101,9 @@ def test_its_folder_is_never_written_over_and_gc_waits_for_a_copy(network, sourc
     (tmp_path / "network/README.md").write_text("mine")
     assert invoke_json(*command(source_folder, tmp_path, **short))["cached"]
     assert (tmp_path / "network/README.md").read_text() == "mine"
+    (tmp_path / "network").rename(tmp_path / "away")
+    assert "only copy" in str(invoke_json(*gc)["spared"])
+    (tmp_path / "away").rename(tmp_path / "network")
     assert any("hypernetwork" in name for name in invoke_json(*gc)["removed"])
 
 
