@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from tokengraft.pipeline.config.hypernetwork import WORDS
+from tokengraft.pipeline.corpus.sample import FEWEST_HOLDERS
 from tokengraft.pipeline.export.card import card_frame, source_name
 from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS
 from tokengraft.pipeline.system.json_files import Json
@@ -25,7 +26,7 @@ def write_hypernetwork_card(config: Json, facts: Json, out: Path) -> None:
     scores = list(map(plain_score, config["validation"]))
     if config["kind"] in LANGUAGE_MODELS:
         measure = "bits per byte under a tokenizer that training never used"
-        words = f" `{WORDS}` lists the words and phrases that the corpus has more than once."
+        words = f" `{WORDS}` lists the words and phrases that {FEWEST_HOLDERS} or more of the corpus's documents hold."
     else:
         measure, words = "the divergence from the source's outputs with pairs merged", ""
     sections = [
