@@ -34,7 +34,7 @@ _SMALL = {
     "eval.samples": 0,
     "precision": "fp32",
 }
-_REPLACE = _SMALL | {"model": PYTHIA, "tokenizer.vocab_size": 2048}
+_REPLACE = _SMALL | {"model": PYTHIA, "tokenizer.mode": "replace", "tokenizer.vocab_size": 2048}
 _EXTEND = _SMALL | {"model": SMOL, "tokenizer.mode": "extend", "tokenizer.vocab_size": 49152 + 512, "eval.prompts": 0}
 # A model this small keeps a GPU busy only with long batches.
 _BUSY = {"train.batch_size": 8, "train.sequence_length": 1024, "train.tokens": 65536}

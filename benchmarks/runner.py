@@ -67,7 +67,7 @@ class Bench:
 
     def learning(self, model: str, language: str) -> Json:
         files = {"corpus.train": str(self.text(language, "train")), "corpus.test": str(self.text(language))}
-        return {"model": model, "language": language, "eval.samples": 0} | files
+        return {"model": model, "language": language, "tokenizer.mode": "replace", "eval.samples": 0} | files
 
     def command(self, *words: Any) -> Json:
         line = [*COMMAND, *map(str, words), "--outputs", str(self.outputs), "--json"]

@@ -39,7 +39,7 @@ class Bench:
         return CorpusSample(documents[:cut], documents[cut:])
 
     def build(self, texts: CorpusSample, **settings: Any) -> Vocabulary:
-        workflow = build_workflow({"model": "source", "tokenizer": settings}, {})
+        workflow = build_workflow({"model": "source", "tokenizer": {"mode": "replace"} | settings}, {})
         with tempfile.TemporaryDirectory() as out:
             build_tokenizer(self.model_folder, None, texts, workflow.tokenizer, Path(out))
             return load_vocabulary(Path(out))

@@ -46,7 +46,7 @@ def speed(source: Vocabulary, texts: Sequence[str], repeats: int) -> None:
 
 def memory(source: Vocabulary, texts: Sequence[str]) -> None:
     """The worst case: twice the budget of text with no spaces, in which hardly a word repeats."""
-    settings = TokenizerSettings(vocab_size=32768)
+    settings = TokenizerSettings(mode="replace", vocab_size=32768)
     letters = "".join(filter(str.isalpha, "".join(texts)))
     rng = np.random.default_rng(0)
     documents = [

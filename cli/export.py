@@ -39,4 +39,6 @@ def export(
         warn(f"Note: {name} has not been trained yet, so this is its initialized model.")
     if not result["has_source"]:
         warn("Note: the source has changed or gone, so the folder lacks its licence; add that before you share it.")
+    for caution in result["cautions"]:
+        warn(f"Note: {caution}")
     print_json(result) if as_json else say(f"Wrote {short(result['folder'])}.")

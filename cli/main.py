@@ -36,6 +36,7 @@ for command in (
     gc.gc,
 ):
     app.command()(with_exit_statuses(command))
+app.command("eval")(with_exit_statuses(check.evaluate))
 
 
 def _show_version(asked: bool) -> None:

@@ -44,9 +44,7 @@ def new(
     file = file if file.suffix or file.is_dir() else file.with_suffix(".yaml")
     if os.path.lexists(file) or file.name == SCHEMA_FILE:
         raise InputError(f"{short(file)} is taken; name a file that does not exist yet.")
-    values = build_workflow(
-        {"model": model, "language": language, "corpus.train": corpus}, {"tokenizer.mode": "auto"}
-    ).select(*MEANINGS)
+    values = build_workflow({"model": model, "language": language, "corpus.train": corpus}, {}).select(*MEANINGS)
     values["model"] = _seen_from(file, model) if Path(model).is_dir() else model
     values["corpus.train"] = [_seen_from(file, path) for path in corpus or []]
     file.parent.mkdir(parents=True, exist_ok=True)

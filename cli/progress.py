@@ -1,9 +1,10 @@
-"""Progress on stderr: bars on a terminal, and an occasional line in a log."""
+"""Progress on stderr: one bar for each step on a terminal, and an occasional line in a log."""
 
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from tokengraft.cli.terminal import console, visible, warn
 from tokengraft.pipeline.system.progress import Listener, listener
@@ -11,6 +12,8 @@ from tokengraft.tasks.formatting import format_seconds
 from tokengraft.tasks.step import Step
 
 _SECONDS_BETWEEN_LINES = 20
+_TELLING_SHARE = 0.1
+"""Less of a step says little about its pace."""
 
 
 @contextmanager
@@ -27,37 +30,49 @@ def show_step(name: str, workers: int, run: str, step: Step) -> Iterator[None]:
     warn(f"{label}: done in {format_seconds(time.monotonic() - began)}")
 
 
+@dataclass
+class Pace:
+    """Of a whole step. One that cannot tell how much of it is done gets no time left, rather than one loop's."""
+
+    share: float | None = None
+    _first: tuple[float, float] | None = field(default=None, init=False)
+
+    def describe(self, now: float, activity: str, done: int, total: int, share: float | None = None) -> str:
+        if share is None:
+            self.share = None
+            return f"{activity}, {done:,} done" if done else activity
+        self.share = max(share, self.share or 0)
+        self._first = began, first = self._first or (now, share)  # loading a model is not part of the pace
+        if self.share - first < _TELLING_SHARE * (1 - first) or self.share >= 1:
+            return f"{activity}, {self.share:.0%}"
+        left = (now - began) * (1 - self.share) / (self.share - first)
+        return f"{activity}, {self.share:.0%}, {format_seconds(left)} left"
+
+
 @contextmanager
 def _bar(label: str) -> Iterator[Listener]:
-    from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
+    from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
-    columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), TimeRemainingColumn())
+    columns = (SpinnerColumn(), BarColumn(), TextColumn("{task.description}", markup=False))
     with Progress(*columns, console=console(stderr=True), transient=True, redirect_stdout=False) as progress:
-        task = progress.add_task(label, total=None)
+        task, pace = progress.add_task(label, total=None), Pace()
 
-        def report(activity: str, done: int, total: int) -> None:
-            if not done:
-                progress.reset(task, total=total)
-            progress.update(task, description=f"{label}: {activity}", completed=done, total=total)
+        def report(activity: str, done: int, total: int, share: float | None = None) -> None:
+            words = f"{label}: {pace.describe(time.monotonic(), activity, done, total, share)}"
+            progress.update(task, description=words, completed=pace.share, total=None if pace.share is None else 1)
 
         yield report
 
 
 @contextmanager
 def _lines(label: str) -> Iterator[Listener]:
-    began: dict[str, float] = {}
-    printed = time.monotonic()
+    pace, printed = Pace(), time.monotonic()
 
-    def report(activity: str, done: int, total: int) -> None:
+    def report(activity: str, done: int, total: int, share: float | None = None) -> None:
         nonlocal printed
-        now = time.monotonic()
-        if not done or activity not in began:
-            began[activity] = now
+        words = pace.describe(now := time.monotonic(), activity, done, total, share)
         if now - printed > _SECONDS_BETWEEN_LINES and done < total:
-            left = (
-                f", {done}/{total}, {format_seconds((now - began[activity]) * (total / done - 1))} left" if done else ""
-            )
-            warn(f"{label}: {activity}{left}")
+            warn(f"{label}: {words}")
             printed = now
 
     yield report

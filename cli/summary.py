@@ -38,6 +38,13 @@ def print_summary(description: Json) -> None:
     for title in ("model", "report"):
         if description.get(title):
             say(f"{title.capitalize()}: {short(description[title])}")
+    if verdict := description.get("check"):
+        say()
+        say(verdict["headline"])
+        say(f"{'PASS' if verdict['passed'] else 'FAIL'}. {verdict['verdict']}", "green" if verdict["passed"] else "red")
+        for failure in verdict["failed"]:
+            say(f"  {failure}")
+        say(f"Next: {verdict['next']}")
 
 
 def _print_runs(runs: list[Json]) -> None:
@@ -49,7 +56,7 @@ def _print_runs(runs: list[Json]) -> None:
         if is_task(metrics):
             shown = f"{TITLES[headline(metrics)]}: {metrics['trained']['agreement'][headline(metrics)]:.3f}"
         detail = ": ".join(filter(None, (stopped[0][0], stopped[0][1].get("reason")))) if stopped else ""
-        return run["name"], _state(run["state"]), shown, detail
+        return run["name"], _state(run["state"]), shown, detail or run.get("check", {}).get("verdict", "")
 
     title = "score" if any(is_task(run.get("metrics", {})) for run in runs) else "bits per byte"
     print_table(("run", "state", title, ""), map(row, runs), right=(2,))
@@ -71,11 +78,12 @@ def _stage_row(name: str, stage: Json) -> tuple[Any, ...]:
     return name, _state(stage["state"]), *cost, "; ".join(filter(None, details))
 
 
-def print_metrics(metrics: Json) -> None:
-    if is_task(metrics):
-        print_table(("", *_MODELS[:3]), task_table(metrics, _MODELS[:3]), right=(1, 2, 3))
-        return
+def print_metrics(metrics: Json, titles: dict[str, str] | None = None) -> None:
     scores, source = {name: dotted(metrics[name]) for name in _MODELS if name in metrics}, metrics["source"]
+    header, right = ("", *((titles or {}).get(name, name) for name in scores)), range(1, len(scores) + 1)
+    if is_task(metrics):
+        print_table(header, task_table(metrics, list(scores)), right)
+        return
 
     def row(title: str, key: str, form: Callable[[Any], str] = "{:.3f}".format) -> list[str]:
         return [title, *("" if own.get(key) is None else form(own[key]) for own in scores.values())]
@@ -85,8 +93,10 @@ def print_metrics(metrics: Json) -> None:
         row(f"{pseudo}bits per byte", "bits_per_byte"),
         row("  95% interval", "bits_per_byte_interval", "{0[0]:.2f}–{0[1]:.2f}".format),
         *(row(f"  {language}", f"languages.{language}.bits_per_byte") for language in source.get("languages", {})),
+        row("  inside documents", "inside.bits_per_byte"),
         row("  on retained text", "retain.bits_per_byte"),
         row("  on a repeated line (echo)", "echo"),
+        row("  on answers from context", "answering"),
         row("  saved by context", "context_gain"),
         row("bytes per token", "bytes_per_token", "{:.2f}".format),
         row(f"{pseudo}perplexity per token", "perplexity", "{:.1f}".format),
@@ -97,4 +107,4 @@ def print_metrics(metrics: Json) -> None:
     ]
     for task, measures in source.get("tasks", {}).items():
         rows += [row(f"{task} {key}", f"tasks.{task}.{key}") for key in measures if isinstance(measures[key], float)]
-    print_table(("", *scores), [cells for cells in rows if any(cells[1:])], right=range(1, len(scores) + 1))
+    print_table(header, [cells for cells in rows if any(cells[1:])], right)

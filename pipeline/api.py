@@ -77,9 +77,9 @@ def transplant(
         "device": str(model.device) if model.device.type == "cuda" else model.device.type,
         "init.method": method,
     }
-    if settings and settings.get("tokenizer.read_only"):
-        given["tokenizer.mode"] = "extend"
     workflow = build_workflow({}, given | (settings or {}))
+    if workflow.tokenizer.mode == "auto":  # the tokenizer is given, so there is nothing to choose
+        workflow = workflow.in_mode("extend" if workflow.tokenizer.modes == ["extend"] else "replace")
     if (method := workflow.init.method) not in METHODS:
         raise InputError("Method auto trains and caches its candidates; use tokengraft.tasks.run for it.")
     documents, pairs = _documents(texts), list(parallel or ())
@@ -118,7 +118,7 @@ def transplant(
         source, target = source.starting_with(start), target.starting_with(start)
     if not kept and METHODS[method].reads("retain") and (workflow.corpus.retain_share or not documents):
         if generates:
-            generated = generate_documents(load_model(), source, workflow.corpus.generated_tokens, workflow.seed)
+            generated = generate_documents(load_model(), source, workflow.generated_tokens, workflow.seed)
             kept = [one if isinstance(one, str) else "\n".join(turn["content"] for turn in one) for one in generated]
         elif not documents:
             raise InputError("This model cannot write text to stand in for a corpus; pass `texts`.")

@@ -1,12 +1,14 @@
 """Running, rerunning and asking after runs and sweeps."""
 
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from tokengraft.pipeline.config.workflow import Workflow
+from tokengraft.pipeline.evaluate.checks import describe_checks
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.system.kept import keeping
@@ -17,10 +19,11 @@ from tokengraft.tasks.outlook import describe_outlook
 from tokengraft.tasks.plan import FORECAST
 from tokengraft.tasks.preflight import preflight
 from tokengraft.tasks.report.files import attach_reports
+from tokengraft.tasks.report.verdict import judge
 from tokengraft.tasks.request import Given, Request, read_request
 from tokengraft.tasks.runs import Run
 from tokengraft.tasks.states import describe_refusal, describe_run, describe_sweep, failures_in
-from tokengraft.tasks.store import Store
+from tokengraft.tasks.store import WORKFLOW, Store
 from tokengraft.tasks.sweeps import check_name_is_free, save_sweep, stored_cells
 
 _ESTIMATED = {"host_gb": "memory", "gpu_gb": "GPU memory", "disk_gb": "disk", "download_gb": "download"}
@@ -105,7 +108,7 @@ def _proceed(
             run.force(invocation.force, invocation.id)
             run.stop_after(invocation.until)
             estimate = preflight(run.plan, invocation.until, invocation.workers)
-            _say_estimate(estimate if cell == name else {}, invocation)
+            _say_estimate(estimate if cell == name and (run.plan.is_decided or invocation.dry_run) else {}, invocation)
             for line in describe_outlook(run.plan) if invocation.dry_run and cell == name else ():
                 invocation.log(logging.INFO, line)
             runs.append(run)
@@ -121,10 +124,29 @@ def _proceed(
             refused |= _build(runs, invocation, alone=len(cells) == 1)
         store.hashes.save()
     described = {run.name: describe_run(run, invocation.id) for run in runs} | refused
+    for run in runs:
+        if metrics := described[run.name].get("metrics"):
+            described[run.name]["check"] = _verdict(run, metrics)
     result = described[name] if name in cells else describe_sweep(name, {cell: described[cell] for cell in cells})
     if not invocation.dry_run:
         attach_reports(store, result, invocation)
     return result
+
+
+def _verdict(run: Run, metrics: Json) -> Json:
+    """What `check` says, and what to do next."""
+    made, store = run.plan.result("tokenizer"), run.store
+    assert made, "there are scores"
+    verdict = judge(metrics, run.plan.inputs.workflow, made.report)
+    described = describe_checks(verdict.checks) | {"headline": verdict.headline}
+    if described["passed"]:
+        return described | {"next": f"write it to a folder of its own with {store.command('export', run.name, 'DIR')}."}
+    if not verdict.advice:
+        return described | {"next": f"see every figure with {store.command('check', run.name)}."}
+    reason, settings = verdict.advice[0]
+    flags = (word for key, value in settings.items() for word in ("--set", f"{key}={value}"))
+    again = store.command("run", os.path.relpath(run.folder / WORKFLOW), "--name", f"{run.name}-2", *flags)
+    return described | {"next": f"{reason[0].lower()}{reason[1:-1]}, with {again}."}
 
 
 def _build(runs: list[Run], invocation: Invocation, alone: bool) -> Json:
@@ -143,11 +165,12 @@ def _build(runs: list[Run], invocation: Invocation, alone: bool) -> Json:
         from tokengraft.tasks.scheduling import schedule
 
         foreseen = [run for run in unfinished if run.plan.forecast and invocation.until != "corpus"]
+        undecided = [run for run in foreseen if not run.plan.is_decided]
         schedule(foreseen, invocation, FORECAST)
         refused = {}
         for run in foreseen:
             try:
-                _announce(run, invocation, alone)
+                _announce(run, invocation, alone, run in undecided)
             except InputError as error:
                 if alone:
                     raise
@@ -156,10 +179,9 @@ def _build(runs: list[Run], invocation: Invocation, alone: bool) -> Json:
         return refused
 
 
-def _announce(run: Run, invocation: Invocation, alone: bool) -> None:
-    was_decided = run.plan.is_decided
+def _announce(run: Run, invocation: Invocation, alone: bool, was_undecided: bool) -> None:
     run.follow_forecast()
-    if run.plan.is_decided and not was_decided:
+    if run.plan.is_decided and was_undecided:
         run.force([stage for stage in invocation.force if stage != "corpus"], invocation.id)
         estimate = preflight(run.plan, invocation.until, invocation.workers)
         _say_estimate(estimate if alone else {}, invocation)

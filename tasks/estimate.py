@@ -23,8 +23,8 @@ def estimate(plan: Plan, steps: list[Step], source_size: int, target_size: int |
     """Empty if no step needs the model's weights. Refuses a run that cannot fit."""
     inputs, workflow, init = plan.inputs, plan.inputs.workflow, plan.inputs.workflow.init
     work = {step.name if step.name == "generated" else step.stage for step in steps}
-    if any(step.kind == "surprisal" or (step.kind == "forecast" and "start" in step.parents) for step in steps):
-        work.add("generated")  # they too hold the model, and little else
+    if any(step.kind == "surprisal" for step in steps):
+        work.add("generated")  # it too holds the model, and little else
     if not work & {"generated", "init", "train", "eval"}:
         return {}
     # Workers are forked, which a process that has used its threads or its GPU must not be.

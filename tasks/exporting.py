@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from tokengraft.pipeline.evaluate.checks import check_run, failures
 from tokengraft.pipeline.hub.repository import Pin, fetch, pin_model
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json, read_json
@@ -41,6 +42,7 @@ def export_run(
     model = _model(run)
     facts = _facts(run, model)
     from tokengraft.pipeline.export.adapter import write_merged
+    from tokengraft.pipeline.export.card import cautions
     from tokengraft.pipeline.export.gguf import export_gguf
     from tokengraft.pipeline.export.hf import export_hf
 
@@ -55,6 +57,8 @@ def export_run(
             if "vllm" in run.workflow.export:
                 model, facts["adapter"] = write_merged((draft / "adapter").rename(draft / "carried"), model), "merged"
         report["has_source"] = facts["source_folder"] is not None
+        report["failed"] = list(map(str, failures(facts["checks"])))
+        report["cautions"] = cautions(model, facts)
         if format_name == "hf":
             _check_head(run, model)
             report |= export_hf(model, draft / "export", facts)
@@ -98,7 +102,8 @@ def _facts(run: Record, model: Path) -> Json:
         workflow["init"]["method"] = run.finished("init").report["method"]
     if adopted := run.workflow.tokenizer.origin:
         workflow["tokenizer"]["from"] = public_name(run.store, adopted)
-    about_run = {"language": run.workflow.language, "workflow": workflow, "metrics": run.metrics}
+    about_run: Json = {"language": run.workflow.language, "workflow": workflow, "metrics": run.metrics}
+    about_run["checks"] = check_run(run.metrics, run.workflow) if run.metrics else []
     return about_source(run.store, run.source_pin, run.source_folder()) | about_run
 
 

@@ -43,6 +43,8 @@ class Inputs:
     """By workflow key: why inputs that were there when the run began cannot be read now."""
     is_auto: bool = False
     """Whether the mode in `workflow` stands for `auto`."""
+    keeps_mode: bool = False
+    """Whether that is the mode in which the stored run made its tokenizer, whatever `auto` would choose now."""
 
     def select(self, *keys: str, without: tuple[str, ...] = ()) -> Json:
         settings = self.workflow.select(*keys) | ({"precision": self.precision} if "precision" in keys else {})
@@ -141,7 +143,8 @@ def _check_models(inputs: Inputs) -> None:
         inputs.pin(key).require_model(key)
     if "align.encoder" in _models(inputs.workflow) and not inputs.pin("align.encoder").has_weights:
         raise InputError("align.encoder has no config.json with weights; name a sentence encoder.")
-    if not (inputs.has_corpus or inputs.pin("model").is_causal or inputs.workflow.corpus.retain):
+    has_text = inputs.has_corpus or inputs.pin("model").is_causal or inputs.workflow.corpus.retain
+    if not (has_text or inputs.workflow.tokenizer.only_listed):
         raise InputError("This model cannot write text to stand in for a corpus; give --corpus.")
 
 

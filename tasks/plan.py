@@ -39,9 +39,10 @@ class Plan:
         self.inputs, self.store, self.generations = inputs, store, generations
         self.recipe = cache(self._recipe)
         self._found: dict[str, Artifact] = {}
-        text = corpus.steps(inputs)
+        self.text = text = corpus.steps(inputs)
         self.finals, self.forecast = self._ends(text)
-        if self.forecast and not (inputs.is_auto or self.artifact(self.forecast)) and self.result("tokenizer"):
+        is_settled = self.forecast and (inputs.keeps_mode or (not inputs.is_auto and self.result("tokenizer")))
+        if self.forecast and is_settled and not self.artifact(self.forecast):
             self.forecast = None  # it would come too late to tell anybody anything
         self.steps: dict[str, Step] = {}
         """Parents come first."""
@@ -60,7 +61,7 @@ class Plan:
     @property
     def is_decided(self) -> bool:
         """False while the mode only stands in for what `auto` will choose. What depends on it then has no key."""
-        if not (self.inputs.is_auto and self.forecast):
+        if self.inputs.keeps_mode or not (self.inputs.is_auto and self.forecast):
             return True
         found = self.artifact(self.forecast)
         return bool(found and found.report["best"] == self.inputs.workflow.tokenizer.mode)

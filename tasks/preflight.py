@@ -29,7 +29,7 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
         return {}
 
     from tokengraft.pipeline.tokenizer.adopt import with_needed_markers
-    from tokengraft.pipeline.tokenizer.plan import check_tokenizers
+    from tokengraft.pipeline.tokenizer.plan import usable_modes
     from tokengraft.pipeline.vocab.files import load_vocabulary, read_vocabulary
 
     _check_settings(inputs)
@@ -37,7 +37,8 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     load = cache(load_vocabulary)
     source = inputs.folder("model", "tokenizer")
     adopted = load(inputs.folder("tokenizer.from", "tokenizer")) if workflow.tokenizer.origin else None
-    check_tokenizers(read_vocabulary(source), adopted, workflow.tokenizer, "gguf" in workflow.export)
+    modes = [workflow.tokenizer.mode] if plan.is_decided else workflow.tokenizer.modes
+    usable_modes(modes, read_vocabulary(source), adopted, workflow.tokenizer, "gguf" in workflow.export)
     adopted = adopted and with_needed_markers(load(source), adopted, source)
     target = adopted or (load(built.folder) if (built := plan.result("tokenizer")) else None)
     _check_target(inputs, target, load(inputs.folder("train.from", "tokenizer")) if workflow.train.origin else None)

@@ -102,7 +102,7 @@ def resolved(workflow: Workflow, file_folder: Path, overridden: set[str]) -> Wor
             kept[last] = taken[last]
     if workflow.train.teacher == "{tokenizer.from}" and workflow.tokenizer.origin:
         by_file["train"]["teacher"] = by_file["tokenizer"]["from"]
-    if workflow.tokenizer.mode != "adopt" and not any(key.endswith(".train") for key in sources_of(workflow.corpus)):
+    if workflow.tokenizer.needs_corpus and not any(key.endswith(".train") for key in sources_of(workflow.corpus)):
         by_file["corpus"]["train"] = [wikipedia(workflow.language).model_dump()]
         by_file["corpus"]["max_mb"] = workflow.corpus.max_mb or WIKIPEDIA_MB
     return Workflow.model_validate(by_file)

@@ -20,6 +20,8 @@ from tokengraft.tasks.source_copy import copy_source
 from tokengraft.tasks.step import STAGES
 from tokengraft.tasks.store import FORMAT, LOG, PAGE, RECORD, WORKFLOW, Artifact, Store, WorkFolder
 
+_DECIDE_THE_MODE = ("model", "corpus", "tokenizer")
+
 
 class Run:
     def __init__(self, store: Store, name: str, workflow: Workflow | None = None) -> None:
@@ -32,10 +34,12 @@ class Run:
         self.workflow = workflow or self._stored_workflow()
         recorded = build_workflow(self.record["workflow"], {}) if workflow is None else None
         asked = self.workflow.tokenizer
-        # Until the forecast is made, `auto` stands for the mode that puts the fewest limits on the other keys.
-        assumed = self.workflow.in_mode(asked.modes[0]) if asked.mode == "auto" else self.workflow
+        is_same = recorded and recorded.select(*_DECIDE_THE_MODE) == self.workflow.select(*_DECIDE_THE_MODE)
+        has_begun = is_same and "tokenizer" in self.record["artifacts"] and not self.record.get("is_undecided")
+        kept = self.record["inputs"].get("mode") if has_begun else None
+        assumed = self.workflow.in_mode(kept or asked.modes[0]) if asked.mode == "auto" else self.workflow
         inputs = read_inputs(assumed, store.hashes, self.record.get("inputs", {}), recorded)
-        inputs.is_auto = asked.mode == "auto"
+        inputs.is_auto, inputs.keeps_mode = asked.mode == "auto", bool(kept)
         self.plan = Plan(inputs, store, dict(self.record.get("generations", {})))
         self.follow_forecast()
         self.forced: set[str] = set()
@@ -48,7 +52,7 @@ class Run:
 
     def follow_forecast(self) -> None:
         plan = self.plan
-        if plan.inputs.is_auto and plan.forecast and (found := plan.artifact(plan.forecast)):
+        if not plan.is_decided and plan.forecast and (found := plan.artifact(plan.forecast)):
             inputs = replace(plan.inputs, workflow=self.workflow.in_mode(found.report["best"]))
             self.plan = Plan(inputs, self.store, plan.generations)
 
@@ -108,7 +112,8 @@ class Run:
             for step in self.plan.steps_of(stage):
                 # A fresh plan each time, since a step's recipe holds its parents' marks.
                 plan = Plan(self.plan.inputs, self.store, self.plan.generations)
-                plan.generations[plan.recipe(plan.steps[step.name])] = f".{mark}"
+                if step.name in plan.steps:  # a forecast is not made again once the mode is settled
+                    plan.generations[plan.recipe(plan.steps[step.name])] = f".{mark}"
         self.plan = Plan(self.plan.inputs, self.store, self.plan.generations)
 
     @contextmanager
@@ -176,6 +181,7 @@ class Run:
             "stops_before_train": self.stops_before_train and plan.finals["train"].name not in made,
             "source": self.source,
         }
+        record |= {} if plan.is_decided else {"is_undecided": True}
         # Until a rerun has a model of its own, the same workflow's last one is what the run has made.
         is_same = record["workflow"] == self.record.get("workflow")
         if is_same and not has_model(record) and has_model(last := standing(self.record)):

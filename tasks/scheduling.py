@@ -57,7 +57,7 @@ class BuildStep(luigi.Task):
     @property
     def priority(self) -> int:
         """Steps run in the plan's order, so that a bad corpus is found before a model is loaded."""
-        return -self.owner_run.plan.goals(None).index(self.step)
+        return -[step.name for step in self.owner_run.plan.goals(None)].index(self.step.name)
 
     def complete(self) -> bool:
         return self.owner_run.plan.artifact(self.step) is not None

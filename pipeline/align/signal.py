@@ -50,6 +50,11 @@ class Pairing:
         return bool(drops_nothing) or self.settings.mode == "extend"
 
     @property
+    def added(self) -> int:
+        """The tokens that an extension adds. None are counted for any other change."""
+        return int((self.shared < 0).sum()) if self.extends else 0
+
+    @property
     def shape(self) -> tuple[int, int]:
         return len(self.target), len(self.source)
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.tokenizer.extend import EXTENDABLE, extension_base, with_characters
 from tokengraft.pipeline.tokenizer.grow import grow
@@ -18,6 +17,7 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 _TRIAL_BYTES = 500_000
 _FEWEST_BYTES = 2000
 _PIECE_CHARACTERS = 4000
+KEEPS_ALL = "it keeps all that the model knows"
 NEW_TOKENS = {"replace": 8192, "extend": 4096}
 
 
@@ -57,6 +57,15 @@ def try_transplants(source: Vocabulary, texts: Sequence[str]) -> Json:
     return trials
 
 
+def needs_its_tokens(source: Vocabulary, kind: str) -> str | None:
+    """Why the model should keep its vocabulary, whatever the corpus."""
+    if kind == "causal" and source.options.get("chat_template"):
+        return "this is a chat model, which needs the tokens that it was tuned on"
+    if kind not in ("causal", "masked"):
+        return "the model must go on giving the same outputs, which its own tokens do best"
+    return None
+
+
 def recommend(source: Vocabulary, kind: str, texts: Sequence[str], trials: Json) -> Json:
     """`mode` is None where no transplant is advised, or nothing can be said."""
     if reason := why_unteachable(source, kind, texts):
@@ -75,17 +84,11 @@ def recommend(source: Vocabulary, kind: str, texts: Sequence[str], trials: Json)
             "text": f"A transplant is not worth it for speed: it saves {max(best, 0):.0%} of the tokens on this text. "
             "Use extend for particular words, or prune for a smaller model.",
         }
-    if not can_extend:
-        mode, reason = "replace", f"{source.family} cannot be extended"
-    elif is_chat:
-        mode, reason = "extend", "this is a chat model, and extend keeps the tokens that it was tuned on"
-    elif kind not in LANGUAGE_MODELS:
-        mode, reason = "extend", "the model must go on giving the same outputs, which its own tokens do best"
-    elif trials["replace"]["saving"] < KNOWN_BELOW_SAVING:
-        mode, reason = "extend", "the tokenizer already has many of this text's words, so the model likely knows it"
-    else:
-        mode, reason = "replace", "the tokenizer has few of this text's words (use extend if other languages matter)"
+    mode = "extend" if can_extend else "replace"
+    reason = (needs_its_tokens(source, kind) or KEEPS_ALL) if can_extend else f"{source.family} cannot be extended"
     text = f"Use {mode}: {reason}. In a quick trial it saved {trials[mode]['saving']:.0%} of the tokens."
+    if can_extend and not needs_its_tokens(source, kind) and trials["replace"]["saving"] >= KNOWN_BELOW_SAVING:
+        text += f" If no other language matters, replace saves {trials['replace']['saving']:.0%} with a smaller model."
     if mode == "extend" and cuts_at_marks(source, texts):
         text += " That needs tokenizer.pretokenizer: marks, because the source cuts words at combining marks."
     return {"mode": mode, "text": text}

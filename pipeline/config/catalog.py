@@ -40,7 +40,7 @@ SIGNALS = {
 
 METHODS = {
     "fitted": Entry(
-        version=4,
+        version=5,
         uses=("corpus", "retain", "donor", "start"),
         settings=(
             "init.untie",

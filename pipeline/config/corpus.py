@@ -72,7 +72,7 @@ class CorpusSettings(Section):
     skip_broken: bool = False
     max_mb: Positive | None = None
     retain_share: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    generated_tokens: Annotated[int, Field(ge=256)] = 16384
+    generated_tokens: Annotated[int, Field(ge=256)] | None = None
 
     @property
     def columns(self) -> list[str]:

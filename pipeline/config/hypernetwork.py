@@ -9,7 +9,12 @@ from tokengraft.pipeline.system.json_files import Json, read_json
 
 FORMAT = 1
 CONFIG, WEIGHTS, WORDS = "hypernetwork.json", "hypernetwork.safetensors", "word_counts.json"
-DEFAULTS: Json = {"train.tokens": 200_000, "train.batch_size": 4, "train.self_distillation": 1.0}
+DEFAULTS: Json = {
+    "tokenizer.mode": "replace",
+    "train.tokens": 200_000,
+    "train.batch_size": 4,
+    "train.self_distillation": 1.0,
+}
 """Where they differ from a run's."""
 _UNUSED = ("tokenizer", "align", "init", "eval", "export", "matrix", "model", "corpus.parallel")
 _UNUSED_IN_TRAINING = ("read_tokens", "from", "rows", "body", "body_start", "body_learning_rate", "lora_rank")

@@ -17,7 +17,7 @@ def _size(given: Any) -> Any:
 
 
 class TokenizerSettings(Section):
-    mode: Literal["replace", "extend", "prune", "adopt", "auto"] = "replace"
+    mode: Literal["replace", "extend", "prune", "adopt", "auto"] = "auto"
     vocab_size: Annotated[int | Literal["auto"], BeforeValidator(_size)] = "auto"
     origin: Name | None = Field(default=None, alias="from")
     algorithm: Literal["bpe", "unigram", "wordpiece"] = "bpe"
@@ -45,7 +45,7 @@ class TokenizerSettings(Section):
     def _fits_mode(self) -> Self:
         if self.mode == "adopt" and self.origin is None:
             raise ValueError("mode adopt needs tokenizer.from; set it to a Hub id or a folder")
-        if self.mode == "adopt" and self.size is not None:
+        if self.mode in ("adopt", "auto") and self.origin and self.size is not None:
             raise ValueError("mode adopt keeps the adopted tokenizer's size; remove tokenizer.vocab_size")
         if self.mode == "auto" and not self.modes:
             keys = " and ".join(f"tokenizer.{key}" for key in self._limits())
@@ -91,8 +91,22 @@ class TokenizerSettings(Section):
 
     @property
     def modes(self) -> list[str]:
-        """Those that `auto` may choose, given the other keys."""
-        return [mode for mode in ("replace", "extend", "prune") if all(mode in own for own in self._limits().values())]
+        """Those that `auto` may choose, given the other keys. The first stands in until it has chosen."""
+        # A size may be too small for `extend`, but any size suits `replace`.
+        modes = ("extend", "replace", "prune") if self.size is None else ("replace", "extend", "prune")
+        return [mode for mode in (["adopt"] if self.origin else modes) if self._allows(mode)]
+
+    def _allows(self, mode: str) -> bool:
+        return all(mode in own for own in self._limits().values())
+
+    @property
+    def needs_forecast(self) -> bool:
+        """For `auto`: whether the choice depends on the model or the corpus, as `replace` always does."""
+        return len(self.modes) > 1 or self.modes == ["replace"]
+
+    @property
+    def needs_corpus(self) -> bool:
+        return not (self.origin or self.only_listed)
 
     def in_mode(self, mode: str) -> Self:
         return self.model_copy(update={"mode": mode})

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from tokengraft.pipeline.config.section import Count, Name, Positive, Section, Share
 
-_READ_PER_TRAINED = 3
+READ_PER_TRAINED = 3
 _MOST_READ = 1 << 18
 
 
@@ -44,4 +44,4 @@ class TrainSettings(Section):
         """In the source's tokens. Another teacher takes the source's place."""
         if not self.tokens or self.teacher:
             return 0
-        return min(_READ_PER_TRAINED * self.tokens, _MOST_READ) if self.read_tokens is None else self.read_tokens
+        return min(READ_PER_TRAINED * self.tokens, _MOST_READ) if self.read_tokens is None else self.read_tokens

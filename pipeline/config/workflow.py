@@ -32,6 +32,12 @@ class Workflow(Section):
         """Whether `fitted` gives a tied model a head of its own, which `keep_size` rules out."""
         return self.init.untie and not self.tokenizer.keep_size
 
+    @property
+    def generated_tokens(self) -> int:
+        """An extension keeps every old token and needs text only to replay, unless that text is its corpus too."""
+        only_replays = self.tokenizer.mode == "extend" and self.tokenizer.needs_corpus and not self.tokenizer.keep_size
+        return self.corpus.generated_tokens or (6144 if only_replays else 16384)
+
     def in_mode(self, mode: str) -> "Workflow":
         return self.model_copy(update={"tokenizer": self.tokenizer.in_mode(mode)})
 

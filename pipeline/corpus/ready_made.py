@@ -1,8 +1,10 @@
-"""Corpora that need no path: a language's Wikipedia, and the demo's text."""
+"""Corpora that need no path: a language's Wikipedia, the demo's text, and sentences to carry listed words."""
 
+import random
 import re
 from collections.abc import Iterator
 from importlib import metadata
+from itertools import product
 
 from tokengraft.pipeline.config.corpus import HubDataset
 from tokengraft.pipeline.system.errors import InputError
@@ -11,6 +13,16 @@ UA_GEC = "ua-gec"
 """As a `dataset`: the corpus in the package of that name (Grammarly, CC BY 4.0)."""
 WIKIPEDIA = "wikimedia/wikipedia"
 WIKIPEDIA_MB = 100
+_OPENINGS = (
+    *("Last week the team wrote about", "Nobody at the meeting had heard of", "This short guide explains"),
+    *("Could you tell me more about", "A recent study compared it with", "We had serious trouble with"),
+    *("She was very pleased with", "The second chapter deals with", "They decided to do without"),
+)
+_ENDINGS = (
+    *("the new rules.", "an older method, which failed.", "the results from the first year."),
+    *("a cheaper product and its risks.", "the usual treatment.", "one of the tools that we use every day."),
+    *("his latest plan.", "the problem and its causes.", "two common mistakes."),
+)
 
 
 def wikipedia(language: str | None) -> HubDataset:
@@ -19,6 +31,13 @@ def wikipedia(language: str | None) -> HubDataset:
     if not re.fullmatch(r"[a-z]{2,3}(-[a-z]+)*|simple", language.lower()):
         raise InputError(f"{language!r} is not the code of a Wikipedia; give your own text with --corpus.")
     return HubDataset(dataset=WIKIPEDIA, config=f"20231101.{language.lower()}")
+
+
+def carrier_documents() -> list[str]:
+    """Model-written English sentences, in which a model that cannot write meets the listed words."""
+    sentences = [" ".join(parts) for parts in product(_OPENINGS, _ENDINGS)]
+    random.Random(0).shuffle(sentences)
+    return [" ".join(sentences[i : i + 3]) for i in range(0, len(sentences), 3)]
 
 
 def ua_gec_version() -> str:

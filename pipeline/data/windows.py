@@ -1,6 +1,7 @@
 """Training windows. Each is a function of the seed and its number, so resuming needs no sampler state."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,17 @@ from tokengraft.pipeline.data.token_files import TokenFiles
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
+_SCRAPS, _RETAINED_SCRAPS, _SCRAP_TOKENS = 8, 2, (2, 7)
+
+
+class Drills(NamedTuple):
+    share: float
+    """Of the windows that are neither retained text nor conversations."""
+    until: int
+    """No window from this number on is a drill."""
+
+
+_NO_DRILLS = Drills(0, 0)
 
 
 class Windows:
@@ -22,11 +34,13 @@ class Windows:
         retain_share: float,
         seed: int,
         chat_share: float = 0.0,
+        drills: Drills = _NO_DRILLS,
     ) -> None:
         """`chat_share` is of the windows that are not retained text."""
         self.files, self.length, self.seed, self.settings = files, length, seed, settings
         self.replay_share = retain_share if len(files.retain) else 0.0
         self.chat_share = chat_share if files.conversations else 0.0
+        self.drilling = drills
         self.splitter = RandomSplitter(vocabulary) if settings.random_splits else None
 
     def replayed(self, count: int) -> int:
@@ -36,6 +50,11 @@ class Windows:
     def chats(self, count: int) -> int:
         """How many of the first `count` windows are conversations."""
         return int((count - self.replayed(count)) * self.chat_share)
+
+    def drills(self, count: int) -> int:
+        """How many of the first `count` windows are copying drills."""
+        count = min(count, self.drilling.until)
+        return int((count - self.replayed(count) - self.chats(count)) * self.drilling.share)
 
     def training(self, numbers: range) -> np.ndarray:
         return np.stack([self._training_window(number) for number in numbers])
@@ -51,12 +70,26 @@ class Windows:
             return self._window_at(self.files.retain, replays)
         if self.chats(number + 1) > (chats := self.chats(number)):
             return self._conversations_at(chats)
-        place = number - replays - chats
+        if self.drills(number + 1) > (drills := self.drills(number)):
+            return self._drill(self._language_of(drills)[0], rng)
+        place = number - replays - chats - drills
         window = self._window_at(*self._language_of(place))
         if self.splitter:
             window = self.splitter(window, self.settings.random_splits, rng)[: self.length]
         share = self.settings.repeated_spans
         return with_repeated_span(window, rng) if int((place + 1) * share) > int(place * share) else window
+
+    def _drill(self, stream: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Scraps of the corpus and of retained text, each stretch of them said twice.
+
+        Prose lets a model guess what it should copy, and never asks for a new token in the midst of the old language.
+        """
+        streams = [stream] * (_SCRAPS - _RETAINED_SCRAPS) + [self.files.retain] * _RETAINED_SCRAPS
+        said: list[np.ndarray] = []
+        while sum(map(len, said)) < self.length:
+            chosen = (streams[i] if len(streams[i]) else stream for i in rng.permutation(_SCRAPS))
+            said += 2 * [self._cut(own, int(rng.integers(len(own))))[: rng.integers(*_SCRAP_TOKENS)] for own in chosen]
+        return np.concatenate(said)[: self.length]
 
     def _conversations_at(self, place: int) -> np.ndarray:
         """From one's beginning, since a template cut in half tells the model nothing. Others fill what is left."""

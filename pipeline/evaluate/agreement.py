@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tokengraft.pipeline.evaluate.bootstrap import summary
 from tokengraft.pipeline.hub.model_config import CANDIDATES
 from tokengraft.pipeline.model.overlap import overlap
 from tokengraft.pipeline.system.json_files import Json
@@ -15,20 +16,6 @@ Shares = tuple[Sequence[float] | np.ndarray, Sequence[float] | np.ndarray]
 
 _NEIGHBOURS = 10
 _QUERIES = 1024
-_RESAMPLES = 1000
-
-
-def summary(name: str, sums: Sequence[float] | np.ndarray, counts: Sequence[float] | np.ndarray) -> Json:
-    top, bottom = np.asarray(sums, float), np.asarray(counts, float)
-    return estimate(name, lambda pick: top[pick].sum() / max(1e-12, bottom[pick].sum()), len(top))
-
-
-def estimate(name: str, figure: Callable[[np.ndarray], float], count: int) -> Json:
-    """A figure of all the inputs, and its central 95% over resampled ones."""
-    draw = np.random.default_rng(0)
-    resampled = [figure(draw.integers(count, size=count)) for _ in range(_RESAMPLES if count > 1 else 0)]
-    interval = np.quantile(resampled, [0.025, 0.975]).round(4).tolist() if resampled else None
-    return {name: round(float(figure(np.arange(count))), 4), f"{name}_interval": interval}
 
 
 def agreement(kind: str, ours: Sequence[Any], theirs: Sequence[Any]) -> Json:

@@ -13,6 +13,7 @@ from tokengraft.pipeline.system.progress import track
 
 _ECHO_BYTES = 300
 _RECALL_BYTES = 400
+_CONTEXT_BYTES = 600
 _NAME_LETTERS = 9
 _LONG_TEXTS = 2
 
@@ -31,7 +32,7 @@ def echo(reader: Reader, passages: Sequence[str]) -> Costs:
 def context_gain(reader: Reader, passages: Sequence[str]) -> Costs:
     """What a passage's own opening saves on its end, against another's. The tenth between is given both times."""
     parts = []
-    for text in passages if len(passages) > 1 else ():
+    for text in (opening(passage, _CONTEXT_BYTES) for passage in passages if len(passages) > 1):
         a, b = (max(text.rfind(" ", 0, tenth * len(text) // 10), (tenth - 1) * len(text) // 10) for tenth in (5, 6))
         parts.append((text[:a], text[a:b], text[b:]))
     saved = []

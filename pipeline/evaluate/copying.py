@@ -14,9 +14,9 @@ _CODE = ("{}_{}[{}]", "self.{}.{}({})", "{}/{}-{}.json", "--{}-{}={}")
 _IDENTIFIERS = ("index", "buffer", "render", "parse", "width", "token", "server", "cache", "item", "offset")
 
 
-def strings_to_copy(texts: Sequence[str]) -> list[tuple[str, str]]:
+def strings_to_copy(texts: Sequence[str], seed: int = 0) -> list[tuple[str, str]]:
     """Each a kind and a string. Names are spliced from the text's words, so they hold its tokens in a new order."""
-    draw = random.Random(0)
+    draw = random.Random(seed)
     words = [word.lower() for text in texts for word in _WORD.findall(text)] or list(_IDENTIFIERS)
     made = []
     for i in range(_EACH):

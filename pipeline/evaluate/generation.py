@@ -1,7 +1,9 @@
-"""Having a model write: continuations, copies and replies. generation_scores.py judges them."""
+"""Having a model write: continuations, copies and replies. sampling.py decides how many."""
 
 import codecs
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import cycle, islice
 
 import numpy as np
@@ -13,16 +15,27 @@ from tokengraft.pipeline.evaluate.reader import Reader
 from tokengraft.pipeline.model.decoding import Decoder, stop_tokens
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json
-from tokengraft.pipeline.system.progress import track
+from tokengraft.pipeline.system.progress import parts
 from tokengraft.pipeline.vocab.boundaries import encode_after
 from tokengraft.pipeline.vocab.chat import ChatEncoder
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
+KINDS = ("continuations", "copies", "chat.old", "chat.new", "tool_calls")
+MOST_ROUNDS = 4
 _PROMPT_BYTES = 120
 _SAMPLE_TOKENS = 24
 _TOKENS = 64
 # Greedy text loops even in a sound model, which would hide the loops that a graft causes.
 _TEMPERATURE = 0.7
+
+
+@dataclass(frozen=True)
+class Prompts:
+    passages: Sequence[str]
+    languages: Mapping[str | None, Sequence[str]]
+    """Each language's passages, under the code that its instructions are worded for."""
+    count: int
+    """In each round."""
 
 
 def _started(vocabulary: Vocabulary, texts: Sequence[str], room: int) -> list[np.ndarray]:
@@ -38,35 +51,54 @@ def samples(reader: Reader, passages: Sequence[str], count: int) -> list[Json]:
 
 
 class Writer:
-    def __init__(self, reader: Reader, source: Vocabulary) -> None:
-        self.vocabulary, self.source, self.window = reader.vocabulary, source, reader.window
-        self.decoder, self.chat = Decoder(reader.model, reader.vocabulary), ChatEncoder(reader.vocabulary)
+    def __init__(self, reader: Reader, source: Vocabulary, seed: int = 0) -> None:
+        self.vocabulary, self.source, self.window, self.seed = reader.vocabulary, source, reader.window, seed
+        self.model, self.chat = reader.model, ChatEncoder(reader.vocabulary)
 
-    def write_all(self, test: Sequence[str], languages: Mapping[str | None, Sequence[str]], count: int) -> Json:
-        """`languages` holds the test text of each language, under the code that its instructions are worded for."""
-        passages = choose_passages(test, count)
-        written: Json = {"continuations": self._continuations(passages, count), "copies": self._copies(passages)}
-        if not self.chat.has_template:
-            return written
-        share = -(-count // len(languages))
-        new = [one for name, own in languages.items() for one in instructions(name, choose_passages(own, count), share)]
-        try:
-            replies = self._replies([*instructions("en", ENGLISH_TEXT, count), *new])
-            written["chat"] = {"old": replies[:count], "new": replies[count:]}
-            asked = [{"role": "user", "content": "?"}]
-            if self.chat.render(asked, tools=TOOLS) != self.chat.render(asked):
-                written["tool_calls"] = self._replies(tool_requests(), TOOLS)
-        except InputError:  # the template wants other roles, or no tools
-            pass
-        return written
+    def write(self, prompts: Prompts, kinds: Collection[str], number: int) -> dict[str, list[Json]]:
+        """Round `number` of these `KINDS` of sample. Each round has other prompts, the same for every model."""
+        self.decoder = Decoder(self.model, self.vocabulary, self.seed * MOST_ROUNDS + number)
+        count, share = prompts.count, -(-prompts.count // len(prompts.languages))
 
-    def _continuations(self, passages: Sequence[str], count: int) -> list[Json]:
-        texts = [opening(text, _PROMPT_BYTES).rsplit(" ", 1)[0].rstrip() for text in islice(cycle(passages), count)]
+        def some(passages: Sequence[str]) -> list[str]:
+            return list(islice(cycle(passages), number * count, (number + 1) * count))
+
+        asked = {
+            "chat.old": instructions("en", ENGLISH_TEXT, count, number),
+            "chat.new": [
+                one for name, own in prompts.languages.items() for one in instructions(name, some(own), share, number)
+            ],
+        }
+        asked = {kind: own for kind, own in asked.items() if kind in kinds and self._can_ask()}
+        calls = "tool_calls" in kinds and self._can_ask(TOOLS) not in (None, self._can_ask())
+        costs = ("continuations" in kinds, "copies" in kinds, len(asked), calls)
+        (continuing, copying, replying, calling), written = parts(*costs, nested=True), {}
+        with continuing:
+            if "continuations" in kinds:
+                written["continuations"] = self._continuations(some(prompts.passages))
+        with copying:
+            if "copies" in kinds:
+                written["copies"] = self._copies(some(prompts.passages), number)
+        with replying:
+            replies = iter(self._replies([one for own in asked.values() for one in own]))
+            written |= {kind: list(islice(replies, len(own))) for kind, own in asked.items()}
+        with calling:
+            return written | ({"tool_calls": self._replies(tool_requests(number), TOOLS)} if calls else {})
+
+    def _can_ask(self, tools: list[Json] | None = None) -> str | None:
+        """A question in the template, or None if there is none, or it wants other roles or no tools."""
+        with suppress(InputError):
+            if self.chat.has_template:
+                return self.chat.render([{"role": "user", "content": "?"}], True, tools)
+        return None
+
+    def _continuations(self, passages: Sequence[str]) -> list[Json]:
+        texts = [opening(text, _PROMPT_BYTES).rsplit(" ", 1)[0].rstrip() for text in passages]
         written = self.decoder.write(_started(self.vocabulary, texts, self.window // 2), _TOKENS, _TEMPERATURE)
         return [self._described(text, ids) for text, ids in zip(texts, written, strict=True)]
 
-    def _copies(self, passages: Sequence[str]) -> list[Json]:
-        wanted = strings_to_copy(passages)
+    def _copies(self, passages: Sequence[str], seed: int) -> list[Json]:
+        wanted = strings_to_copy(passages, seed)
         prompts = _started(self.vocabulary, [copy_prompt(text) for _, text in wanted], self.window // 2)
         line_ends = np.array([b"\n" in token for token in self.vocabulary.tokens]) | self.vocabulary.special
         longest = max(len(text.encode()) for _, text in wanted)
@@ -107,7 +139,8 @@ class Writer:
         }
 
 
-def source_nats(source: Reader, continuations: Sequence[Json]) -> list[float]:
+def add_source_nats(source: Reader, continuations: Sequence[Json]) -> None:
     """What each costs the source after its prompt."""
     pairs = [encode_after(source.vocabulary, one["prompt"], one["text"]) for one in continuations]
-    return [source.nats(ids, given) for given, ids in track(pairs, "scoring what was written")]
+    for one, nats in zip(continuations, source.each(pairs, "scoring what was written"), strict=True):
+        one["source_nats"] = float(nats.sum())

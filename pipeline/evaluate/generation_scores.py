@@ -1,30 +1,46 @@
 """Figures of what the source and the result wrote."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from operator import itemgetter
 
-from scipy.stats import binomtest
-
-from tokengraft.pipeline.corpus.sample import CorpusSample
-from tokengraft.pipeline.evaluate.agreement import summary
+from tokengraft.pipeline.evaluate.bootstrap import summary
 from tokengraft.pipeline.evaluate.costs import Costs
 from tokengraft.pipeline.evaluate.drift import Language, has_drifted
 from tokengraft.pipeline.system.json_files import Json
 
+Rounds = list[list[Json]]
+Written = dict[str, Rounds]
+"""One model's samples, by their kind."""
+
+_Z = 1.959964
 _REPEATED_BYTES = 16
 # Of a smaller saving, the part that shows is noise.
 _MEASURABLE_SAVING = 0.05
 
 
-def score_generation(written: dict[str, Json], texts: CorpusSample, saved: float) -> dict[str, Json]:
+def score_generation(written: dict[str, Written], languages: Sequence[Language], saved: float) -> dict[str, Json]:
     """`written` is by model. `saved` is the share of tokens that the new tokenizer saves on the test text."""
-    languages = [Language(own.train) for own in texts.languages.values()] or [Language(texts.train)]
     # A longer text has more to repeat, so the models' texts are compared at equal length.
-    pairs = zip(*(own["continuations"] for own in written.values()), strict=True)
+    pairs = zip(*(_all(own["continuations"]) for own in written.values()), strict=True)
     sizes = [min(len(one["text"].encode()) for one in pair) for pair in pairs]
     scores = {name: _scores(own, sizes, languages) for name, own in written.items()}
-    shown = round(scores["trained"]["saved"] / saved, 3) if saved >= _MEASURABLE_SAVING else None
-    scores["trained"]["saving_shown"] = shown
+    result = scores["trained"]
+    result["saving_shown"] = round(result["saved"] / saved, 3) if saved >= _MEASURABLE_SAVING else None
+    if result["saving_shown"] is not None and result["saved_interval"]:
+        result["saving_shown_interval"] = [round(end / saved, 3) for end in result["saved_interval"]]
     return scores
+
+
+def samples_in(written: Written) -> Json:
+    """As generation.json holds them."""
+    texts: Json = {kind: _all(rounds) for kind, rounds in written.items() if not kind.startswith("chat.")}
+    chat = {kind.removeprefix("chat."): _all(rounds) for kind, rounds in written.items() if kind not in texts}
+    return texts | ({"chat": chat} if chat else {})
+
+
+def _all(rounds: Rounds) -> list[Json]:
+    return [one for own in rounds for one in own]
 
 
 def repetition(raw: bytes) -> float:
@@ -33,28 +49,31 @@ def repetition(raw: bytes) -> float:
     return 1 - len(set(stretches)) / len(stretches) if stretches else 0.0
 
 
-def _scores(written: Json, sizes: Sequence[int], languages: Sequence[Language]) -> Json:
-    texts, copies = written["continuations"], written["copies"]
+def _scores(written: Written, sizes: Sequence[int], languages: Sequence[Language]) -> Json:
+    rounds, copies = written["continuations"], written["copies"]
+    texts = _all(rounds)
     repeated = [repetition(one["text"].encode()[:size]) for one, size in zip(texts, sizes, strict=True)]
-    scores = _token_use(texts) | summary("repetition", repeated, [1] * len(texts))
-    scores |= _rate("broken_utf8", [one["broken"] for one in texts])
-    scores |= _rate("drift", [has_drifted(languages, one["prompt"], one["text"]) for one in texts])
-    scores |= Costs(written["source_nats"], [max(1, one["bytes"]) for one in texts]).summary("source_bits_per_byte")
-    scores |= _rate("copied", [one["followed"] for one in copies])
-    for kind in dict.fromkeys(one["kind"] for one in copies):
-        scores |= _rate(f"copied_{kind}", [one["followed"] for one in copies if one["kind"] == kind])
-    if chat := written.get("chat"):
-        replies = [*chat["old"], *chat["new"]]
-        scores |= _conduct(replies) | {"chat": {name: _conduct(own) | _token_use(own) for name, own in chat.items()}}
-        scores |= _rate("json", [one["followed"] for one in replies if one["kind"] == "json"])
-        scores |= _rate("tool_calls", [one["followed"] for one in written.get("tool_calls", [])])
-    return scores
+    scores = {"texts": len(texts)} | _token_use(texts) | summary("repetition", repeated, [1] * len(texts))
+    scores |= _rate("broken_utf8", rounds, itemgetter("broken"))
+    scores |= _rate("drift", rounds, lambda one: has_drifted(languages, one["prompt"], one["text"]))
+    costs = Costs([one["source_nats"] for one in texts], [max(1, one["bytes"]) for one in texts])
+    scores |= costs.summary("source_bits_per_byte") | _rate("copied", copies)
+    for kind in dict.fromkeys(one["kind"] for one in copies[0]):
+        scores |= _rate(f"copied_{kind}", _of_kind(copies, kind))
+    if "chat.old" in written:
+        chat = {name: written[f"chat.{name}"] for name in ("old", "new")}
+        replies = [old + new for old, new in zip_longest(*chat.values(), fillvalue=[])]
+        scores |= _conduct(replies) | _rate("json", _of_kind(replies, "json"))
+        scores["chat"] = {name: _conduct(own) | _token_use(_all(own)) for name, own in chat.items()}
+    return scores | _rate("tool_calls", written.get("tool_calls", []))
 
 
-def _conduct(replies: Sequence[Json]) -> Json:
-    return _rate("stopped", [one["stopped"] for one in replies]) | _rate(
-        "followed", [one["followed"] for one in replies]
-    )
+def _of_kind(rounds: Rounds, kind: str) -> Rounds:
+    return [[one for one in own if one["kind"] == kind] for own in rounds]
+
+
+def _conduct(replies: Rounds) -> Json:
+    return _rate("stopped", replies, itemgetter("stopped")) | _rate("followed", replies)
 
 
 def _token_use(texts: Sequence[Json]) -> Json:
@@ -70,9 +89,22 @@ def _token_use(texts: Sequence[Json]) -> Json:
     )
 
 
-def _rate(name: str, outcomes: Sequence[bool]) -> Json:
-    """With Wilson's interval, which unlike a bootstrap has a width when all outcomes agree."""
-    if not outcomes:
+def _rate(name: str, rounds: Rounds, holds: Callable[[Json], bool] = itemgetter("followed")) -> Json:
+    """With Wilson's interval, which unlike a bootstrap has a width when all outcomes agree.
+
+    `floor` is its lower end for one round's samples, so that more rounds make a verdict surer and not stricter.
+    """
+    if not (outcomes := list(map(holds, _all(rounds)))):
         return {}
-    interval = binomtest(sum(outcomes), len(outcomes)).proportion_ci(method="wilson")
-    return {name: round(sum(outcomes) / len(outcomes), 4), f"{name}_interval": [round(float(x), 4) for x in interval]}
+    rate = sum(outcomes) / len(outcomes)
+    figures = {
+        "": round(rate, 4),
+        "_interval": _wilson(rate, len(outcomes)),
+        "_floor": _wilson(rate, len(rounds[0]))[0],
+    }
+    return {name + ending: figure for ending, figure in figures.items()}
+
+
+def _wilson(rate: float, count: int) -> list[float]:
+    spread = _Z * (rate * (1 - rate) / count + (_Z / 2 / count) ** 2) ** 0.5
+    return [round(abs(rate + _Z**2 / 2 / count + side * spread) / (1 + _Z**2 / count), 4) for side in (-1, 1)]

@@ -31,7 +31,12 @@ TOOLS: list[Json] = [
         },
     }
 ]
-_CITIES = ("Lisbon", "Nairobi", "Osaka", "Denver")
+_CITIES = (
+    ("Lisbon", "Nairobi", "Osaka", "Denver"),
+    ("Quito", "Tallinn", "Perth", "Accra"),
+    ("Hanoi", "Calgary", "Naples", "Muscat"),
+    ("Lima", "Bergen", "Dakar", "Busan"),
+)
 _WORD = regex.compile(r"\p{L}[\p{L}\p{M}]{4,11}")
 _PHRASE = regex.compile(r"(?<!\S)(?:\p{L}[\p{L}\p{M}]{0,13} ){4}\p{L}[\p{L}\p{M}]{2,13}(?![\p{L}\p{M}])")
 _PHRASE_CHARACTERS = 16
@@ -44,10 +49,10 @@ class Instruction:
     is_followed: Callable[[str], bool]
 
 
-def instructions(language: str | None, texts: Sequence[str], count: int) -> list[Instruction]:
+def instructions(language: str | None, texts: Sequence[str], count: int, seed: int = 0) -> list[Instruction]:
     """They quote `texts`. A language that has no wording gets the English one."""
     wording = WORDINGS.get(re.split("[-_]", (language or "").lower())[0], WORDINGS["en"])
-    draw, made = random.Random(0), []
+    draw, made = random.Random(seed), []
     words = [word for text in texts for word in _WORD.findall(text)] or ["window"]
     phrases = [phrase for text in texts for phrase in _PHRASE.findall(text)]
     phrases = phrases or [" ".join(text.split())[:_PHRASE_CHARACTERS].strip() for text in texts]
@@ -64,8 +69,9 @@ def instructions(language: str | None, texts: Sequence[str], count: int) -> list
     return made
 
 
-def tool_requests() -> list[Instruction]:
-    return [Instruction("tool", f"What is the weather in {city}?", partial(_calls_tool, city)) for city in _CITIES]
+def tool_requests(seed: int = 0) -> list[Instruction]:
+    cities = _CITIES[seed % len(_CITIES)]
+    return [Instruction("tool", f"What is the weather in {city}?", partial(_calls_tool, city)) for city in cities]
 
 
 def _holds(wanted: str, reply: str) -> bool:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ import numpy as np
 
 from tokengraft.pipeline.corpus.read import format_of, read_records
 from tokengraft.pipeline.corpus.readers.records import Broken, folded
-from tokengraft.pipeline.evaluate.agreement import estimate, summary, unit_length
+from tokengraft.pipeline.evaluate.agreement import unit_length
+from tokengraft.pipeline.evaluate.bootstrap import estimate, summary
 from tokengraft.pipeline.model.batch import Input
 from tokengraft.pipeline.model.kinds.task import Task
 from tokengraft.pipeline.model.overlap import overlap
@@ -143,4 +145,4 @@ def _spearman(scores: np.ndarray, truths: Sequence[float]) -> Json:
         a, b = (rankdata(np.asarray(part)[pick]) - (len(pick) + 1) / 2 for part in (scores, truths))
         return float(a @ b / (np.linalg.norm(a) * np.linalg.norm(b) + 1e-12))
 
-    return estimate("spearman", correlation, len(scores))
+    return estimate("spearman", partial(np.apply_along_axis, correlation, 1), len(scores))

@@ -9,8 +9,8 @@ from tokengraft.pipeline.evaluate.passages import choose_passages
 from tokengraft.pipeline.evaluate.reader import Reader
 from tokengraft.pipeline.system.json_files import Json
 
-_PROMPT_BYTES = 120
-_NEW_TOKENS = 24
+_PROMPT_BYTES = 500
+_NEW_TOKENS = 12
 
 
 def _prompt(reader: Reader, text: str) -> torch.Tensor:
@@ -41,9 +41,9 @@ def speed(reader: Reader, passages: Sequence[str], bytes_per_token: float) -> Js
         _continue(reader, prompt, tokens)
         return time.perf_counter() - began
 
-    prompts = [_prompt(reader, text) for text in choose_passages(passages, 3)]
+    prompts = [_prompt(reader, text) for text in choose_passages(passages, 2, _PROMPT_BYTES)]
     prefill = max(prompt.numel() / seconds(prompt, 1) for prompt in prompts)
-    writing = max(_NEW_TOKENS / seconds(prompt[:, :2], _NEW_TOKENS) for prompt in prompts[:2])
+    writing = max(_NEW_TOKENS / seconds(prompt[:, :2], _NEW_TOKENS) for prompt in prompts)
     ids = reader.encode(*passages)
     written = bytes_per_token * len(ids) / max(1, len(reader.written(ids)))
     return {

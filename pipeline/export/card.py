@@ -6,6 +6,8 @@ from pathlib import Path
 
 import yaml
 
+from tokengraft.pipeline.checkpoint.architecture import skeleton
+from tokengraft.pipeline.evaluate.checks import Check, failures, outcome
 from tokengraft.pipeline.evaluate.task_measures import is_task, task_table
 from tokengraft.pipeline.hub.model_config import kind_entry
 from tokengraft.pipeline.hub.repository import LICENCE_FILES
@@ -17,6 +19,7 @@ _ADAPTERS = {
     "beside": "transformers loads it with the model; vLLM needs `--enable-lora --lora-modules NAME=FOLDER`",
     "merged": "merged into the weights",
 }
+_ANSWERING = {"answering": "Bits per byte of answers from context"}
 
 
 def source_licence(facts: Json) -> Json:
@@ -67,12 +70,53 @@ def write_card(model_folder: Path, out: Path, facts: Json, library: str, usage: 
         header,
         f"# {source.rpartition('/')[2]} with a new tokenizer" + (f" ({language})" if language else ""),
         f"Made from {origin} with tokengraft. Its vocabulary differs from the source's, so use only its own tokenizer.",
+        *(f"> {_plain(text)}" for text in cautions(model_folder, facts)),
         f"## Use\n\n{usage}",
         f"## Method\n\n{_method(facts, config)}",
         *_scores(facts.get("metrics") or {}),
+        *_checks(facts.get("checks", []) if facts.get("metrics") else []),
         f"## Licence\n\n{terms}",
     ]
     (out / "README.md").write_text("\n\n".join(sections) + "\n", "utf-8")
+
+
+def cautions(model_folder: Path, facts: Json) -> list[str]:
+    """What anyone who takes the model must know first. `export` says the same."""
+    is_scored, said = bool(facts.get("metrics")), []
+    if failed := failures(facts.get("checks") or []):
+        subject = "This model" if is_scored else "The run that this model comes from"
+        said.append(f"{subject} fails {len(failed)} of its checks. {' '.join(map(_sentence, failed))}")
+    if not is_scored:
+        said.append("This model has not been checked against its source.")
+    source = facts.get("source_folder")
+    if source and _own_head_size(Path(source)) == 0 and (size := _own_head_size(model_folder)):
+        said.append(
+            f"The LM head was untied from the embeddings, which adds {size / 1e6:,.1f}M parameters. "
+            "Keep `tie_word_embeddings` false when you train or convert the model."
+        )
+    return said
+
+
+def _own_head_size(folder: Path) -> int | None:
+    """Zero if the head is the embeddings, and None if there is none."""
+    model = skeleton(folder) if (folder / "config.json").exists() else None
+    if model is None or (head := model.get_output_embeddings()) is None:
+        return None
+    return 0 if head.weight is model.get_input_embeddings().weight else head.weight.numel()
+
+
+def _sentence(check: Check) -> str:
+    return f"{str(check)[0].upper()}{str(check)[1:]}."
+
+
+def _checks(checks: list[Check]) -> list[str]:
+    rows = [list(map(_plain, one.cells[1:])) for one in checks if one.passed is not None]
+    return [f"## Checks\n\n{outcome(checks)}\n\n{_table(['Check', 'Figure', 'Limit', 'Result'], rows)}"] if rows else []
+
+
+def _plain(text: str) -> str:
+    """A language's name is the user's text."""
+    return re.sub(r"([|<>\[\]*\\])", r"\\\1", " ".join(text.split()))
 
 
 def _method(facts: Json, config: Json) -> str:
@@ -104,13 +148,15 @@ def _scores(metrics: Json) -> list[str]:
         if isinstance(value, float) and "_stderr" not in measure
     }
 
+    columns = _COLUMNS | (_ANSWERING if (metrics.get("source") or {}).get("answering") is not None else {})
+
     def cells(scores: Json) -> list[str]:
         downstream = (scores.get("tasks", {}).get(task, {}).get(measure) for task, measure in tasks.values())
-        return ["" if value is None else f"{value:.3f}" for value in (*map(scores.get, _COLUMNS), *downstream)]
+        return ["" if value is None else f"{value:.3f}" for value in (*map(scores.get, columns), *downstream)]
 
     rows = [[label, *cells(metrics[name])] for name, label in _MODELS.items() if metrics.get(name)]
     note = "On the same held-out text. Fewer bits per byte is better, and compares across tokenizers."
-    return [f"## Scores\n\n{note}\n\n{_table(['Model', *_COLUMNS.values(), *tasks], rows)}"] if rows else []
+    return [f"## Scores\n\n{note}\n\n{_table(['Model', *columns.values(), *tasks], rows)}"] if rows else []
 
 
 def _table(head: list[str], rows: list[list[str]]) -> str:

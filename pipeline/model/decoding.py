@@ -13,7 +13,7 @@ from transformers import Cache, PreTrainedModel
 from tokengraft.pipeline.model.head import OutputHead
 from tokengraft.pipeline.model.key_values import cached_values_per_token, reserve
 from tokengraft.pipeline.model.loading import context_limit, intercepted_head
-from tokengraft.pipeline.system.progress import track
+from tokengraft.pipeline.system.progress import parts, track
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -65,8 +65,10 @@ class Decoder:
         # Drawn beforehand, so that no text depends on how many are written at once.
         draws = torch.rand(len(prompts), length, generator=self._generator)
         rows = self._rows_that_fit(max(map(len, prompts), default=0) + length)
-        for batch in np.array_split(fitting, math.ceil(len(fitting) / rows)) if fitting else ():
-            texts = self._batch([prompts[i] for i in batch], draws[batch], temperature, stops)
+        batches = np.array_split(fitting, math.ceil(len(fitting) / rows)) if fitting else []
+        for batch, part in zip(batches, parts(*map(len, batches), nested=True), strict=True):
+            with part:
+                texts = self._batch([prompts[i] for i in batch], draws[batch], temperature, stops)
             for i, ids in zip(batch, texts, strict=True):
                 written[i] = ids
         return written

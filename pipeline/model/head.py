@@ -1,6 +1,7 @@
 """A model's logits in fp32, whatever its body runs in, and for a block of positions at a time."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -65,7 +66,10 @@ class OutputHead:
         self.rule, self.weight, self.bias = LogitRule.of(model), head.weight, head.bias
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return self.rule.finish(exact_linear(hidden, self.weight, self.bias))
+        # Scaling the states is far cheaper than scaling a logit for every token.
+        scale, bias = self.rule.scale, self.bias
+        logits = exact_linear(hidden.float() * scale, self.weight, None if bias is None else bias.float() * scale)
+        return replace(self.rule, scale=1.0).finish(logits)
 
     def logits(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Of `hidden`, which is positions × width."""

@@ -42,7 +42,7 @@ def run_seconds(steps: Iterable[str], sizes: Sizes, machine: Machine, is_chat: b
 
 def _step_seconds(name: str, sizes: Sizes, machine: Machine, is_chat: bool) -> float:
     workflow, (kind, _, which) = sizes.workflow, name.partition(":")
-    is_source = which in ("source", "control") or kind in ("generated", "surprisal", "replies", "reading", "forecast")
+    is_source = which in ("source", "control") or kind in ("generated", "surprisal", "replies", "reading")
     rows = 0 if sizes.is_task else sizes.source_rows if is_source else sizes.target_rows
     if kind == "train" and workflow.tokenizer.mode == "extend":
         rows = min(rows, sizes.in_play // sizes.row + _SHORTLIST)
@@ -62,8 +62,7 @@ def _forward_tokens(kind: str, sizes: Sizes, is_chat: bool) -> float:
     train, passages, mode = workflow.train, workflow.eval.passages, workflow.tokenizer.mode
     is_taught = mode == "extend" or train.read_tokens is not None
     work = {
-        "forecast": 4096,
-        "generated": (4 if is_chat else 2.2) * workflow.corpus.generated_tokens,
+        "generated": (4 if is_chat else 2.2) * workflow.generated_tokens,
         "surprisal": workflow.tokenizer.priced_tokens,
         "init": 4 * held_out_tokens(sizes.row) * (sizes.runs_model and mode != "prune"),
         "replies": 1.5 * min(train.tokens, 1 << 20),

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from tokengraft.pipeline.model.decoding import Decoder
 from tokengraft.pipeline.model.loading import context_limit
 from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.progress import parts
 from tokengraft.pipeline.vocab.chat import ChatEncoder, Conversation
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -30,7 +31,9 @@ def generate_documents(
     length = min(_LENGTH, context_limit(model) - 1, tokens // _FEWEST_DOCUMENTS)
     decoder, chat = Decoder(model, vocabulary, seed), ChatEncoder(vocabulary)
     wanted = math.ceil(tokens / 2 / length) if chat.has_template else 0
-    conversations = _converse(decoder, chat, wanted, length) if wanted else []
+    conversing, continuing = parts(2 * wanted, tokens / length - wanted / 2)
+    with conversing:
+        conversations = _converse(decoder, chat, wanted, length) if wanted else []
     if len(conversations) < _FEWEST_ENDED * wanted:
         log.warning(
             "The model ended only %d of %d conversations in time, so little chat is replayed; "
@@ -38,10 +41,9 @@ def generate_documents(
             *(len(conversations), wanted),
         )
     starts = [np.array([vocabulary.start])] * (math.ceil(tokens / length) - len(conversations))
-    return [
-        *conversations,
-        *filter(None, map(whole_sentences, _texts(decoder, starts, length, 1.0, until_marker=False))),
-    ]
+    with continuing:
+        texts = _texts(decoder, starts, length, 1.0, until_marker=False)
+    return [*conversations, *filter(None, map(whole_sentences, texts))]
 
 
 def whole_sentences(text: str) -> str:
@@ -61,10 +63,13 @@ def _converse(decoder: Decoder, chat: ChatEncoder, count: int, length: int) -> l
         return []
     if not len(opening) or len(opening) + 2 * _QUESTION_TOKENS + length > context_limit(decoder.model):
         return []
-    questions = _texts(decoder, [opening] * 2 * count, _QUESTION_TOKENS, 1.0, until_marker=True)
+    asking, answering = parts(2 * _QUESTION_TOKENS, _QUESTION_TOKENS + length)
+    with asking:
+        questions = _texts(decoder, [opening] * 2 * count, _QUESTION_TOKENS, 1.0, until_marker=True)
     asked = [[{"role": "user", "content": question}] for question in questions if question][:count]
     prompts = [chat.encode(messages, prompt=True) for messages in asked]
-    answers = _texts(decoder, prompts, length, CHAT_TEMPERATURE, until_marker=True)
+    with answering:
+        answers = _texts(decoder, prompts, length, CHAT_TEMPERATURE, until_marker=True)
     return [
         [*turn, {"role": "assistant", "content": answer}] for turn, answer in zip(asked, answers, strict=True) if answer
     ]

@@ -20,6 +20,7 @@ from tokengraft.pipeline.model.head import OutputHead
 from tokengraft.pipeline.model.loading import context_limit, final_hidden
 from tokengraft.pipeline.model.replicas import map_over_devices
 from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.progress import parts
 from tokengraft.pipeline.teacher.retokenize import Retokenized, Retokenizer
 from tokengraft.pipeline.teacher.surprisal import padded
 from tokengraft.pipeline.teacher.translation import Translation
@@ -129,7 +130,8 @@ def write_reading(
             arrays[name][batch[row], ours] = values
         drawn[draws] = True
 
-    list(map_over_devices(model, read, _batches([len(one.ids) + 1 for one in spelled]), "reading as the teacher"))
+    with parts(1)[0]:
+        list(map_over_devices(model, read, _batches([len(one.ids) + 1 for one in spelled]), "reading as the teacher"))
     for name, values in given.items():
         np.save(out / f"{name}.npy", values)
     sp.save_npz(out / _MATRIX, translation.matrix(retokenize, np.flatnonzero(drawn)))
@@ -157,7 +159,7 @@ def _predictions(
     head: OutputHead, states: Tensor, following: np.ndarray, is_kept: Tensor, rng: np.random.Generator
 ) -> list[np.ndarray]:
     """A reading's `total` and `draws`, and the chance of the `following` tokens."""
-    parts, is_kept = [], is_kept.to(head.weight.device)
+    found, is_kept = [], is_kept.to(head.weight.device)
     for block, logits in head.logits(states):
         peak = logits[:, : len(is_kept)].amax(1, keepdim=True)
         chances = logits[:, : len(is_kept)].sub_(peak).exp_()
@@ -166,5 +168,5 @@ def _predictions(
         cumulative = chances.cumsum_(1)
         marks = cumulative.new_tensor((np.arange(_DRAWS) + rng.random((len(logits), 1))) / _DRAWS)
         draws = torch.searchsorted(cumulative, marks * cumulative[:, -1:]).clamp_(max=len(is_kept) - 1)
-        parts.append((total, draws, chance / cumulative[:, -1]))
-    return [torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)]
+        found.append((total, draws, chance / cumulative[:, -1]))
+    return [torch.cat(column).cpu().numpy() for column in zip(*found, strict=True)]

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from tokengraft.pipeline.model.head import OutputHead
 from tokengraft.pipeline.model.loading import context_limit, final_hidden
 from tokengraft.pipeline.model.replicas import map_over_devices
+from tokengraft.pipeline.system.progress import parts
 from tokengraft.pipeline.teacher.passages import Passage, Surprisal
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -63,7 +64,11 @@ def measure_surprisal(
     model: PreTrainedModel, source: Vocabulary, train: Sequence[str], validation: Sequence[str], tokens: int
 ) -> Surprisal:
     """On about `tokens` tokens, half from each text."""
-    return Surprisal(*(_priced(model, source, texts, tokens // 2) for texts in (train, validation or train)))
+    halves = []
+    for texts, part in zip((train, validation or train), parts(1, 1), strict=True):
+        with part:
+            halves.append(_priced(model, source, texts, tokens // 2))
+    return Surprisal(*halves)
 
 
 def _priced(model: PreTrainedModel, source: Vocabulary, texts: Sequence[str], tokens: int) -> list[Passage]:

@@ -142,6 +142,7 @@ def _warn_if_unrewarding(request: Request, target: Vocabulary) -> None:
             100 * max(saved, 0),
         )
     if settings.mode == "replace" and source.options.get("chat_template") and request.kind == "causal":
-        log.warning("If this is a chat model, replace will make it follow instructions worse; extend keeps that.")
+        if settings.size:  # with no size, the forecast has said so
+            log.warning("replace will make this chat model follow instructions worse; tokenizer.mode: auto keeps that.")
     elif settings.mode == "replace" and settings.size and WORTHWHILE_SAVING <= saved < KNOWN_BELOW_SAVING:
-        log.warning("The source has many of this text's words, so extend may lose less; tokenizer.mode: auto tells.")
+        log.warning("The source has many of this text's words, so extend may lose less.")

@@ -16,7 +16,8 @@ def grow(base: Vocabulary, mixture: Mixture, size: int, longest_number: int | No
     """To `size` tokens, or as near as the text has pairs for."""
     if size <= len(base):
         return base
-    return with_merges(base, _learn(base, mixture, size - len(base), 1, longest_number))
+    words, rule = spelled_words(base, mixture), merge_rule(base, longest_number)
+    return with_merges(base, learn_merges(words, mixture, base.tokens, size - len(base), rule))
 
 
 def grow_to_spell(base: Vocabulary, texts: Sequence[str]) -> Vocabulary:
@@ -27,11 +28,12 @@ def grow_to_spell(base: Vocabulary, texts: Sequence[str]) -> Vocabulary:
 
 
 def grow_to_knee(
-    base: Vocabulary, mixture: Mixture, cost: ModelCost, longest_number: int | None = None
+    base: Vocabulary, mixture: Mixture, cost: ModelCost, longest_number: int | None = None, enough: float = 0
 ) -> tuple[Vocabulary, Json]:
-    """The vocabulary of the automatic size, and the curve that it was read from."""
+    """The vocabulary of the automatic size, and the curve that it was read from. See `learn_merges` for `enough`."""
     # A little past the last size that could be chosen, so that the curve shows what is given up.
-    merges = _learn(base, mixture, MOST_NEW_TOKENS, FEWEST_EXAMPLES // 2, longest_number)
+    words, rule = spelled_words(base, mixture), merge_rule(base, longest_number)
+    merges = learn_merges(words, mixture, base.tokens, MOST_NEW_TOKENS, rule, FEWEST_EXAMPLES // 2, enough=enough)
     curve = merge_curve(len(base), merges, size_in_bytes(mixture.held_out), cost)
     return with_merges(base, merges.first(curve["chosen"] - len(base))), curve
 
@@ -41,11 +43,6 @@ def word_cutter(base: Vocabulary) -> Json:
     if base.family in ("SentencePiece BPE", "Unigram") and not base.spelling.byte_level:
         return base.definition | {"pre_tokenizer": within_words(base)}
     return base.definition
-
-
-def _learn(base: Vocabulary, mixture: Mixture, limit: int, fewest: int, longest_number: int | None) -> Merges:
-    words, rule = spelled_words(base, mixture), merge_rule(base, longest_number)
-    return learn_merges(words, mixture, base.tokens, limit, rule, fewest)
 
 
 def spelled_words(base: Vocabulary, mixture: Mixture) -> list[Spelled]:

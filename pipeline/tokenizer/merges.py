@@ -47,16 +47,20 @@ def learn_merges(
     rule: Rule,
     fewest: int = 1,
     prices: Prices | None = None,
+    enough: float = 0,
 ) -> Merges:
     """Up to `limit` merges of pairs seen at least `fewest` times. Merge `k` makes the id `len(tokens) + k`.
 
     They go by frequency, or with `prices` by what is left of their saving after their price. What only one or two
-    documents hold is never merged, unless the source has it as a token.
+    documents hold is never merged, unless the source has it as a token. They stop once the held-out text is down to
+    `enough` tokens.
     """
     learner = _Learner(PairTable(groups), mixture, list(tokens), rule, prices)
     # Most pairs occur once, so those are queued only when the others have run out.
     floors = iter(sorted({max(fewest, 2), fewest}, reverse=True))
     for _ in track(range(limit), "learning merges"):
+        if enough and learner.merges.held_out_tokens[-1] <= enough:
+            break
         while not learner.merge_best():
             if (floor := next(floors, None)) is None:
                 return learner.merges
@@ -102,6 +106,8 @@ class _Learner:
             queued, left, right, places = heapq.heappop(queue)
             token = self.tokens[left] + self.tokens[right]
             if len(token) > LONGEST_TOKEN_BYTES or token in self.made or not self.rule(left, right, token):
+                continue
+            if self.tokens[left] in self.mixture.never_first:
                 continue
             live = self.table.still_holding(left, right, places)
             if self.table.is_private(live) and token not in self.mixture.known:

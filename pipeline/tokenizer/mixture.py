@@ -78,6 +78,8 @@ class Mixture:
     """The source's tokens."""
     cut: Callable[[Sequence[str]], Sequence[str]] = list
     """Makes of documents the texts that are learned from."""
+    never_first: Container[bytes] = ()
+    """Tokens with which no merge may begin."""
 
     def lots(self) -> list[list[Sequence[str]]]:
         """Each group that is learned from, dealt into lots. A document's copies fall together, so a string that is in

@@ -1,5 +1,7 @@
 """What can be refused before any stage runs. Imports neither torch nor transformers."""
 
+from collections.abc import Sequence
+
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.tokenizer.extend import EXTENDABLE, extension_base
@@ -10,6 +12,21 @@ from tokengraft.pipeline.vocab.gguf_pretokenizers import llama_cpp_pretokenizer
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 _FAMILIES = {"extend": EXTENDABLE, "prune": EXTENDABLE}
+
+
+def usable_modes(
+    modes: Sequence[str], source: Vocabulary, adopted: Vocabulary | None, settings: TokenizerSettings, for_gguf: bool
+) -> list[str]:
+    """Those that `check_tokenizers` lets pass. If it lets none, the first one's refusal is raised."""
+    refusals = {}
+    for mode in modes:
+        try:
+            check_tokenizers(source, adopted, settings.in_mode(mode), for_gguf)
+        except InputError as error:
+            refusals[mode] = error
+    if len(refusals) == len(modes):
+        raise refusals[modes[0]]
+    return [mode for mode in modes if mode not in refusals]
 
 
 def check_tokenizers(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
 from tokengraft.pipeline.corpus.sample import CorpusSample
+from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.teacher.passages import Surprisal
 from tokengraft.pipeline.tokenizer.editing import with_pretokenizer
@@ -14,7 +15,14 @@ from tokengraft.pipeline.tokenizer.pretokenizers import across_words
 from tokengraft.pipeline.tokenizer.sizing import ModelCost
 from tokengraft.pipeline.tokenizer.supertokens import grow_within_words, in_random_chunks
 from tokengraft.pipeline.tokenizer.trade import Pricing, grow_by_price
+from tokengraft.pipeline.tokenizer.unknown import count_tokens
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+# An extension of automatic size stays where `check` passes; docs/tokenizers.md has the measurements. Its expected loss
+# leaves room under the limit of 10% for the estimate's error. Its saving is bounded too, because words inside merged
+# tokens are copied worse even where bits per byte do not show it.
+_AUTOMATIC_LOSS = 0.08
+_ENOUGH_SAVING, _ENOUGH_SAVING_FOR_A_TASK = 0.19, 0.15
 
 
 @dataclass(frozen=True)
@@ -38,11 +46,25 @@ class Request:
         return ModelCost.of(self.model_config)
 
     @property
+    def is_sized_to_pass(self) -> bool:
+        settings = self.settings
+        return settings.mode == "extend" and settings.size is None and settings.max_loss is None
+
+    @property
+    def enough_tokens(self) -> float:
+        """How short the validation text need get."""
+        saved = _ENOUGH_SAVING if self.kind in LANGUAGE_MODELS else _ENOUGH_SAVING_FOR_A_TASK
+        return (1 - saved) * count_tokens(self.source, self.texts.validation) if self.is_sized_to_pass else 0
+
+    @property
     def mixture(self) -> Mixture:
         languages = [language.train for language in self.texts.languages.values() if language.train]
         voters = languages if self.settings.parity and languages else [self.texts.train]
         retain = self.texts.retain if self.retain_share else ()
-        return Mixture(voters, retain, self.texts.validation, self.retain_share, self.source.index)
+        # A bare space is how the source begins a number. Prose seldom shows that, so a new token that began with one
+        # would take its place, and the model would write a word where it meant to copy a figure.
+        alone = [b" "] if self.is_sized_to_pass and self.kind == "causal" else []
+        return Mixture(voters, retain, self.texts.validation, self.retain_share, self.source.index, never_first=alone)
 
 
 @dataclass(frozen=True)
@@ -60,15 +82,16 @@ def requested_size(base: Vocabulary, request: Request) -> tuple[int, Json | None
     """The size asked for; or the automatic size of a word-level BPE, with its curve."""
     if request.settings.size is not None:
         return request.settings.size, None
-    curve = grow_to_knee(base, request.mixture, request.cost)[1]
+    curve = grow_to_knee(base, request.mixture, request.cost, enough=request.enough_tokens)[1]
     return curve["chosen"], curve
 
 
 def grow_as_requested(base: Vocabulary, request: Request) -> Built:
     settings, mixture = request.settings, request.mixture
-    pricing = Pricing(request.source, request.surprisal, settings.max_loss) if request.surprisal else None
+    budget = _AUTOMATIC_LOSS if request.is_sized_to_pass else settings.max_loss
+    pricing = Pricing(request.source, request.surprisal, budget) if request.surprisal else None
     if settings.size is None and not (settings.supertokens or pricing):
-        return Built(*grow_to_knee(base, mixture, request.cost))
+        return Built(*grow_to_knee(base, mixture, request.cost, enough=request.enough_tokens))
     size, curve = requested_size(base, request)
     spent = 0.0
     if settings.supertokens:

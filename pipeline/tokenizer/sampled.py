@@ -39,7 +39,7 @@ def sample_tokenizers(request: Request) -> Iterator[Vocabulary]:
         room = min(1.0, sum(map(len, train)) / _BYTES_PER_LEARNED_TOKEN / _RECIPES[0][2])
         learned = round(room * np.exp(draw.uniform(np.log(fewest), np.log(most))))
         size = learned + 512 + (len(source) if extends else len(source.added))
-        settings = TokenizerSettings.model_validate(given | {"vocab_size": size})
+        settings = TokenizerSettings.model_validate({"mode": "replace"} | given | {"vocab_size": size})
         # Its model's type would only narrow the choice of pre-tokenizers, and these are never loaded beside it.
         asked = replace(request, texts=replace(request.texts, train=train), settings=settings, model_config={})
         yield MODES[settings.mode](replace(asked, seed=seed)).target

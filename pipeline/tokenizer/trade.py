@@ -32,6 +32,7 @@ class Pricing:
     source: Vocabulary
     surprisal: Surprisal
     max_loss: float | None = None
+    """The user's, or else that of an automatic size."""
 
     def within(self, share: float) -> "Pricing":
         """With a share of the budget."""

@@ -8,6 +8,7 @@ from tokengraft.pipeline.data.token_files import TokenFiles
 from tokengraft.pipeline.model.loading import context_limit
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.system.memory import give_back_memory
+from tokengraft.pipeline.teacher.reading import Reading
 from tokengraft.pipeline.train.features import describe_trained_rows
 from tokengraft.pipeline.train.objectives import OBJECTIVES
 from tokengraft.pipeline.train.ranks import Ranks
@@ -17,6 +18,8 @@ from tokengraft.pipeline.train.spec import TrainingSpec
 from tokengraft.pipeline.train.student import Student
 from tokengraft.pipeline.train.trainer import Trainer
 from tokengraft.pipeline.train.validation import Loss, validate, validation_tokens
+
+_WARM_START_COST = 0.35
 
 
 class LanguageTrainer(Trainer):
@@ -30,7 +33,7 @@ class LanguageTrainer(Trainer):
         longest = student.kind.longest_window(student.model)
         if spec.teacher:
             longest = min(longest, context_limit(skeleton(spec.teacher)))
-        self.windows = spec.windows(files, pairing.target, longest)
+        self.windows = spec.windows(files, pairing.target, longest, pairing.added if spec.reading else 0)
         self.schedule = Schedule(self.settings, self.windows.length)
         wanted = validation_tokens(self.settings.tokens, self.start.head.shape[1])
         self.validation = self.windows.validation(wanted * student.kind.text_factor)
@@ -49,6 +52,10 @@ class LanguageTrainer(Trainer):
         with torch.no_grad():
             plain = Loss(float(student.head_loss(hidden, labels)[0]), len(labels), student.bytes_in(labels))
         self.start_loss = self.validate() if any(one.judges for one in student.objectives) else plain
+
+    def warm_start_cost(self) -> float:
+        reading = self.spec.reading and not self.settings.origin and Reading.open(self.spec.reading)
+        return _WARM_START_COST * reading.windows.size if reading else 0
 
     def warm_start(self) -> None:
         for objective in self.student.objectives:

@@ -68,7 +68,7 @@ def _torchrun(spec: TrainingSpec) -> int:
                 with suppress(subprocess.TimeoutExpired):
                     launcher.wait(_POLL_SECONDS)
                 if progress := read_json(folder / PROGRESS):
-                    listener.get()(progress["activity"], progress["done"], progress["total"])
+                    listener.get()(*progress["state"])
         except KeyboardInterrupt:
             launcher.terminate()  # the ranks save a checkpoint first
             launcher.wait()

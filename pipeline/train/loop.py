@@ -9,7 +9,7 @@ import torch
 
 from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS, folder_kind
 from tokengraft.pipeline.system.json_files import Json
-from tokengraft.pipeline.system.progress import track
+from tokengraft.pipeline.system.progress import parts, track
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.train.checkpoints import Checkpoints, History
 from tokengraft.pipeline.train.hypernetwork.language import LanguageHypernetworkTrainer
@@ -58,10 +58,13 @@ def _train(spec: TrainingSpec, ranks: Ranks) -> Json:
     history = checkpoints.resume()
     resumed_from = history.step
     ranks.accelerator.init_trackers(spec.settings.tracker or "")
+    warming, stepping = parts(0 if history.validation else trainer.warm_start_cost(), spec.settings.tokens)
     if not history.validation:
         _note_validation(trainer.start_loss, trainer, checkpoints, history)
-        trainer.warm_start()
-    _run(trainer, checkpoints, history)
+        with warming:
+            trainer.warm_start()
+    with stepping:
+        _run(trainer, checkpoints, history)
     best = min(history.validation, key=_judged)
     if best["step"] != history.step:
         checkpoints.restore_best()

@@ -21,11 +21,7 @@ def main(path: Path) -> None:
     is_first, warnings = os.environ.get("RANK") == "0", BufferingHandler(sys.maxsize)
     logging.getLogger("tokengraft").addHandler(warnings)
     if is_first:
-        listener.set(
-            lambda *state: write_json(
-                path.with_name(PROGRESS), dict(zip(("activity", "done", "total"), state, strict=True))
-            )
-        )
+        listener.set(lambda *state: write_json(path.with_name(PROGRESS), {"state": state}))
     try:
         report = train(TrainingSpec.model_validate_json(path.read_bytes()))
     except Exception as error:

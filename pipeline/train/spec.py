@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel
 
 from tokengraft.pipeline.config.graft import GraftSettings
-from tokengraft.pipeline.config.train import TrainSettings
+from tokengraft.pipeline.config.train import READ_PER_TRAINED, TrainSettings
 from tokengraft.pipeline.system.json_files import Json, read_json
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 LOSSES = "losses.json"
+_MOST_DRILLS, _TOKENS_PER_ADDED, _MOST_DRILLED = 0.75, 16, 32768
 
 
 def plain_score(point: Json) -> float:
@@ -66,15 +67,24 @@ class TrainingSpec(BaseModel):
             source, target, GraftSettings(self.mode, self.device, self.precision, self.seed, self.retain_share)
         )
 
-    def windows(self, files: "TokenFiles", vocabulary: "Vocabulary", longest: int) -> "Windows":
-        """Going on from an earlier run, it reads other windows than that run did."""
-        from tokengraft.pipeline.data.windows import Windows
+    def windows(self, files: "TokenFiles", vocabulary: "Vocabulary", longest: int, added: int = 0) -> "Windows":
+        """Going on from an earlier run, it reads other windows than that run did.
+
+        `added` counts the tokens of an extension that the source teaches. The fewer they are, the sooner prose has
+        taught them, and the more of the budget goes to copying them.
+        """
+        from tokengraft.pipeline.data.windows import Drills, Windows
 
         length = min(self.settings.sequence_length, longest)
         # A head that is fitted anew must learn again to take turns and stop.
         chat_share = 0.4 if self.mode in ("replace", "adopt") else 0.2
         seed = self.seed + self.earlier_seed
-        return Windows(files, vocabulary, length, self.settings, self.retain_share, seed, chat_share)
+        # A drill is no text to learn from, so there are none past what the source is sure to have read.
+        drilled = min(self.settings.reading_size // READ_PER_TRAINED, _MOST_DRILLED)
+        spare = 1 - _TOKENS_PER_ADDED * added / max(1, drilled)
+        share = _MOST_DRILLS * max(0, spare) if added and self.settings.repeated_spans else 0
+        drills = Drills(share, drilled // length)
+        return Windows(files, vocabulary, length, self.settings, self.retain_share, seed, chat_share, drills)
 
     def earlier_steps(self) -> int:
         return read_json(self.earlier / LOSSES).get("steps_in_all", 1) if self.earlier else 0

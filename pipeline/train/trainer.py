@@ -82,6 +82,10 @@ class Trainer(ABC):
     def report(self) -> Json:
         return {}
 
+    def warm_start_cost(self) -> float:
+        """As the tokens that training would take in its time."""
+        return 0
+
     def warm_start(self) -> None:  # noqa: B027
         """Work before the first step."""
 

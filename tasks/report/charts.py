@@ -162,7 +162,7 @@ def price_chart(axes: Axes, trade: Json, measured: tuple[float, float] | None) -
     if measured:
         axes.plot(*([value] for value in measured), "o", color=_OTHER, ms=7, label="measured on test text")
     if trade["max_loss"] is not None:
-        axes.axhline(trade["max_loss"], color=_SOURCE, ls="--", label="max_loss")
+        axes.axhline(trade["max_loss"], color=_SOURCE, ls="--", label="the most allowed")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5]))
         axis.set_major_formatter(PercentFormatter(1))

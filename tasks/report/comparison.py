@@ -4,14 +4,13 @@ import json
 from typing import Any
 
 from tokengraft.pipeline.config.workflow import Workflow
+from tokengraft.pipeline.evaluate.checks import tokens_saved
 from tokengraft.pipeline.evaluate.costs import Costs
 from tokengraft.pipeline.evaluate.task_measures import headline, is_task
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.formatting import format_value
 from tokengraft.tasks.records import Record
-from tokengraft.tasks.report.findings import tokens_saved
-from tokengraft.tasks.report.task_verdict import throughput_gain
-from tokengraft.tasks.report.verdict import speed_up
+from tokengraft.tasks.report.findings import speed_up
 
 COLUMNS = {
     "agreement": ("agreement", "{:.3f}"),
@@ -73,7 +72,7 @@ def _row(record: Record) -> Json:
     if not (metrics := record.metrics):
         return row | {"text_sha256": None, "scores": {}}
     source, result = metrics["source"], metrics["trained"]
-    faster = throughput_gain(source, result) if is_task(metrics) else speed_up(metrics)
+    faster = speed_up(metrics)
     scores = {
         "bits_per_byte": result["bits_per_byte"],
         "behind_best": None,

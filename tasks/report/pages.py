@@ -14,6 +14,7 @@ from markupsafe import Markup
 
 from tokengraft.pipeline.config.workflow import Workflow, dotted
 from tokengraft.pipeline.evaluate import generation_measures
+from tokengraft.pipeline.evaluate.checks import outcome, quality_lost, tokens_saved
 from tokengraft.pipeline.evaluate.task_measures import is_task, task_table
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.pipeline.tokenizer.trade import TRADE_FILE
@@ -22,15 +23,13 @@ from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.tasks.formatting import format_bytes, format_seconds
 from tokengraft.tasks.records import Record
 from tokengraft.tasks.report import charts
-from tokengraft.tasks.report.checks import check_run, outcome
 from tokengraft.tasks.report.comparison import as_typed, compare_runs, table_of
 from tokengraft.tasks.report.compression import compression_curve
-from tokengraft.tasks.report.findings import tokens_saved
 from tokengraft.tasks.report.labels import Stretch, readable
 from tokengraft.tasks.report.remaining_loss import remaining_loss
 from tokengraft.tasks.report.token_table import token_table
 from tokengraft.tasks.report.token_usage import TokenUsage
-from tokengraft.tasks.report.verdict import judge, quality_lost
+from tokengraft.tasks.report.verdict import Verdict, judge
 from tokengraft.tasks.stages.generation import WRITTEN
 from tokengraft.tasks.store import PAGE, Store
 
@@ -53,13 +52,10 @@ def write_run_page(record: Record) -> Path:
         "description": record.description,
         "metrics": metrics,
         "scores": dotted(metrics),
-        "verdict": judge(metrics, record.workflow) if metrics else None,
-        "checks": (checks := check_run(metrics, record.workflow) if metrics else []),
-        "outcome": outcome(checks),
+        "verdict": _verdict(record),
         "written": record.read("eval", WRITTEN),
         "generation_rows": generation_measures.ROWS,
-        # Those of `eval` repeat the verdict.
-        "warnings": [(stage, note) for stage in stages if stage != "eval" for note in stages[stage]["notes"]],
+        "warnings": [(stage, note) for stage in stages for note in stages[stage]["notes"]],
         "is_trained": is_trained,
         "tokenizers": record.read("tokenizer"),
         "init": record.read("init"),
@@ -75,6 +71,10 @@ def write_run_page(record: Record) -> Path:
         "tokens": _about_tokens(record, is_trained),
     }
     return _write("run.html", content, record.store, record.folder / PAGE)
+
+
+def _verdict(record: Record) -> Verdict | None:
+    return judge(record.metrics, record.workflow, record.read("tokenizer")) if record.metrics else None
 
 
 def _about_tokens(record: Record, is_trained: bool) -> Json | None:
@@ -114,12 +114,12 @@ def write_comparison_page(records: list[Record], title: str, path: Path) -> Path
         page = record.folder / PAGE
         row["number"] = number
         row["link"] = quote(os.fsencode(os.path.relpath(page, path.parent))) if page.exists() else None
-        row["verdict"] = judge(record.metrics, record.workflow) if record.metrics else None
+        row["verdict"] = _verdict(record)
     for group in dict.fromkeys(row["group"] for row in runs if row["group"]):
         rows = [row for row in runs if row["group"] == group]
-        curves = {
-            row["number"]: found for row in rows[:_MOST_CURVES] if (found := by_name[row["name"]].read("train", LOSSES))
-        }
+        losses = {row["number"]: by_name[row["name"]].read("train", LOSSES) for row in rows[:_MOST_CURVES]}
+        # A read-only run trains on a divergence, which has no place among bits per byte.
+        curves = {number: own for number, own in losses.items() if "training_bits_per_byte" in own}
         drawn: Json = {"trade_off": None, "curves": None}
         if "agreement" not in rows[0]["scores"]:
             drawn = {"trade_off": charts.trade_off_chart(rows), "curves": curves and charts.curves_chart(curves)}
@@ -158,6 +158,7 @@ def _write(template: str, content: Json, store: Store, path: Path) -> Path:
         "size": format_bytes,
         "duration": format_seconds,
         "stripes": _stripes,
+        "outcome": outcome,
         "shell": shlex.quote,
         "number": lambda value, form=",": "" if value is None else format(value, form),
     }

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.corpus.paths import sources_of
+from tokengraft.pipeline.corpus.ready_made import carrier_documents
+from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.json_files import Json, read_json
 from tokengraft.tasks.inputs import Inputs
 from tokengraft.tasks.stages import start
@@ -86,13 +88,12 @@ def steps(inputs: Inputs) -> Text:
             started.stage,
             _generate,
             version=4,
-            settings=inputs.select("corpus.generated_tokens", "precision", "seed"),
+            settings=inputs.select("precision", "seed") | {"corpus.generated_tokens": inputs.workflow.generated_tokens},
             inputs=inputs.fingerprint("model"),
             parents=start.needs(started),
         )
     if not own:
-        assert retain, "checked with the workflow"
-        own = splits("corpus", _stand_in, "corpus.test", retain=Need(retain))
+        own = splits("corpus", _stand_in, "corpus.test", **{"retain": Need(retain)} if retain else {})
     return Text(own, retain, _parallel_step(inputs, tested | {"corpus": Need(own, ("test*",))}), started)
 
 
@@ -129,10 +130,14 @@ def _retain(job: Job) -> Json:
 
 
 def _stand_in(job: Job) -> Json:
-    """An adopted tokenizer needs no corpus: the text to retain serves as one."""
-    from tokengraft.pipeline.corpus.build import build_corpus
+    """Neither an adopted tokenizer nor listed words need a corpus: the text to retain serves as one."""
+    from tokengraft.pipeline.corpus.build import build_corpus, write_generated
 
     corpus = job.workflow.corpus
+    if "retain" not in job.parents:
+        if corpus.test:
+            raise InputError("corpus.test needs a corpus beside it for this kind of model; give --corpus too.")
+        return write_generated(carrier_documents(), job.out)
     if not corpus.test:
         return copy_artifact(job.parents["retain"], job.out)
     files = [str(path) for split in LEARNED_FROM for path in job.parents["retain"].glob(split)]
@@ -149,5 +154,5 @@ def _generate(job: Job) -> Json:
     from tokengraft.pipeline.corpus.build import write_generated
     from tokengraft.pipeline.teacher.generated_text import generate_documents
 
-    documents = generate_documents(*start.source_of(job), job.workflow.corpus.generated_tokens, job.workflow.seed)
+    documents = generate_documents(*start.source_of(job), job.workflow.generated_tokens, job.workflow.seed)
     return write_generated(documents, job.out)

@@ -1,5 +1,6 @@
 """The `eval` stage: a step that scores each model, and one that sets the scores side by side."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,55 +17,63 @@ if TYPE_CHECKING:
 
 _SCORES = "scores.json"
 TOKEN_COSTS = "token_costs.json"
+KINDS = ("passages", "score", "round_trip", "generation", "eval")
 _TEST = ("test*",)
 _PROBED_FROM_MB = 1
 # The steps that read one model run together, so that it is loaded once.
 _ORDER = (
-    *("score:init", "score:control", "round_trip", "score:trained", "generation:trained"),
     *("score:source", "generation:source"),
+    *("score:init", "score:control", "round_trip", "score:trained", "generation:trained"),
 )
 
 
-def step(inputs: Inputs, text: Text, target: Step, initialized: Step, trained: Step) -> Step:
-    scores = {
-        "source": _score_step("source", inputs, text, None),
-        "init": _score_step("init", inputs, text, initialized),
-    }
-    scores["trained"] = scores["init"] if trained is initialized else _score_step("trained", inputs, text, trained)
+def step(inputs: Inputs, text: Text, target: Step, initialized: Step | None, trained: Step) -> Step:
+    passages = _passages_step(inputs, text)
+    scored = partial(_score_step, inputs, text, passages)
+    scores = {"source": scored("source", None)}
+    if initialized:
+        scores["init"] = scored("init", initialized, brief=trained is not initialized)
+    scores["trained"] = scores["init"] if trained is initialized else scored("trained", trained)
     if inputs.workflow.eval.control and inputs.workflow.train.tokens:
-        scores["control"] = _score_step("control", inputs, text, train.control_step(inputs, text))
+        scores["control"] = scored("control", train.control_step(inputs, text))
     parents = {f"score:{name}": Need(score) for name, score in scores.items()}
     parents["round_trip"] = Need(round_trip.step(inputs, text, trained))
-    parents |= generation.needs(inputs, text, trained)
+    parents |= generation.needs(inputs, text, passages, trained)
     parents = dict(sorted(parents.items(), key=lambda parent: _ORDER.index(parent[0])))
     if inputs.pin("model").is_task_model:
         return Step("eval", "eval", _compare_tasks, parents=parents)
-    parents |= needs_tokenizer(target) | _needs_text(text, LEARNED_FROM + _TEST)
-    settings = inputs.select("eval.passages", "align.sample_mb", "tokenizer.mode", "tokenizer.max_loss")
-    return Step("eval", "eval", _compare, 2, settings | weights_of(inputs), parents=parents)
+    parents |= needs_tokenizer(target) | _needs_text(text, LEARNED_FROM) | {"passages": Need(passages)}
+    settings = inputs.select("align.sample_mb", "tokenizer.max_loss")
+    return Step("eval", "eval", _compare, 3, settings | weights_of(inputs), parents=parents)
 
 
 def _needs_text(text: Text, files: tuple[str, ...]) -> dict[str, Need]:
     return {name: Need(step, files) for name, step in (("corpus", text.corpus), ("retain", text.retain)) if step}
 
 
-def _score_step(name: str, inputs: Inputs, text: Text, model: Step | None) -> Step:
-    has_budget = inputs.workflow.tokenizer.max_loss is not None
-    parents = _needs_text(text, _TEST) | text.needs_start
-    probes = inputs.pin("model").is_task_model and inputs.workflow.tokenizer.mode == "prune"
+def _passages_step(inputs: Inputs, text: Text) -> Step:
+    settings = inputs.select("eval.passages") | {"validation": inputs.workflow.tokenizer.max_loss is not None}
+    return Step(
+        "passages", "eval", _choose_passages, settings=settings, parents=_needs_text(text, LEARNED_FROM + _TEST)
+    )
+
+
+def _score_step(inputs: Inputs, text: Text, passages: Step, name: str, model: Step | None, brief: bool = False) -> Step:
+    is_task = inputs.pin("model").is_task_model
+    parents = _needs_text(text, _TEST) if is_task else {"passages": Need(passages, ("passages.json",))}
+    probes = is_task and inputs.workflow.tokenizer.mode == "prune"
     parents |= {"learned": Need(text.corpus, LEARNED_FROM)} if probes else {}
-    parents |= {"validation": Need(text.corpus, ("validation*",))} if has_budget else {}
     return Step(
         f"score:{name}",
         "eval",
-        _score_task if inputs.pin("model").is_task_model else _score,
-        version=4,
+        _score_task if is_task else partial(_score, brief),
+        version=6,
         settings=inputs.select("eval", without=("eval.control", "eval.labelled", "eval.prompts"))
-        | {"precision": inputs.scoring_precision}
+        | {"precision": inputs.scoring_precision, "brief": brief and not is_task}
         | (weights_of(inputs) if probes else {})
         | ({"tokenizer.read_only": True} if inputs.workflow.tokenizer.read_only else {}),
         inputs=inputs.fingerprint("eval.tasks", "eval.labelled", *([] if model and not probes else ["model"])),
-        parents=parents | ({"model": Need(model, train.MODEL)} if model else {}),
+        parents=parents | text.needs_start | ({"model": Need(model, train.MODEL)} if model else {}),
     )
 
 
@@ -74,27 +83,37 @@ def _test_of(folder: Path | None) -> list[str]:
     return read_test(folder) if folder else []
 
 
-def _score(job: Job) -> Json:
+def _choose_passages(job: Job) -> Json:
     from tokengraft.pipeline.corpus.folder import read_test, read_test_by_language
-    from tokengraft.pipeline.evaluate.passages import choose_passages
+    from tokengraft.pipeline.corpus.split_files import read_groups
+    from tokengraft.pipeline.evaluate.held_out import hold_out
+
+    corpus = job.parents["corpus"]
+    splits = {"test": read_test(corpus), "retain": _test_of(job.parents.get("retain"))}
+    if job.workflow.tokenizer.max_loss is not None:
+        splits["validation"] = read_test(corpus, "validation")
+    tables = (table for folder in job.parents.values() for table in read_groups(folder / "train.parquet"))
+    training = (table["text"].to_pylist() for table in tables)
+    held_out = hold_out(splits, read_test_by_language(corpus), training, job.workflow.eval.passages)
+    held_out.save(job.out)
+    return {"passages": len(held_out.test.first), "inside": len(held_out.test.inside)}
+
+
+def _score(brief: bool, job: Job) -> Json:
+    from tokengraft.pipeline.evaluate.held_out import HeldOut
     from tokengraft.pipeline.evaluate.reader import Reader
-    from tokengraft.pipeline.evaluate.score import score_model, score_passages
+    from tokengraft.pipeline.evaluate.score import score_model
     from tokengraft.pipeline.model.loading import shared_model
     from tokengraft.pipeline.system.runtime import Runtime
     from tokengraft.pipeline.vocab.files import read_vocabulary
 
     settings, folder = job.workflow.eval, job.parents.get("model") or job.inputs.folder("model", "weights")
     model = shared_model(folder, Runtime.choose(job.workflow.device, job.inputs.scoring_precision))
-    test, retain = _test_of(job.parents["corpus"]), _test_of(job.parents.get("retain"))
-    languages = read_test_by_language(job.parents["corpus"])
     # As tokenizer.json has it, so that a score does not hang on a tokenizer class's defaults.
     writes = read_vocabulary(job.inputs.folder("model", "tokenizer")) if job.workflow.tokenizer.read_only else None
     reader = Reader(model, read_vocabulary(folder).starting_with(start.text_of(job)), writes)
-    scores = score_model(reader, test, retain, languages, settings)
+    scores = score_model(reader, HeldOut.load(job.parents["passages"]), settings, brief)
     scores["start"] = reader.vocabulary.label(reader.vocabulary.start)
-    if "validation" in job.parents and (validation := read_test(job.parents["validation"], "validation")):
-        scores["validation"] = score_passages(reader, choose_passages(validation, settings.passages))
-        del scores["validation"]["token_costs"]
     if settings.tasks:
         from tokengraft.pipeline.evaluate.harness import run_harness
 
@@ -155,20 +174,15 @@ def _compare_tasks(job: Job) -> Json:
 
 def _compare(job: Job) -> Json:
     from tokengraft.pipeline.evaluate.compare import compare_scores
+    from tokengraft.pipeline.evaluate.held_out import HeldOut
     from tokengraft.pipeline.vocab.files import load_vocabulary
 
     scores = _scores_of(job)
-    texts = texts_of(job, job.workflow.align.sample_mb)
     write_json(job.out / TOKEN_COSTS, {name: own.pop("token_costs") for name, own in scores.items()})
+    target, texts = load_vocabulary(job.parents["tokenizer"]), texts_of(job, job.workflow.align.sample_mb)
     metrics = compare_scores(
-        scores,
-        load_vocabulary(job.parents["tokenizer"]),
-        texts,
-        _test_of(job.parents["corpus"]),
-        _test_of(job.parents.get("retain")),
-        job.workflow.eval.passages,
-        job.workflow.tokenizer,
+        scores, target, texts, HeldOut.load(job.parents["passages"]), job.workflow.tokenizer.max_loss
     )
-    generation.add_scores(job, metrics, texts)
+    generation.add_scores(job, metrics)
     write_json(job.out / "metrics.json", metrics | round_trip.metrics_of(job))
     return {name: metrics[name]["bits_per_byte"] for name in (*scores, "bigram")}

@@ -1,5 +1,7 @@
 """The `tokenizer` stage."""
 
+from functools import partial
+
 from tokengraft.pipeline.corpus.paths import expand
 from tokengraft.pipeline.system.json_files import Json
 from tokengraft.tasks.inputs import Inputs
@@ -18,37 +20,38 @@ def step(inputs: Inputs, text: Text) -> Step:
     )
     parents = text.needs("corpus", "retain")
     if inputs.workflow.tokenizer.is_priced and text.start:
-        parents["surprisal"] = Need(_surprisal_step(inputs, text), ("surprisal.json",))
+        parents["surprisal"] = needs_surprisal(inputs, text, inputs.workflow.tokenizer.priced_tokens)
     return Step(
         "tokenizer",
         "tokenizer",
         _build,
-        version=8,
+        version=10,
         settings=settings | weights_of(inputs) | {"export.gguf": "gguf" in inputs.workflow.export},
         inputs=inputs.fingerprint("model.tokenizer", "tokenizer.from.tokenizer", "tokenizer.words_file"),
         parents=parents,
     )
 
 
-def _surprisal_step(inputs: Inputs, text: Text) -> Step:
-    return Step(
+def needs_surprisal(inputs: Inputs, text: Text, tokens: int) -> Need:
+    step = Step(
         "surprisal",
         "tokenizer",
-        _measure_surprisal,
-        settings=inputs.select("tokenizer.priced_tokens", "precision") | weights_of(inputs),
+        partial(_measure_surprisal, tokens),
+        settings={"tokenizer.priced_tokens": tokens} | inputs.select("precision") | weights_of(inputs),
         inputs=inputs.fingerprint("model"),
         parents=text.needs("corpus") | text.needs_start,
     )
+    return Need(step, ("surprisal.json",))
 
 
 def needs_tokenizer(target: Step) -> dict[str, Need]:
     return {"tokenizer": Need(target, TOKENIZER)}
 
 
-def _measure_surprisal(job: Job) -> Json:
+def _measure_surprisal(tokens: int, job: Job) -> Json:
     from tokengraft.pipeline.teacher.surprisal import measure_surprisal
 
-    texts, tokens = texts_of(job, _PRICED_FROM_MB), job.workflow.tokenizer.priced_tokens
+    texts = texts_of(job, _PRICED_FROM_MB)
     surprisal = measure_surprisal(*source_of(job), texts.train, texts.validation, tokens)
     surprisal.save(job.out)
     return {"passages": len(surprisal.choosing), "held_out_passages": len(surprisal.held_out)}

@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from tokengraft.pipeline.train.spec import TrainingSpec
 
 MODEL = ("*.safetensors*", "config.json", "generation_config.json", *TOKENIZER)
-_VERSION = 5
+_VERSION = 6
 _FEWEST_TOKENS = 1 << 24
 _REPLIES = "replies.json"
-_TOKENS_PER_REPLY = 256
+_TOKENS_PER_REPLY = 512
 _MOST_REPLIES = 4096
 _PROMPTED_FROM_MB = 8
 _TOKENS_PER_MB = 1 << 18
@@ -65,10 +65,12 @@ def _replies_step(inputs: Inputs, text: Text, stage: str) -> Step:
     # In powers of two, so that budgets near each other share them.
     count = min(_MOST_REPLIES, max(3, (1 << (inputs.workflow.train.tokens - 1).bit_length()) // _TOKENS_PER_REPLY))
     short = inputs.workflow.tokenizer.mode in ("replace", "adopt")
+    count *= 4 if short else 1  # twice as many windows are chats, and half of the replies do not end in time
     return Step(
         "replies",
         stage,
-        partial(_reply, count * (1 + short), short),
+        partial(_reply, count, short),
+        version=2,
         settings={"count": count, "short": short} | inputs.select("precision", "seed") | weights_of(inputs),
         inputs=inputs.fingerprint("model"),
         parents=text.needs("corpus", "retain"),
@@ -84,13 +86,12 @@ def step(inputs: Inputs, text: Text, target: Step, initialized: Step, tokens: St
 
 def _reading_step(inputs: Inputs, text: Text, target: Step, tokens: Step) -> Step:
     """It does not depend on the initializer, so every method shares it."""
-    size = "train.tokens" if inputs.workflow.train.read_tokens is None else "train.read_tokens"
     return Step(
         "reading",
         "train",
         _read,
-        version=2,
-        settings=inputs.select(*_SHAPE_WINDOWS, size, "tokenizer.mode", "precision"),
+        version=4,
+        settings=inputs.select(*_SHAPE_WINDOWS, "train.tokens", "train.read_tokens", "tokenizer.mode", "precision"),
         inputs=inputs.fingerprint("model", "train.from"),
         parents={"tokens": Need(tokens)} | needs_tokenizer(target) | text.needs_start,
     )

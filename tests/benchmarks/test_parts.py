@@ -25,6 +25,7 @@ SMALL = {
 }
 PARTS = {
     "quality": ["defaults", "evidence", "methods", "adopt", "tokalign", "stretch"],
+    "plain": ["pairs", "answering"],
     "extension": ["german", "japanese", "small", "supertokens", "precision", "control"],
     "recipes": ["teacher", "chat", "masked"],
     "serving": ["speed", "adapter"],

@@ -188,35 +188,43 @@ def _scores(bits, per_token, echo, retained, change):
 
 
 @pytest.mark.parametrize(
-    ("changes", "tone", "words", "key"),
+    ("mode", "changes", "words", "bad", "key"),
     [
-        ({}, "good", "needs 75% fewer tokens, and predicts this text better than the source.", "eval.control"),
-        ({"change_interval": [-0.3, 0.1]}, "good", "about as well as", "eval.passages"),
-        ({"bits_per_byte": 1.3, "change_interval": [0.05, 0.2]}, "mixed", "worse than the source.", "train.tokens"),
+        ("extend", {}, "needs 75% fewer tokens, and predicts this text 16.7% better than the source.", [], None),
+        ("extend", {"change_interval": [-0.3, 0.1]}, "about as well as", [], None),
+        ("extend", {"bits_per_byte": 1.3, "change_interval": [0.05, 0.2]}, "8.3% worse than the source.", [], None),
+        ("extend", {"bits_per_byte": 1.5}, "", ["Loss against the source"], "tokenizer.vocab_size"),
+        ("prune", {"bits_per_byte": 1.5}, "", ["Loss against the source"], "tokenizer.vocab_size"),
+        ("adopt", {"bits_per_byte": 2.5}, "", ["Loss against the source"], "train.learning_rate"),
+        ("adopt", {"echo": 0.9}, "", ["Copying"], "train.tokens"),
         (
-            {"bits_per_byte": 2.5, "change_interval": [1, 2]},
-            "bad",
-            "also does not beat a bigram",
-            "train.learning_rate",
+            "replace",
+            {"retain": {"bits_per_byte": 1.3, "bytes_per_token": 2}},
+            "",
+            ["Loss on retained text"],
+            "tokenizer.mode",
         ),
-        ({"echo": 0.5}, "mixed", "But it copies from its context less well.", "train.tokens"),
-        ({"echo": 0.9}, "mixed", "no longer copies", "train.tokens"),
-        ({"retain": {"bits_per_byte": 1.3, "bytes_per_token": 2}}, "mixed", "lost much on retained", "tokenizer.mode"),
-        ({"bytes_per_token": 1.6}, "mixed", "needs 25% more tokens", "tokenizer.supertokens"),
+        ("extend", {"bytes_per_token": 1.6}, "needs 25% more tokens", ["Tokens saved"], "tokenizer.supertokens"),
     ],
 )
-def test_the_verdict_follows_the_scores_and_its_advice_can_be_typed(changes, tone, words, key):
+def test_the_verdict_follows_the_checks_and_its_advice_can_be_typed(mode, changes, words, bad, key):
     metrics = {
         "source": _scores(1.2, 2.0, 0.1, 1.0, 0),
         "init": _scores(1.8, 8.0, 1.0, 1.0, 0.6),
         "trained": _scores(1.0, 8.0, 0.15, 1.02, -0.2) | changes,
         "bigram": {"bits_per_byte": 2.0},
     }
-    verdict = judge(metrics, build_workflow({"model": "m"}, {}))
-    assert verdict.tone == tone and words in verdict.headline
-    assert any(key in settings for _, settings in verdict.advice)
+    content = {"model": "m", "tokenizer": {"mode": mode, "from": "other" if mode == "adopt" else None}}
+    sizes = {
+        "source": {"vocab_size": 1000, "family": "byte-level BPE"},
+        "target": {"vocab_size": 1300 if mode == "extend" else 400},
+    }
+    verdict = judge(metrics, build_workflow(content, {}), sizes)
+    assert verdict.tone == ("bad" if bad else "good") and words in verdict.headline
+    assert [one.title for one in verdict.findings if one.tone == "bad"] == bad
+    assert key in verdict.advice[0][1] if key else not verdict.advice
     for _, settings in verdict.advice:
-        assert build_workflow({"model": "m"}, settings) != build_workflow({"model": "m"}, {})
+        assert build_workflow(content, settings) != build_workflow(content, {})
 
 
 def test_undoing_merges_agrees_with_a_tokenizer_that_lacks_them(target_tokenizer, ukrainian):

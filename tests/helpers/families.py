@@ -128,7 +128,7 @@ class Stage:
             settings |= {"mode": "adopt", "from": "it"}
         if terms:
             settings |= {"mode": "extend", "words_file": "terms.txt"}
-        built = build_workflow({"model": "tiny", "tokenizer": settings} | (workflow or {}), {})
+        built = build_workflow({"model": "tiny", "tokenizer": {"mode": "replace"} | settings} | (workflow or {}), {})
         self.out = self._new_folder()
         folders = (self.folders.get(name, name) for name in (source, adopt))
         values = built.corpus.retain_share, "gguf" in built.export, built.seed

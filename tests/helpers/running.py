@@ -31,7 +31,7 @@ def tiny_workflow(model, corpus):
         "model": str(model),
         "language": "uk",
         "corpus": {"train": str(corpus), "generated_tokens": 1024},
-        "tokenizer": {"vocab_size": 340},
+        "tokenizer": {"mode": "replace", "vocab_size": 340},
         "train": {"tokens": 1024, "sequence_length": 32},
         "eval": {"passages": 2, "samples": 1, "prompts": 0},
         "device": "cpu",

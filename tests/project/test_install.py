@@ -38,6 +38,7 @@ def test_an_install_runs_the_demo_workflow(tmp_path, origin):
         "model=EleutherAI/pythia-70m",
         "corpus.max_mb=0.5",
         "corpus.generated_tokens=1024",
+        "tokenizer.mode=replace",
         "tokenizer.vocab_size=2048",
     ]
     smaller += ["train.tokens=1024", "eval.passages=2", "eval.samples=0"]

@@ -20,6 +20,7 @@ from tokengraft.pipeline.audit.verify import repeat_probability
 from tokengraft.pipeline.checkpoint.rows import Rows
 from tokengraft.pipeline.config.catalog import signals_of
 from tokengraft.pipeline.config.eval import EvalSettings
+from tokengraft.pipeline.evaluate.held_out import hold_out
 from tokengraft.pipeline.evaluate.reader import Reader
 from tokengraft.pipeline.evaluate.score import score_model
 from tokengraft.pipeline.init.apply import initialize
@@ -256,7 +257,7 @@ def _score(folder, precision):
         mock.patch("tokengraft.pipeline.evaluate.speed._NEW_TOKENS", 4),
         mock.patch("tokengraft.pipeline.evaluate.generation._SAMPLE_TOKENS", 4),
     ):
-        return score_model(reader, ENGLISH[:4], [], {}, settings)
+        return score_model(reader, hold_out({"test": ENGLISH[:4]}, {}, [], 2), settings)
 
 
 @pytest.mark.parametrize(

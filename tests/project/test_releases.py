@@ -81,8 +81,9 @@ def test_its_runs_compare_and_report_as_they_did(expected):
 
 
 def test_every_run_is_checked_and_reported(expected):
+    pages = invoke_json("report", *expected["runs"])["runs"]
     for name, run in expected["runs"].items():
-        assert name in Path(invoke_json("report", name)["report"]).read_text()
+        assert name in Path(pages[name]).read_text()
         checked = invoke("check", name, "--json")
         if "eval" in run["stages"]:
             verdict = json.loads(checked.stdout)

@@ -5,10 +5,11 @@ import json
 import pytest
 import tiny
 from running import invoke, invoke_json, tiny_workflow, write_jsonl
+from transformers import AutoModelForCausalLM
 
 from tokengraft import tasks
+from tokengraft.pipeline.evaluate.checks import check_run
 from tokengraft.tasks.records import Record
-from tokengraft.tasks.report.checks import check_run
 from tokengraft.tasks.store import Store
 
 GROUPS = {"loss", "saving", "retention", "copying", "generation", "tokenizer", "export"}
@@ -35,7 +36,7 @@ def test_generation_is_measured_for_both_models(measured):
     assert source["new_token_share"] == 0 < result["new_token_share"]
     assert result["bytes_per_token"] > source["bytes_per_token"]
     texts = run.read("eval", "generation.json")["trained"]["continuations"]
-    assert len(texts) == 4
+    assert len(texts) == result["texts"] >= 4
     assert result["bytes_per_token"] == pytest.approx(
         sum(one["bytes"] for one in texts) / sum(one["tokens"] for one in texts), abs=1e-3
     )
@@ -50,6 +51,61 @@ def test_a_randomly_initialized_run_fails_and_its_report_opens_with_that(measure
     page = (measured / "runs/random/report.html").read_text()
     assert page.index(result["verdict"]) < page.index('class="headline')
     assert "FAIL" in invoke("check", "random", "--outputs", measured).stdout
+
+
+def test_run_export_and_the_card_name_every_check_that_fails(measured, tmp_path):
+    checked = invoke_json("check", "random", "--outputs", measured, status=1)
+    ended = invoke("rerun", "random", "--outputs", measured).stdout.splitlines()
+    exported = invoke("export", "random", tmp_path / "out", "--outputs", measured)
+    card = (tmp_path / "out/README.md").read_text()
+    assert ended[-len(checked["failed"]) - 2] == f"FAIL. {checked['verdict']}"
+    assert ended[-1].startswith("Next: keep the old tokens") and "--set tokenizer.mode=extend" in ended[-1]
+    assert len(checked["failed"]) > 1
+    for failure in checked["failed"]:
+        assert all(failure[1:] in text for text in ("\n".join(ended), exported.stderr, card))
+    assert invoke_json("rerun", "random", "--outputs", measured)["check"]["checks"] == checked["checks"]
+    assert "untied" not in card
+
+
+def test_export_and_the_card_say_that_the_head_was_untied(measured, tmp_path):
+    said = invoke("export", "sound", tmp_path / "out", "--outputs", measured).stderr
+    assert "head was untied" in said and "head was untied" in (tmp_path / "out/README.md").read_text()
+
+
+def test_eval_gives_the_result_its_own_scores_and_a_damaged_copy_worse_ones(measured, tmp_path):
+    folder, run = tmp_path / "tuned", Record(Store(measured), "sound")
+    invoke_json("export", "sound", folder, "--outputs", measured)
+    before = sorted(measured.rglob("*"))
+    same = invoke_json("eval", "sound", folder, "--outputs", measured)
+    for key in ("bits_per_byte", "echo", "answering", "retain", "generation"):
+        assert same["metrics"][key] == run.metrics["trained"][key]
+    assert same["checks"] == json.loads(invoke("check", "sound", "--outputs", measured, "--json").stdout)["checks"]
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    model.lm_head.weight.data = model.lm_head.weight.data.flip(0)
+    model.save_pretrained(folder)
+    worse = invoke_json("eval", "sound", folder, "--outputs", measured)
+    assert worse["metrics"]["bits_per_byte"] > 2 * same["metrics"]["bits_per_byte"] and not worse["passed"]
+    assert "this folder" in invoke("eval", "sound", folder, "--outputs", measured).stdout
+    assert sorted(measured.rglob("*")) == before
+
+
+def test_eval_refuses_another_tokenizer_and_what_is_no_model(measured, source_folder, tmp_path):
+    assert "another tokenizer" in invoke_json("eval", "sound", source_folder, "--outputs", measured, status=2)["error"]
+    assert "FOLDER" in invoke_json("eval", "sound", tmp_path, "--outputs", measured, status=2)["error"]
+
+
+@pytest.mark.parametrize(("part", "title"), [("languages", "in de"), ("inside", "inside documents")])
+def test_a_gain_elsewhere_hides_no_loss_in_one_language_or_inside_documents(measured, part, title):
+    run = Record(Store(measured), "sound")
+    metrics = copy.deepcopy(run.metrics)
+    metrics["trained"] = copy.deepcopy(metrics["source"]) | {"bytes_per_token": 99, "bits_per_byte": 0.5, "echo": 0}
+    for name, bits, length in (("source", 1.0, 2), ("trained", 1.2, 4)):
+        own = {"bits_per_byte": bits, "bytes_per_token": length}
+        metrics[name] |= {"inside": None} | {part: {"de": own} if part == "languages" else own}
+    metrics["trained"]["generation"]["saving_shown"] = None
+    assert [one.title for one in check_run(metrics, run.workflow) if one.passed is False] == [
+        f"rise in bits per byte, {title}"
+    ]
 
 
 def test_the_flags_set_the_limits_and_the_exit_status(outputs):
@@ -68,7 +124,9 @@ def test_a_run_that_keeps_every_limit_exits_with_0(workflow, tmp_path):
     settings = {"tokenizer.mode": "prune", "tokenizer.vocab_size": 328, "train.tokens": 0}
     settings["corpus.retain"] = workflow["corpus"]["train"]  # whose tokens pruning spares
     tasks.run(workflow, settings=settings, name="pruned", outputs=tmp_path / "out")
-    assert invoke_json("check", "pruned", "--outputs", tmp_path / "out", "--min-saved", "-1")["passed"]
+    assert invoke_json("check", "pruned", "--outputs", tmp_path / "out")["passed"]
+    verdict, step = invoke("rerun", "pruned", "--outputs", tmp_path / "out").stdout.splitlines()[-2:]
+    assert verdict.startswith("PASS. Passes all") and "tokengraft export pruned DIR" in step
 
 
 @pytest.mark.parametrize(
@@ -92,9 +150,10 @@ def test_a_run_that_keeps_every_limit_exits_with_0(workflow, tmp_path):
 def test_each_check_can_fail_alone(measured, key, value, name):
     run = Record(Store(measured), "sound")
     metrics = copy.deepcopy(run.metrics)
-    sound = {"repetition": 0, "broken_utf8": 0, "drift": 0, "saving_shown": 1, "copied": 1, "copied_interval": [0.8, 1]}
+    sound = {"repetition": 0, "broken_utf8": 0, "drift": 0, "saving_shown": 1, "copied": 1, "copied_floor": 0.8}
     metrics["source"]["generation"] |= sound | {"chat": {"new": {"stopped": 1, "stopped_interval": [0.8, 1]}}}
-    metrics["trained"] = copy.deepcopy(metrics["source"]) | {"bytes_per_token": 99}
+    metrics["trained"] = copy.deepcopy(metrics["source"]) | {"bytes_per_token": 99, "inside": None}
+    metrics["source"]["inside"] = None
     assert not failed(check_run(metrics, run.workflow))
     *path, last = key.split(".")
     part = metrics

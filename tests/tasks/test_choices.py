@@ -1,9 +1,11 @@
 import json
+import shutil
 
 import pytest
+import task_models
 import tiny
 import yaml
-from running import invoke, invoke_json, write_jsonl
+from running import invoke, invoke_json, write_jsonl, write_yaml
 from transformers import AutoTokenizer
 
 from tokengraft import tasks
@@ -30,18 +32,78 @@ def stranger(tmp_path_factory, source_tokenizer):
     return str(tiny.save(tmp_path_factory.mktemp("stranger"), source_tokenizer, tiny.model(source_tokenizer)))
 
 
-def test_auto_says_what_it_chose_and_expects_before_the_long_work(workflow, tmp_path, stranger):
-    said, record = run(workflow | {"model": stranger}, tmp_path, **AUTO)
-    assert (
-        said.index("Mode: replace, because the model hardly knows")
-        < said.index("Expect: about")
-        < said.index("(generated)")
-    )
-    expected = record.read("forecast")["modes"]["replace"]["saved"]
+def test_with_no_mode_a_run_extends_and_says_what_it_expects_before_the_long_work(workflow, tmp_path, stranger):
+    said, record = run(workflow | {"model": stranger, "tokenizer": {}}, tmp_path, **{"train.tokens": 0})
+    assert said.index("Mode: extend, because it keeps") < said.index("Expect: about") < said.index("(generated)")
+    expected = record.read("forecast")["modes"]["extend"]["saved"]
     source, result = (record.metrics[name]["bytes_per_token"] for name in ("source", "trained"))
     assert expected == pytest.approx(1 - source / result, abs=0.1)
-    assert record.workflow.tokenizer.mode == "replace"
+    assert record.workflow.tokenizer.mode == "extend"
     assert "mode: auto" in (record.folder / "workflow.yaml").read_text()
+
+
+def test_an_automatic_size_stops_once_it_saves_enough_and_a_budget_goes_on(workflow, tmp_path, stranger):
+    def added(**settings):
+        record = run(workflow | {"model": stranger, "tokenizer": {}}, tmp_path, "--until", "tokenizer", **settings)[1]
+        return record.read("tokenizer")["added"]
+
+    assert 0 < added() < added(**{"tokenizer.max_loss": 0.9})
+
+
+def test_a_size_below_the_sources_replaces_only_where_the_model_hardly_knows_the_text(
+    workflow, tmp_path, stranger, english
+):
+    smaller = workflow | {"tokenizer": {"vocab_size": 300}}
+    said, _ = run(smaller | {"model": stranger}, tmp_path, "--until", "tokenizer")
+    assert "Mode: replace, because the model hardly knows" in said
+    smaller["corpus"]["train"] = str(write_jsonl(tmp_path / "en.jsonl", english))
+    assert "Mode: prune, because the model knows some" in run(smaller, tmp_path, "--until", "tokenizer")[0]
+
+
+def test_auto_never_replaces_a_chat_models_vocabulary(workflow, tmp_path, chatty):
+    with pytest.raises(InputError, match=r"chat model.*set tokenizer\.mode to replace"):
+        tasks.run(workflow | {"model": chatty, "tokenizer": {"algorithm": "unigram"}}, outputs=tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("is_chat", "tokenizer", "expected"),
+    [
+        (True, {}, "Mode: extend if new tokens save 10% of the corpus's, and otherwise prune"),
+        (False, {"vocab_size": 400}, "Mode: extend, because tokenizer.vocab_size is above the source's 330"),
+        (True, {"vocab_size": 300}, "Mode: prune, because"),
+        (False, {"vocab_size": 300}, "Mode: replace if the model hardly knows"),
+        (False, {"words": ["кіт"]}, "Mode: extend, because the other tokenizer keys"),
+    ],
+)
+def test_a_dry_run_says_what_the_mode_depends_on(workflow, tmp_path, chatty, is_chat, tokenizer, expected):
+    content = workflow | {"tokenizer": tokenizer} | ({"model": chatty} if is_chat else {})
+    said = invoke("run", write_yaml(tmp_path / "w.yaml", content), "--dry-run", "--outputs", tmp_path / "out").stderr
+    assert expected in said
+
+
+def test_a_stored_run_keeps_its_mode_when_auto_would_now_choose_another(workflow, tmp_path, stranger, english):
+    smaller = workflow | {"model": str(shutil.copytree(stranger, tmp_path / "m")), "tokenizer": {"vocab_size": 300}}
+    assert run(smaller, tmp_path, "--until", "tokenizer")[1].read("tokenizer")["mode"] == "replace"
+    (tmp_path / "m/chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
+    for until in ("corpus", "tokenizer"):
+        invoke_json("rerun", "w", "--until", until, "--outputs", tmp_path / "out")
+    assert Record(Store(tmp_path / "out"), "w").read("tokenizer")["mode"] == "replace"
+    assert run(smaller, tmp_path, "--until", "tokenizer")[1].read("tokenizer")["mode"] == "prune"
+
+
+def test_settings_that_no_mode_can_serve_are_refused_before_any_stage(workflow, tmp_path):
+    content = workflow | {"tokenizer": {"supertokens": True}, "export": ["gguf"]}
+    with pytest.raises(InputError, match="gguf"):
+        tasks.run(content, outputs=tmp_path / "out", dry_run=True)
+
+
+@pytest.mark.parametrize("kind", ["causal", "embedding"])
+def test_words_alone_extend_and_need_no_corpus(source_folder, tmp_path, english, kind):
+    model = source_folder if kind == "causal" else task_models.save(tmp_path / "encoder", kind, english)
+    content = {"model": str(model), "corpus": {"generated_tokens": 1024}, "tokenizer": {"words": ["gazebo"]}}
+    record = run(content | {"train": {"tokens": 256}, "eval": {"passages": 2, "prompts": 0}}, tmp_path)[1]
+    assert record.workflow.tokenizer.mode == "extend"
+    assert len(AutoTokenizer.from_pretrained(record.folder / "model").tokenize(" gazebo")) == 1
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +130,7 @@ def test_where_nothing_can_be_saved_auto_prunes_and_replace_warns(workflow, tmp_
     assert run(workflow, tmp_path, "--until", "tokenizer", **AUTO)[1].read("tokenizer")["mode"] == "prune"
     said, record = run(workflow, tmp_path, "--until", "init", **AUTO | {"tokenizer.mode": "replace"})
     assert record.read("tokenizer")["mode"] == "replace"
-    assert said.index("prune suits this model better") < said.index("seldom worth") < said.index("init: done")
+    assert said.index("seldom worth") < said.index("init: done")
 
 
 def test_other_keys_narrow_the_choice(workflow, tmp_path, stranger):

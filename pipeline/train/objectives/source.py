@@ -11,6 +11,7 @@ from tokengraft.pipeline.align.signal import Pairing
 from tokengraft.pipeline.config.train import TrainSettings
 from tokengraft.pipeline.model.kinds import Examples
 from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.progress import parts
 from tokengraft.pipeline.teacher.reading import Reading
 from tokengraft.pipeline.train import warm_start
 from tokengraft.pipeline.train.loss import LossTerm
@@ -74,11 +75,14 @@ class Source(Objective):
         if self.settings.origin:  # its rows are past that, and its body may no longer give the source's states
             return
         student, rate = self.student, self.settings.learning_rate
-        is_closer = self._helps("input rows", lambda: warm_start.distil_input_rows(student, self.reading, rate))
+        distilling, fitting = parts(6, 1)
+        with distilling:
+            is_closer = self._helps("input rows", lambda: warm_start.distil_input_rows(student, self.reading, rate))
         # The reading's remainder stands for exactly the rows that an extension keeps.
         if is_closer and not student.changes.tied and np.array_equal(self.trained, self.reading.changing):
             targets = self.targets.over(self.trained, remainder=True)
-            self._helps("head", lambda: warm_start.fit_head(student, targets, rate))
+            with fitting:
+                self._helps("head", lambda: warm_start.fit_head(student, targets, rate))
 
     def _helps(self, name: str, phase: Callable[[], None]) -> bool:
         """Runs it, and undoes it unless validation improves."""

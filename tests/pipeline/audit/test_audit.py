@@ -65,7 +65,7 @@ def test_dead_partial_and_missing_tokens_are_found(stage):
 @pytest.mark.parametrize(
     ("family", "texts", "mode"),
     [
-        ("byte_level", CYRILLIC, "replace"),
+        ("byte_level", CYRILLIC, "extend"),
         ("llama3", CYRILLIC, "extend"),
         ("llama3", [], "extend"),
         ("sentencepiece", [text + " zq" * 12 for text in ENGLISH], "extend"),
@@ -87,7 +87,7 @@ def test_every_family_side_by_side(stage, tmp_path):
     assert reports[str(stage.folders["byte_level"])]["premiums"]["uk"] > 4
     table = run(*arguments).splitlines()
     assert next(line for line in table if line.startswith("premium: en")).split()[2:] == ["1.00"] * len(FAMILIES)
-    assert table[-1].strip() == reports[str(stage.folders["wordpiece"])]["recommendation"]["text"]
+    assert table[-2].strip() == reports[str(stage.folders["wordpiece"])]["recommendation"]["text"]
 
 
 def test_tokens_and_names_are_printed_as_plain_text(stage, tmp_path):

@@ -3,11 +3,11 @@ import pytest
 import tiny
 import torch
 from families import CYRILLIC
+from scipy.stats import binomtest
 
 from tokengraft.pipeline.config.train import TrainSettings
-from tokengraft.pipeline.corpus.sample import CorpusSample
 from tokengraft.pipeline.data.token_files import TokenFiles
-from tokengraft.pipeline.data.windows import Windows
+from tokengraft.pipeline.data.windows import Drills, Windows
 from tokengraft.pipeline.evaluate.drift import Language, has_drifted
 from tokengraft.pipeline.evaluate.generation_scores import repetition, score_generation
 from tokengraft.pipeline.evaluate.instructions import instructions, tool_requests
@@ -77,15 +77,29 @@ def test_scores_worked_out_on_paper():
         )
 
     def model(tokens, **more):
-        own = [text(tokens), text(tokens, **more)]
-        return {"continuations": own, "copies": own, "source_nats": [1, 1], "chat": {"old": own[:1], "new": own[1:]}}
+        own = [text(tokens, source_nats=1), text(tokens, source_nats=1, **more)]
+        return {"continuations": [own], "copies": [own], "chat.old": [own[:1]], "chat.new": [own[1:]]}
 
     written = {"source": model(20), "trained": model(16, broken=True, stopped=False, followed=False)}
-    scores = score_generation(written, CorpusSample(tiny.documents(tiny.ENGLISH)), saved=0.5)["trained"]
+    scores = score_generation(written, [Language(tiny.documents(tiny.ENGLISH))], saved=0.5)["trained"]
     expected = {"new_token_share": 0.25, "bytes_per_token": 2.5, "allowed_bytes_per_token": 4, "saving_shown": 0.4}
     expected |= dict.fromkeys(("broken_utf8", "stopped", "followed", "copied", "json"), 0.5)
     assert {key: scores[key] for key in expected} == expected
     assert (scores["chat"]["old"]["stopped"], scores["chat"]["new"]["stopped"]) == (1, 0)
+    assert scores["copied_interval"] == pytest.approx(binomtest(1, 2).proportion_ci(method="wilson"), abs=1e-4)
+    longer = {name: {kind: 4 * rounds for kind, rounds in own.items()} for name, own in written.items()}
+    surer = score_generation(longer, [Language(tiny.documents(tiny.ENGLISH))], saved=0.5)["trained"]
+    assert surer["copied_interval"][0] > surer["copied_floor"] == scores["copied_interval"][0]
+
+
+def test_a_drill_says_its_scraps_twice_and_none_comes_after_the_last_that_is_taught(source_tokenizer):
+    files = TokenFiles([np.arange(1000, 9000)], [1.0], np.arange(500), np.full(50, 3))
+    windows = Windows(
+        files, as_vocabulary(source_tokenizer), 128, TrainSettings(repeated_spans=0), 0, 0, 0, Drills(0.5, 10)
+    )
+    repeats = [len(window) - len(set(window)) > 32 for window in windows.training(range(20)).tolist()]
+    assert repeats == [False, True] * 5 + [False] * 10
+    assert (windows.training(range(1, 2)) < 500).any()
 
 
 def test_a_fifth_of_training_windows_open_with_a_conversation(source_tokenizer):

@@ -1,17 +1,19 @@
 """Scores, against cases worked out on paper."""
 
 import math
+import random
 
 import numpy as np
 import pytest
 import tiny
 import torch
-from running import write_jsonl
 
 from tokengraft import tasks
 from tokengraft.pipeline.evaluate import context
+from tokengraft.pipeline.evaluate.answering import answering, gaps_in
 from tokengraft.pipeline.evaluate.bigram import bigram_costs
 from tokengraft.pipeline.evaluate.costs import Costs
+from tokengraft.pipeline.evaluate.held_out import hold_out
 from tokengraft.pipeline.evaluate.passages import choose_passages
 from tokengraft.pipeline.evaluate.reader import Reader
 from tokengraft.pipeline.evaluate.score import score_passages
@@ -71,9 +73,9 @@ def test_a_model_that_ignores_its_context_gains_nothing_from_it(source_tokenizer
 
 def test_an_interval_holds_the_score_and_narrows_with_more_text():
     draws = np.random.default_rng(0).uniform(1, 2, 400).tolist()
-    few, many = Costs(draws[:10], [1] * 10), Costs(draws, [1] * 400)
-    assert few.interval()[0] < few.bits_per_byte < few.interval()[1]
-    assert np.ptp(many.interval()) < np.ptp(few.interval()) / 3
+    few, many = (Costs(own, [1] * len(own)).summary("score") for own in (draws[:10], draws))
+    assert few["score_interval"][0] < few["score"] < few["score_interval"][1]
+    assert np.ptp(many["score_interval"]) < np.ptp(few["score_interval"]) / 3
 
 
 def test_all_passages_cover_the_whole_text():
@@ -82,11 +84,59 @@ def test_all_passages_cover_the_whole_text():
     assert "".join(passages) == "".join(documents) and max(len(text.encode()) for text in passages) <= 1000
 
 
-def test_test_documents_among_the_retained_ones_are_reported(workflow, outputs, tmp_path, ukrainian):
-    few = str(write_jsonl(tmp_path / "few.jsonl", ukrainian[:10]))
-    settings = {"corpus.test": few, "corpus.retain": few, "init.method": "mean", "train.tokens": 0}
-    notes = tasks.run(workflow, settings=settings, outputs=outputs)["stages"]["eval"]["notes"]
-    assert any("corpus.retain holds test documents" in note for note in notes)
+def prose(count, words, seed=0):
+    draw = random.Random(seed)
+    return [" ".join(f"{draw.getrandbits(24):x}" + draw.choice(["", "."]) for _ in range(words)) for _ in range(count)]
+
+
+def test_passages_are_the_openings_of_evenly_spaced_documents_and_stretches_from_inside_them():
+    documents = prose(30, 600)
+    chosen = hold_out({"test": documents}, {}, [prose(9, 600, seed=1)], 6).test
+    assert chosen.first == choose_passages(documents, 6)
+    places = [max(document.find(text) for document in documents) for text in chosen.inside]
+    assert len(places) == 6 and min(places) > 900
+    assert len(hold_out({"test": prose(1, 9000)}, {}, [], 6).test.inside) == 11
+    assert not hold_out({"test": [*prose(9, 99), *prose(1, 170, seed=1)]}, {}, [], 10).test.inside
+
+
+def test_no_passage_is_text_that_training_saw():
+    (prompt,), bodies = prose(1, 170, seed=2), prose(12, 400)
+    training = [[prompt + text for text in prose(5, 99, seed=1)], ["Quoted: " + bodies[0]]]
+    chosen = hold_out({"test": [f"{prompt} {body}" for body in bodies]}, {"x": bodies[:3]}, training, 4)
+    assert len(chosen.test.first) == 4
+    for own in (chosen.test, chosen.languages["x"]):
+        for text in (*own.first, *own.inside, *own.spare):
+            assert text[300:400] not in prompt + bodies[0] or len(text) < 400
+
+
+def test_test_text_that_training_saw_whole_is_named(caplog):
+    documents = prose(3, 200)
+    assert hold_out({"test": documents}, {}, [documents], 2).test.first
+    assert "Training saw all of the test text" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "passage",
+    [
+        "Die Brücke über die Weser wurde 1962 in Bremerhaven gebaut, und später von einer Versicherung verkauft.",
+        "東京駅は日本の鉄道の中心で、毎日たくさんのビジネスマンが新幹線に乗り換えるためにやって来ます。",
+        "भारत की राजधानी दिल्ली यमुना नदी के किनारे बसी है और यहाँ लाखों लोग रहते हैं।",
+    ],
+)
+def test_a_gap_is_filled_by_one_word_of_the_passage_in_any_script(passage):
+    gaps = gaps_in(passage)
+    assert len(gaps) > 1
+    for quote, answer in gaps:
+        assert quote.replace("___", answer) in passage and not any(other in quote for _, other in gaps)
+
+
+def test_answering_costs_only_the_answers_after_the_first(source_tokenizer):
+    reader = uniform_reader(source_tokenizer, len(source_tokenizer))
+    passage = "my sister remembers a green tree, and then the teacher paints the house by the river every morning"
+    answers = [f"{answer}\n" for _, answer in gaps_in(passage)[1:]]
+    costs = answering(reader, [passage, "a b c"])
+    assert costs.nats == [pytest.approx(len(reader.encode(*answers)) * math.log(len(source_tokenizer)))]
+    assert costs.bytes == [len("".join(answers))]
 
 
 def test_the_control_is_the_source_given_the_same_training(workflow, outputs):

@@ -81,12 +81,13 @@ def test_a_run_over_two_devices_gives_the_same_scores(workflow, tmp_path, monkey
 
 
 def test_steps_that_follow_each_other_share_a_model(workflow, source_folder, tmp_path, monkeypatch):
-    """`fitted` uses the source up, and training needs its memory."""
+    """`fitted` uses the source up, and training needs its memory. At the end the source reads what the result wrote."""
     loads, load = Counter(), loading._load
     monkeypatch.setattr(loading, "_load", lambda folder, *given: loads.update([folder]) or load(folder, *given))
     settings = {"tokenizer.mode": "extend", "tokenizer.vocab_size": 350, "eval.prompts": 2}
+    monkeypatch.setattr("tokengraft.pipeline.evaluate.sampling.MOST_ROUNDS", 1)
     tasks.run(workflow, settings=settings, name="r", outputs=tmp_path / "o")
-    assert loads[source_folder] == 3 and loads[(tmp_path / "o/runs/r/train").resolve()] == 1
+    assert loads[source_folder] == 4 and loads[(tmp_path / "o/runs/r/train").resolve()] == 1
 
 
 def test_copies_follow_a_table_that_no_longer_reaches_the_pad_id(source_model):

@@ -313,4 +313,4 @@ def test_the_check_finds_a_space_that_the_source_never_read(stage):
     stage("bert", vocab_size=400, pretokenizer="marks")
     edit(stage.out / "tokenizer.json", **stripping(False)(read_json(stage.out / "tokenizer.json")))
     with pytest.raises(Unfaithful, match="a space before"):
-        check_fidelity(stage.folders["bert"], None, stage.out, TokenizerSettings(pretokenizer="marks"))
+        check_fidelity(stage.folders["bert"], None, stage.out, TokenizerSettings(mode="replace", pretokenizer="marks"))

@@ -17,12 +17,16 @@ from tokengraft.pipeline.vocab.files import load_vocabulary
 
 
 def sentences(count, seed=0):
-    """After "a", the next letter is a coin's toss. After "c", which is rarer, the word before settles it."""
+    """After "a", the next letter is a coin's toss. After "c", the word before settles it.
+
+    Nothing else depends on what stands further back. A tiny model would find that by counting tokens, so that any merge
+    ruined it or not as its seed had it, and no price could tell.
+    """
     draw = random.Random(seed)
 
     def sentence():
         letter = draw.choice("xy")
-        return f"{letter} c{letter} a{draw.choice('pq')} a{draw.choice('pq')} de {draw.choice('fghi')}."
+        return f"{letter} c{letter} a{draw.choice('pq')} dem {draw.choice('fghi')}."
 
     return [" ".join(sentence() for _ in range(12)) for _ in range(count)]
 
@@ -32,7 +36,13 @@ def knowing(tmp_path_factory):
     """A workflow whose model has a token for each letter, alone and after a space, and knows the text."""
     folder, texts = tmp_path_factory.mktemp("knowing"), sentences(200)
     tokenizer = tiny.byte_level([" a c d f g h i x y"] * 4, 266)
-    source = tiny.pretrained(tokenizer, texts, steps=400, settles=True, max_position_embeddings=48)
+    ids = torch.tensor([[tokenizer.bos_token_id, *tokenizer.encode(sentences(1, seed=1)[0])[:47]]])
+    after_c = ids[0, :-1] == tokenizer.encode(" c")[0]
+    # Whether a start finds the rule for "c" hangs on a CPU's rounding, and to one that has not, those merges are free.
+    for seed in range(12):
+        source = tiny.pretrained(tokenizer, texts, steps=400, settles=True, max_position_embeddings=48, seed=seed)
+        if source(ids).logits[0, :-1].softmax(-1).gather(1, ids[0, 1:, None])[after_c].mean() > 0.85:
+            break
     model = tiny.save(folder / "model", tokenizer, source)
     return tiny_workflow(model, write_jsonl(folder / "text.jsonl", texts)) | {"eval": {"passages": 8, "samples": 0}}
 
@@ -51,7 +61,7 @@ def outputs(tmp_path_factory):
 def test_a_budget_buys_obvious_merges_and_not_those_that_hide_a_choice(knowing, outputs):
     result, run = extended(knowing, outputs, tokenizer__max_loss=0.07, train__tokens=16384)
     new = set(load_vocabulary(run / "tokenizer").tokens[266:])
-    assert b" de" in new and not new & {b" cx", b" cy"}
+    assert new and new <= {b" de", b"em", b" dem", b" ap", b" aq"}
     metrics = result["metrics"]
     assert metrics["budget"]["kept"] and metrics["budget"]["validation"] <= 0.07
     assert metrics["trained"]["bytes_per_token"] > 1.1 * metrics["source"]["bytes_per_token"]
@@ -80,12 +90,13 @@ def test_a_budget_that_buys_nothing_says_so(knowing, tmp_path):
 def test_a_missed_budget_is_said(knowing, outputs):
     result, _ = extended(knowing, outputs, tokenizer__max_loss=0.05, init__method="mean", train__tokens=0)
     assert not result["metrics"]["budget"]["kept"]
-    assert any("max_loss (5.0%) was missed" in note for note in result["stages"]["eval"]["notes"])
+    assert "where at most 5.0% passes" in result["check"]["failed"][0]
 
 
 def test_a_large_loss_is_said_with_what_would_help(knowing, outputs):
     result, _ = extended(knowing, outputs, init__method="mean", train__tokens=0)
-    assert any("worse than the source" in note and "max_loss" in note for note in result["stages"]["eval"]["notes"])
+    assert "worse than the source" in result["check"]["headline"] and not result["check"]["passed"]
+    assert "init.method=fitted" in result["check"]["next"] and "mode=extend" not in result["check"]["next"]
 
 
 @pytest.mark.parametrize("settings", [{"tokenizer.mode": "replace"}, {"tokenizer.words": ["de"]}])

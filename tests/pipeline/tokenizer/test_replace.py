@@ -233,7 +233,9 @@ def test_gguf_gets_a_pretokenizer_that_llama_cpp_has(stage):
 )
 def test_impossible_plans_are_refused(stage, source, settings, message):
     with pytest.raises(InputError, match=message):
-        workflow = build_workflow({"model": "tiny", "tokenizer": settings, "export": ["gguf"]}, {})
+        workflow = build_workflow(
+            {"model": "tiny", "tokenizer": {"mode": "replace"} | settings, "export": ["gguf"]}, {}
+        )
         check_tokenizers(read_vocabulary(stage.folders[source]), None, workflow.tokenizer, "gguf" in workflow.export)
 
 
