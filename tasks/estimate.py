@@ -41,7 +41,7 @@ def estimate(plan: Plan, steps: list[Step], source_size: int, target_size: int |
         text_bytes=(text_bytes := _text_bytes(inputs)),
         is_chat=inputs.pin("model").is_chat,
     )
-    tokens = target_size or workflow.tokenizer.size or _likely_size(inputs, source_size, text_bytes)
+    tokens = target_size or workflow.tokenizer.size or _likely_size(plan, source_size, text_bytes)
     rows = embedding_rows(init.embedding_rows or tokens, init)
     try:
         return check(rows)
@@ -65,8 +65,10 @@ def _text_bytes(inputs: Inputs) -> float:
     return min(total, workflow.corpus.max_mb * 1e6) if workflow.corpus.max_mb else total
 
 
-def _likely_size(inputs: Inputs, source_size: int, text_bytes: float) -> int:
-    settings = inputs.workflow.tokenizer
+def _likely_size(plan: Plan, source_size: int, text_bytes: float) -> int:
+    settings, forecast = plan.inputs.workflow.tokenizer, plan.forecast and plan.artifact(plan.forecast)
+    if forecast and (trial := forecast.report["modes"].get(settings.mode)):
+        return trial["vocab_size"]
     learned = max(_FEWEST_LEARNED, min(text_bytes, settings.sample_mb * 1e6) / _BYTES_PER_LEARNED_TOKEN)
     if settings.mode == "extend":
         return source_size + (0 if settings.keep_size else round(learned))

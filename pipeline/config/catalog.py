@@ -40,7 +40,7 @@ SIGNALS = {
 
 METHODS = {
     "fitted": Entry(
-        version=5,
+        version=6,
         uses=("corpus", "retain", "donor", "start"),
         settings=(
             "init.untie",

@@ -22,6 +22,8 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 # leaves room under the limit of 10% for the estimate's error. Its saving is bounded too, because words inside merged
 # tokens are copied worse even where bits per byte do not show it.
 _AUTOMATIC_LOSS = 0.08
+_AUTOMATIC_LOSS_OF_A_BASE_MODEL = 0.09
+"""Its training wins more back, with more prose and a freer head."""
 _ENOUGH_SAVING, _ENOUGH_SAVING_FOR_A_TASK = 0.19, 0.15
 
 
@@ -88,7 +90,8 @@ def requested_size(base: Vocabulary, request: Request) -> tuple[int, Json | None
 
 def grow_as_requested(base: Vocabulary, request: Request) -> Built:
     settings, mixture = request.settings, request.mixture
-    budget = _AUTOMATIC_LOSS if request.is_sized_to_pass else settings.max_loss
+    automatic = _AUTOMATIC_LOSS if request.source.options.get("chat_template") else _AUTOMATIC_LOSS_OF_A_BASE_MODEL
+    budget = automatic if request.is_sized_to_pass else settings.max_loss
     pricing = Pricing(request.source, request.surprisal, budget) if request.surprisal else None
     if settings.size is None and not (settings.supertokens or pricing):
         return Built(*grow_to_knee(base, mixture, request.cost, enough=request.enough_tokens))

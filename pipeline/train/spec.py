@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 LOSSES = "losses.json"
-_MOST_DRILLS, _TOKENS_PER_ADDED, _MOST_DRILLED = 0.75, 16, 32768
+# A base model is there to predict text, so more of its windows stay prose.
+_CHAT_DRILLS, _BASE_DRILLS = 0.75, 0.5
+_TOKENS_PER_ADDED, _MOST_DRILLED = 16, 32768
 
 
 def plain_score(point: Json) -> float:
@@ -82,7 +84,8 @@ class TrainingSpec(BaseModel):
         # A drill is no text to learn from, so there are none past what the source is sure to have read.
         drilled = min(self.settings.reading_size // READ_PER_TRAINED, _MOST_DRILLED)
         spare = 1 - _TOKENS_PER_ADDED * added / max(1, drilled)
-        share = _MOST_DRILLS * max(0, spare) if added and self.settings.repeated_spans else 0
+        most = _CHAT_DRILLS if vocabulary.options.get("chat_template") else _BASE_DRILLS
+        share = most * max(0, spare) if added and self.settings.repeated_spans else 0
         drills = Drills(share, drilled // length)
         return Windows(files, vocabulary, length, self.settings, self.retain_share, seed, chat_share, drills)
 

@@ -31,7 +31,7 @@ def step(inputs: Inputs, text: Text) -> Step | None:
         "forecast",
         "tokenizer",
         _forecast,
-        version=5,
+        version=6,
         settings=settings | {"tokenizer.mode": asked.mode, "export.gguf": "gguf" in inputs.workflow.export},
         inputs=inputs.fingerprint("model", "tokenizer.words_file"),
         parents=parents,

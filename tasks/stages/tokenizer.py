@@ -25,7 +25,7 @@ def step(inputs: Inputs, text: Text) -> Step:
         "tokenizer",
         "tokenizer",
         _build,
-        version=10,
+        version=11,
         settings=settings | weights_of(inputs) | {"export.gguf": "gguf" in inputs.workflow.export},
         inputs=inputs.fingerprint("model.tokenizer", "tokenizer.from.tokenizer", "tokenizer.words_file"),
         parents=parents,

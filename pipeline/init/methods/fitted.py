@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 _TIED_STRENGTHS = (0.0, 0.2, 0.4, 0.8)
 # The source's own choice among first pieces holds in every domain, so it gives way only to a clear gain.
 _CLEARLY_BETTER = 0.98
-# A smaller extension leaves most of the text in old tokens, whose rows of the head are what copies it.
+# A smaller extension leaves most of the text in old tokens, whose rows of the head are what copies it. A chat model
+# needs that more than it needs the better predictions.
 _FEWEST_TO_OVERRULE = 1024
 # Less has no part to hold out, and a head fitted to one sentence predicts nothing else.
 _FEWEST_CHARACTERS = 100
@@ -83,7 +84,8 @@ def _fit(
         heads = {"pieces": plain, "blend": fitter.fit(table.states, probe.table)}
         losses = {name: table.states.loss(head.rows, head.bias) for name, head in heads.items()}
         head = heads[min(losses, key=losses.__getitem__)]
-        if kind is SplitFitter and not 0 < graft.added < _FEWEST_TO_OVERRULE:
+        must_copy = graft.source.options.get("chat_template") and 0 < graft.added < _FEWEST_TO_OVERRULE
+        if kind is SplitFitter and not must_copy:
             # In a language that the source hardly knows, the corpus also chooses first pieces better.
             best = min(losses.values())
             freer = SplitFitter(fitter.side, free, across=True).fit(table.states, probe.table)
