@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 LOSSES = "losses.json"
 # A base model is there to predict text, so more of its windows stay prose.
-_CHAT_DRILLS, _BASE_DRILLS = 0.75, 0.5
+_CHAT_DRILLS, _BASE_DRILLS = 0.75, 0.35
 _TOKENS_PER_ADDED, _MOST_DRILLED = 16, 32768
 
 

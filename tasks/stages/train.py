@@ -90,7 +90,7 @@ def _reading_step(inputs: Inputs, text: Text, target: Step, tokens: Step) -> Ste
         "reading",
         "train",
         _read,
-        version=5,
+        version=7,
         settings=inputs.select(*_SHAPE_WINDOWS, "train.tokens", "train.read_tokens", "tokenizer.mode", "precision"),
         inputs=inputs.fingerprint("model", "train.from"),
         parents={"tokens": Need(tokens)} | needs_tokenizer(target) | text.needs_start,
