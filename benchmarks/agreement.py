@@ -6,7 +6,7 @@ from typing import Any
 
 from runner import Bench, Json, main, print_table
 
-from tokengraft.pipeline.evaluate.task_measures import TITLES, headline
+from tokengraft.pipeline.evaluate.measures import TITLES, headline
 
 ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -26,9 +26,9 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrai
 
 from tokengraft.pipeline import DynamicTokenizer, transplant
 from tokengraft.pipeline.evaluate.passages import choose_passages, halves
-from tokengraft.pipeline.evaluate.reader import Reader
 from tokengraft.pipeline.evaluate.score import score_passages
-from tokengraft.pipeline.model.products import use_fast_products
+from tokengraft.pipeline.evaluate.scorer import Scorer
+from tokengraft.pipeline.model.loading import use_fast_matmul
 from tokengraft.pipeline.vocab.files import as_vocabulary
 
 ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -48,7 +48,7 @@ def _network(bench: Bench, model: str, language: str = "de") -> Path:
 
 
 def _loaded(name: str, kind: Any = AutoModelForCausalLM) -> PreTrainedModel:
-    use_fast_products(model := kind.from_pretrained(name, dtype=torch.float32).requires_grad_(False))
+    use_fast_matmul(model := kind.from_pretrained(name, dtype=torch.float32).requires_grad_(False))
     return model
 
 
@@ -72,7 +72,7 @@ def hypernetwork(bench: Bench) -> None:
             time.perf_counter() - began,
             choose_passages(read_documents(bench.text(language)), _PASSAGES),
         )
-        score = score_passages(Reader(result, as_vocabulary(tokenizers[1])), passages)["bits_per_byte"]
+        score = score_passages(Scorer(result, as_vocabulary(tokenizers[1])), passages)["bits_per_byte"]
         return [Path(name).name, language, method, score, f"{seconds:.1f}"]
 
     methods = "retok", "fitted", "hypernetwork"

@@ -61,7 +61,7 @@ def write(bench: Path, megabytes: int, path: Path) -> None:
 
 def build(path: Path) -> tuple[int, float, float]:
     """Training documents, CPU seconds and peak megabytes."""
-    from tokengraft.pipeline.config.corpus import CorpusSettings
+    from tokengraft.pipeline.config.stages import CorpusSettings
     from tokengraft.pipeline.corpus.build import build_corpus
 
     logging.disable(logging.WARNING)  # the repeated text overlaps itself

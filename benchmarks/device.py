@@ -20,7 +20,7 @@ from overheads import step_seconds
 from runner import COMMAND, PYTHIA, SMOL, Json, announced, as_flags, print_table
 
 from tokengraft import tasks
-from tokengraft.pipeline.system.libraries import configure_libraries
+from tokengraft.pipeline.system.hardware import configure_libraries
 
 _SMALL = {
     "language": "uk",

@@ -20,20 +20,19 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from tokengraft.pipeline.align.signal import Pairing, compute_signal
+from tokengraft.pipeline.align.signal import TokenizerPair, compute_signal
 from tokengraft.pipeline.checkpoint.architecture import skeleton
-from tokengraft.pipeline.checkpoint.layout import read_layout
+from tokengraft.pipeline.checkpoint.layout import NewTensor, read_layout, write_tensors
 from tokengraft.pipeline.checkpoint.surgery import write_grafted
-from tokengraft.pipeline.checkpoint.tensor_files import NewTensor, write_tensors
-from tokengraft.pipeline.config.graft import GraftSettings
+from tokengraft.pipeline.config.workflow import GraftSettings
 from tokengraft.pipeline.config.workflow_file import build_workflow
-from tokengraft.pipeline.corpus.sample import CorpusSample
+from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.hub.repository import INDEX
 from tokengraft.pipeline.init.apply import initialize
 from tokengraft.pipeline.init.graft import Graft
-from tokengraft.pipeline.system.json_files import Json, write_json
+from tokengraft.pipeline.system.files import Json, write_json
+from tokengraft.pipeline.vocab.alignment import load_links, save_links
 from tokengraft.pipeline.vocab.files import load_vocabulary, save_vocabulary
-from tokengraft.pipeline.vocab.links import load_links, save_links
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 SOURCE_TOKENS, TARGET_TOKENS = 128256, 65536
@@ -143,7 +142,7 @@ def main() -> None:
         work = Path(name)
         save_tokenizer(work / "source", SOURCE_TOKENS, seed=0)
         save_tokenizer(work / "target", TARGET_TOKENS, seed=1)
-        pairing = Pairing(load_vocabulary(work / "source"), load_vocabulary(work / "target"), SETTINGS)
+        pairing = TokenizerPair(load_vocabulary(work / "source"), load_vocabulary(work / "target"), SETTINGS)
         pieces = compute_signal("pieces", pairing)
         save_links(pieces.links, work / "target")
         print(json.dumps({key: pieces.report[key] for key in ("new_tokens", "pieces_per_new_token")}))

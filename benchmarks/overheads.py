@@ -12,7 +12,7 @@ from runner import INSTRUCT, NO_GRADIENT, PYTHIA, SMOL, Bench, Json, as_flags, b
 from transformers import AutoModel, AutoTokenizer
 
 from tokengraft import tasks
-from tokengraft.pipeline.config.align import AlignSettings
+from tokengraft.pipeline.config.stages import AlignSettings
 from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.train.trainer import Trainer
 from tokengraft.pipeline.vocab.files import load_vocabulary

@@ -16,7 +16,7 @@ from runner import read_documents
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from tokengraft.pipeline.system.atomic import replacing
+from tokengraft.pipeline.system.files import replacing
 
 TEST_BYTES = 160_000
 VOCABULARY_SIZE = 8192

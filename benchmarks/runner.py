@@ -12,10 +12,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tokengraft.tasks.preflight import preflight
-from tokengraft.tasks.request import read_request
-from tokengraft.tasks.runs import Run
-from tokengraft.tasks.store import Store
+from tokengraft.tasks.plan.preflight import preflight
+from tokengraft.tasks.plan.request import read_request
+from tokengraft.tasks.runs.run import Run
+from tokengraft.tasks.store.artifacts import Store
 
 Json = dict[str, Any]
 SMOL, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -27,8 +27,8 @@ from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.init.fitted.probe import Probe
 from tokengraft.pipeline.resources.check import check_resources
 from tokengraft.pipeline.resources.machine import Machine
-from tokengraft.pipeline.system.libraries import configure_libraries
-from tokengraft.pipeline.teacher import reading
+from tokengraft.pipeline.system.hardware import configure_libraries
+from tokengraft.pipeline.teacher import cache
 from tokengraft.pipeline.train.student import Student
 from tokengraft.pipeline.vocab.files import load_vocabulary, save_vocabulary
 
@@ -74,7 +74,7 @@ def _run_timing_softmax(settings: Json, outputs: Path) -> tuple[Json, float]:
 
         setattr(owner, name, timed)
 
-    time_calls(reading, "_predictions")
+    time_calls(cache, "_predictions")
     time_calls(Probe, "_remainder")
     time_calls(Student, "head_loss", lambda *given: not torch.is_grad_enabled())
     return tasks.run({}, settings=settings, outputs=outputs, until="train")["stages"], spent.total()

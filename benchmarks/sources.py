@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from urllib.request import urlretrieve
 
-from tokengraft.pipeline.system.atomic import replacing
+from tokengraft.pipeline.system.files import replacing
 
 Works = dict[str, list[str]]
 """The paragraphs of each article, story or module, by its name."""

@@ -10,10 +10,10 @@ from typing import Any
 
 from runner import SMOL, read_documents
 
-from tokengraft.pipeline.audit.fit import token_premiums
-from tokengraft.pipeline.audit.inputs import read_parallel
+from tokengraft.pipeline.audit.measures import token_premiums
+from tokengraft.pipeline.audit.report import read_parallel
 from tokengraft.pipeline.config.workflow_file import build_workflow
-from tokengraft.pipeline.corpus.sample import CorpusSample, Language
+from tokengraft.pipeline.corpus.folder import CorpusSample, Language
 from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.tokenizer.build import build_tokenizer
 from tokengraft.pipeline.tokenizer.mixture import within_budget

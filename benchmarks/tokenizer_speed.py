@@ -14,7 +14,7 @@ from runner import SMOL, best_seconds, read_documents
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
-from tokengraft.pipeline.corpus.sample import CorpusSample
+from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.tokenizer.extend import extend_tokenizer
 from tokengraft.pipeline.tokenizer.mixture import sample_texts

@@ -8,7 +8,7 @@ import typer
 
 from tokengraft.cli.terminal import print_json, print_table, say
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.files import Json
 
 _SCRIPTS_SHOWN = 6
 _EXAMPLES_SHOWN = 5
@@ -38,8 +38,7 @@ def audit(
     outputs: Annotated[Path | None, typer.Option(help="Accepted as by every command; audit writes nothing.")] = None,
 ) -> None:
     """Measure how well tokenizers fit your text, and say whether a transplant is worth it."""
-    from tokengraft.pipeline.audit.inputs import interleaved, read_corpus, read_languages, read_parallel
-    from tokengraft.pipeline.audit.report import audit_model
+    from tokengraft.pipeline.audit.report import audit_model, interleaved, read_corpus, read_languages, read_parallel
     from tokengraft.pipeline.hub.repository import fetch, pin_model
 
     if language and not parallel:

@@ -9,14 +9,13 @@ import typer
 from tokengraft.cli.options import OUTPUTS, AsJson, Outputs, RunName, complete_stage
 from tokengraft.cli.summary import print_metrics
 from tokengraft.cli.terminal import print_json, print_table, say, short
-from tokengraft.pipeline.config.workflow import dotted
+from tokengraft.pipeline.config.workflow import STAGES, dotted
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import Json
-from tokengraft.tasks.formatting import format_bytes, format_value
-from tokengraft.tasks.records import Record
-from tokengraft.tasks.stages.init import WEIGHTS
-from tokengraft.tasks.step import STAGES
-from tokengraft.tasks.store import Store
+from tokengraft.pipeline.system.files import Json
+from tokengraft.tasks.runs.records import Record
+from tokengraft.tasks.runs.states import format_bytes, format_value
+from tokengraft.tasks.steps.init import WEIGHTS
+from tokengraft.tasks.store.artifacts import Store
 
 _TERMS_SHOWN = 10
 
@@ -62,8 +61,8 @@ def _describe_stage(record: Record, stage: str) -> Json:
 def _describe_token(record: Record, text: str) -> Json:
     """The target token that `text` spells, or each of the tokens that it splits into."""
     from tokengraft.pipeline.align.explain import explain_tokens
+    from tokengraft.pipeline.vocab.alignment import load_links
     from tokengraft.pipeline.vocab.files import load_vocabulary
-    from tokengraft.pipeline.vocab.links import load_links
 
     if not text:
         raise InputError("--token is empty; give a token's text, with its leading space if it has one.")

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from tokengraft.cli import audit, check, export, gc, hypernetwork, inspect, new, report, run, schema, status
-from tokengraft.cli.errors import with_exit_statuses
-from tokengraft.pipeline.system.libraries import configure_libraries
+from tokengraft.cli import audit, inspect, results, runs, workflows
+from tokengraft.cli.terminal import with_exit_statuses
+from tokengraft.pipeline.system.hardware import configure_libraries
 
 app = typer.Typer(
     help="Give a pretrained language model a new tokenizer, and keep what it knows.",
@@ -21,22 +21,22 @@ app = typer.Typer(
 )
 
 for command in (
-    run.run,
-    status.status,
-    run.rerun,
+    runs.run,
+    runs.status,
+    runs.rerun,
     inspect.inspect,
-    check.check,
-    report.report,
-    report.compare,
+    results.check,
+    results.report,
+    results.compare,
     audit.audit,
-    export.export,
-    hypernetwork.hypernetwork,
-    new.new,
-    schema.schema,
-    gc.gc,
+    results.export,
+    runs.hypernetwork,
+    workflows.new,
+    workflows.schema,
+    runs.gc,
 ):
     app.command()(with_exit_statuses(command))
-app.command("eval")(with_exit_statuses(check.evaluate))
+app.command("eval")(with_exit_statuses(results.evaluate))
 
 
 def _show_version(asked: bool) -> None:

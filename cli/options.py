@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from tokengraft.pipeline.config.yaml_text import parse_yaml
+from tokengraft.pipeline.config.workflow import STAGES
+from tokengraft.pipeline.config.workflow_file import parse_yaml
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import Json
-from tokengraft.tasks.step import STAGES
-from tokengraft.tasks.store import SWEEP, Store
+from tokengraft.pipeline.system.files import Json
+from tokengraft.tasks.store.artifacts import SWEEP, Store
 
 OUTPUTS = Path("outputs")
 

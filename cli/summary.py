@@ -7,10 +7,10 @@ from rich.text import Text
 
 from tokengraft.cli.terminal import print_table, say, short
 from tokengraft.pipeline.config.workflow import dotted
-from tokengraft.pipeline.evaluate import generation_measures
-from tokengraft.pipeline.evaluate.task_measures import TITLES, headline, is_task, task_table
-from tokengraft.pipeline.system.json_files import Json
-from tokengraft.tasks.formatting import format_bytes, format_seconds
+from tokengraft.pipeline.evaluate import measures
+from tokengraft.pipeline.evaluate.measures import TITLES, headline, is_task, task_table
+from tokengraft.pipeline.system.files import Json
+from tokengraft.tasks.runs.states import format_bytes, format_seconds
 
 _COLOURS = {"done": "green", "failed": "red", "stale": "yellow", "running": "cyan", "pending": "dim"}
 _MODELS = ("source", "init", "trained", "control", "bigram")
@@ -102,9 +102,9 @@ def print_metrics(metrics: Json, titles: dict[str, str] | None = None) -> None:
         row(f"{pseudo}perplexity per token", "perplexity", "{:.1f}".format),
         row("bytes read per second", "speed.prefill_bytes_per_second", "{:,.0f}".format),
         row("bytes written per second", "speed.generation_bytes_per_second", "{:,.0f}".format),
-        *(row(title, key, f"{{:{form}}}".format) for title, key, form in generation_measures.ROWS),
+        *(row(title, key, f"{{:{form}}}".format) for title, key, form in measures.ROWS),
         row("parameters", "parameters", lambda count: f"{count / 1e6:,.1f}M"),
     ]
-    for task, measures in source.get("tasks", {}).items():
-        rows += [row(f"{task} {key}", f"tasks.{task}.{key}") for key in measures if isinstance(measures[key], float)]
+    for task, found in source.get("tasks", {}).items():
+        rows += [row(f"{task} {key}", f"tasks.{task}.{key}") for key in found if isinstance(found[key], float)]
     print_table(header, [cells for cells in rows if any(cells[1:])], right)

@@ -7,14 +7,14 @@ from tokengraft.pipeline.system.errors import InputError
 
 if TYPE_CHECKING:
     from tokengraft.pipeline.api import transplant
-    from tokengraft.pipeline.completion import complete, next_byte_probabilities
-    from tokengraft.pipeline.dynamic import DynamicTokenizer
+    from tokengraft.pipeline.experimental.completion import complete, next_byte_probabilities
+    from tokengraft.pipeline.experimental.dynamic import DynamicTokenizer
 
 __all__ = ["DynamicTokenizer", "InputError", "complete", "next_byte_probabilities", "transplant"]
 _HOMES = {
-    "DynamicTokenizer": "dynamic",
-    "complete": "completion",
-    "next_byte_probabilities": "completion",
+    "DynamicTokenizer": "experimental.dynamic",
+    "complete": "experimental.completion",
+    "next_byte_probabilities": "experimental.completion",
     "transplant": "api",
 }
 

@@ -9,29 +9,26 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.align.signal import Pairing, compute_signal
-from tokengraft.pipeline.checkpoint.architecture import kind_name
+from tokengraft.pipeline.align.signal import TokenizerPair, compute_signal
+from tokengraft.pipeline.checkpoint.architecture import kind_name, move_pad
+from tokengraft.pipeline.checkpoint.embeddings import Embeddings, install_rows
 from tokengraft.pipeline.checkpoint.layout import check_supported
-from tokengraft.pipeline.checkpoint.positions import move_pad
-from tokengraft.pipeline.checkpoint.rows import Rows, install_rows
 from tokengraft.pipeline.checkpoint.token_ids import TokenIds, update_configs
-from tokengraft.pipeline.checkpoint.tying import check_read_only
 from tokengraft.pipeline.config.catalog import METHODS, needs_of, signals_of
-from tokengraft.pipeline.config.graft import GraftSettings
+from tokengraft.pipeline.config.workflow import GraftSettings, embedding_rows
 from tokengraft.pipeline.config.workflow_file import build_workflow
-from tokengraft.pipeline.corpus.sample import CorpusSample
+from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.corpus.split import hold_out
-from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS
+from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS, check_read_only
 from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.init.apply import initialize
 from tokengraft.pipeline.init.graft import Graft
-from tokengraft.pipeline.init.padding import embedding_rows
-from tokengraft.pipeline.model.kinds.task import task_of
+from tokengraft.pipeline.model.adapters.task import task_adapter
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.system.runtime import Runtime
-from tokengraft.pipeline.teacher.generated_text import generate_documents
-from tokengraft.pipeline.teacher.start import choose_start
+from tokengraft.pipeline.teacher.generate import generate_documents
+from tokengraft.pipeline.teacher.surprisal import choose_start
 from tokengraft.pipeline.vocab.files import as_vocabulary, save_vocabulary
 
 _ARGUMENTS = {
@@ -124,7 +121,7 @@ def transplant(
             raise InputError("This model cannot write text to stand in for a corpus; pass `texts`.")
     corpus = CorpusSample(*hold_out(documents or kept), *hold_out(kept), pairs)
     encoder = _fetch_encoder(workflow.align.encoder) if "encoder" in needs_of(method, workflow.init.signals) else None
-    pairing = Pairing(source, target, GraftSettings.of(workflow), corpus, encoder)
+    pairing = TokenizerPair(source, target, GraftSettings.of(workflow), corpus, encoder)
     links = {
         name: part
         for signal in signals_of(method, workflow.init.signals)
@@ -135,11 +132,11 @@ def transplant(
         target,
         pairing.settings,
         corpus,
-        stored_rows=Rows.of(model),
+        stored_rows=Embeddings.of(model),
         links=links,
         load_model=load_model,
-        donor=None if donor is None else Rows.of(donor).fitted_to(len(target)),
-        as_task=None if kind_name(model) in LANGUAGE_MODELS else task_of,
+        donor=None if donor is None else Embeddings.of(donor).fitted_to(len(target)),
+        as_task=None if kind_name(model) in LANGUAGE_MODELS else task_adapter,
     )
     return _grafted_copy(model, initialize(method, graft).rows.padded(size), TokenIds(source, target))
 
@@ -168,7 +165,7 @@ def _fetch_encoder(reference: str) -> Path:
     return fetch(pin_model(reference, "align.encoder"), "weights")
 
 
-def _grafted_copy(model: PreTrainedModel, rows: Rows, ids: TokenIds) -> PreTrainedModel:
+def _grafted_copy(model: PreTrainedModel, rows: Embeddings, ids: TokenIds) -> PreTrainedModel:
     result = copy.deepcopy(model)
     install_rows(result, rows)
     update_configs(result, ids, rows)

@@ -10,21 +10,24 @@ from typing import Any
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.evaluate.checks import describe_checks
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import Json
-from tokengraft.pipeline.system.kept import keeping
-from tokengraft.tasks.error_messages import explain
-from tokengraft.tasks.formatting import format_seconds
-from tokengraft.tasks.invocation import Invocation
-from tokengraft.tasks.outlook import describe_outlook
-from tokengraft.tasks.plan import FORECAST
-from tokengraft.tasks.preflight import preflight
+from tokengraft.pipeline.system.files import Json
+from tokengraft.pipeline.system.memory import keeping
+from tokengraft.tasks.plan.keys import FORECAST
+from tokengraft.tasks.plan.preflight import describe_outlook, preflight
+from tokengraft.tasks.plan.request import Given, Request, read_request
 from tokengraft.tasks.report.files import attach_reports
-from tokengraft.tasks.report.verdict import judge
-from tokengraft.tasks.request import Given, Request, read_request
-from tokengraft.tasks.runs import Run
-from tokengraft.tasks.states import describe_refusal, describe_run, describe_sweep, failures_in
-from tokengraft.tasks.store import WORKFLOW, Store
-from tokengraft.tasks.sweeps import check_name_is_free, save_sweep, stored_cells
+from tokengraft.tasks.report.findings import judge
+from tokengraft.tasks.runs.building import explain
+from tokengraft.tasks.runs.run import Run, check_name_is_free, save_sweep, stored_cells
+from tokengraft.tasks.runs.states import (
+    Invocation,
+    describe_refusal,
+    describe_run,
+    describe_sweep,
+    failures_in,
+    format_seconds,
+)
+from tokengraft.tasks.store.artifacts import WORKFLOW, Store
 
 _ESTIMATED = {"host_gb": "memory", "gpu_gb": "GPU memory", "disk_gb": "disk", "download_gb": "download"}
 
@@ -162,7 +165,7 @@ def _build(runs: list[Run], invocation: Invocation, alone: bool) -> Json:
                 active.callback(run.keep_source)
         if not (unfinished := [run for run in runs if run.plan.unbuilt(invocation.until)]):
             return {}
-        from tokengraft.tasks.scheduling import schedule
+        from tokengraft.tasks.runs.scheduling import schedule
 
         foreseen = [run for run in unfinished if run.plan.forecast and invocation.until != "corpus"]
         undecided = [run for run in foreseen if not run.plan.is_decided]

@@ -10,11 +10,10 @@ import time
 from pathlib import Path
 
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.libraries import configure_libraries
-from tokengraft.tasks.building import build_step, job_for
-from tokengraft.tasks.error_messages import explain
-from tokengraft.tasks.runs import Run
-from tokengraft.tasks.store import Store
+from tokengraft.pipeline.system.hardware import configure_libraries
+from tokengraft.tasks.runs.building import build_step, explain, job_for
+from tokengraft.tasks.runs.run import Run
+from tokengraft.tasks.store.artifacts import Store
 
 _POLL_SECONDS = 1.0
 

@@ -6,28 +6,27 @@ from pathlib import Path
 from tokengraft.pipeline.config.hypernetwork import CONFIG, DEFAULTS, WEIGHTS, WORDS, check_keys, note_source
 from tokengraft.pipeline.config.workflow import dotted
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import Json, read_json, write_json
-from tokengraft.pipeline.system.kept import keeping
-from tokengraft.tasks.building import build_step
-from tokengraft.tasks.destination import drafting, new_folder
-from tokengraft.tasks.exporting import about_source
-from tokengraft.tasks.inputs import Inputs, read_inputs
-from tokengraft.tasks.invocation import Invocation
-from tokengraft.tasks.plan import Plan
-from tokengraft.tasks.preflight import preflight_hypernetwork
-from tokengraft.tasks.request import read_request
-from tokengraft.tasks.stages import hypernetwork
-from tokengraft.tasks.stages.corpus import Text
-from tokengraft.tasks.states import cost_of
-from tokengraft.tasks.step import Step
-from tokengraft.tasks.store import Store
+from tokengraft.pipeline.system.files import Json, read_json, write_json
+from tokengraft.pipeline.system.memory import keeping
+from tokengraft.tasks.plan.keys import Plan
+from tokengraft.tasks.plan.preflight import preflight_hypernetwork
+from tokengraft.tasks.plan.request import read_request
+from tokengraft.tasks.results import about_source
+from tokengraft.tasks.runs.building import build_step
+from tokengraft.tasks.runs.states import Invocation, cost_of
+from tokengraft.tasks.steps import train
+from tokengraft.tasks.steps.corpus import Text
+from tokengraft.tasks.steps.inputs import Inputs, read_inputs
+from tokengraft.tasks.steps.step import Step
+from tokengraft.tasks.store.artifacts import Store
+from tokengraft.tasks.store.destination import drafting, new_folder
 
 NAME = "hypernetwork"
 
 
 class HypernetworkPlan(Plan):
     def _ends(self, text: Text) -> tuple[dict[str, Step], Step | None]:
-        return {"train": hypernetwork.step(self.inputs, text)}, None
+        return {"train": train.hypernetwork_step(self.inputs, text)}, None
 
 
 def train_hypernetwork(store: Store, model: str, settings: Json, out: Path, invocation: Invocation) -> Json:
@@ -64,7 +63,7 @@ def _holds(out: Path, plan: Plan) -> bool:
 
 
 def _publish(store: Store, trained: Path, inputs: Inputs, out: Path) -> None:
-    from tokengraft.pipeline.export.hypernetwork_card import write_hypernetwork_card
+    from tokengraft.pipeline.experimental.stored_hypernetwork import write_hypernetwork_card
 
     pin = inputs.pin("model")
     with drafting(out, "network") as scratch:

@@ -7,9 +7,9 @@ import luigi
 
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.tasks import api
-from tokengraft.tasks.request import Request, read_request
-from tokengraft.tasks.runs import Run
-from tokengraft.tasks.store import Store
+from tokengraft.tasks.plan.request import Request, read_request
+from tokengraft.tasks.runs.run import Run
+from tokengraft.tasks.store.artifacts import Store
 
 
 class Transplant(luigi.Task):

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tokengraft.pipeline.system.json_files import Json
-from tokengraft.pipeline.vocab.links import Links
+from tokengraft.pipeline.system.files import Json
+from tokengraft.pipeline.vocab.alignment import Alignment
 from tokengraft.pipeline.vocab.shared import match_shared
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -12,7 +12,11 @@ _INTERNAL = ("pieces", "piece_similarity", "spare_neighbours", "spare_cooccurren
 
 
 def explain_tokens(
-    text: str, source: Vocabulary | None, target: Vocabulary, signals: dict[str, Links], weights: dict[str, Links]
+    text: str,
+    source: Vocabulary | None,
+    target: Vocabulary,
+    signals: dict[str, Alignment],
+    weights: dict[str, Alignment],
 ) -> list[Json]:
     """For the token that `text` spells or names, or else for each token that it splits into.
 
@@ -28,7 +32,7 @@ def explain_tokens(
     def label(i: int) -> str:
         return source.label(i) if source else f"#{i}"
 
-    def strongest(links: Links, i: int) -> list[Json]:
+    def strongest(links: Alignment, i: int) -> list[Json]:
         sources, values = links.row(i)
         order = np.argsort(-np.abs(values), kind="stable")[:_MOST_LINKS]
         return [{"token": label(sources[j]), "id": int(sources[j]), "value": round(float(values[j]), 4)} for j in order]

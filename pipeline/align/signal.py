@@ -1,25 +1,28 @@
-"""What a signal is given, and what it gives back."""
+"""What a signal is given and gives back, and the signals that need only the tokens' spellings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from importlib import import_module
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from tokengraft.pipeline.config.catalog import SIGNALS
-from tokengraft.pipeline.config.graft import GraftSettings
-from tokengraft.pipeline.corpus.sample import CorpusSample
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.config.workflow import GraftSettings
+from tokengraft.pipeline.corpus.folder import CorpusSample
+from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.system.runtime import Runtime
-from tokengraft.pipeline.vocab.links import Links
-from tokengraft.pipeline.vocab.shared import match_shared
+from tokengraft.pipeline.vocab.alignment import Alignment
+from tokengraft.pipeline.vocab.shared import match_shared, pieces_in
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+# What a signal is given, and what it gives back.
 
 
 @dataclass
-class Pairing:
+class TokenizerPair:
     """Two vocabularies and the evidence for linking them.
 
     Read only the inputs and workflow keys that your catalog entry declares: the cache knows of no others.
@@ -65,9 +68,88 @@ class Pairing:
 
 @dataclass(frozen=True)
 class Signal:
-    links: dict[str, Links]
+    links: dict[str, Alignment]
     report: Json = field(default_factory=dict)
 
 
-def compute_signal(name: str, pairing: Pairing) -> Signal:
-    return import_module(f"tokengraft.pipeline.align.{SIGNALS[name].module or name}").compute(pairing)
+def compute_signal(name: str, pairing: TokenizerPair) -> Signal:
+    return SIGNALS[name].load()(pairing)
+
+
+# Each target token as the source tokenizer would spell it.
+
+
+def align_pieces(pairing: TokenizerPair) -> Signal:
+    source, target, shared = pairing.source, pairing.target, pairing.shared
+    pieces = pieces_in(source, target, shared)
+    new = shared < 0
+    report = {
+        "shared_tokens": int((~new).sum()),
+        "new_tokens": int(new.sum()),
+        "pieces_per_new_token": round(float(pieces.counts[new].mean()), 2) if new.any() else None,
+        "tokens_without_pieces": int((pieces.counts == 0).sum()),
+        "special_tokens": {
+            target.label(i): source.label(shared[i]) if shared[i] >= 0 else None
+            for i in target.special.nonzero()[0].tolist()
+        },
+    }
+    return Signal({"pieces": pieces}, report)
+
+
+def new_or_piece(pairing: TokenizerPair, pieces: Alignment) -> np.ndarray:
+    """Which target tokens are new, or spell a new one and so must give up some of their probability to it."""
+    is_new = pairing.shared < 0
+    return is_new | (np.isin(pairing.shared, pieces.sources[is_new[pieces.targets]]) & ~pairing.target.special)
+
+
+# Families: the tokens that begin with the same source token, and so share the probability that it had.
+
+
+@dataclass(frozen=True)
+class Families:
+    numbers: Tensor
+    """Each token's family."""
+    shares: Tensor
+    """Each token's share of its family's occurrences."""
+
+    @classmethod
+    def of(cls, pieces: Alignment, counts: Tensor) -> "Families":
+        """A token with no pieces is a family of its own. `counts` are positive."""
+        firsts = -1 - np.arange(len(counts))
+        firsts[pieces.counts > 0] = pieces.sources[pieces.positions == 0]
+        numbers = torch.from_numpy(np.unique(firsts, return_inverse=True)[1]).to(counts.device)
+        return cls(numbers, counts / cls(numbers, counts).summed(counts))
+
+    def summed(self, values: Tensor) -> Tensor:
+        """For each token, the sum over its family."""
+        return torch.zeros_like(values).index_add_(0, self.numbers, values)[self.numbers]
+
+    def centred(self, rows: Tensor) -> Tensor:
+        """Added to a head, these move probability within families, and to first order none between them."""
+        return rows - self.summed(rows * self.shares[:, None])
+
+
+# Finding tokens inside a string of bytes.
+
+
+def tokens_within(raw: bytes, index: Mapping[bytes, int]) -> list[tuple[int, int, int]]:
+    """The start, end and id of every occurrence of a token of `index`, by start and then by end."""
+    return [
+        (start, end, found)
+        for start in range(len(raw))
+        for end in range(start + 1, len(raw) + 1)
+        if (found := index.get(raw[start:end])) is not None
+    ]
+
+
+# The source tokens whose spelling contains each new token's.
+
+
+def align_containers(pairing: TokenizerPair) -> Signal:
+    new = {pairing.target.tokens[i]: i for i in np.flatnonzero(pairing.new).tolist()}
+    rows: list[list[int]] = [[] for _ in range(len(pairing.target))]
+    for token, source in pairing.source.index.items() if new else ():
+        for target in {found for _, _, found in tokens_within(token, new)}:
+            rows[target].append(source)
+    links = Alignment.from_lists(rows, len(pairing.source))
+    return Signal({"containers": links}, {"tokens_with_containers": int((links.counts > 0).sum())})

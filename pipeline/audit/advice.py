@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.tokenizer.extend import EXTENDABLE, extension_base, with_characters
 from tokengraft.pipeline.tokenizer.grow import grow
-from tokengraft.pipeline.tokenizer.initial import initial_bpe
-from tokengraft.pipeline.tokenizer.mixture import Mixture, size_in_bytes, within_budget
+from tokengraft.pipeline.tokenizer.mixture import Mixture, size_in_bytes, why_unteachable, within_budget
 from tokengraft.pipeline.tokenizer.pretokenizers import choose_pretokenizer, cuts_at_marks
+from tokengraft.pipeline.tokenizer.replace import initial_bpe
 from tokengraft.pipeline.tokenizer.statistics import KNOWN_BELOW_SAVING, WORTHWHILE_SAVING, bytes_per_token
-from tokengraft.pipeline.tokenizer.unknown import why_unteachable
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 _TRIAL_BYTES = 500_000

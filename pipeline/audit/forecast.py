@@ -8,12 +8,12 @@ import numpy as np
 from tokengraft.pipeline.audit.advice import KEEPS_ALL, needs_its_tokens
 from tokengraft.pipeline.data.bigrams import bigram_nats
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.tokenizer.build import MODES
+from tokengraft.pipeline.tokenizer.mixture import check_teachable
 from tokengraft.pipeline.tokenizer.plan import check_tokenizers
 from tokengraft.pipeline.tokenizer.request import Request
 from tokengraft.pipeline.tokenizer.statistics import KNOWN_BELOW_SAVING, WORTHWHILE_SAVING, saving
-from tokengraft.pipeline.tokenizer.unknown import check_teachable
 
 log = logging.getLogger(__name__)
 

@@ -7,12 +7,11 @@ from tokengraft.pipeline.audit.advice import NEW_TOKENS, extension_start, split_
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
 from tokengraft.pipeline.hub.model_config import is_bf16
 from tokengraft.pipeline.model.loading import load_model
-from tokengraft.pipeline.system.json_files import Json, read_json
+from tokengraft.pipeline.system.files import Json, read_json
 from tokengraft.pipeline.system.runtime import Runtime
-from tokengraft.pipeline.teacher.start import choose_start
-from tokengraft.pipeline.teacher.surprisal import measure_surprisal
+from tokengraft.pipeline.teacher.surprisal import choose_start, measure_surprisal
+from tokengraft.pipeline.tokenizer.grow import Pricing, grow_by_price
 from tokengraft.pipeline.tokenizer.mixture import Mixture
-from tokengraft.pipeline.tokenizer.trade import Pricing, grow_by_price
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 

@@ -8,15 +8,13 @@ import torch
 from tokenizers import AddedToken, Tokenizer
 from torch import Tensor
 
-from tokengraft.pipeline.checkpoint.architecture import pad_relative_positions
-from tokengraft.pipeline.checkpoint.layout import Layout, check_model, read_layout
-from tokengraft.pipeline.checkpoint.positions import shifted
-from tokengraft.pipeline.checkpoint.rows import Rows, weighted_rows
+from tokengraft.pipeline.checkpoint.architecture import pad_relative_positions, shifted
+from tokengraft.pipeline.checkpoint.embeddings import Embeddings, weighted_rows
+from tokengraft.pipeline.checkpoint.layout import Layout, StoredTensor, check_model, read_layout
 from tokengraft.pipeline.checkpoint.surgery import write_grafted
-from tokengraft.pipeline.checkpoint.tensor_files import StoredTensor
 from tokengraft.pipeline.checkpoint.token_ids import stop_ids
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.vocab.chat import template_markers
 from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.pipeline.vocab.shared import pieces_in
@@ -140,7 +138,7 @@ def _with_markers(new: Vocabulary, own: Vocabulary, markers: list[int]) -> Vocab
     return Vocabulary(tokenizer.to_str(), roles, new.options | own.options)
 
 
-def _carry_rows(source: Layout, adapted: Layout, sibling: Layout, old: Vocabulary, new: Vocabulary) -> Rows:
+def _carry_rows(source: Layout, adapted: Layout, sibling: Layout, old: Vocabulary, new: Vocabulary) -> Embeddings:
     """The adapted rows, each moved as the sibling moved its pieces on average."""
     before, after, rows = source.stored_rows(), sibling.stored_rows(), adapted.rows().fitted_to(len(new))
     pieces = pieces_in(old, new)
@@ -152,5 +150,5 @@ def _carry_rows(source: Layout, adapted: Layout, sibling: Layout, old: Vocabular
     table = moved(rows.input, before.input, after.input)
     head = table if rows.tied and after.tied else moved(rows.head, before.head, after.head)
     if rows.bias is None or before.bias is None or after.bias is None:
-        return Rows(table, head)
-    return Rows(table, head, moved(rows.bias, before.bias, after.bias))
+        return Embeddings(table, head)
+    return Embeddings(table, head, moved(rows.bias, before.bias, after.bias))

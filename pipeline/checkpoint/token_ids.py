@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from tokengraft.pipeline.checkpoint.rows import Rows
-from tokengraft.pipeline.system.json_files import Json, read_json
+from tokengraft.pipeline.checkpoint.embeddings import Embeddings
+from tokengraft.pipeline.system.files import Json, read_json
 from tokengraft.pipeline.vocab.shared import match_shared
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -26,7 +26,7 @@ def with_default_ids(declared: Json, full: Json) -> Json:
     return spelled
 
 
-def declared_tie(model: PreTrainedModel, rows: Rows) -> bool | None:
+def declared_tie(model: PreTrainedModel, rows: Embeddings) -> bool | None:
     """None where the config must stay as it is: T5's key also scales its logits, and BART's also ties its halves."""
     return None if model.config.is_encoder_decoder or model.get_output_embeddings() is None else rows.tied
 
@@ -124,7 +124,7 @@ class TokenIds:
         return self.target.split(b"".join(self.source.tokens[i] for i in value))
 
 
-def update_configs(model: PreTrainedModel, ids: TokenIds, rows: Rows) -> None:
+def update_configs(model: PreTrainedModel, ids: TokenIds, rows: Embeddings) -> None:
     """Of a model in memory that has been given these rows."""
     _update_config(model.config, ids.config(model.config.to_dict(), len(rows), declared_tie(model, rows)))
     if generation := getattr(model, "generation_config", None):

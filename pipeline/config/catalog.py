@@ -1,18 +1,20 @@
 """What each initializer and signal needs, kept apart from their code so that planning does not import torch.
 
-Method NAME is `initialize` in init/methods/NAME.py, and signal NAME is `compute` in align/NAME.py. Raise an entry's
-version when its result changes: that is what makes cached artifacts stale.
+Raise an entry's version when its result changes: that is what makes cached artifacts stale.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from pkgutil import resolve_name
+from typing import Any, Literal
 
 Input = Literal["corpus", "retain", "parallel", "donor", "encoder", "start", "hypernetwork"]
 
 
 @dataclass(frozen=True)
 class Entry:
+    code: str
+    """`module:function`, under tokengraft.pipeline."""
     version: int = 1
     needs: tuple[Input, ...] = ()
     """Inputs it cannot work without."""
@@ -22,24 +24,34 @@ class Entry:
     """For a method: the signals it reads besides `pieces`, which every method gets."""
     settings: tuple[str, ...] = ()
     """The dotted workflow keys that affect its result."""
-    module: str | None = None
-    """For a signal whose file has another name."""
+
+    def load(self) -> Any:
+        return resolve_name(f"tokengraft.pipeline.{self.code}")
 
     def reads(self, name: Input) -> bool:
         return name in self.needs or name in self.uses
 
 
 SIGNALS = {
-    "pieces": Entry(),
-    "neighbours": Entry(needs=("encoder",), settings=("align.neighbours", "precision")),
-    "cooccurrence": Entry(needs=("corpus",), settings=("align.cooccurrence", "align.sample_mb", "seed")),
-    "usage": Entry(needs=("corpus",), settings=("align.sample_mb", "seed"), module="fasttext_neighbours"),
-    "translations": Entry(needs=("parallel",), settings=("align.translations", "align.sample_mb")),
-    "containers": Entry(module="superstrings"),
+    "pieces": Entry("align.signal:align_pieces"),
+    "neighbours": Entry(
+        "align.neighbours:align_neighbours", needs=("encoder",), settings=("align.neighbours", "precision")
+    ),
+    "cooccurrence": Entry(
+        "align.distributional:align_cooccurrence",
+        needs=("corpus",),
+        settings=("align.cooccurrence", "align.sample_mb", "seed"),
+    ),
+    "usage": Entry("align.distributional:align_usage", needs=("corpus",), settings=("align.sample_mb", "seed")),
+    "translations": Entry(
+        "align.translations:align_translations", needs=("parallel",), settings=("align.translations", "align.sample_mb")
+    ),
+    "containers": Entry("align.signal:align_containers"),
 }
 
 METHODS = {
     "fitted": Entry(
+        "init.fitted.method:initialize",
         version=6,
         uses=("corpus", "retain", "donor", "start"),
         settings=(
@@ -52,17 +64,27 @@ METHODS = {
             "seed",
         ),
     ),
-    "random": Entry(settings=("seed",)),
-    "mean": Entry(),
-    "retok": Entry(),
-    "vipi": Entry(),
-    "morphological": Entry(signals=("containers",)),
-    "tokenadapt": Entry(signals=("neighbours",), settings=("init.tokenadapt", "seed")),
-    "tokalign": Entry(signals=("cooccurrence",), settings=("align.cooccurrence.assignment", "seed")),
-    "focus": Entry(signals=("usage",), settings=("seed",)),
-    "transtokenizer": Entry(version=2, signals=("translations",)),
-    "omp": Entry(needs=("donor",), settings=("init.omp",)),
-    "hypernetwork": Entry(needs=("hypernetwork",), settings=("init.untie", "tokenizer.keep_size")),
+    "random": Entry("init.baselines.spelling:random", settings=("seed",)),
+    "mean": Entry("init.baselines.spelling:mean"),
+    "retok": Entry("init.baselines.spelling:retok"),
+    "vipi": Entry("init.baselines.spelling:vipi"),
+    "morphological": Entry("init.baselines.spelling:morphological", signals=("containers",)),
+    "tokenadapt": Entry(
+        "init.baselines.similarity:tokenadapt", signals=("neighbours",), settings=("init.tokenadapt", "seed")
+    ),
+    "tokalign": Entry(
+        "init.baselines.similarity:tokalign",
+        signals=("cooccurrence",),
+        settings=("align.cooccurrence.assignment", "seed"),
+    ),
+    "focus": Entry("init.baselines.similarity:focus", signals=("usage",), settings=("seed",)),
+    "transtokenizer": Entry("init.baselines.similarity:transtokenizer", version=2, signals=("translations",)),
+    "omp": Entry("init.baselines.similarity:omp", needs=("donor",), settings=("init.omp",)),
+    "hypernetwork": Entry(
+        "experimental.stored_hypernetwork:initialize",
+        needs=("hypernetwork",),
+        settings=("init.untie", "tokenizer.keep_size"),
+    ),
 }
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import Json, read_json
+from tokengraft.pipeline.system.files import Json, read_json
 
 FORMAT = 1
 CONFIG, WEIGHTS, WORDS = "hypernetwork.json", "hypernetwork.safetensors", "word_counts.json"

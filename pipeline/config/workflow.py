@@ -1,16 +1,25 @@
-"""A whole workflow."""
+"""A whole workflow, and what follows from it for the initializers."""
 
+import logging
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from tokengraft.pipeline.config.align import AlignSettings
-from tokengraft.pipeline.config.corpus import CorpusSettings
-from tokengraft.pipeline.config.eval import EvalSettings
-from tokengraft.pipeline.config.init import InitSettings
+from tokengraft.pipeline.config.catalog import METHODS, needs_of
 from tokengraft.pipeline.config.section import Name, Section
+from tokengraft.pipeline.config.stages import AlignSettings, CorpusSettings, EvalSettings, InitSettings, TrainSettings
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
-from tokengraft.pipeline.config.train import TrainSettings
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.files import read_json
+
+log = logging.getLogger(__name__)
+
+STAGES = ("corpus", "tokenizer", "align", "init", "train", "eval")
+
+# A whole workflow.
 
 
 class Workflow(Section):
@@ -55,3 +64,80 @@ def dotted(section: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in section.items():
         flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
+
+
+# The settings that signals and initializers may read.
+
+
+@dataclass(frozen=True)
+class GraftSettings:
+    mode: str
+    """The tokenizer's."""
+    device: str
+    precision: str
+    seed: int
+    retain_share: float
+    align: AlignSettings = field(default_factory=AlignSettings)
+    init: InitSettings = field(default_factory=InitSettings)
+    unties: bool = True
+    keeps_old_rows: bool = False
+    """`train.rows: new` holds for an extension's initializer too."""
+    read_only: bool = False
+
+    @classmethod
+    def of(cls, workflow: Workflow) -> "GraftSettings":
+        return cls(
+            workflow.tokenizer.mode,
+            workflow.device,
+            workflow.precision,
+            workflow.seed,
+            workflow.corpus.retain_share,
+            workflow.align,
+            workflow.init,
+            workflow.unties,
+            workflow.train.rows == "new",
+            workflow.tokenizer.read_only,
+        )
+
+
+# Which initializers a workflow runs, given the inputs that it has.
+
+_MENDS = {
+    "corpus": "text in the new language; give --corpus",
+    "parallel": "parallel text; set corpus.parallel",
+    "donor": "a donor; adopt the tokenizer of a causal model with weights (tokenizer.from), with init.use_donor on",
+    "hypernetwork": "one; train it with `tokengraft hypernetwork` and set init.hypernetwork to its folder",
+}
+_BASELINES = ("random", "mean")
+
+
+def methods_to_run(settings: InitSettings, present: set[str]) -> list[str]:
+    """The chosen method; for `auto`, its candidates, or else every method that applies but the baselines."""
+
+    def lacking(method: str) -> list[str]:
+        return [need for need in _MENDS if need in needs_of(method, settings.signals) and need not in present]
+
+    if settings.method == "auto" and not settings.candidates:
+        return [method for method in METHODS if method not in _BASELINES and not lacking(method)]
+    named = list(dict.fromkeys(settings.candidates)) if settings.method == "auto" else [settings.method]
+    for method in named:
+        if needs := lacking(method):
+            raise InputError(f"Method {method} needs {_MENDS[needs[0]]}, or choose another method.")
+    return named
+
+
+# How many rows the new embedding has.
+
+
+def embedding_rows(tokens: int, settings: InitSettings, adopted: Path | None = None) -> int:
+    """An adopted model's padded size is kept, since a draft model's logits must be as wide as its target's."""
+    if settings.embedding_rows is not None and settings.embedding_rows < tokens:
+        raise InputError(
+            f"init.embedding_rows is {settings.embedding_rows}, but the tokenizer has {tokens} tokens; raise it."
+        )
+    config = read_json(adopted / "config.json") if adopted else {}
+    theirs = (config.get("text_config") or config).get("vocab_size", tokens)
+    if theirs < tokens:
+        log.warning("The adopted model has %d rows for %d tokens, so the result cannot draft for it.", theirs, tokens)
+    rows = settings.embedding_rows or max(tokens, theirs)
+    return math.ceil(rows / settings.pad_to_multiple) * settings.pad_to_multiple

@@ -10,17 +10,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokengraft.pipeline.config.corpus import CorpusSettings
-from tokengraft.pipeline.corpus.folder import read_test
+from tokengraft.pipeline.config.stages import CorpusSettings
+from tokengraft.pipeline.corpus.folder import PAIRS_FILE, read_groups, read_test
 from tokengraft.pipeline.corpus.overlap import find_copies, without
 from tokengraft.pipeline.corpus.paths import expand, sources_of
 from tokengraft.pipeline.corpus.read import cleaned, read_columns, read_documents, read_sources
 from tokengraft.pipeline.corpus.readers.records import Tally
 from tokengraft.pipeline.corpus.split import Elsewhere, Part, write_splits
-from tokengraft.pipeline.corpus.split_files import PAIRS_FILE, read_groups
 from tokengraft.pipeline.hub.repository import Pin
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.vocab.chat import Conversation
 
 log = logging.getLogger(__name__)

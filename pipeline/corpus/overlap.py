@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
-from tokengraft.pipeline.corpus.split_files import GROUP_BYTES
+from tokengraft.pipeline.corpus.folder import GROUP_BYTES
 
 _WINDOW_BYTES = 32
 _CLOSEST_WINDOWS = 3

@@ -5,10 +5,10 @@ import os
 import re
 from pathlib import Path
 
-from tokengraft.pipeline.config.corpus import CorpusSettings, HubDataset
-from tokengraft.pipeline.config.credentials import redact
+from tokengraft.pipeline.config.section import redact
+from tokengraft.pipeline.config.stages import CorpusSettings, HubDataset
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import read_json
+from tokengraft.pipeline.system.files import read_json
 
 _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 _SUFFIXES = {

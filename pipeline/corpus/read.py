@@ -1,25 +1,98 @@
-"""Documents from files and Hub datasets, streamed."""
+"""Documents from files, Hub datasets and ready-made corpora, streamed."""
 
+import random
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, islice
+from importlib import metadata
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any
 
-from tokengraft.pipeline.config.corpus import CorpusSettings, HubDataset
+from tokengraft.pipeline.config.stages import CorpusSettings, HubDataset
 from tokengraft.pipeline.corpus.paths import RECORD_KINDS, expand, kind_of, sources_of
 from tokengraft.pipeline.corpus.readers.columns import choose_columns, warn_of_late_columns
-from tokengraft.pipeline.corpus.readers.conversations import Document, as_trained_on, is_exchange, text_of
 from tokengraft.pipeline.corpus.readers.decoding import first_bytes, first_lines, read_lines
 from tokengraft.pipeline.corpus.readers.delimited import read_table
-from tokengraft.pipeline.corpus.readers.documents import COLUMN_KEY, Columns, advise_columns, document_in
 from tokengraft.pipeline.corpus.readers.json_text import holds_json_lines, read_json_records
-from tokengraft.pipeline.corpus.readers.plain_text import cut, unit_of
-from tokengraft.pipeline.corpus.readers.records import Broken, Record, Tally, folded
-from tokengraft.pipeline.corpus.readers.tabbed_text import columns_in, read_numbered
-from tokengraft.pipeline.corpus.readers.tagged_text import holds_articles, holds_markup, read_articles
-from tokengraft.pipeline.corpus.ready_made import UA_GEC, read_ua_gec
+from tokengraft.pipeline.corpus.readers.records import (
+    COLUMN_KEY,
+    Broken,
+    Columns,
+    Document,
+    Record,
+    Tally,
+    advise_columns,
+    as_trained_on,
+    document_in,
+    folded,
+    is_exchange,
+    text_of,
+)
+from tokengraft.pipeline.corpus.readers.text_files import (
+    columns_in,
+    cut,
+    holds_articles,
+    holds_markup,
+    read_articles,
+    read_numbered,
+    unit_of,
+)
 from tokengraft.pipeline.hub.repository import Pin
+from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.progress import track
+
+# Corpora that need no path: a language's Wikipedia, the demo's text, and sentences to carry listed words.
+
+UA_GEC = "ua-gec"
+"""As a `dataset`: the corpus in the package of that name (Grammarly, CC BY 4.0)."""
+WIKIPEDIA = "wikimedia/wikipedia"
+WIKIPEDIA_MB = 100
+_OPENINGS = (
+    *("Last week the team wrote about", "Nobody at the meeting had heard of", "This short guide explains"),
+    *("Could you tell me more about", "A recent study compared it with", "We had serious trouble with"),
+    *("She was very pleased with", "The second chapter deals with", "They decided to do without"),
+)
+_ENDINGS = (
+    *("the new rules.", "an older method, which failed.", "the results from the first year."),
+    *("a cheaper product and its risks.", "the usual treatment.", "one of the tools that we use every day."),
+    *("his latest plan.", "the problem and its causes.", "two common mistakes."),
+)
+
+
+def wikipedia(language: str | None) -> HubDataset:
+    if not language:
+        raise InputError("There is no text to train a tokenizer on; give --corpus, or --language for its Wikipedia.")
+    if not re.fullmatch(r"[a-z]{2,3}(-[a-z]+)*|simple", language.lower()):
+        raise InputError(f"{language!r} is not the code of a Wikipedia; give your own text with --corpus.")
+    return HubDataset(dataset=WIKIPEDIA, config=f"20231101.{language.lower()}")
+
+
+def carrier_documents() -> list[str]:
+    """Model-written English sentences, in which a model that cannot write meets the listed words."""
+    sentences = [" ".join(parts) for parts in product(_OPENINGS, _ENDINGS)]
+    random.Random(0).shuffle(sentences)
+    return [" ".join(sentences[i : i + 3]) for i in range(0, len(sentences), 3)]
+
+
+def ua_gec_version() -> str:
+    try:
+        return metadata.version(UA_GEC)
+    except metadata.PackageNotFoundError as error:
+        raise InputError("The demo's text is not installed; run `pip install ua-gec`.") from error
+
+
+def read_ua_gec() -> Iterator[str]:
+    """The corrected side of each document that is not flagged as sensitive, from its first annotator."""
+    from ua_gec import Corpus
+
+    seen = set()
+    for document in Corpus(partition="all"):
+        if document.doc_id not in seen and not document.meta.is_sensitive:
+            seen.add(document.doc_id)
+            yield document.target
+
+
+# Documents from files and Hub datasets, streamed.
 
 LARGEST_DOCUMENT_MB = 32
 _RECORDS_SAMPLED = 100

@@ -1,9 +1,4 @@
-"""Splits by document, with no test text in the other two.
-
-A document's rank is a hash of its text. One rank in twenty is reserved: tests come from those and training never does,
-so no other corpus, size or seed trains on what this one tests. Each split is in the order of ranks, so it does not
-depend on files or on their order, and its start is a fair sample of it.
-"""
+"""Splits by document, shuffled in flat memory, with no test text in the other two."""
 
 import hashlib
 import math
@@ -17,15 +12,81 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from tokengraft.pipeline.corpus.folder import COLUMNS, GROUP_BYTES, SplitWriter, rows_by_language, sizes_of
 from tokengraft.pipeline.corpus.overlap import find_copies, without
-from tokengraft.pipeline.corpus.readers.conversations import text_of
-from tokengraft.pipeline.corpus.readers.records import Tally
-from tokengraft.pipeline.corpus.shuffle import by_rank, drain, read_scratch
-from tokengraft.pipeline.corpus.split_files import COLUMNS, GROUP_BYTES, SplitWriter, rows_by_language, sizes_of
+from tokengraft.pipeline.corpus.readers.records import Tally, text_of
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.files import Json
+from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.vocab.chat import Conversation
+
+# Putting any number of documents in the order of their hashes, without duplicates, in flat memory.
+
+_IN_MEMORY_BYTES = 32 << 20
+_BITS_A_PASS = 6
+
+
+def by_rank(tables: Iterable[pa.Table], scratch: Path, bits_used: int = 0) -> Iterator[pa.Table]:
+    """A radix sort on `rank`: what does not fit in memory is spilled to files by digit, each sorted in turn."""
+    held: list[pa.Table] = []
+    size = 0
+    writers: dict[int, pa.RecordBatchStreamWriter] = {}
+
+    def bucket(digit: int) -> Path:
+        return scratch / f"{bits_used}-{digit}.arrow"
+
+    with ExitStack() as files:
+
+        def spill(table: pa.Table) -> None:
+            digits = (table["rank"].to_numpy() << np.uint64(bits_used)) >> np.uint64(64 - _BITS_A_PASS)
+            for digit, start, count in zip(*np.unique(digits, return_index=True, return_counts=True), strict=True):
+                if digit not in writers:
+                    sink = files.enter_context(bucket(digit).open("wb"))
+                    writers[digit] = files.enter_context(pa.ipc.new_stream(sink, table.schema))
+                writers[digit].write_table(table.slice(start, count))
+
+        for table in tables:
+            held.append(table)
+            if (size := size + table.nbytes) > _IN_MEMORY_BYTES:
+                held = [_distinct(held)]
+                # Copies of one document never part, however often they are spilled.
+                if len(held[0]) > 1 and held[0].nbytes > _IN_MEMORY_BYTES / 2:
+                    spill(held.pop())
+                size = sum(kept.nbytes for kept in held)
+        if held and writers:
+            spill(_distinct(held))
+            held = []
+    if held:
+        yield _distinct(held)
+    for digit in track(sorted(writers), "shuffling") if writers and not bits_used else sorted(writers):
+        yield from by_rank(drain(bucket(digit)), scratch, bits_used + _BITS_A_PASS)
+
+
+def read_scratch(path: Path) -> Iterator[pa.Table]:
+    with pa.OSFile(str(path)) as file:
+        yield from (pa.Table.from_batches([batch]) for batch in pa.ipc.open_stream(file))
+
+
+def drain(path: Path) -> Iterator[pa.Table]:
+    """The tables in a scratch file, which is then deleted."""
+    yield from read_scratch(path)
+    path.unlink()
+
+
+def _distinct(tables: list[pa.Table]) -> pa.Table:
+    # Language and text break ties, so that which copy stays does not depend on which came first.
+    table = pa.concat_tables(tables).combine_chunks()
+    order = pc.sort_indices(table, [(name, "ascending") for name in ("rank", "language", "text")]).to_numpy()
+    ranks = table["rank"].to_numpy()[order]
+    return table.take(order[np.r_[True, ranks[1:] != ranks[:-1]]])
+
+
+# Splits by document, with no test text in the other two.
+# A document's rank is a hash of its text. One rank in twenty is reserved: tests come from those and training never
+# does, so no other corpus, size or seed trains on what this one tests. Each split is in the order of ranks, so it does
+# not depend on files or on their order, and its start is a fair sample of it.
 
 SPLITS = ("train", "validation", "test")
 _RANKED = COLUMNS.append(pa.field("rank", pa.uint64()))

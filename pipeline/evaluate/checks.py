@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tokengraft.pipeline.config.workflow import Workflow, dotted
-from tokengraft.pipeline.evaluate.task_measures import TITLES, headline, is_task
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.evaluate.measures import TITLES, headline, is_task
+from tokengraft.pipeline.system.files import Json
 
 _MAX_LOSS, _MAX_DISAGREEMENT, _MAX_FORGETTING = 0.1, 0.05, 0.25
 _MIN_SAVED, _MIN_SAVED_IF_SMALLER, _MIN_SHOWN = 0.05, -0.1, 0.5

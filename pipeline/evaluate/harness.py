@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from tokengraft.pipeline.system.errors import InputError, first_line
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.files import Json
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

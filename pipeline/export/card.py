@@ -8,10 +8,10 @@ import yaml
 
 from tokengraft.pipeline.checkpoint.architecture import skeleton
 from tokengraft.pipeline.evaluate.checks import Check, failures, outcome
-from tokengraft.pipeline.evaluate.task_measures import is_task, task_table
+from tokengraft.pipeline.evaluate.measures import is_task, task_table
 from tokengraft.pipeline.hub.model_config import kind_entry
 from tokengraft.pipeline.hub.repository import LICENCE_FILES
-from tokengraft.pipeline.system.json_files import Json, read_json
+from tokengraft.pipeline.system.files import Json, read_json
 
 _MODELS = {"source": "Source", "init": "Transplanted", "trained": "Trained", "bigram": "Bigram baseline"}
 _COLUMNS = {"bits_per_byte": "Bits per byte", "bytes_per_token": "Bytes per token"}

@@ -10,11 +10,11 @@ from tokengraft.pipeline.checkpoint.layout import read_layout
 from tokengraft.pipeline.checkpoint.token_ids import stop_ids
 from tokengraft.pipeline.export.card import source_licence, source_name, write_card
 from tokengraft.pipeline.export.gguf_architectures import architecture_of
+from tokengraft.pipeline.export.hf import ignored_head
 from tokengraft.pipeline.export.ollama import write_modelfile
-from tokengraft.pipeline.export.vllm import ignored_head
 from tokengraft.pipeline.hub.model_config import folder_kind
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.pipeline.vocab.gguf_pretokenizers import llama_cpp_pretokenizer
 

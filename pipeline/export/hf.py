@@ -1,21 +1,39 @@
-"""A self-contained Hugging Face folder."""
+"""A self-contained Hugging Face folder, which vLLM reads too, and the check that it computes what the run made."""
 
+import logging
 import re
+from collections.abc import Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from tokengraft.pipeline.checkpoint.architecture import auto_class
-from tokengraft.pipeline.checkpoint.auto_tokenizer import PLAIN_TOKENIZER_FILE, check_loads_faithfully, keep_pipeline
-from tokengraft.pipeline.checkpoint.layout import read_layout
-from tokengraft.pipeline.checkpoint.surgery import copy_side_files
-from tokengraft.pipeline.checkpoint.tensor_files import copy_file
+import torch
+from transformers import AutoTokenizer
+
+from tokengraft.pipeline.checkpoint.architecture import auto_class, skeleton
+from tokengraft.pipeline.checkpoint.layout import copy_file, read_layout
+from tokengraft.pipeline.checkpoint.surgery import (
+    PLAIN_TOKENIZER_FILE,
+    check_loads_faithfully,
+    copy_side_files,
+    keep_pipeline,
+)
+from tokengraft.pipeline.config.stages import InitSettings
 from tokengraft.pipeline.export.card import write_card
-from tokengraft.pipeline.hub.model_config import folder_kind
+from tokengraft.pipeline.hub.model_config import folder_kind, is_served_tied
 from tokengraft.pipeline.hub.repository import INDEX, listed_files
-from tokengraft.pipeline.system.json_files import Json, read_json, write_json
+from tokengraft.pipeline.model.loading import context_limit, shared_model
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.files import Json, read_json, write_json
 from tokengraft.pipeline.system.progress import track
+from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.pipeline.vocab.gguf_pretokenizers import llama_cpp_pretokenizer
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+# A self-contained Hugging Face folder.
 
 # Copied and not saved again, so that a later release exports the tokenizer that the run was scored with.
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", PLAIN_TOKENIZER_FILE)
@@ -94,3 +112,79 @@ def _for_both_versions(config: Json) -> Json:
         "rope_local_base_freq": by_layer.get("sliding_attention", {}).get("rope_theta"),
     }
     return config | {key: value for key, value in older.items() if value is not None and key not in config}
+
+
+# Does text come back from its tokens, and does an export, loaded the stock way, compute what the run made?
+
+_CHARACTERS = 40
+
+
+def tokenizer_round_trip(source: Vocabulary, target: Vocabulary, passages: Sequence[str]) -> Json:
+    """A passage is changed if it comes back neither as it was nor as the source gives it back."""
+
+    def is_changed(text: str, theirs: str, ours: str) -> bool:
+        if theirs.strip() == text:
+            return ours.strip() != text
+        return "".join(ours.split()) not in ("".join(text.split()), "".join(theirs.split()))
+
+    returned = (map(vocabulary.decode, vocabulary.encode(passages)) for vocabulary in (source, target))
+    changed = sum(map(is_changed, passages, *returned))
+    return {"changed_passages": round(changed / len(passages), 4), "reads_bytes": target.reads_bytes}
+
+
+def export_round_trip(folder: Path, scratch: Path, passages: Sequence[str], runtime: Runtime) -> Json:
+    """`scratch` does not exist yet. The difference is a share of the largest output."""
+    try:
+        copy_model(folder, scratch)
+        tokenizer = AutoTokenizer.from_pretrained(scratch, trust_remote_code=False)
+        stock = tokenizer(list(passages), add_special_tokens=False)["input_ids"]
+        own = deepcopy(load_vocabulary(folder).tokenizer)
+        own.encode_special_tokens = tokenizer.split_special_tokens
+        ours = [one.ids for one in own.encode_batch_fast(list(passages), add_special_tokens=False)]
+        framed = own.encode(passages[0][:_CHARACTERS]).ids
+        exported, made = (_outputs(one, framed, runtime) for one in (scratch, folder))  # later steps read the second
+    except InputError as error:
+        return {"export_problem": str(error)}
+    difference = (made - exported).abs().max() / made.abs().max().clamp(min=1e-12)
+    return {
+        "other_ids": round(sum(a != b for a, b in zip(stock, ours, strict=True)) / len(ours), 4),
+        "output_difference": float(difference.nan_to_num(1.0)),
+    }
+
+
+@torch.inference_mode()
+def _outputs(folder: Path, ids: list[int], runtime: Runtime) -> torch.Tensor:
+    model = shared_model(folder, runtime)
+    read = torch.tensor([ids[-context_limit(model) :]], device=model.device)
+    return (
+        model(input_ids=read, **{"decoder_input_ids": read} if model.config.is_encoder_decoder else {})[0].float().cpu()
+    )
+
+
+# What vLLM needs of a model. It reads the `hf` folder, so there is nothing further to write.
+
+_UNSERVED = {"masked": "fills masks", "spans": "marks answer spans", "seq2seq": "is an encoder-decoder"}
+
+
+def check_vllm(source: Path, init: InitSettings) -> None:
+    if does := _UNSERVED.get(folder_kind(source) or ""):
+        raise InputError(f"export names vllm, which does not serve a model that {does}; drop vllm from export.")
+    if problem := ignored_head(source):
+        raise InputError(f"export names vllm, but {problem}; choose a tied model, or drop vllm from export.")
+    if init.embedding_rows or init.pad_to_multiple > 1:
+        log.warning(
+            "vLLM ignores suppress_tokens, so it may sample a spare row; "
+            "remove init.embedding_rows and init.pad_to_multiple unless this is a draft model."
+        )
+
+
+def ignored_head(folder: Path) -> str | None:
+    """Why vLLM would silently predict otherwise than transformers, if it would. It reads weights that are there."""
+    model = skeleton(folder)
+    head = model.get_output_embeddings()
+    if head is None or not is_served_tied(model.config.to_dict()):
+        return None
+    has_weights = (files := listed_files(folder)) and all(map(Path.exists, files))
+    if read_layout(folder).tied if has_weights else head.weight is model.get_input_embeddings().weight:
+        return None
+    return f"this {model.config.get_text_config().model_type} model has a head of its own, which vLLM would ignore"

@@ -1,12 +1,60 @@
-"""What a config.json says a model is. Planning imports this, so it must stay free of torch."""
+"""What a folder's config files say a model is. Planning imports this, so it must stay free of torch."""
 
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from tokengraft.pipeline.hub.sentence_modules import is_sentence_encoder, modules_problem, sentence_settings
-from tokengraft.pipeline.system.json_files import Json, read_json
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.files import Json, read_json
+
+# The files that sentence-transformers keeps beside a model.
+
+MODULE_FILES = (
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "[0-9]_*/config.json",
+    "[0-9]_*/model.safetensors",
+    "[0-9]_*/pytorch_model.bin",
+)
+_KNOWN = ("Transformer", "Pooling", "Dense", "Normalize", "Dropout")
+
+
+def modules_of(folder: Path) -> list[tuple[str, Path]]:
+    """Each module's class and folder, in the order that they run."""
+    path = folder / "modules.json"
+    try:
+        listed = json.loads(path.read_bytes()) if path.exists() else []
+        return [(module["type"].rpartition(".")[2], folder / module["path"]) for module in listed]
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise InputError(f"{path} is no list of modules; download or save the model again.") from None
+
+
+def is_sentence_encoder(folder: Path) -> bool:
+    return any(name == "Pooling" for name, _ in modules_of(folder))
+
+
+def modules_problem(folder: Path) -> str | None:
+    for name, place in modules_of(folder):
+        if name not in _KNOWN:
+            return f"has a {name} module; only Transformer, Pooling, Dense and Normalize are carried over"
+        if name == "Transformer" and place != folder:
+            return f"keeps its transformer in {place.name}; load it with sentence-transformers and save it again"
+        if name in ("Pooling", "Dense") and not (place.parent == folder and place.match("[0-9]_*")):
+            return f"keeps its {name} module in {place}; load it with sentence-transformers and save it again"
+        if name in ("Pooling", "Dense") and not (place / "config.json").exists():
+            return f"lacks {place.name}/config.json; download or copy the model again"
+    return None
+
+
+def sentence_settings(folder: Path) -> Json:
+    """`max_seq_length`, `do_lower_case`, `prompts` and `default_prompt_name`, where they are set."""
+    return read_json(folder / "config_sentence_transformers.json") | read_json(folder / "sentence_bert_config.json")
+
+
+# What a config.json says a model is. Planning imports this, so it must stay free of torch.
 
 _ENCODERS = {"albert", "bert", "camembert", "distilbert", "electra", "modernbert", "roberta", "xlm-roberta"}
 _TRANSLATORS = {"fsmt", "m2m_100", "marian", "nllb-moe", "seamless_m4t", "seamless_m4t_v2"}
@@ -25,6 +73,8 @@ CANDIDATES = 4
 
 @dataclass(frozen=True)
 class KindEntry:
+    adapter: str
+    """`module:class`, under model/adapters."""
     recognizes: Callable[[str, Json], object]
     """Given the names of the config's `architectures`, and the config."""
     auto_class: str
@@ -59,18 +109,28 @@ def _is_bare(classes: str, config: Json) -> bool:
 
 
 KINDS = {
-    "reranker": KindEntry(_is_reranker, "AutoModelForSequenceClassification", "text-ranking"),
+    "reranker": KindEntry("classifiers:Reranker", _is_reranker, "AutoModelForSequenceClassification", "text-ranking"),
     "classifier": KindEntry(
-        _named("ForSequenceClassification"), "AutoModelForSequenceClassification", "text-classification"
+        "classifiers:Classifier",
+        _named("ForSequenceClassification"),
+        "AutoModelForSequenceClassification",
+        "text-classification",
     ),
-    "tagger": KindEntry(_named("ForTokenClassification"), "AutoModelForTokenClassification", "token-classification"),
-    "spans": KindEntry(_named("ForQuestionAnswering"), "AutoModelForQuestionAnswering", "question-answering"),
-    "seq2seq": KindEntry(_is_seq2seq, "AutoModelForSeq2SeqLM", "text-generation"),
-    "masked": KindEntry(_is_masked, "AutoModelForMaskedLM", "fill-mask"),
-    "causal": KindEntry(_is_causal, "AutoModelForCausalLM", "text-generation"),
-    "embedding": KindEntry(_is_bare, "AutoModel", "sentence-similarity"),
+    "tagger": KindEntry(
+        "classifiers:Tagger",
+        _named("ForTokenClassification"),
+        "AutoModelForTokenClassification",
+        "token-classification",
+    ),
+    "spans": KindEntry(
+        "classifiers:Spans", _named("ForQuestionAnswering"), "AutoModelForQuestionAnswering", "question-answering"
+    ),
+    "seq2seq": KindEntry("seq2seq:Seq2Seq", _is_seq2seq, "AutoModelForSeq2SeqLM", "text-generation"),
+    "masked": KindEntry("language:Masked", _is_masked, "AutoModelForMaskedLM", "fill-mask"),
+    "causal": KindEntry("language:Causal", _is_causal, "AutoModelForCausalLM", "text-generation"),
+    "embedding": KindEntry("embedding:Embedding", _is_bare, "AutoModel", "sentence-similarity"),
 }
-"""The first that recognizes a config wins. Kind NAME is in model/kinds/NAME.py."""
+"""The first that recognizes a config wins."""
 
 
 def model_kind(config: Json) -> str | None:
@@ -130,3 +190,24 @@ def config_problem(config: Json, kind: str | None) -> str | None:
             "model, a sentence encoder, a reranker, a classifier, a question answerer or an encoder-decoder"
         )
     return None
+
+
+# Which models must keep one matrix for the embedding and the head. Planning imports this, so it needs no torch.
+
+# As vLLM 0.36 and llama.cpp 9222 have them. Each of Cohere's and LFM2's variants has a name that begins so.
+_ALWAYS_TIED = re.compile(r"cohere.*|lfm2.*|gemma2?|zamba2")
+
+
+def is_served_tied(config: Json) -> bool:
+    """Whether vLLM or llama.cpp would predict with this model's embedding even if it had a head, and not say so."""
+    return bool(_ALWAYS_TIED.fullmatch(str((config.get("text_config") or config).get("model_type"))))
+
+
+def check_read_only(config: Json, is_causal: bool) -> None:
+    if not is_causal:
+        raise InputError("tokenizer.read_only is for a causal model, which writes text; remove it.")
+    if is_served_tied(config):
+        raise InputError(
+            f"Engines write with a {config['model_type']} model's input rows, so none of its tokens can be only read; "
+            "remove tokenizer.read_only."
+        )

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.align.signal import Pairing
-from tokengraft.pipeline.checkpoint.rows import BLOCK_ROWS, Rows, weighted_rows
-from tokengraft.pipeline.checkpoint.under_trained import under_trained
-from tokengraft.pipeline.model.kinds.task import Task
-from tokengraft.pipeline.system.json_files import Json
-from tokengraft.pipeline.vocab.links import Links
+from tokengraft.pipeline.align.signal import TokenizerPair
+from tokengraft.pipeline.checkpoint.embeddings import BLOCK_ROWS, Embeddings, under_trained, weighted_rows
+from tokengraft.pipeline.model.adapters.task import TaskAdapter
+from tokengraft.pipeline.system.files import Json
+from tokengraft.pipeline.vocab.alignment import Alignment
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 # A row this much shorter than a typical one tells its token from no other.
@@ -23,25 +22,25 @@ _VANISHED_NORM = 1e-3
 
 @dataclass(frozen=True)
 class Initialized:
-    rows: Rows
+    rows: Embeddings
     """One row per target token."""
-    weights: dict[str, Links] = field(default_factory=dict)
+    weights: dict[str, Alignment] = field(default_factory=dict)
     """For `inspect`: the source rows that went into each token's `input` and `head` row."""
     report: Json = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)
-class Graft(Pairing):
+class Graft(TokenizerPair):
     """A pairing, with its signals and the source's weights."""
 
-    stored_rows: Rows
+    stored_rows: Embeddings
     """As the checkpoint has them: in its dtype, and perhaps more or fewer than there are tokens."""
-    links: dict[str, Links]
+    links: dict[str, Alignment]
     load_model: Callable[[], PreTrainedModel]
     """A frozen copy of the source model on the runtime's device, for the caller to change as it likes."""
-    donor: Rows | None = None
+    donor: Embeddings | None = None
     """The rows of a model that was trained with the target tokenizer, one per target token."""
-    as_task: Callable[[PreTrainedModel, Vocabulary], Task] | None = None
+    as_task: Callable[[PreTrainedModel, Vocabulary], TaskAdapter] | None = None
     """None for a language model."""
 
     @cached_property
@@ -69,7 +68,7 @@ class Graft(Pairing):
         return trained
 
     @cached_property
-    def rows(self) -> Rows:
+    def rows(self) -> Embeddings:
         """One row per source token, in fp32. `mix` and `mean_rows` do without this copy."""
         return self.stored_rows.map(Tensor.float).fitted_to(len(self.source))
 
@@ -89,12 +88,12 @@ class Graft(Pairing):
 
     def mix(
         self,
-        weights: Links,
-        head_weights: Links | None = None,
+        weights: Alignment,
+        head_weights: Alignment | None = None,
         *,
         normalize: bool = True,
         copy_shared: bool = True,
-        otherwise: Rows | None = None,
+        otherwise: Embeddings | None = None,
     ) -> Initialized:
         """rows = W @ source rows, leaving untrained rows out.
 
@@ -112,17 +111,17 @@ class Graft(Pairing):
             if part is not None and empty.any() and not (name == "head" and head is table):
                 part[empty] = getattr(otherwise or self.mean_rows(), name)[empty]
         report = {"tokens_without_evidence": int((sides["input"].counts == 0).sum())}
-        return Initialized(Rows(table, head, bias), sides, report)
+        return Initialized(Embeddings(table, head, bias), sides, report)
 
-    def no_links(self) -> Links:
-        return Links.from_lists([()] * len(self.target), len(self.source))
+    def no_links(self) -> Alignment:
+        return Alignment.from_lists([()] * len(self.target), len(self.source))
 
-    def mean_rows(self) -> Rows:
+    def mean_rows(self) -> Embeddings:
         """The mean trained source row, for every target token."""
         return self._mean.map(lambda part: part.expand(len(self.target), *part.shape))
 
     @cached_property
-    def _mean(self) -> Rows:
+    def _mean(self) -> Embeddings:
         ids = torch.from_numpy(np.flatnonzero(self.trained))
 
         def mean(part: Tensor) -> Tensor:
@@ -130,7 +129,7 @@ class Graft(Pairing):
 
         return self.stored_rows.map(mean)
 
-    def random_rows(self) -> Rows:
+    def random_rows(self) -> Embeddings:
         """For every target token, a draw from the per-dimension Gaussian of the trained source rows."""
         generator = torch.Generator().manual_seed(self.settings.seed)
 
@@ -140,13 +139,13 @@ class Graft(Pairing):
 
         return self.rows.map(draw)
 
-    def usable(self, links: Links, normalize: bool = True, copy_shared: bool = True) -> Links:
+    def usable(self, links: Alignment, normalize: bool = True, copy_shared: bool = True) -> Alignment:
         """Without untrained rows, and with each copied token's own row in place of its links."""
         copied = self.copied & (copy_shared | self.target.special)
         links = links.keep(self.trained[links.sources] & ~copied[links.targets] & (links.values != 0))
         links = links.normalized() if normalize else links
         own = np.flatnonzero(copied)
-        return Links.from_entries(
+        return Alignment.from_entries(
             np.concatenate([links.targets, own]),
             np.concatenate([links.sources, self.shared[own]]),
             np.concatenate([links.values, np.ones(len(own))]),

@@ -11,13 +11,12 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
-from tokengraft.pipeline.checkpoint.rows import Rows, weighted_rows
+from tokengraft.pipeline.checkpoint.embeddings import Embeddings, weighted_rows
 from tokengraft.pipeline.init.graft import Graft, Initialized
-from tokengraft.pipeline.model.head import OutputHead
+from tokengraft.pipeline.model.lm_head import LMHead, LogitRule
 from tokengraft.pipeline.model.loading import context_limit, final_hidden
-from tokengraft.pipeline.model.logits import LogitRule
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.system.memory import give_back_memory
 from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.teacher.surprisal import sample_passages
@@ -81,7 +80,7 @@ def with_silent_head(result: Initialized, graft: Graft, silent: Tensor) -> Initi
     bias = None if stored.bias is None else weighted_rows(own, stored.bias).masked_fill_(is_new, _SILENT_BIAS)
     head = weighted_rows(own, stored.head)
     head[is_new] = silent
-    return replace(result, rows=Rows(result.rows.input, head, bias), weights=result.weights | {"head": own})
+    return replace(result, rows=Embeddings(result.rows.input, head, bias), weights=result.weights | {"head": own})
 
 
 def _read(graft: Graft) -> tuple[Tensor, Tensor, float | None]:
@@ -106,7 +105,7 @@ def _read(graft: Graft) -> tuple[Tensor, Tensor, float | None]:
             for ids in track(batches, "silencing new tokens")
         ]
     )
-    totals = torch.cat([logits.logsumexp(1) for _, logits in OutputHead(model).logits(states)])
+    totals = torch.cat([logits.logsumexp(1) for _, logits in LMHead(model).logits(states)])
     return states.float().cpu() * rule.scale, totals.cpu(), rule.cap
 
 

@@ -28,7 +28,7 @@ def activation_values(config: PreTrainedConfig, recomputes: bool) -> int:
     return config.hidden_size * (layers + _STATES_PER_BLOCK if recomputes else layers * _STATES_PER_BLOCK)
 
 
-def low_depth(model: PreTrainedModel) -> int:
+def early_depth(model: PreTrainedModel) -> int:
     """A third of the blocks. By then a word's pieces have been assembled into the word."""
     return max(1, round(len(blocks_of(model)) / 3))
 
@@ -54,7 +54,7 @@ class _DeepEnough(Exception):
     """Leaves the forward pass, which no architecture offers a way to end early."""
 
 
-def low_states(model: PreTrainedModel, ids: Tensor, depths: Sequence[int]) -> list[Tensor]:
+def early_states(model: PreTrainedModel, ids: Tensor, depths: Sequence[int]) -> list[Tensor]:
     """The blocks above the greatest depth are not run."""
 
     def leave(*_: Any) -> None:

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from transformers import Cache, PreTrainedModel
 
-from tokengraft.pipeline.model.decoding import next_logits
-from tokengraft.pipeline.model.head import token_nats
+from tokengraft.pipeline.model.generation import next_logits
+from tokengraft.pipeline.model.lm_head import token_losses
 from tokengraft.pipeline.model.loading import context_limit
 from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
@@ -88,7 +88,7 @@ class ByteModel:
     def _own_path(self, given: np.ndarray, ids: np.ndarray) -> np.ndarray:
         """For each number of bytes, the log-probability of the own ids that reach at least so far."""
         read = torch.from_numpy(np.append(given, ids)).to(self.model.device)
-        nats = token_nats(self.model, read, len(given)).cpu().double().numpy() if len(ids) else np.zeros(0)
+        nats = token_losses(self.model, read, len(given)).cpu().double().numpy() if len(ids) else np.zeros(0)
         return np.append(0, -nats.cumsum().repeat(self.vocabulary.lengths[ids]))
 
     def _next(self, given: np.ndarray, beams: list[_Beam], cache: Cache | None) -> tuple[np.ndarray, Cache | None]:

@@ -1,19 +1,107 @@
-"""Whole models in memory."""
+"""Whole models in memory, on one device or copied to several."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tokengraft.pipeline.checkpoint.architecture import auto_class, pad_relative_positions, skeleton
-from tokengraft.pipeline.model.products import use_fast_products
-from tokengraft.pipeline.model.replicas import lend
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.kept import drop, kept
+from tokengraft.pipeline.system.hardware import prefers_onednn
+from tokengraft.pipeline.system.memory import drop, kept
+from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.system.runtime import Runtime
+
+# fp32 matrix products on a CPU, through the faster of the two libraries that torch has.
+
+# Below these, converting to oneDNN's layout costs more than it saves.
+_FEWEST_ROWS = 32
+_FEWEST_WEIGHTS = 1 << 16
+
+
+def linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As `torch.nn.functional.linear`."""
+    is_large = weight.numel() >= _FEWEST_WEIGHTS and states.shape[:-1].numel() >= _FEWEST_ROWS
+    is_fp32 = states.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if is_large and states.device.type == "cpu" and is_fp32 and prefers_onednn():
+        return nn.functional.linear(states.contiguous().to_mkldnn(), weight, bias).to_dense()
+    return nn.functional.linear(states, weight, bias)
+
+
+def use_fast_matmul(model: nn.Module) -> None:
+    for layer in model.modules() if prefers_onednn() else ():
+        if type(layer) is nn.Linear and layer.weight.device.type == "cpu" and layer.weight.dtype == torch.float32:
+            layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+
+
+def _forward(layer: nn.Linear, states: Tensor) -> Tensor:
+    return linear(states, layer.weight, layer.bias)
+
+
+# Passes without gradients on every GPU at once, each with its own copy of the model.
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_spare_devices: WeakKeyDictionary[PreTrainedModel, list[torch.device]] = WeakKeyDictionary()
+_replicas: WeakKeyDictionary[PreTrainedModel, list[PreTrainedModel]] = WeakKeyDictionary()
+_ITEMS_PER_DEVICE = 2
+
+
+def lend(model: PreTrainedModel, devices: list[torch.device]) -> None:
+    """Copies go onto these once there is enough work for them, and last as long as the model."""
+    _spare_devices[model] = devices
+
+
+def map_over_devices(
+    model: PreTrainedModel, work: Callable[[PreTrainedModel, Item], Result], items: Sequence[Item], activity: str
+) -> Iterator[Result]:
+    """`work(model, item)` for each, in order. The model's input rows may have changed since the last call."""
+    spare = _spare_devices.get(model, [])
+    if model not in _replicas and spare and len(items) >= _ITEMS_PER_DEVICE * (1 + len(spare)):
+        _replicas[model] = [_copied(model, device) for device in spare]
+    idle: SimpleQueue[PreTrainedModel] = SimpleQueue()
+    idle.put(model)
+    for replica in (replicas := _replicas.get(model, [])):
+        table, original = replica.get_input_embeddings(), model.get_input_embeddings()
+        table.weight = torch.nn.Parameter(original.weight.to(replica.device), False)
+        table.padding_idx = original.padding_idx
+        idle.put(replica)
+
+    @torch.no_grad()  # which each thread must say for itself
+    def run(item: Item) -> Result:
+        own = idle.get()
+        try:
+            return work(own, item)
+        finally:
+            idle.put(own)
+
+    if not replicas:
+        yield from map(run, track(items, activity))
+        return
+    pool = ThreadPoolExecutor(1 + len(replicas))
+    try:
+        results = pool.map(run, items)
+        yield from (next(results) for _ in track(items, activity))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _copied(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
+    """Straight to the device, with no second copy beside the first."""
+    moved: dict[int, Any] = {id(part): torch.nn.Parameter(part.to(device), False) for part in model.parameters()}
+    return deepcopy(model, moved).to(device)
+
+
+# Whole models in memory.
 
 # Above this share of one GPU's free memory, too little would be left for activations.
 _SHARE_OF_ONE_GPU = 0.7
@@ -54,7 +142,7 @@ def _load(folder: Path, runtime: Runtime, placement: str | dict[str, torch.devic
     if missing := sorted(name for name in loading["missing_keys"] if not name.startswith("pooler.")):
         raise InputError(f"The weights in {folder} lack {missing[0]}; use a whole checkpoint that matches its config.")
     model = (model if placement else model.to(runtime.device)).eval().requires_grad_(False)
-    use_fast_products(model)
+    use_fast_matmul(model)
     if isinstance(placement, dict) and runtime.device.index is None:
         lend(model, _roomy_gpus(model))
     return model

@@ -8,14 +8,14 @@ from pathlib import Path
 from transformers import PreTrainedModel
 
 from tokengraft.pipeline.checkpoint.architecture import skeleton
-from tokengraft.pipeline.config.train import TrainSettings
+from tokengraft.pipeline.config.stages import TrainSettings
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.hub.repository import listed_files
 from tokengraft.pipeline.resources.duration import run_seconds
 from tokengraft.pipeline.resources.machine import Machine
 from tokengraft.pipeline.resources.sizes import Need, Sizes
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.files import Json
 
 _GB = 1e9
 # The estimate is rough, so only what exceeds the memory by this factor is refused.

@@ -7,7 +7,7 @@ from functools import cache
 import torch
 
 from tokengraft.pipeline.init.fitted.probe import held_out_tokens
-from tokengraft.pipeline.model.products import linear
+from tokengraft.pipeline.model.loading import linear
 from tokengraft.pipeline.resources.machine import Machine
 from tokengraft.pipeline.resources.sizes import Sizes
 from tokengraft.pipeline.system.runtime import Runtime

@@ -6,13 +6,12 @@ import torch
 from transformers import PreTrainedModel
 
 from tokengraft.pipeline.checkpoint.architecture import kind_name
-from tokengraft.pipeline.checkpoint.tying import is_served_tied
 from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS
+from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS, is_served_tied
 from tokengraft.pipeline.init.fitted.probe import held_out_tokens
 from tokengraft.pipeline.model.blocks import activation_values
-from tokengraft.pipeline.model.head import positions_per_block
-from tokengraft.pipeline.model.key_values import cached_values_per_token
+from tokengraft.pipeline.model.generation import cached_values_per_token
+from tokengraft.pipeline.model.lm_head import positions_per_block
 from tokengraft.pipeline.model.loading import context_limit
 from tokengraft.pipeline.resources.machine import Machine
 from tokengraft.pipeline.system.hardware import choose_precision, has_bf16_gpu

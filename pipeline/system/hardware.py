@@ -1,11 +1,9 @@
-"""What this machine has.
-
-GPUs are asked of NVML: precision is part of cache keys, which cannot wait for torch to load, and a process that
-has touched CUDA cannot fork workers that use it.
-"""
+"""The machine and the process: cores, devices, libraries and the parent's life."""
 
 import os
 import runpy
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import cache
@@ -13,6 +11,12 @@ from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
+
+import psutil
+
+# What this machine has.
+# GPUs are asked of NVML: precision is part of cache keys, which cannot wait for torch to load, and a process that has
+# touched CUDA cannot fork workers that use it.
 
 Precision = Literal["fp32", "bf16"]
 
@@ -121,3 +125,43 @@ def _installed_gpus() -> list[_Gpu]:
 def _torch_has_cuda() -> bool:
     spec = find_spec("torch")
     return bool(spec and spec.origin and runpy.run_path(str(Path(spec.origin).with_name("version.py"))).get("cuda"))
+
+
+# How libraries behave in our own processes: no progress bars or advice on the terminal, and large memory pages.
+
+_SETTINGS = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "DATASETS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    # torch then faults a large tensor in with far fewer pages, which saves a tenth or more of a CPU's time.
+    "THP_MEM_ALLOC_ENABLE": "1",
+}
+
+
+def configure_libraries() -> None:
+    """Call it before they are imported. What the user has set stays."""
+    for name, value in _SETTINGS.items():
+        os.environ.setdefault(name, value)
+
+
+# Ending a worker process when the command that started it is killed.
+
+PARENT_VARIABLE = "TOKENGRAFT_PARENT"
+_POLL_SECONDS = 0.25
+
+
+def die_with_parent() -> None:
+    """Under a cluster's launcher the variable is unset, and the cluster does this."""
+    if PARENT_VARIABLE in os.environ:
+        threading.Thread(target=_watch, args=(int(os.environ[PARENT_VARIABLE]),), daemon=True).start()
+
+
+def _watch(pid: int) -> None:
+    try:
+        parent = psutil.Process(pid)
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(_POLL_SECONDS)
+    finally:
+        os._exit(1)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tokengraft.pipeline.system.json_files import Json, read_json, write_json
+from tokengraft.pipeline.system.files import Json, read_json, write_json
 
 _FILE = "surprisal.json"
 

@@ -1,18 +1,28 @@
-"""What each token of a text costs the source."""
+"""What text costs the source, and the start token after which it costs least."""
 
+import logging
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.model.head import OutputHead
-from tokengraft.pipeline.model.loading import context_limit, final_hidden
-from tokengraft.pipeline.model.replicas import map_over_devices
-from tokengraft.pipeline.system.progress import parts
+from tokengraft.pipeline.model.blocks import early_depth, early_states
+from tokengraft.pipeline.model.lm_head import LMHead
+from tokengraft.pipeline.model.loading import context_limit, final_hidden, map_over_devices
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.files import Json
+from tokengraft.pipeline.system.progress import parts, track
 from tokengraft.pipeline.teacher.passages import Passage, Surprisal
+from tokengraft.pipeline.vocab.chat import ChatEncoder
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+# What each token of a text costs the source.
 
 _PASSAGE_TOKENS = 128
 _PASSAGES_PER_BATCH = 4
@@ -31,7 +41,7 @@ def surprisal(model: PreTrainedModel, start: int, sequences: Sequence[np.ndarray
     def read(own: PreTrainedModel, batch: Sequence[np.ndarray]) -> list[np.ndarray]:
         states = final_hidden(own, input_ids=padded([np.append(start, ids[:-1]) for ids in batch]).to(own.device))
         nats = (
-            OutputHead(own).nats(hidden[: len(ids)], torch.from_numpy(ids))
+            LMHead(own).nats(hidden[: len(ids)], torch.from_numpy(ids))
             for ids, hidden in zip(batch, states, strict=True)
         )
         return [part.cpu().numpy() / np.log(2) for part in nats]
@@ -76,3 +86,77 @@ def _priced(model: PreTrainedModel, source: Vocabulary, texts: Sequence[str], to
     encoded = source.encode(passages)
     costs = surprisal(model, source.start, encoded)
     return [Passage(*parts) for parts in zip(passages, encoded, costs, strict=True)]
+
+
+# The token that text is read after. A declared BOS is no evidence that the model reads one: Granite 4 collapses.
+
+_TOKENS = 384
+_LINE_END = "\n"
+# The declared token is what other tools start with, so it gives way only to one that is clearly better.
+_CLEARLY_BETTER = 0.9
+# Of the bits that guessing among all tokens would take.
+_ABSURD = 0.7
+_WITHOUT_TEXT = (
+    "The river rises in the hills and flows north for two hundred miles. Several towns stand on its banks, and most "
+    "of them grew up around a bridge or a mill. In spring the water is high, and the lower fields are often flooded."
+)
+
+
+def choose_start(model: PreTrainedModel, source: Vocabulary, texts: Sequence[str]) -> Json:
+    """`text` is for `Vocabulary.starting_with`; it is None for the tokenizer's own start token."""
+    passages = sample_passages(model, source, texts, _TOKENS) or sample_passages(model, source, [_WITHOUT_TEXT], 1)
+    sequences, size = source.encode(passages), max(1, sum(len(passage.encode()) for passage in passages))
+    own, line_end = source.start, source.starting_with(_LINE_END).start
+    is_added = _is_added(source)
+    scores = {
+        start: sum(float(bits.sum()) for bits in surprisal(model, start, sequences)) / size
+        for start in ({own} if is_added else {own, line_end})
+    }
+    is_own_poor = not is_added and not _CLEARLY_BETTER * scores[own] <= scores[line_end]  # or not a number
+    chosen = line_end if is_own_poor else own
+    guessing = math.log2(len(source)) * sum(map(len, sequences)) / size
+    if scores[chosen] > _ABSURD * guessing:
+        log.warning(
+            "The source itself scores %.2f bits per byte on this text, where guessing scores %.2f, so a gain over it "
+            "says little. Check that the tokenizer is the model's own, and that the corpus is plain text.",
+            *(scores[chosen], guessing),
+        )
+    return {
+        "text": None if chosen == own else _LINE_END,
+        "token": source.label(chosen),
+        "chosen_by": "tokenizer" if is_added else "measurement",
+        "bits_per_byte": {source.label(start): round(score, 3) for start, score in sorted(scores.items())},
+    }
+
+
+def _is_added(source: Vocabulary) -> bool:
+    """Whether the tokenizer, or its chat template, puts the start token in front by itself."""
+    chat, openings = ChatEncoder(source), [source.tokenizer.encode("a").ids]
+    with suppress(InputError):
+        openings += [chat.encode([{"role": "user", "content": "a"}]).tolist()] if chat.has_template else []
+    return bool(source.special[source.start]) and any(ids[:1] == [source.start] for ids in openings)
+
+
+# What the source's lowest blocks make of a token's pieces, read with no context.
+
+_TOKENS_PER_BATCH = 768
+
+
+@torch.no_grad()
+def read_alone(model: PreTrainedModel, start: int, pieces: np.ndarray, counts: np.ndarray) -> Tensor:
+    """Depths × tokens × width: the states at each token's last piece. `pieces` holds all tokens', end to end."""
+    low, ends = early_depth(model), counts.cumsum()
+    depths, lengths = (min(2, low), (low + 1) // 2, low), counts.clip(max=context_limit(model) - 1)
+    states = torch.zeros(len(depths), len(counts), model.config.get_text_config().hidden_size)
+    batches = [
+        batch
+        for length in np.unique(lengths[lengths > 0])
+        for alike in [np.flatnonzero(lengths == length)]
+        for batch in np.array_split(alike, 1 + len(alike) * (length + 1) // _TOKENS_PER_BATCH)
+        if len(batch)
+    ]
+    for batch in track(batches, "reading new tokens"):
+        ids = np.insert(pieces[ends[batch, None] + np.arange(-lengths[batch[0]], 0)], 0, start, axis=1)
+        found = early_states(model, torch.from_numpy(ids).to(model.device), depths)
+        states[:, batch] = torch.stack([part[:, -1].to("cpu", torch.float32) for part in found])
+    return states

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
-from tokengraft.pipeline.corpus.sample import CorpusSample
+from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.hub.model_config import folder_kind, prompts_of
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import Json, read_json, write_json
+from tokengraft.pipeline.system.files import Json, read_json, write_json
 from tokengraft.pipeline.teacher.passages import Surprisal
 from tokengraft.pipeline.tokenizer.adopt import adopt_tokenizer, with_needed_markers
 from tokengraft.pipeline.tokenizer.extend import extend_tokenizer, listed_fates
 from tokengraft.pipeline.tokenizer.fidelity import check_fidelity
+from tokengraft.pipeline.tokenizer.grow import TRADE_FILE
 from tokengraft.pipeline.tokenizer.mixture import sample_texts, size_in_bytes, warn_of_few_documents
 from tokengraft.pipeline.tokenizer.plan import check_tokenizers
 from tokengraft.pipeline.tokenizer.pretokenizers import cuts_at_marks
@@ -27,7 +28,6 @@ from tokengraft.pipeline.tokenizer.statistics import (
     saving,
     trace_markers,
 )
-from tokengraft.pipeline.tokenizer.trade import TRADE_FILE
 from tokengraft.pipeline.vocab.files import load_vocabulary, save_vocabulary
 from tokengraft.pipeline.vocab.gguf_pretokenizers import llama_cpp_pretokenizer
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary

@@ -8,15 +8,14 @@ from dataclasses import replace
 import numpy as np
 
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import Json
-from tokengraft.pipeline.tokenizer.editing import rearranged, with_bytes, with_pretokenizer, with_tokens
-from tokengraft.pipeline.tokenizer.grow import grow_to_spell, word_cutter
+from tokengraft.pipeline.system.files import Json
+from tokengraft.pipeline.tokenizer.grow import FEWEST_EXAMPLES, grow_to_spell, word_cutter
 from tokengraft.pipeline.tokenizer.pretokenizers import across_words, choose_pretokenizer
 from tokengraft.pipeline.tokenizer.prune import count_uses, essential, removal_order
 from tokengraft.pipeline.tokenizer.request import Built, Request, grow_as_requested
-from tokengraft.pipeline.tokenizer.sizing import FEWEST_EXAMPLES
 from tokengraft.pipeline.tokenizer.terms import is_open_ended, split_terms, term_fates, with_terms
 from tokengraft.pipeline.tokenizer.words import count_words
+from tokengraft.pipeline.vocab.editing import rearranged, with_bytes, with_pretokenizer, with_tokens
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)

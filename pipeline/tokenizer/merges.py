@@ -8,9 +8,8 @@ import numpy as np
 
 from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.tokenizer.mixture import Mixture
-from tokengraft.pipeline.tokenizer.pairs import PairTable
 from tokengraft.pipeline.tokenizer.prices import Prices
-from tokengraft.pipeline.tokenizer.words import Spelled
+from tokengraft.pipeline.tokenizer.words import PairTable, Spelled
 
 # Scripts written without spaces would otherwise get whole clauses as tokens.
 LONGEST_TOKEN_BYTES = 64

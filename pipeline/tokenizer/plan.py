@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.tokenizer.extend import EXTENDABLE, extension_base
-from tokengraft.pipeline.tokenizer.initial import carried_markers, initial_bpe
 from tokengraft.pipeline.tokenizer.pretokenizers import choose_pretokenizer
 from tokengraft.pipeline.tokenizer.prune import least_size, pruning_base
+from tokengraft.pipeline.tokenizer.replace import carried_markers, initial_bpe
 from tokengraft.pipeline.vocab.gguf_pretokenizers import llama_cpp_pretokenizer
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.vocab.gguf_pretokenizers import GPT2, QWEN2, QWEN35
 from tokengraft.pipeline.vocab.spelling import adds_space, components
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary

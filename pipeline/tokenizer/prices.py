@@ -14,10 +14,10 @@ import numpy as np
 import scipy.sparse as sp
 from tokenizers import Tokenizer
 
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.teacher.passages import Passage, Surprisal
 from tokengraft.pipeline.tokenizer.words import Spelled
-from tokengraft.pipeline.vocab.boundaries import shared_starts
+from tokengraft.pipeline.vocab.shared import shared_starts
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 _SMOOTHING = 0.3

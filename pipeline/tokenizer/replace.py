@@ -1,26 +1,205 @@
-"""`replace`: a new tokenizer trained on the corpus."""
+"""`replace`: a new tokenizer, trained on the corpus from the source's markers and an alphabet."""
 
+import json
 import logging
+import re
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.tokenizer.chat_core import with_chat_core
-from tokengraft.pipeline.tokenizer.editing import rearranged
+from tokengraft.pipeline.system.files import Json
+from tokengraft.pipeline.system.progress import track
+from tokengraft.pipeline.tokenizer.adopt import drops_space_before
 from tokengraft.pipeline.tokenizer.extend import EXTENDABLE, with_characters
 from tokengraft.pipeline.tokenizer.grow import grow, grow_to_knee
-from tokengraft.pipeline.tokenizer.initial import initial_bpe, initial_wordpiece
+from tokengraft.pipeline.tokenizer.mixture import Mixture
 from tokengraft.pipeline.tokenizer.pretokenizers import choose_pretokenizer, digit_groups, is_mark_heavy
-from tokengraft.pipeline.tokenizer.prune import pruning_base, pruning_order
+from tokengraft.pipeline.tokenizer.prune import essential, pruning_base, pruning_order, removal_order
 from tokengraft.pipeline.tokenizer.request import Built, Request, grow_as_requested, requested_size
 from tokengraft.pipeline.tokenizer.statistics import bytes_per_token
-from tokengraft.pipeline.tokenizer.unigram import train_unigram
+from tokengraft.pipeline.tokenizer.words import count_words, spell
+from tokengraft.pipeline.vocab.chat import ChatEncoder
+from tokengraft.pipeline.vocab.editing import rearranged, renumbered, with_tokens
+from tokengraft.pipeline.vocab.files import overrides_pretokenizer
 from tokengraft.pipeline.vocab.gguf_pretokenizers import llama_cpp_pretokenizer
-from tokengraft.pipeline.vocab.loaded import overrides_pretokenizer
+from tokengraft.pipeline.vocab.spelling import BYTE_LEVEL
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
+
+# The tokenizers that `replace` starts from: the source's markers and an alphabet.
+
+_SPECIAL: Json = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+_ALPHABET = sorted(map(BYTE_LEVEL.byte_name, range(256)))
+_PRINTABLE_ASCII = [chr(code) for code in range(0x21, 0x7F)]
+
+
+def carried_markers(source: Vocabulary) -> list[Json]:
+    """Special and added tokens, but for whitespace and accented words, which are learned again if they matter,
+    and Gemma's unused thousands."""
+    known = {i: _SPECIAL | {"content": source.names[i]} for i in source.roles.values()} | source.added
+
+    def is_marker(name: str) -> bool:
+        survives_decoding = BYTE_LEVEL.to_bytes(name) == name.encode()
+        return survives_decoding and len(name.strip("▁ \t\r\n")) > 1 and not re.fullmatch(r"<unused\d+>", name)
+
+    declared = {*source.listed_tokens, *source.named_tokens.values()}
+    return [
+        token
+        for i, token in sorted(known.items())
+        if source.special[i] or token["content"] in declared or is_marker(token["content"])
+    ]
+
+
+def initial_bpe(source: Vocabulary, pretokenizer: Json, normalizer: Json | None = None) -> Vocabulary:
+    parts = {
+        "normalizer": normalizer,
+        "pre_tokenizer": pretokenizer,
+        "decoder": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True},
+        "model": {"type": "BPE", "merges": []},
+    }
+    return _assemble(source, parts, _ALPHABET, {})
+
+
+def initial_wordpiece(source: Vocabulary, texts: Sequence[str], size: int | None) -> Vocabulary:
+    """Its alphabet is ASCII and the text's commonest characters, in at most half of the room that is left."""
+    unknown = source.role_names.get("unk", "[UNK]")
+    parts = {
+        "normalizer": None,
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": False},
+        "model": {
+            "type": "WordPiece",
+            "unk_token": unknown,
+            "continuing_subword_prefix": "##",
+            "max_input_chars_per_word": 200,
+        },
+    }
+    characters: Counter[str] = Counter()
+    for word, count in count_words(parts | {"added_tokens": []}, texts).items():
+        for name in (word[0], *("##" + character for character in word[1:])):
+            characters[name] += count
+    alphabet = [*_PRINTABLE_ASCII, *("##" + character for character in _PRINTABLE_ASCII if character.isalnum())]
+    room = None if size is None else (size - len(alphabet) - len(carried_markers(source))) // 2
+    for name in alphabet:
+        del characters[name]
+    alphabet += sorted(name for name, _ in characters.most_common(room))
+    return _assemble(source, parts, alphabet, {"unk": unknown})
+
+
+def _assemble(source: Vocabulary, parts: Json, alphabet: list[str], new_roles: dict[str, str]) -> Vocabulary:
+    markers = {name: _SPECIAL | {"content": name} for name in new_roles.values() if "unk" not in source.roles}
+    carried = carried_markers(source)
+    # New tokens begin with their space, so one that the source drops before a marker would be a token by itself.
+    spaceless = drops_space_before(source, [token["content"] for token in carried if token["special"]])
+    carried = [token | {"lstrip": True} if token["content"] in spaceless else token for token in carried]
+    markers = {token["content"]: token for token in carried} | markers
+    ids = {name: i for i, name in enumerate(dict.fromkeys([*markers, *alphabet]))}
+    definition = parts | {
+        "model": parts["model"] | {"vocab": ids},
+        "added_tokens": [token | {"id": ids[name]} for name, token in markers.items()],
+        "post_processor": renumbered(source.definition["post_processor"], ids),
+    }
+    roles = source.role_names | new_roles
+    # A clean-up would take from decoded text the spaces that the new tokens hold.
+    options = {key: value for key, value in source.options.items() if key != "clean_up_tokenization_spaces"}
+    return Vocabulary(json.dumps(definition), roles, options)
+
+
+# What `replace` keeps of a chat model's vocabulary: the words of its template, and the commonest of its replies.
+# Spelled anew, these are text that it was never tuned on, and it loses track of whose turn it is and when to stop.
+
+_SHARE, _LIKELY_SIZE = 0.25, 8192
+_TURNS = [{"role": "user", "content": ""}, {"role": "assistant", "content": ""}]
+
+
+def with_chat_core(start: Vocabulary, request: Request) -> Vocabulary:
+    """`start` is a byte-level alphabet. It gains a quarter of its room from the source, with the source's merges."""
+    if request.kind != "causal" or not request.retain_share or request.source.family != "byte-level BPE":
+        return start
+    if not ChatEncoder(request.source).has_template:
+        return start
+    source = pruning_base(request.source)
+    # The sample is small, so Zipf's law over the order of merges speaks for it as much again.
+    counts = np.bincount(source.stream(request.texts.retain), minlength=len(source)).astype(float)
+    zipf = 1 / np.arange(256, 256 + len(source))
+    counts += zipf * max(1, counts.sum()) / zipf.sum()
+    with suppress(InputError):
+        counts[ChatEncoder(source).encode(_TURNS)] += counts.sum()
+    removals, _ = removal_order(source, counts, essential(source, keep_characters=False))
+    room = int(_SHARE * ((request.settings.size or _LIKELY_SIZE) - len(start)))
+    core = rearranged(source, np.delete(np.arange(len(source)), removals[: max(0, len(removals) - room)]).tolist())
+    merges = core.definition["model"]["merges"]
+    names = dict.fromkeys(left + right for left, right in merges)
+    grown = with_tokens(start, [name for name in names if start.tokenizer.token_to_id(name) is None]).definition
+    return start.redefined(grown | {"model": grown["model"] | {"merges": merges}})
+
+
+# A byte-level Unigram model. The `tokenizers` trainer sums in hash order, so no two of its results are the same.
+
+_SEED_FACTOR = 2
+_ROUNDS = 5
+_SMOOTHING = 0.1
+_NEVER = -1e4
+"""A marker's score: text that happens to spell one is still text."""
+
+
+def train_unigram(initial: Vocabulary, mixture: Mixture, size: int) -> Vocabulary:
+    """Starts from a BPE vocabulary of twice the size, then alternates Viterbi counts with dropping the least useful."""
+    seed = grow(initial, mixture, _SEED_FACTOR * size)
+    words = [count_words(initial.definition, texts) for texts in (mixture.voters[0], mixture.retain)]
+    retain_weight = mixture.retain_weights()[0]
+    tokens = dict(zip(seed.names, seed.tokens, strict=True))
+
+    def count(model: Json, names: list[str]) -> np.ndarray:
+        own, retained = (
+            np.bincount(spelled.ids, np.repeat(spelled.counts, spelled.lengths), len(names))
+            for spelled in (spell(model, group) for group in words)
+        )
+        votes = zip(names, retained.tolist(), strict=True)
+        return own + [mixture.retained_vote(tokens[name], times, retain_weight) for name, times in votes]
+
+    names, markers = seed.names, len(initial.added)
+    counts = count(seed.definition["model"], names)
+    for wanted in track(np.geomspace(len(names), min(size, len(names)), _ROUNDS).round().tolist(), "fitting Unigram"):
+        loss = _loss_if_dropped(names, counts)
+        loss[: len(initial)] = np.inf
+        kept = np.sort(np.argsort(-loss, kind="stable")[: int(wanted)])
+        names = [names[i] for i in kept]
+        counts = count(_model(names, counts[kept], markers), names)
+    return initial.redefined(initial.definition | {"model": _model(names, counts, markers)})
+
+
+def _scores(counts: np.ndarray) -> np.ndarray:
+    # Rounded, so that the last bits of a platform's logarithm do not reach the file.
+    return np.log((counts + _SMOOTHING) / (counts + _SMOOTHING).sum()).round(4)
+
+
+def _model(names: list[str], counts: np.ndarray, markers: int) -> Json:
+    scores = _scores(counts)
+    scores[:markers] = _NEVER
+    return {"type": "Unigram", "unk_id": None, "vocab": list(zip(names, scores.tolist(), strict=True))}
+
+
+def _loss_if_dropped(names: list[str], counts: np.ndarray) -> np.ndarray:
+    """The log-likelihood lost if each piece's uses fell to its best split into other pieces."""
+    scores = _scores(counts)
+    score = dict(zip(names, scores.tolist(), strict=True))
+
+    def best_split(name: str) -> float:
+        best = [0.0]
+        for end in range(1, len(name) + 1):
+            starts = range(end == len(name), end)
+            best.append(max((best[i] + score[name[i:end]] for i in starts if name[i:end] in score), default=_NEVER))
+        return best[-1]
+
+    return counts * (scores - [best_split(name) for name in names])
+
+
+# `replace`: a new tokenizer trained on the corpus.
 
 # For an encoder: how often the corpus must use a source token for it to stay, and the most that such tokens may take.
 _FEWEST_USES, _KEPT_SHARE = 4, 0.875

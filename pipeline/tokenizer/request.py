@@ -4,18 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
-from tokengraft.pipeline.corpus.sample import CorpusSample
+from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.teacher.passages import Surprisal
-from tokengraft.pipeline.tokenizer.editing import with_pretokenizer
-from tokengraft.pipeline.tokenizer.grow import grow_to_knee
-from tokengraft.pipeline.tokenizer.mixture import Mixture
+from tokengraft.pipeline.tokenizer.grow import (
+    ModelCost,
+    Pricing,
+    grow_by_price,
+    grow_to_knee,
+    grow_within_words,
+    in_random_chunks,
+)
+from tokengraft.pipeline.tokenizer.mixture import Mixture, count_tokens
 from tokengraft.pipeline.tokenizer.pretokenizers import across_words
-from tokengraft.pipeline.tokenizer.sizing import ModelCost
-from tokengraft.pipeline.tokenizer.supertokens import grow_within_words, in_random_chunks
-from tokengraft.pipeline.tokenizer.trade import Pricing, grow_by_price
-from tokengraft.pipeline.tokenizer.unknown import count_tokens
+from tokengraft.pipeline.vocab.editing import with_pretokenizer
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 # An extension of automatic size stays where `check` passes; docs/tokenizers.md has the measurements. Its expected loss

@@ -4,9 +4,9 @@ import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.files import Json
+from tokengraft.pipeline.tokenizer.mixture import count_tokens
 from tokengraft.pipeline.tokenizer.pretokenizers import cuts_digits, digit_groups
-from tokengraft.pipeline.tokenizer.unknown import count_tokens
 from tokengraft.pipeline.vocab.shared import match_shared
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 

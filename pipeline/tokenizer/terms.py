@@ -13,9 +13,9 @@ from itertools import groupby, islice
 import numpy as np
 import regex
 
-from tokengraft.pipeline.system.json_files import Json
-from tokengraft.pipeline.tokenizer.editing import with_pretokenizer, with_tokens
+from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.tokenizer.pretokenizers import sparing
+from tokengraft.pipeline.vocab.editing import with_pretokenizer, with_tokens
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)

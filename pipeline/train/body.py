@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from tokengraft.pipeline.checkpoint.architecture import language_part, vocabulary_names
-from tokengraft.pipeline.config.train import TrainSettings
+from tokengraft.pipeline.config.stages import TrainSettings
 from tokengraft.pipeline.model.blocks import blocks_of
 from tokengraft.pipeline.train.ranks import whole
 

@@ -16,8 +16,7 @@ import torch
 import torch.distributed.checkpoint as sharded
 from torch import Tensor
 
-from tokengraft.pipeline.system.atomic import publish_folder
-from tokengraft.pipeline.system.json_files import Json, read_json, write_json
+from tokengraft.pipeline.system.files import Json, publish_folder, read_json, write_json
 from tokengraft.pipeline.train.ranks import Ranks
 from tokengraft.pipeline.train.resume_point import latest_checkpoint
 

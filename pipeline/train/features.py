@@ -7,17 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokengraft.pipeline.align.families import Families
-from tokengraft.pipeline.align.pieces import new_or_piece
-from tokengraft.pipeline.align.signal import Pairing, compute_signal
+from tokengraft.pipeline.align.signal import Families, TokenizerPair, compute_signal, new_or_piece
+from tokengraft.pipeline.checkpoint.embeddings import Embeddings, weighted_rows
 from tokengraft.pipeline.checkpoint.layout import read_layout
-from tokengraft.pipeline.checkpoint.rows import Rows, weighted_rows
 from tokengraft.pipeline.data.bigrams import context_vectors
 from tokengraft.pipeline.data.token_files import TokenFiles
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.teacher.reading import Reading
+from tokengraft.pipeline.teacher.cache import TeacherCache
 from tokengraft.pipeline.train.spec import TrainingSpec
-from tokengraft.pipeline.vocab.links import Links
+from tokengraft.pipeline.vocab.alignment import Alignment
 
 _CONTEXT_WEIGHT = 2.0
 _HIDDEN_UNITS = 512
@@ -33,23 +31,25 @@ class Features:
 
 
 def describe_trained_rows(
-    spec: TrainingSpec, pairing: Pairing, start: Rows, files: TokenFiles
+    spec: TrainingSpec, pairing: TokenizerPair, start: Embeddings, files: TokenFiles
 ) -> tuple[Features, Features]:
     """Of the input rows that are trained, and of the head rows. An extension keeps the old input rows."""
     pieces = compute_signal("pieces", pairing).links["pieces"]
     inputs, outputs = trained_ids(spec, pairing, pieces, start)
     describe = _Describer(pairing, pieces, read_layout(spec.source).stored_rows(), files)
-    alone = Reading.open(spec.reading).alone if spec.reading else None
+    alone = TeacherCache.open(spec.reading).alone if spec.reading else None
     return describe.input(inputs, alone), describe.head(outputs, start)
 
 
-def describe_new_inputs(spec: TrainingSpec, pairing: Pairing, start: Rows, files: TokenFiles) -> Features:
+def describe_new_inputs(spec: TrainingSpec, pairing: TokenizerPair, start: Embeddings, files: TokenFiles) -> Features:
     pieces = compute_signal("pieces", pairing).links["pieces"]
     describe = _Describer(pairing, pieces, read_layout(spec.source).stored_rows(), files)
     return describe.input(trained_ids(spec, pairing, pieces, start)[0], None)
 
 
-def trained_ids(spec: TrainingSpec, pairing: Pairing, pieces: Links, start: Rows) -> tuple[np.ndarray, np.ndarray]:
+def trained_ids(
+    spec: TrainingSpec, pairing: TokenizerPair, pieces: Alignment, start: Embeddings
+) -> tuple[np.ndarray, np.ndarray]:
     is_new, rows = pairing.shared < 0, spec.settings.rows
     extends = spec.mode == "extend" or (pairing.extends and is_new.any())
     if rows == "all" or (rows == "auto" and not extends):
@@ -62,7 +62,7 @@ def trained_ids(spec: TrainingSpec, pairing: Pairing, pieces: Links, start: Rows
 
 
 class _Describer:
-    def __init__(self, pairing: Pairing, pieces: Links, source: Rows, files: TokenFiles) -> None:
+    def __init__(self, pairing: TokenizerPair, pieces: Alignment, source: Embeddings, files: TokenFiles) -> None:
         self.pairing, self.source, self.pieces = pairing, source, pieces.keep(pieces.sources < len(source))
         self.streams = files.openings()
         self.follows, self.precedes = context_vectors(self.streams, len(pairing.target))
@@ -91,7 +91,7 @@ class _Describer:
 
         return Features(ids, list(map(placed, rows)), [placed(follows), placed(bent)])
 
-    def head(self, ids: np.ndarray, start: Rows) -> Features:
+    def head(self, ids: np.ndarray, start: Embeddings) -> Features:
         # With the input row among them, the map can learn to meet whatever the model copies from its context.
         first, table = self._mixed(self.pieces.positions == 0, self.source.head, ids), start.input[ids].float()
         if not self.pairing.extends or self.pairing.shared.min() >= 0:

@@ -6,9 +6,9 @@ from torch import Tensor
 from tokengraft.pipeline.checkpoint.architecture import skeleton
 from tokengraft.pipeline.data.token_files import TokenFiles
 from tokengraft.pipeline.model.loading import context_limit
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.system.memory import give_back_memory
-from tokengraft.pipeline.teacher.reading import Reading
+from tokengraft.pipeline.teacher.cache import TeacherCache
 from tokengraft.pipeline.train.features import describe_trained_rows
 from tokengraft.pipeline.train.objectives import OBJECTIVES
 from tokengraft.pipeline.train.ranks import Ranks
@@ -54,7 +54,7 @@ class LanguageTrainer(Trainer):
         self.start_loss = self.validate() if any(one.judges for one in student.objectives) else plain
 
     def warm_start_cost(self) -> float:
-        reading = self.spec.reading and not self.settings.origin and Reading.open(self.spec.reading)
+        reading = self.spec.reading and not self.settings.origin and TeacherCache.open(self.spec.reading)
         return _WARM_START_COST * reading.windows.size if reading else 0
 
     def warm_start(self) -> None:

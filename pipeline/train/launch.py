@@ -8,10 +8,9 @@ import sys
 from contextlib import suppress
 
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.hardware import usable_cores
-from tokengraft.pipeline.system.json_files import Json, read_json
-from tokengraft.pipeline.system.kept import drop
-from tokengraft.pipeline.system.parent_process import PARENT_VARIABLE
+from tokengraft.pipeline.system.files import Json, read_json
+from tokengraft.pipeline.system.hardware import PARENT_VARIABLE, usable_cores
+from tokengraft.pipeline.system.memory import drop
 from tokengraft.pipeline.system.progress import listener
 from tokengraft.pipeline.train.spec import TrainingSpec
 

@@ -8,7 +8,7 @@ import time
 import torch
 
 from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS, folder_kind
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.system.progress import parts, track
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.train.checkpoints import Checkpoints, History

@@ -7,8 +7,8 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 
 from tokengraft.pipeline.system.errors import InputError, first_line
-from tokengraft.pipeline.system.json_files import write_json
-from tokengraft.pipeline.system.parent_process import die_with_parent
+from tokengraft.pipeline.system.files import write_json
+from tokengraft.pipeline.system.hardware import die_with_parent
 from tokengraft.pipeline.system.progress import listener
 from tokengraft.pipeline.train.launch import OUTCOME, PROGRESS
 from tokengraft.pipeline.train.spec import TrainingSpec

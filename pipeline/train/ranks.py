@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.config.train import TrainSettings
+from tokengraft.pipeline.config.stages import TrainSettings
 from tokengraft.pipeline.model.blocks import blocks_of
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.runtime import Runtime

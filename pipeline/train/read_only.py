@@ -10,16 +10,15 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.checkpoint.rows import Rows
+from tokengraft.pipeline.checkpoint.embeddings import Embeddings
 from tokengraft.pipeline.data.token_files import TokenFiles
-from tokengraft.pipeline.model.blocks import blocks_of, low_depth, low_states, state_distance, watching
-from tokengraft.pipeline.model.kinds.task import softmax_divergence
-from tokengraft.pipeline.model.loading import context_limit, final_hidden, scale_of
-from tokengraft.pipeline.model.logits import LogitRule
-from tokengraft.pipeline.model.products import linear
-from tokengraft.pipeline.system.json_files import Json
-from tokengraft.pipeline.teacher.reading import readable
-from tokengraft.pipeline.teacher.retokenize import Retokenizer
+from tokengraft.pipeline.model.adapters.task import softmax_divergence
+from tokengraft.pipeline.model.blocks import blocks_of, early_depth, early_states, state_distance, watching
+from tokengraft.pipeline.model.lm_head import LogitRule
+from tokengraft.pipeline.model.loading import context_limit, final_hidden, linear, scale_of
+from tokengraft.pipeline.system.files import Json
+from tokengraft.pipeline.teacher.aligned_positions import Retokenizer
+from tokengraft.pipeline.teacher.cache import readable
 from tokengraft.pipeline.teacher.surprisal import padded
 from tokengraft.pipeline.train.features import Features, describe_new_inputs
 from tokengraft.pipeline.train.ranks import Ranks
@@ -48,7 +47,7 @@ class Readings:
 
 
 class InputChanges(nn.Module):
-    def __init__(self, features: Features, start: Rows, dtype: torch.dtype) -> None:
+    def __init__(self, features: Features, start: Embeddings, dtype: torch.dtype) -> None:
         super().__init__()
         self.input, self.spread = Change(features, len(start), start.input.shape[1], dtype), spread_of(start.input)
 
@@ -64,7 +63,7 @@ class InputChanges(nn.Module):
         ]
 
     @torch.no_grad()
-    def fold_into(self, rows: Rows) -> None:
+    def fold_into(self, rows: Embeddings) -> None:
         ids = self.input.ids
         rows.input[ids.cpu()] = (rows.input[ids.cpu()] + self(ids).cpu()).to(rows.input.dtype)
 
@@ -73,10 +72,10 @@ class PromptReader(nn.Module):
     head: Tensor
     bias: Tensor
 
-    def __init__(self, model: PreTrainedModel, changes: InputChanges, start: Rows, compared: np.ndarray) -> None:
+    def __init__(self, model: PreTrainedModel, changes: InputChanges, start: Embeddings, compared: np.ndarray) -> None:
         super().__init__()
         self.model, self.changes, self.rule = model, changes, LogitRule.of(model)
-        self.depths = low_depth(model), min(2 * low_depth(model), len(blocks_of(model)))
+        self.depths = early_depth(model), min(2 * early_depth(model), len(blocks_of(model)))
         bias = torch.zeros(len(start)) if start.bias is None else start.bias
         for name, part in (("head", start.head), ("bias", bias)):
             self.register_buffer(name, part[compared].to(changes.input.ids.device, torch.float32), persistent=False)
@@ -98,8 +97,8 @@ class PromptReader(nn.Module):
 
     def low_distance(self, readings: Readings) -> Tensor:
         with torch.no_grad():
-            (wanted,) = low_states(self.model, readings.unmerged, self.depths[:1])
-        (states,) = low_states(self.model, readings.merged, self.depths[:1])
+            (wanted,) = early_states(self.model, readings.unmerged, self.depths[:1])
+        (states,) = early_states(self.model, readings.merged, self.depths[:1])
         return state_distance(states[readings.ours], wanted[readings.theirs])
 
 

@@ -13,11 +13,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tokengraft.pipeline.checkpoint.rows import Rows
-from tokengraft.pipeline.model.head import exact_linear
-from tokengraft.pipeline.model.products import linear
-from tokengraft.pipeline.model.states import constant_direction, covariance_power
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.checkpoint.embeddings import Embeddings
+from tokengraft.pipeline.model.lm_head import constant_direction, covariance_power, fp32_linear
+from tokengraft.pipeline.model.loading import linear
+from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.train.features import Features
 
 # Multiples of train.learning_rate. The input's are also scaled by the spread of its rows.
@@ -107,7 +106,13 @@ class RowChanges(nn.Module):
     frozen_bias: Tensor
 
     def __init__(
-        self, start: Rows, reading: Features, writing: Features, hidden: Tensor, dtype: torch.dtype, own_head: Tensor
+        self,
+        start: Embeddings,
+        reading: Features,
+        writing: Features,
+        hidden: Tensor,
+        dtype: torch.dtype,
+        own_head: Tensor,
     ) -> None:
         """The features are the input's and the head's, for the same tokens if tied. `hidden` is a sample of states.
 
@@ -199,7 +204,7 @@ class RowChanges(nn.Module):
         def logits(hidden: Tensor) -> Tensor:
             if not len(rows):
                 return trained(hidden)
-            frozen = exact_linear(hidden, rows, bias)
+            frozen = fp32_linear(hidden, rows, bias)
             if shortlist is None:
                 return frozen.index_copy_(1, ids, trained(hidden))
             return torch.cat([trained(hidden), frozen], 1)
@@ -207,7 +212,7 @@ class RowChanges(nn.Module):
         return Head(logits, columns, len(slots) if shortlist is None else len(ids) + len(shortlist))
 
     @torch.no_grad()
-    def fold_into(self, rows: Rows) -> None:
+    def fold_into(self, rows: Embeddings) -> None:
         """In place and in their dtype. The rows that were not trained are not touched."""
 
         def add(part: Tensor, ids: Tensor, change: Tensor) -> None:

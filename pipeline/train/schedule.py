@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from tokengraft.pipeline.config.train import TrainSettings
+from tokengraft.pipeline.config.stages import TrainSettings
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
-from tokengraft.pipeline.teacher.reading import Reading
+from tokengraft.pipeline.teacher.cache import TeacherCache
 from tokengraft.pipeline.train.loss import LossTerm
 
 _SMALLEST_CHANCE = 1e-20
@@ -20,7 +20,7 @@ _EM_STEPS = 50
 
 @dataclass(frozen=True)
 class SoftTargets:
-    reading: Reading
+    reading: TeacherCache
     matrix: sp.csc_array
     """The student's outputs × the source's tokens."""
     is_taught: np.ndarray
@@ -29,7 +29,7 @@ class SoftTargets:
     """For each window, the source's weight against the text."""
 
     @classmethod
-    def of(cls, reading: Reading) -> "SoftTargets":
+    def of(cls, reading: TeacherCache) -> "SoftTargets":
         labels, following = reading.windows.ravel(), reading.following.ravel()
         is_taught = (following >= 0) & (reading.matrix[labels, following.clip(min=0)] > 0)
         return cls(

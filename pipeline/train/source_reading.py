@@ -6,17 +6,14 @@ from itertools import count
 import numpy as np
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.align.pieces import new_or_piece
-from tokengraft.pipeline.align.signal import compute_signal
+from tokengraft.pipeline.align.signal import compute_signal, new_or_piece
 from tokengraft.pipeline.data.bigrams import Bigrams, count_following
 from tokengraft.pipeline.data.token_files import TokenFiles
 from tokengraft.pipeline.model.loading import context_limit, shared_model
-from tokengraft.pipeline.system.json_files import Json
-from tokengraft.pipeline.teacher.alone import read_alone
-from tokengraft.pipeline.teacher.reading import readable, write_reading
-from tokengraft.pipeline.teacher.retokenize import Retokenizer
-from tokengraft.pipeline.teacher.surprisal import surprisal
-from tokengraft.pipeline.teacher.translation import Translation
+from tokengraft.pipeline.system.files import Json
+from tokengraft.pipeline.teacher.aligned_positions import Retokenizer, VocabularyProjection
+from tokengraft.pipeline.teacher.cache import readable, write_reading
+from tokengraft.pipeline.teacher.surprisal import read_alone, surprisal
 from tokengraft.pipeline.train.spec import TrainingSpec
 
 _HELD_OUT_TOKENS = 1024
@@ -57,7 +54,7 @@ def read_as_teacher(spec: TrainingSpec) -> Json:
     return write_reading(
         model,
         retokenize,
-        Translation.count(retokenize, [*files.corpus, files.retain]),
+        VocabularyProjection.count(retokenize, [*files.corpus, files.retain]),
         np.isin(np.arange(len(pairing.source)), pairing.shared[~changing]),
         spec.out,
         windows=read,

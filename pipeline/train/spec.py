@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 from pydantic import BaseModel
 
-from tokengraft.pipeline.config.graft import GraftSettings
-from tokengraft.pipeline.config.train import READ_PER_TRAINED, TrainSettings
-from tokengraft.pipeline.system.json_files import Json, read_json
+from tokengraft.pipeline.config.stages import READ_PER_TRAINED, TrainSettings
+from tokengraft.pipeline.config.workflow import GraftSettings
+from tokengraft.pipeline.system.files import Json, read_json
 
 if TYPE_CHECKING:
-    from tokengraft.pipeline.align.signal import Pairing
+    from tokengraft.pipeline.align.signal import TokenizerPair
     from tokengraft.pipeline.data.token_files import TokenFiles
     from tokengraft.pipeline.data.windows import Windows
     from tokengraft.pipeline.vocab.vocabulary import Vocabulary
@@ -58,14 +58,14 @@ class TrainingSpec(BaseModel):
     keep_model: bool = True
     """If not, only the losses are written."""
 
-    def pairing(self) -> "Pairing":
-        from tokengraft.pipeline.align.signal import Pairing
+    def pairing(self) -> "TokenizerPair":
+        from tokengraft.pipeline.align.signal import TokenizerPair
         from tokengraft.pipeline.vocab.files import load_vocabulary
 
         source, target = (
             load_vocabulary(folder).starting_with(self.start_text) for folder in (self.source, self.start)
         )
-        return Pairing(
+        return TokenizerPair(
             source, target, GraftSettings(self.mode, self.device, self.precision, self.seed, self.retain_share)
         )
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from tokengraft.pipeline.model.adapters.language import Examples, language_adapter
 from tokengraft.pipeline.model.blocks import watching
-from tokengraft.pipeline.model.kinds import Examples, kind_of
+from tokengraft.pipeline.model.lm_head import LogitRule
 from tokengraft.pipeline.model.loading import final_hidden, scale_of
-from tokengraft.pipeline.model.logits import LogitRule
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.train.loss import LossTerm, next_token_loss
 from tokengraft.pipeline.train.row_changes import RowChanges
@@ -51,7 +51,7 @@ class Student(nn.Module):
     def __init__(self, model: PreTrainedModel, vocabulary: Vocabulary, runtime: Runtime, batch_size: int) -> None:
         super().__init__()
         self.model, self.vocabulary, self.runtime, self.batch_size = model, vocabulary, runtime, batch_size
-        self.kind, self.rule = kind_of(model), LogitRule.of(model)
+        self.kind, self.rule = language_adapter(model), LogitRule.of(model)
         self.embedding_scale = scale_of(model.get_input_embeddings())
         self.objectives: list[Objective] = []
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.align.signal import Pairing, compute_signal
+from tokengraft.pipeline.align.signal import TokenizerPair, compute_signal
 from tokengraft.pipeline.checkpoint.architecture import input_tables
+from tokengraft.pipeline.checkpoint.embeddings import Embeddings, weighted_rows
 from tokengraft.pipeline.checkpoint.layout import read_layout
-from tokengraft.pipeline.checkpoint.rows import Rows, weighted_rows
 from tokengraft.pipeline.model.loading import scale_of
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.train.features import Features, standardized, trained_ids
 from tokengraft.pipeline.train.row_changes import Change, spread_of
 from tokengraft.pipeline.train.spec import TrainingSpec
@@ -31,7 +31,7 @@ class TaskRows(nn.Module):
     shares: Tensor
 
     def __init__(
-        self, spec: TrainingSpec, pairing: Pairing, start: Rows, new_shares: np.ndarray, dtype: torch.dtype
+        self, spec: TrainingSpec, pairing: TokenizerPair, start: Embeddings, new_shares: np.ndarray, dtype: torch.dtype
     ) -> None:
         """A row that is mostly used as it was is right already, so it moves by its share of new uses."""
         super().__init__()
@@ -94,7 +94,7 @@ class TaskRows(nn.Module):
         ]
 
     @torch.no_grad()
-    def fold_into(self, rows: Rows) -> None:
+    def fold_into(self, rows: Embeddings) -> None:
         for name in self.sides:
             table = getattr(rows, name)
             for ids in self._side(name).ids.split(_ROWS_PER_BLOCK):

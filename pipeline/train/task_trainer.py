@@ -6,13 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tokengraft.pipeline.data.sentences import SENTENCES
-from tokengraft.pipeline.model.batch import Input
-from tokengraft.pipeline.model.kinds.seq2seq import Seq2Seq
-from tokengraft.pipeline.model.kinds.task import Output, Task, by_length, task_of
+from tokengraft.pipeline.data.token_files import SENTENCES
+from tokengraft.pipeline.model.adapters.seq2seq import Seq2Seq
+from tokengraft.pipeline.model.adapters.task import Input, Output, TaskAdapter, by_length, task_adapter
 from tokengraft.pipeline.model.loading import load_model
 from tokengraft.pipeline.model.overlap import overlap
-from tokengraft.pipeline.system.json_files import read_json
+from tokengraft.pipeline.system.files import read_json
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.train.ranks import Ranks
 from tokengraft.pipeline.train.schedule import Schedule
@@ -27,7 +26,7 @@ STATE_WEIGHT = 0.3
 
 
 class Imitator(nn.Module):
-    def __init__(self, task: Task, changes: TaskRows, runtime: Runtime) -> None:
+    def __init__(self, task: TaskAdapter, changes: TaskRows, runtime: Runtime) -> None:
         super().__init__()
         self.task, self.model, self.changes, self.runtime = task, task.model, changes.to(runtime.device), runtime
         changes.attach(task.model)
@@ -44,12 +43,12 @@ class TaskTrainer(Trainer):
     def __init__(self, spec: TrainingSpec, ranks: Ranks) -> None:
         super().__init__(spec, ranks)
         pairing, runtime, sentences = self.pairing, ranks.runtime, read_json(spec.tokens / SENTENCES)
-        self.source = task_of(load_model(spec.source, runtime, spread=False), pairing.source, spec.source)
+        self.source = task_adapter(load_model(spec.source, runtime, spread=False), pairing.source, spec.source)
         self.schedule = Schedule(self.settings, self.settings.sequence_length)
         inputs, held = (self.source.inputs(sentences[split]) for split in ("train", "validation"))
         self.windows = TaskWindows(inputs, pairing, self.schedule, spec.seed + spec.earlier_seed)
         changes = TaskRows(spec, pairing, self.start, self.windows.new_shares, runtime.dtype)
-        self.student = Imitator(task_of(self.model, pairing.target, spec.source), changes, runtime)
+        self.student = Imitator(task_adapter(self.model, pairing.target, spec.source), changes, runtime)
         self.validation = [self._taught([held[i] for i in places]) for places in by_length(held)]
         self.validation_size = sum(map(len, pairing.target.encode(sentences["validation"]))) + 1
         self._begin()

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tokengraft.pipeline.align.signal import Pairing
-from tokengraft.pipeline.model.batch import Input
+from tokengraft.pipeline.align.signal import TokenizerPair
+from tokengraft.pipeline.model.adapters.task import Input
 from tokengraft.pipeline.train.schedule import Schedule
 
 # The corpus is searched for this many times the budget.
@@ -16,7 +16,7 @@ _BYTES_PER_TOKEN = 4
 class TaskWindows:
     """A window is about `length` tokens of inputs. It is a function of the seed and its number."""
 
-    def __init__(self, inputs: Sequence[Input], pairing: Pairing, schedule: Schedule, seed: int) -> None:
+    def __init__(self, inputs: Sequence[Input], pairing: TokenizerPair, schedule: Schedule, seed: int) -> None:
         budget, draw = schedule.windows * schedule.length, np.random.default_rng(seed)
         order = draw.permutation(len(inputs))
         enough = np.searchsorted(np.cumsum([inputs[i].size for i in order]), _CHOICE * _BYTES_PER_TOKEN * budget)

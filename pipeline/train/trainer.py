@@ -15,9 +15,8 @@ from transformers import PreTrainedModel
 from tokengraft.pipeline.checkpoint.layout import read_layout
 from tokengraft.pipeline.checkpoint.surgery import write_trained
 from tokengraft.pipeline.model.blocks import activation_values
-from tokengraft.pipeline.model.loading import load_model
-from tokengraft.pipeline.model.products import use_fast_products
-from tokengraft.pipeline.system.json_files import Json, write_json
+from tokengraft.pipeline.model.loading import load_model, use_fast_matmul
+from tokengraft.pipeline.system.files import Json, write_json
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.train import body
 from tokengraft.pipeline.train.checkpoints import History
@@ -26,7 +25,7 @@ from tokengraft.pipeline.train.schedule import Schedule
 from tokengraft.pipeline.train.spec import LOSSES, TrainingSpec
 from tokengraft.pipeline.train.validation import Loss
 from tokengraft.pipeline.vocab.files import load_vocabulary
-from tokengraft.pipeline.vocab.same import check_same_vocabulary
+from tokengraft.pipeline.vocab.shared import check_same_vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +118,7 @@ class Trainer(ABC):
         cast = partial(body.cast_weights, stored=loaded.dtype, dtype=dtype)
         if self.ranks.shards:
             self.ranks.shard(model, cast)
-            use_fast_products(model)
+            use_fast_matmul(model)
         else:
             cast(model)
         return model.to(runtime.device)

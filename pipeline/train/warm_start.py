@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokengraft.pipeline.model.blocks import low_depth, low_states, state_distance
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.model.blocks import early_depth, early_states, state_distance
+from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.system.progress import track
-from tokengraft.pipeline.teacher.reading import Reading
+from tokengraft.pipeline.teacher.cache import TeacherCache
 from tokengraft.pipeline.train.loss import next_token_loss
 from tokengraft.pipeline.train.soft_targets import SoftTargets
 from tokengraft.pipeline.train.student import Student
@@ -22,13 +22,13 @@ _STATES_PER_HEAD_STEP = 512
 _WARMUP_STEPS = 5
 
 
-def distil_input_rows(student: Student, reading: Reading, rate: float) -> None:
+def distil_input_rows(student: Student, reading: TeacherCache, rate: float) -> None:
     """Through the lowest third of the blocks alone."""
-    depth, size = low_depth(student.model), max(1, _TOKENS_PER_INPUT_STEP // reading.windows.shape[1])
+    depth, size = early_depth(student.model), max(1, _TOKENS_PER_INPUT_STEP // reading.windows.shape[1])
 
     def loss(numbers: np.ndarray) -> Tensor:
         with student.runtime.autocast():
-            (states,) = low_states(student.model, student.examples(reading.windows[numbers]).inputs, [depth])
+            (states,) = early_states(student.model, student.examples(reading.windows[numbers]).inputs, [depth])
         is_shared = torch.from_numpy(reading.following[numbers] >= 0)
         return state_distance(states[is_shared.to(states.device)], reading.low_states(numbers)[is_shared])
 

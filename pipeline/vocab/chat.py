@@ -10,7 +10,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from tokengraft.pipeline.system.errors import InputError, first_line
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 Conversation = list[dict[str, str]]

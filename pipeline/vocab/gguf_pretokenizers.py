@@ -1,6 +1,6 @@
 """llama.cpp reads no regex from a GGUF file, only the name of one that it has built in."""
 
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.vocab.spelling import Spelling, components
 
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"

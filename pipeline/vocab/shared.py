@@ -1,9 +1,23 @@
-"""Which target tokens the source already has."""
+"""What two vocabularies share: tokens, and boundaries in a text."""
 
 import numpy as np
 
-from tokengraft.pipeline.vocab.links import Links
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.vocab.alignment import Alignment
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+# Whether two models read the same ids.
+
+
+def check_same_vocabulary(ours: Vocabulary, theirs: Vocabulary, key: str) -> None:
+    if ours.tokens != theirs.tokens:
+        raise InputError(
+            f"{key} has another vocabulary than this run ({len(theirs)} tokens against {len(ours)}, or other ids); "
+            f"change {key}, or set tokenizer.mode to adopt and tokenizer.from to that model."
+        )
+
+
+# Which target tokens the source already has.
 
 # What a source lacks a token for, another of its tokens has usually stood in for.
 _STAND_INS = {"bos": "eos", "pad": "eos", "sep": "eos", "cls": "bos", "eos": "sep"}
@@ -32,7 +46,7 @@ def match_shared(source: Vocabulary, target: Vocabulary) -> np.ndarray:
     return shared
 
 
-def pieces_in(source: Vocabulary, target: Vocabulary, shared: np.ndarray | None = None) -> Links:
+def pieces_in(source: Vocabulary, target: Vocabulary, shared: np.ndarray | None = None) -> Alignment:
     """A shared token is its own one piece. A new special token has none: its spelling is not its meaning."""
     matches = (match_shared(source, target) if shared is None else shared).tolist()
     rows = [
@@ -42,4 +56,44 @@ def pieces_in(source: Vocabulary, target: Vocabulary, shared: np.ndarray | None 
     words = [i for i, token in target.added.items() if token["single_word"] and rows[i] and matches[i] < 0]
     for i, ids in zip(words, source.encode([target.names[i] for i in words]), strict=True):
         rows[i] = ids.tolist()  # a term, which the source cuts at its hyphens and spaces first
-    return Links.from_lists(rows, len(source))
+    return Alignment.from_lists(rows, len(source))
+
+
+# Where two tokenizations of one text agree on a boundary.
+
+
+def shared_ends(
+    target: Vocabulary, target_ids: np.ndarray, source: Vocabulary, source_ids: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The places of the target tokens and of the source tokens that end at the same byte.
+
+    Bytes are counted back from the end, since some tokenizers put a space in front.
+    """
+    remaining = [
+        (lengths := vocabulary.lengths[ids]).sum() - lengths.cumsum()
+        for vocabulary, ids in ((target, target_ids), (source, source_ids))
+    ]
+    _, ours, theirs = np.intersect1d(remaining[0], remaining[1], return_indices=True)
+    return ours[::-1].copy(), theirs[::-1].copy()
+
+
+def shared_starts(
+    target: Vocabulary, target_ids: np.ndarray, source: Vocabulary, source_ids: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The places of the tokens that begin at the same byte. None if a tokenizer drops or adds bytes, which would
+    shift every boundary."""
+    size = target.lengths[target_ids].sum()
+    if not size or not len(source_ids) or abs(size - source.lengths[source_ids].sum()) > 1:
+        return target_ids[:0], source_ids[:0]
+    ours, theirs = shared_ends(target, target_ids, source, source_ids)
+    return np.append(0, ours[:-1] + 1), np.append(0, theirs[:-1] + 1)
+
+
+def encode_after(vocabulary: Vocabulary, prompt: str, text: str) -> tuple[np.ndarray, np.ndarray]:
+    """The ids of both, encoded together: alone, some tokenizers would put a space before the text."""
+    alone, both = vocabulary.encode([prompt, prompt + text])
+    size = min(len(alone), len(both))
+    shared = int((alone[:size] == both[:size]).cumprod().sum())
+    if shared < len(alone):  # a token spans the seam
+        return alone, vocabulary.encode([text])[0]
+    return alone, both[shared:]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.files import Json
 
 # Byte-level tokenizers write printable Latin-1 bytes as themselves and number the others from U+0100.
 _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}

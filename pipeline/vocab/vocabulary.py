@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from tokenizers import Tokenizer
 
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.vocab.spelling import Spelling, family_of
 
 ROLES = ("eos", "bos", "unk", "pad", "sep", "cls", "mask")

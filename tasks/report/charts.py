@@ -18,7 +18,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.system.files import Json
 
 Arguments = ParamSpec("Arguments")
 

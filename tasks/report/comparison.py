@@ -5,12 +5,12 @@ from typing import Any
 
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.evaluate.checks import tokens_saved
-from tokengraft.pipeline.evaluate.costs import Costs
-from tokengraft.pipeline.evaluate.task_measures import headline, is_task
-from tokengraft.pipeline.system.json_files import Json
-from tokengraft.tasks.formatting import format_value
-from tokengraft.tasks.records import Record
+from tokengraft.pipeline.evaluate.measures import headline, is_task
+from tokengraft.pipeline.evaluate.passages import Costs
+from tokengraft.pipeline.system.files import Json
 from tokengraft.tasks.report.findings import speed_up
+from tokengraft.tasks.runs.records import Record
+from tokengraft.tasks.runs.states import format_value
 
 COLUMNS = {
     "agreement": ("agreement", "{:.3f}"),

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tokengraft.pipeline.system.errors import first_line
-from tokengraft.pipeline.system.json_files import Json
-from tokengraft.tasks.hashing import digest
-from tokengraft.tasks.invocation import Invocation
-from tokengraft.tasks.records import Record, find_records
-from tokengraft.tasks.states import runs_in
-from tokengraft.tasks.store import PAGE, SWEEP, Store
+from tokengraft.pipeline.system.files import Json
+from tokengraft.tasks.runs.records import Record, find_records
+from tokengraft.tasks.runs.states import Invocation, runs_in
+from tokengraft.tasks.store.artifacts import PAGE, SWEEP, Store
+from tokengraft.tasks.store.ownership import digest
 
 _LONGEST_STEM_BYTES = 100
 

@@ -13,25 +13,21 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from tokengraft.pipeline.config.workflow import Workflow, dotted
-from tokengraft.pipeline.evaluate import generation_measures
+from tokengraft.pipeline.evaluate import measures
 from tokengraft.pipeline.evaluate.checks import outcome, quality_lost, tokens_saved
-from tokengraft.pipeline.evaluate.task_measures import is_task, task_table
-from tokengraft.pipeline.system.json_files import Json
-from tokengraft.pipeline.tokenizer.trade import TRADE_FILE
+from tokengraft.pipeline.evaluate.measures import is_task, task_table
+from tokengraft.pipeline.system.files import Json
+from tokengraft.pipeline.tokenizer.grow import TRADE_FILE
 from tokengraft.pipeline.train.spec import LOSSES
 from tokengraft.pipeline.vocab.files import load_vocabulary
-from tokengraft.tasks.formatting import format_bytes, format_seconds
-from tokengraft.tasks.records import Record
 from tokengraft.tasks.report import charts
 from tokengraft.tasks.report.comparison import as_typed, compare_runs, table_of
-from tokengraft.tasks.report.compression import compression_curve
-from tokengraft.tasks.report.labels import Stretch, readable
-from tokengraft.tasks.report.remaining_loss import remaining_loss
-from tokengraft.tasks.report.token_table import token_table
-from tokengraft.tasks.report.token_usage import TokenUsage
-from tokengraft.tasks.report.verdict import Verdict, judge
-from tokengraft.tasks.stages.generation import WRITTEN
-from tokengraft.tasks.store import PAGE, Store
+from tokengraft.tasks.report.findings import Verdict, judge
+from tokengraft.tasks.report.tokens import Stretch, TokenUsage, compression_curve, readable, remaining_loss, token_table
+from tokengraft.tasks.runs.records import Record
+from tokengraft.tasks.runs.states import format_bytes, format_seconds
+from tokengraft.tasks.steps.evaluate import WRITTEN
+from tokengraft.tasks.store.artifacts import PAGE, Store
 
 _PACKAGE = "tokengraft.tasks.report"
 _SHADES = 5
@@ -54,7 +50,7 @@ def write_run_page(record: Record) -> Path:
         "scores": dotted(metrics),
         "verdict": _verdict(record),
         "written": record.read("eval", WRITTEN),
-        "generation_rows": generation_measures.ROWS,
+        "generation_rows": measures.ROWS,
         "warnings": [(stage, note) for stage in stages for note in stages[stage]["notes"]],
         "is_trained": is_trained,
         "tokenizers": record.read("tokenizer"),

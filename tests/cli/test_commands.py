@@ -12,9 +12,9 @@ from running import built, invoke, invoke_json, states, write_jsonl, write_yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tokengraft.cli.terminal import visible
-from tokengraft.pipeline.config.credentials import redact
+from tokengraft.pipeline.config.section import redact
 from tokengraft.pipeline.vocab import files
-from tokengraft.tasks.error_messages import explain
+from tokengraft.tasks.runs.building import explain
 
 
 @pytest.fixture

@@ -6,11 +6,11 @@ import pytest
 from jsonschema import Draft7Validator
 from running import invoke_json
 
-from tokengraft.cli.schema import workflow_schema
+from tokengraft.cli.workflows import workflow_schema
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.config.workflow_file import build_workflow, parse_yaml, read_workflow_file
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.tasks.request import read_request
+from tokengraft.tasks.plan.request import read_request
 
 VALIDATOR = Draft7Validator(workflow_schema())
 

@@ -1,6 +1,6 @@
 import contextvars
 
-from tokengraft.cli.progress import Pace
+from tokengraft.cli.terminal import Pace
 from tokengraft.pipeline.system.progress import listener, parts, track
 
 

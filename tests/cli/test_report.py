@@ -15,14 +15,11 @@ from transformers import AutoConfig, AutoModelForMaskedLM
 
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
-from tokengraft.tasks.records import find_records
 from tokengraft.tasks.report import pages
-from tokengraft.tasks.report.compression import merge_savings
-from tokengraft.tasks.report.labels import readable, stretches, token_label
-from tokengraft.tasks.report.remaining_loss import remaining_loss
-from tokengraft.tasks.report.token_usage import TokenUsage
-from tokengraft.tasks.report.verdict import judge
-from tokengraft.tasks.store import Store
+from tokengraft.tasks.report.findings import judge
+from tokengraft.tasks.report.tokens import TokenUsage, merge_savings, readable, remaining_loss, stretches, token_label
+from tokengraft.tasks.runs.records import find_records
+from tokengraft.tasks.store.artifacts import Store
 
 
 def sections(page):

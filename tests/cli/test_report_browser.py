@@ -8,11 +8,10 @@ import tiny
 from large_table import large_usage
 from running import invoke_json
 
-from tokengraft.tasks.records import find_records
 from tokengraft.tasks.report import pages
-from tokengraft.tasks.report.labels import labels_of
-from tokengraft.tasks.report.token_table import token_table
-from tokengraft.tasks.store import Store
+from tokengraft.tasks.report.tokens import labels_of, token_table
+from tokengraft.tasks.runs.records import find_records
+from tokengraft.tasks.store.artifacts import Store
 
 pytestmark = pytest.mark.skipif(not browser.CHROMIUM, reason="needs chromium on PATH")
 

@@ -4,11 +4,10 @@ import csv
 import io
 import json
 
-from tokengraft.pipeline.config.corpus import CorpusSettings
+from tokengraft.pipeline.config.stages import CorpusSettings
 from tokengraft.pipeline.corpus.paths import expand
 from tokengraft.pipeline.corpus.read import read_documents
-from tokengraft.pipeline.corpus.readers.conversations import text_of
-from tokengraft.pipeline.corpus.readers.records import Tally
+from tokengraft.pipeline.corpus.readers.records import Tally, text_of
 
 
 def table_text(rows, **options):

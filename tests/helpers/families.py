@@ -8,7 +8,7 @@ import tiny
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from tokengraft.pipeline.config.workflow_file import build_workflow
-from tokengraft.pipeline.corpus.sample import CorpusSample
+from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.tokenizer.build import build_tokenizer
 from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.pipeline.vocab.gguf_pretokenizers import PRETOKENIZERS

@@ -5,10 +5,10 @@ import json
 import numpy as np
 import tiny
 
+from tokengraft.pipeline.vocab.alignment import Alignment
 from tokengraft.pipeline.vocab.files import as_vocabulary
-from tokengraft.pipeline.vocab.links import Links
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
-from tokengraft.tasks.report.token_usage import TokenUsage
+from tokengraft.tasks.report.tokens import TokenUsage
 
 LINKS = {"pieces": 5, "neighbours": 3, "cooccurrence": 1, "input weights": 8, "head weights": 8}
 
@@ -29,7 +29,7 @@ def large_usage(record, size=131072):
     usage.source = random_vocabulary(size, "abcdefghijklmnopqrstuvwxyz", draw)
     usage.frequencies = draw.zipf(2, size)
     usage.links = {
-        name: Links.from_table(
+        name: Alignment.from_table(
             np.arange(size), draw.integers(size, size=(size, n)), draw.normal(0, 0.5, (size, n)), (size, size)
         )
         for name, n in LINKS.items()

@@ -6,11 +6,11 @@ import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from tokengraft.pipeline.align.signal import Pairing, compute_signal
-from tokengraft.pipeline.checkpoint.rows import Rows
-from tokengraft.pipeline.config.graft import GraftSettings
+from tokengraft.pipeline.align.signal import TokenizerPair, compute_signal
+from tokengraft.pipeline.checkpoint.embeddings import Embeddings
+from tokengraft.pipeline.config.workflow import GraftSettings
 from tokengraft.pipeline.config.workflow_file import build_workflow
-from tokengraft.pipeline.corpus.sample import CorpusSample
+from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.init.graft import Graft
 from tokengraft.pipeline.vocab.files import as_vocabulary
 
@@ -118,15 +118,17 @@ def save(folder, tokenizer, built=None, **options):
 
 def pairing(source, target, settings=None, **texts):
     workflow = build_workflow({"model": "tiny", "device": "cpu", "precision": "fp32"}, settings or {})
-    return Pairing(as_vocabulary(source), as_vocabulary(target), GraftSettings.of(workflow), CorpusSample(**texts))
+    return TokenizerPair(
+        as_vocabulary(source), as_vocabulary(target), GraftSettings.of(workflow), CorpusSample(**texts)
+    )
 
 
 def graft(source, target, rows, settings=None, links=None, donor=None, load_model=None, **texts):
     """`rows` is a Rows, or the table of a tied model."""
     paired = pairing(source, target, settings, **texts)
-    if not isinstance(rows, Rows):
+    if not isinstance(rows, Embeddings):
         table = torch.as_tensor(rows, dtype=torch.float32)
-        rows = Rows(table, table)
+        rows = Embeddings(table, table)
     return Graft(
         paired.source,
         paired.target,

@@ -17,17 +17,17 @@ from tokengraft import tasks
 from tokengraft.pipeline import InputError, transplant
 from tokengraft.pipeline.align.signal import compute_signal
 from tokengraft.pipeline.audit.verify import repeat_probability
-from tokengraft.pipeline.checkpoint.rows import Rows
+from tokengraft.pipeline.checkpoint.embeddings import Embeddings
 from tokengraft.pipeline.config.catalog import signals_of
-from tokengraft.pipeline.config.eval import EvalSettings
-from tokengraft.pipeline.evaluate.held_out import hold_out
-from tokengraft.pipeline.evaluate.reader import Reader
+from tokengraft.pipeline.config.stages import EvalSettings
+from tokengraft.pipeline.evaluate.passages import hold_out
 from tokengraft.pipeline.evaluate.score import score_model
+from tokengraft.pipeline.evaluate.scorer import Scorer
 from tokengraft.pipeline.init.apply import initialize
 from tokengraft.pipeline.model.loading import device_map, load_model
-from tokengraft.pipeline.system.json_files import read_json
+from tokengraft.pipeline.system.files import read_json
 from tokengraft.pipeline.system.runtime import Runtime
-from tokengraft.pipeline.teacher.generated_text import generate_documents
+from tokengraft.pipeline.teacher.generate import generate_documents
 from tokengraft.pipeline.train import launch
 from tokengraft.pipeline.train.ranks import fast_products
 from tokengraft.pipeline.train.spec import TrainingSpec
@@ -103,7 +103,7 @@ def _load(folder, precision="fp32"):
 def _published(method, source, target, encoder, settings):
     generator = torch.Generator().manual_seed(0)
     stored, donor = (
-        Rows(*torch.randn(2, len(tokenizer), 16, generator=generator), torch.zeros(len(tokenizer)))
+        Embeddings(*torch.randn(2, len(tokenizer), 16, generator=generator), torch.zeros(len(tokenizer)))
         for tokenizer in (source, target)
     )
     settings = {"align.cooccurrence.dimensions": 8, "align.cooccurrence.epochs": 1} | settings
@@ -147,8 +147,8 @@ def _fitted(folder, architecture, variant, precision):
     donor = tiny.model(target, hidden_size=16) if variant == "donor" else None
     with mock.patch("tokengraft.pipeline.init.fitted.probe._FEWEST_TOKENS", 1536):
         result = transplant(model, source, target, texts=UKRAINIAN, retain=ENGLISH, donor=donor, settings=settings)
-    reader = Reader(result, as_vocabulary(target))
-    return Rows.of(result).head.numpy(), reader.nats(reader.encode(*tiny.documents(tiny.UKRAINIAN, 2, seed=1)))
+    reader = Scorer(result, as_vocabulary(target))
+    return Embeddings.of(result).head.numpy(), reader.nats(reader.encode(*tiny.documents(tiny.UKRAINIAN, 2, seed=1)))
 
 
 @pytest.mark.parametrize(
@@ -252,9 +252,9 @@ def test_the_sources_reading(stand_in, workflow, tmp_path, precision):
 
 def _score(folder, precision):
     settings = EvalSettings(passages=2, samples=1, long_context=64)
-    reader = Reader(_load(folder, precision), load_vocabulary(folder))
+    reader = Scorer(_load(folder, precision), load_vocabulary(folder))
     with (
-        mock.patch("tokengraft.pipeline.evaluate.speed._NEW_TOKENS", 4),
+        mock.patch("tokengraft.pipeline.evaluate.score._NEW_TOKENS", 4),
         mock.patch("tokengraft.pipeline.evaluate.generation._SAMPLE_TOKENS", 4),
     ):
         return score_model(reader, hold_out({"test": ENGLISH[:4]}, {}, [], 2), settings)
@@ -283,7 +283,7 @@ def _spread(folder, first, second):
     if model.device.type == NAME:
         places = dict.fromkeys(first, f"{NAME}:0") | dict.fromkeys(second, f"{NAME}:1")
         dispatch_model(model, places)
-    return Reader(model, vocabulary).token_nats(np.arange(20, 40))
+    return Scorer(model, vocabulary).token_losses(np.arange(20, 40))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.tasks.request import read_request
+from tokengraft.tasks.plan.request import read_request
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("cli", "pipeline", "tasks", "workflows")

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 
 from tokengraft import tasks
 from tokengraft.pipeline.evaluate.checks import check_run
-from tokengraft.tasks.records import Record
-from tokengraft.tasks.store import Store
+from tokengraft.tasks.runs.records import Record
+from tokengraft.tasks.store.artifacts import Store
 
 GROUPS = {"loss", "saving", "retention", "copying", "generation", "tokenizer", "export"}
 

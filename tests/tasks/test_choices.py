@@ -12,8 +12,8 @@ from tokengraft import tasks
 from tokengraft.pipeline.data.token_files import TokenFiles
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.vocab.files import load_vocabulary
-from tokengraft.tasks.records import Record
-from tokengraft.tasks.store import Store
+from tokengraft.tasks.runs.records import Record
+from tokengraft.tasks.store.artifacts import Store
 
 AUTO = {"tokenizer.mode": "auto", "tokenizer.vocab_size": "auto", "train.tokens": 0}
 

@@ -10,7 +10,7 @@ import pytest
 from running import COMMAND, ONE_THREAD, built, invoke_json, same_weights, spawn, states, wait_for, write_yaml
 
 from tokengraft import tasks
-from tokengraft.tasks.step import STAGES
+from tokengraft.pipeline.config.workflow import STAGES
 
 # The step of each stage that is caught at work.
 _KINDS = dict(zip(STAGES, ("corpus", "tokenizer", "signal", "init", "train", "score"), strict=True))

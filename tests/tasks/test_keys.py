@@ -10,9 +10,9 @@ from interface import interface
 from running import write_jsonl
 
 from tokengraft.pipeline import InputError
-from tokengraft.tasks.request import read_request
-from tokengraft.tasks.runs import Run
-from tokengraft.tasks.store import Store
+from tokengraft.tasks.plan.request import read_request
+from tokengraft.tasks.runs.run import Run
+from tokengraft.tasks.store.artifacts import Store
 
 # They say where or how the work is done, or watched, and not what comes of it.
 OPERATIONAL = {

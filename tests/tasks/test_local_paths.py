@@ -9,8 +9,8 @@ import pytest
 from running import invoke_json, write_jsonl
 
 from tokengraft import tasks
-from tokengraft.tasks.source_copy import public_name
-from tokengraft.tasks.store import Store
+from tokengraft.tasks.runs.source_copy import public_name
+from tokengraft.tasks.store.artifacts import Store
 
 QUICK = {"init.method": "retok", "train.tokens": 0, "tokenizer.mode": "replace", "export": "gguf"}
 

@@ -16,7 +16,7 @@ import pytest
 from running import COMMAND, built, invoke, invoke_json, same_weights, tiny_workflow, write_jsonl, write_yaml
 
 from tokengraft import tasks
-from tokengraft.tasks.step import STAGES
+from tokengraft.pipeline.config.workflow import STAGES
 
 READING = (
     ("status",),

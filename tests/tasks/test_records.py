@@ -19,9 +19,10 @@ from running import built, invoke, invoke_json, same_weights, tiny_workflow, wri
 
 from tokengraft import tasks
 from tokengraft.pipeline.hub import repository as hub
-from tokengraft.tasks import hashing, plan
+from tokengraft.tasks.plan import keys
 from tokengraft.tasks.report import charts
-from tokengraft.tasks.step import Need, Step
+from tokengraft.tasks.steps.step import Need, Step
+from tokengraft.tasks.store import ownership
 
 
 def files_of(folder):
@@ -69,14 +70,14 @@ def project(original, monkeypatch):
 
 def later_release(monkeypatch):
     """Every step has another version, setting and parent, and the last one another name."""
-    today, new = plan._final_steps, Step("new", "corpus", lambda job: {})
+    today, new = keys._final_steps, Step("new", "corpus", lambda job: {})
 
     def changed(step):
         parents = {alias: replace(need, step=changed(need.step)) for alias, need in step.parents.items()}
         name = "verdict" if step.name == "eval" else step.name
         return replace(step, name=name, version=99, settings={"new": 1}, parents=parents | {"new": Need(new)})
 
-    monkeypatch.setattr(plan, "_final_steps", lambda *given: {key: changed(one) for key, one in today(*given).items()})
+    monkeypatch.setattr(keys, "_final_steps", lambda *given: {key: changed(one) for key, one in today(*given).items()})
 
 
 def edit(path, old, new):
@@ -167,7 +168,7 @@ def rot(path):
     """As a failing disk does it: the remembered hash still matches the file's times."""
     whole = json.loads((path.parent / "manifest.json").read_text())["files"][path.name]["sha256"]
     flip(path)
-    time.sleep(2 * hashing._SETTLING_NANOSECONDS / 1e9)  # no hash is remembered, or corrected, for a younger file
+    time.sleep(2 * ownership._SETTLING_NANOSECONDS / 1e9)  # no hash is remembered, or corrected, for a younger file
     stat = path.stat()
     stamp = f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
     Path("outputs/.hashes.json").write_text(json.dumps({stamp: whole}))

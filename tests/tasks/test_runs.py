@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tokengraft import tasks
 from tokengraft.pipeline import InputError
-from tokengraft.tasks.step import STAGES
+from tokengraft.pipeline.config.workflow import STAGES
 
 
 def test_a_run_has_the_promised_layout(outputs):

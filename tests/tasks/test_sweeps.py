@@ -15,7 +15,7 @@ import pytest
 from running import built, invoke_json, same_weights, spawn, states, wait_for, write_jsonl, write_yaml
 
 from tokengraft.pipeline import InputError
-from tokengraft.tasks.request import read_request
+from tokengraft.tasks.plan.request import read_request
 
 
 @pytest.fixture

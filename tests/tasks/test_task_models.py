@@ -16,9 +16,8 @@ from tokengraft import tasks
 from tokengraft.pipeline import transplant
 from tokengraft.pipeline.corpus.folder import read_test
 from tokengraft.pipeline.evaluate.agreement import agreement
-from tokengraft.pipeline.evaluate.labelled import Labelled
-from tokengraft.pipeline.model.batch import Input
-from tokengraft.pipeline.model.kinds.task import task_of
+from tokengraft.pipeline.evaluate.task_score import Labelled
+from tokengraft.pipeline.model.adapters.task import Input, task_adapter
 from tokengraft.pipeline.model.loading import load_model
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.runtime import Runtime
@@ -60,7 +59,7 @@ def stage(tmp_path_factory):
 
 
 def task_in(folder):
-    return task_of(load_model(folder, Runtime.choose("cpu", "fp32")), load_vocabulary(folder), folder)
+    return task_adapter(load_model(folder, Runtime.choose("cpu", "fp32")), load_vocabulary(folder), folder)
 
 
 @pytest.mark.parametrize(
@@ -112,8 +111,8 @@ def test_in_memory_a_model_answers_as_before_on_text_that_is_cut_as_before(name,
     target = AutoTokenizer.from_pretrained(stage.out)
     assert target.tokenize(KNOWN[0]) == tokenizer.tokenize(KNOWN[0]) and target.get_vocab() != tokenizer.get_vocab()
     before, after = (
-        task_of(model, as_vocabulary(tokenizer)),
-        task_of(transplant(model, tokenizer, target, "retok"), as_vocabulary(target)),
+        task_adapter(model, as_vocabulary(tokenizer)),
+        task_adapter(transplant(model, tokenizer, target, "retok"), as_vocabulary(target)),
     )
     inputs = before.inputs(KNOWN[0].split(". ")[:4])
     inputs = [one._replace(reply=one.text) for one in inputs]
@@ -211,13 +210,13 @@ def test_a_words_label_and_an_answers_span_follow_the_words_under_any_cut():
     labels = model(**encoded).logits[0].argmax(1).tolist()
     expected = [model.config.id2label[labels[encoded.word_ids().index(i)]] for i in range(len(words))]
     assert len(labels) > len(words) + 2
-    assert task_of(model, as_vocabulary(tokenizer)).answer_all([Input("the teacher treehouses, paints")], "") == [
+    assert task_adapter(model, as_vocabulary(tokenizer)).answer_all([Input("the teacher treehouses, paints")], "") == [
         expected
     ]
 
     tokenizer, model = task_models.build("spans", KNOWN)
     passage = "the zookeepers paint a green tree"
-    (answer,) = task_of(model, as_vocabulary(tokenizer)).answer_all([Input("who sees?", passage)], "")
+    (answer,) = task_adapter(model, as_vocabulary(tokenizer)).answer_all([Input("who sees?", passage)], "")
     assert answer and f" {answer} " in f" {passage} "
 
 
@@ -252,7 +251,7 @@ def test_a_labelled_file_in_the_corpus_folder_is_not_trained_on(saved, tmp_path)
 
 def test_a_labelled_file_gives_the_true_score_however_it_is_saved(saved):
     tokenizer, model = task_models.build("classifier", KNOWN)
-    task, texts = task_of(model, as_vocabulary(tokenizer)), ["the cat", "a dog, sees", "river", "my sister"]
+    task, texts = task_adapter(model, as_vocabulary(tokenizer)), ["the cat", "a dog, sees", "river", "my sister"]
     labels = task.answer_all(list(map(Input, texts)), "")
     labels[0] = next(name for name in model.config.id2label.values() if name != labels[0])
     numbers = {name: i for i, name in model.config.id2label.items()}

@@ -8,27 +8,27 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from tokengraft.pipeline.corpus.readers.conversations import (
+from tokengraft.pipeline.corpus.readers.records import (
+    COLUMN_FLAG,
+    COLUMN_KEY,
     CONVERSATION_NAMES,
+    MISSING,
     REQUEST_NAMES,
     ROLES,
     SYSTEM_NAMES,
+    Broken,
+    Columns,
+    Tally,
+    advise_columns,
+    document_in,
+    folded,
     is_exchange,
+    listed,
     text_of,
     turns_in,
     unnamed_turns_in,
-)
-from tokengraft.pipeline.corpus.readers.documents import (
-    COLUMN_FLAG,
-    COLUMN_KEY,
-    MISSING,
-    Columns,
-    advise_columns,
-    document_in,
-    listed,
     value_at,
 )
-from tokengraft.pipeline.corpus.readers.records import Broken, Tally, folded
 from tokengraft.pipeline.system.errors import InputError
 
 USUAL_NAMES = ("content", "contents", "body", "document", "article", "sentence", "paragraph", "code", "raw_content")

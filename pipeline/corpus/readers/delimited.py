@@ -9,10 +9,8 @@ from itertools import islice
 from pathlib import Path
 
 from tokengraft.pipeline.corpus.readers.columns import USUAL_NAMES
-from tokengraft.pipeline.corpus.readers.conversations import ROLES, is_exchange
 from tokengraft.pipeline.corpus.readers.decoding import LONGEST_RECORD, read_lines, sample_lines, undecodable
-from tokengraft.pipeline.corpus.readers.documents import CERTAIN_NAMES
-from tokengraft.pipeline.corpus.readers.records import Broken, Record, folded
+from tokengraft.pipeline.corpus.readers.records import CERTAIN_NAMES, ROLES, Broken, Record, folded, is_exchange
 from tokengraft.pipeline.system.errors import InputError
 
 csv.field_size_limit(LONGEST_RECORD)

@@ -12,9 +12,16 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from tokengraft.pipeline.corpus.paths import kind_of
-from tokengraft.pipeline.corpus.readers.conversations import CONVERSATION_NAMES, is_conversation, is_exchange, turns_in
 from tokengraft.pipeline.corpus.readers.decoding import LONGEST_RECORD, open_text, read_lines, too_long, undecodable
-from tokengraft.pipeline.corpus.readers.records import Broken, Record, folded
+from tokengraft.pipeline.corpus.readers.records import (
+    CONVERSATION_NAMES,
+    Broken,
+    Record,
+    folded,
+    is_conversation,
+    is_exchange,
+    turns_in,
+)
 from tokengraft.pipeline.system.errors import InputError
 
 

@@ -1,7 +1,7 @@
-"""What `fitted` learns from text alone, and the held-out windows on which it weighs that evidence."""
+"""What `fitted` learns from: the corpus's counts and held-out windows, and each token's likeliest spelling."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.sparse as sp
@@ -10,8 +10,37 @@ from torch import Tensor
 from tokengraft.pipeline.data.bigrams import context_vectors, count_following, count_pairs
 from tokengraft.pipeline.data.windows import with_repeated_span
 from tokengraft.pipeline.init.graft import Graft
-from tokengraft.pipeline.vocab.boundaries import shared_ends
+from tokengraft.pipeline.vocab.alignment import Alignment
 from tokengraft.pipeline.vocab.chat import ChatEncoder
+from tokengraft.pipeline.vocab.shared import shared_ends
+
+# Tokens whose source rows were never trained, spelled anew with rows that were.
+# Pythia has tokens for indentation that its own tokenizer never produces. One made for code uses them all the time.
+
+
+def respelled(graft: Graft, shared_too: bool) -> Graft:
+    """With `shared_too`, a shared token with such a row counts as new."""
+    pieces, source, target = graft.links["pieces"], graft.source, graft.target
+    affected = np.unique(pieces.targets[~graft.trained[pieces.sources]])
+    spellings = {
+        i: ids
+        for i in affected.tolist()
+        if (text := target.texts[i]) and (shared_too or not graft.copied[i])
+        if len(ids := source.encode([text])[0]) and graft.trained[ids].all()
+    }
+    if not spellings:
+        return graft
+    kept = pieces.keep(~np.isin(pieces.targets, list(spellings)))
+    targets = np.concatenate([kept.targets, *(np.full(len(ids), i) for i, ids in spellings.items())])
+    sources = np.concatenate([kept.sources, *spellings.values()])
+    links = Alignment.from_entries(targets, sources, np.ones(len(sources)), pieces.shape)
+    result = replace(graft, links=graft.links | {"pieces": links})
+    result.shared = np.where(np.isin(np.arange(len(target)), list(spellings)), -1, graft.shared)
+    result.trained = graft.trained
+    return result
+
+
+# What `fitted` learns from text alone, and the held-out windows on which it weighs that evidence.
 
 _ALIGNED_TOKENS = 600_000
 _MOST_HELD_OUT = 0.2

@@ -1,4 +1,4 @@
-"""The model's hidden states on held-out windows, under any input rows. Forward passes only."""
+"""The model's hidden states on held-out text, and fitting a few weights to predict that text from them."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,16 +9,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.checkpoint.positions import move_pad
+from tokengraft.pipeline.checkpoint.architecture import move_pad
 from tokengraft.pipeline.init.fitted.evidence import Evidence
 from tokengraft.pipeline.init.graft import Graft
-from tokengraft.pipeline.model.head import OutputHead, exact_linear
-from tokengraft.pipeline.model.kinds import kind_of
-from tokengraft.pipeline.model.loading import context_limit, final_hidden
-from tokengraft.pipeline.model.logits import LogitRule
-from tokengraft.pipeline.model.products import linear
-from tokengraft.pipeline.model.replicas import map_over_devices
-from tokengraft.pipeline.model.states import constant_direction
+from tokengraft.pipeline.model.adapters.language import language_adapter
+from tokengraft.pipeline.model.lm_head import LMHead, LogitRule, constant_direction, fp32_linear
+from tokengraft.pipeline.model.loading import context_limit, final_hidden, linear, map_over_devices
+
+# The model's hidden states on held-out windows, under any input rows. Forward passes only.
 
 _LENGTH = 128
 _WINDOWS_PER_BATCH = 4
@@ -104,7 +102,7 @@ class Probe:
     def __init__(self, graft: Graft, fitted: np.ndarray) -> None:
         """`fitted` are the target ids whose head rows are in play. The others must be the source's."""
         self.model, self.graft, self.device = graft.load_model(), graft, graft.runtime.device
-        self.kind, self.rule = kind_of(self.model), LogitRule.of(self.model)
+        self.kind, self.rule = language_adapter(self.model), LogitRule.of(self.model)
         self.has_bias = graft.stored_rows.bias is not None
         self.length = min(_LENGTH, context_limit(self.model) - 2)
         tokens = held_out_tokens(graft.stored_rows.head.shape[1])
@@ -145,15 +143,100 @@ class Probe:
         """`States.remainder` and `States.within`."""
         if not self.is_other.any():
             return hidden[:, :0].float(), torch.zeros_like(labels, dtype=torch.float32)
-        head, shared = OutputHead(model), self.graft.shared[labels.cpu().numpy()]
+        head, shared = LMHead(model), self.graft.shared[labels.cpu().numpy()]
         left_out = torch.from_numpy(np.where(self.is_other, 0, -np.inf).astype(np.float32)).to(head.weight.device)
         totals, own = [], []
         for first in range(0, len(hidden), _STATES_PER_REMAINDER):
             some = slice(first, first + _STATES_PER_REMAINDER)
-            logits = exact_linear(hidden[some], head.weight, head.bias)
+            logits = fp32_linear(hidden[some], head.weight, head.bias)
             logits = torch.add(left_out, logits, alpha=self.rule.scale, out=logits)
             own.append(logits[np.arange(len(logits)), shared[some].clip(0, len(left_out) - 1)])
             peak = logits.amax(1, keepdim=True)
             totals.append(logits.sub_(peak).exp_().sum(1).log() + peak[:, 0])
         total, is_within = torch.cat(totals).to(self.device), self.places[labels] == self.places.max()
         return total[:, None], torch.where(is_within, total - torch.cat(own).to(self.device), 0)
+
+
+# The levels at which a head predicts each token as often as the text has it.
+
+_MOST_LOGITS = 1 << 25
+_FEWEST_STATES = 1024
+
+
+def calibrated_levels(
+    states: States, head: Tensor, level: Tensor, rates: Tensor, free: Tensor, steps: int = 4
+) -> Tensor:
+    """By iterative scaling, from `level`. Only the `free` tokens move."""
+    count = max(_FEWEST_STATES, _MOST_LOGITS // len(head))
+    chances = states.logits(head, level, slice(count))
+    chances = chances.sub_(chances.amax(1, keepdim=True)).clamp_(min=-60).exp_()
+    factors = torch.ones_like(chances[0])
+    for _ in range(steps):
+        predicted = (chances @ factors).reciprocal() @ chances / len(chances)
+        factors[: len(head)] = torch.where(free, (rates / predicted[: len(head)]).clamp(1e-12, 1e12), 1.0)
+    return level + factors[: len(head)].log()
+
+
+# Fitting a few weights to maximize the likelihood of the true next tokens, without a softmax at every step.
+# Each true token is set against rivals drawn from the current head. With the draw's own logits as an offset, the
+# conditional logit over those few is a consistent stand-in for the full softmax (McFadden, 1978), and it is convex.
+
+_RIVALS = 23
+_FLATTENING = 0.8
+# So that every kind of token is a rival at times, and no weight can raise unlikely ones unnoticed.
+_UNIFORM_SHARE = 0.1
+_STATES_PER_GATHER = 32
+_NEWTON_STEPS = 8
+# Where the softmax is saturated it has no curvature, and a whole step is far too long.
+_STEP_SIZES = (1, 0.5, 0.25, 0.1, 1e-2, 1e-3, 1e-4, 1e-5)
+_PRIOR_STRENGTH = 3.0
+
+
+@dataclass(frozen=True)
+class Choices:
+    tokens: Tensor
+    """States × (the true token, then its rivals)."""
+    is_row: Tensor
+    """False where the remainder was drawn instead of a token. Its logit is then in the offset."""
+    offsets: Tensor
+
+    def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        blocks = zip(hidden.split(_STATES_PER_GATHER), self.tokens.split(_STATES_PER_GATHER), strict=True)
+        return torch.cat([(torch.embedding(rows, tokens) @ states[:, :, None])[..., 0] for states, tokens in blocks])
+
+
+def draw_choices(states: States, head: Tensor, level: Tensor, generator: torch.Generator) -> Choices:
+    drawn, offsets = [], []
+    for some in states.blocks(len(head)):
+        chances = states.logits(head, level, some).mul_(_FLATTENING).softmax(-1).add_(_UNIFORM_SHARE / len(head))
+        cumulative = chances.cumsum(-1)
+        draws = torch.rand(len(chances), _RIVALS, generator=generator).to(head.device) * cumulative[:, -1:]
+        rivals = torch.searchsorted(cumulative, draws).clamp_(max=chances.shape[1] - 1)
+        drawn.append(torch.cat([states.labels[some, None], rivals], 1))
+        offsets.append(-chances.gather(1, drawn[-1]).log())
+    tokens = torch.cat(drawn)
+    is_row = tokens < len(head)
+    return Choices(tokens * is_row, is_row, torch.cat(offsets) + ~is_row * states.remainder.sum(1, keepdim=True))
+
+
+def fit_weights(terms: Tensor, offsets: Tensor, prior: Tensor) -> Tensor:
+    """The weights, near `prior` where evidence is thin, for logits of `terms @ weights + offsets`."""
+    terms = terms - terms.mean(1, keepdim=True)
+
+    def loss(weights: Tensor) -> Tensor:
+        penalty = _PRIOR_STRENGTH / 2 * (weights - prior).square().sum()
+        return penalty - (terms @ weights + offsets).log_softmax(-1)[:, 0].sum()
+
+    weights, identity = prior, torch.eye(len(prior), dtype=torch.float64)
+    for _ in range(_NEWTON_STEPS):
+        chances = (terms @ weights + offsets).softmax(-1)
+        surprises = terms - chances[:, None] @ terms
+        gradient = _PRIOR_STRENGTH * (weights - prior) - surprises[:, 0].sum(0)
+        spread = surprises.mul_(chances.sqrt()[..., None]).flatten(0, 1)
+        hessian = (spread.T @ spread).cpu().double() + _PRIOR_STRENGTH * identity
+        step, before = torch.linalg.solve(hessian, gradient.cpu().double()).to(weights), loss(weights)
+        size = next((size for size in _STEP_SIZES if loss(weights - size * step) < before), 0)
+        weights = weights - size * step
+        if not size or float(step @ gradient) < 0.1:
+            break
+    return weights

@@ -6,13 +6,12 @@ from contextlib import contextmanager
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from tokengraft.pipeline.experimental.hypernetwork import Hypernetwork
+from tokengraft.pipeline.experimental.stored_hypernetwork import save_hypernetwork
 from tokengraft.pipeline.hub.model_config import folder_kind
-from tokengraft.pipeline.init.hypernetwork.composer import Composer
-from tokengraft.pipeline.init.hypernetwork.folder import save_hypernetwork
-from tokengraft.pipeline.model.loading import scale_of
-from tokengraft.pipeline.model.logits import LogitRule
-from tokengraft.pipeline.model.products import use_fast_products
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.model.lm_head import LogitRule
+from tokengraft.pipeline.model.loading import scale_of, use_fast_matmul
+from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.train.checkpoints import History
 from tokengraft.pipeline.train.trainer import Trainer
 
@@ -31,11 +30,11 @@ _RATES = {
 class Composed(nn.Module):
     """A frozen model, and the composer whose rows it reads."""
 
-    def __init__(self, model: PreTrainedModel, composer: Composer) -> None:
+    def __init__(self, model: PreTrainedModel, composer: Hypernetwork) -> None:
         super().__init__()
         self.model, self.changes = model, composer.to(model.device)
         self.embedding_scale = scale_of(model.get_input_embeddings())
-        use_fast_products(composer)
+        use_fast_matmul(composer)
 
     @contextmanager
     def reading(self, rows: Tensor) -> Iterator[None]:

@@ -9,22 +9,19 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.align.signal import Pairing
-from tokengraft.pipeline.checkpoint.rows import Rows
+from tokengraft.pipeline.align.signal import TokenizerPair
+from tokengraft.pipeline.checkpoint.embeddings import Embeddings
 from tokengraft.pipeline.config.hypernetwork import WORDS
 from tokengraft.pipeline.data.token_files import TokenFiles
 from tokengraft.pipeline.data.windows import Windows, with_repeated_span
-from tokengraft.pipeline.init.hypernetwork.composer import Composer
-from tokengraft.pipeline.init.hypernetwork.composing import Composing
-from tokengraft.pipeline.init.hypernetwork.statistics import source_statistics
-from tokengraft.pipeline.init.hypernetwork.word_counts import WordCounts
-from tokengraft.pipeline.model.blocks import low_depth, low_states, state_distance, watching
-from tokengraft.pipeline.model.kinds import Examples, kind_of
-from tokengraft.pipeline.model.loading import final_hidden
-from tokengraft.pipeline.model.logits import LogitRule
-from tokengraft.pipeline.model.products import linear
-from tokengraft.pipeline.system.json_files import Json, read_json
-from tokengraft.pipeline.teacher.retokenize import Retokenizer
+from tokengraft.pipeline.experimental.hypernetwork import Composing, Hypernetwork, source_statistics
+from tokengraft.pipeline.experimental.tokenizations import WordCounts
+from tokengraft.pipeline.model.adapters.language import Examples, language_adapter
+from tokengraft.pipeline.model.blocks import early_depth, early_states, state_distance, watching
+from tokengraft.pipeline.model.lm_head import LogitRule
+from tokengraft.pipeline.model.loading import final_hidden, linear
+from tokengraft.pipeline.system.files import Json, read_json
+from tokengraft.pipeline.teacher.aligned_positions import Retokenizer
 from tokengraft.pipeline.teacher.surprisal import padded
 from tokengraft.pipeline.train.hypernetwork.base import Composed, HypernetworkTrainer
 from tokengraft.pipeline.train.loss import next_token_loss
@@ -64,9 +61,9 @@ class Lesson:
 
 
 class ComposedLanguageModel(Composed):
-    def __init__(self, model: PreTrainedModel, composer: Composer, source: Rows) -> None:
+    def __init__(self, model: PreTrainedModel, composer: Hypernetwork, source: Embeddings) -> None:
         super().__init__(model, composer)
-        self.source, self.rule, self.depth = source, LogitRule.of(model), low_depth(model)
+        self.source, self.rule, self.depth = source, LogitRule.of(model), early_depth(model)
 
     def forward(self, lesson: Lesson) -> tuple[Tensor, Tensor]:
         """The summed cross-entropy, and the states a third of the way up."""
@@ -90,7 +87,11 @@ class LanguageHypernetworkTrainer(HypernetworkTrainer):
     def __init__(self, spec: TrainingSpec, ranks: Ranks) -> None:
         super().__init__(spec, ranks)
         assert spec.sampled
-        self.kind, self.files, self.device = kind_of(self.model), TokenFiles.open(spec.tokens), ranks.runtime.device
+        self.kind, self.files, self.device = (
+            language_adapter(self.model),
+            TokenFiles.open(spec.tokens),
+            ranks.runtime.device,
+        )
         self.longest = self.kind.longest_window(self.model)
         self.schedule = Schedule(self.settings, min(self.settings.sequence_length, self.longest))
         self.words = WordCounts(**read_json(spec.sampled / WORDS))
@@ -101,13 +102,13 @@ class LanguageHypernetworkTrainer(HypernetworkTrainer):
         self.validation = np.stack([self._respelled(self.held_out, window)[0] for window in held])
         self.validation_size = self.validation.size
         statistics = source_statistics(self.start, self.files.openings(), self._states(held))
-        self.student = ComposedLanguageModel(self.model, Composer(statistics), self.start)
+        self.student = ComposedLanguageModel(self.model, Hypernetwork(statistics), self.start)
         self._begin()
         self.start_loss = self.validate()
 
     def _open(self, folder: Path) -> Sampled:
         source, target = self.pairing.source, load_vocabulary(folder).starting_with(self.spec.start_text)
-        pairing = Pairing(source, target, self.pairing.settings)
+        pairing = TokenizerPair(source, target, self.pairing.settings)
         pieces, counts = pieces_in(source, target, pairing.shared), self.words.of_tokens(target)
         pieces = pieces.keep(pieces.sources < len(self.start))
         is_new = (pairing.shared < 0) | (pairing.shared >= len(self.start))
@@ -157,7 +158,7 @@ class LanguageHypernetworkTrainer(HypernetworkTrainer):
         row, theirs = np.nonzero(((ends > 0) & (ends < low.shape[1]))[:, : self.longest - 1])
         ids = padded([np.append(self.pairing.source.start, one[: theirs.max(initial=0) + 1]) for one in read])
         with torch.no_grad():
-            (wanted,) = low_states(self.model, ids.to(self.device), [self.student.depth])
+            (wanted,) = early_states(self.model, ids.to(self.device), [self.student.depth])
         return state_distance(low[row, ends[row, theirs]], wanted[row, theirs + 1])
 
     @torch.no_grad()

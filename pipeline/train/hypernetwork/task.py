@@ -6,14 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokengraft.pipeline.checkpoint.rows import Rows
-from tokengraft.pipeline.data.sentences import SENTENCES
-from tokengraft.pipeline.init.hypernetwork.composer import Composer
-from tokengraft.pipeline.init.hypernetwork.statistics import source_statistics
-from tokengraft.pipeline.model.batch import Batch, Input
-from tokengraft.pipeline.model.kinds.task import Task, by_length, task_of
-from tokengraft.pipeline.system.json_files import read_json
-from tokengraft.pipeline.tokenizer.dynamic import merge_tokens
+from tokengraft.pipeline.checkpoint.embeddings import Embeddings
+from tokengraft.pipeline.data.token_files import SENTENCES
+from tokengraft.pipeline.experimental.hypernetwork import Hypernetwork, source_statistics
+from tokengraft.pipeline.experimental.tokenizations import merge_tokens
+from tokengraft.pipeline.model.adapters.task import Batch, Input, TaskAdapter, by_length, task_adapter
+from tokengraft.pipeline.system.files import read_json
 from tokengraft.pipeline.train.hypernetwork.base import Composed, HypernetworkTrainer
 from tokengraft.pipeline.train.ranks import Ranks
 from tokengraft.pipeline.train.schedule import Schedule
@@ -27,7 +25,7 @@ _COUNTED_SENTENCES = 50_000
 
 
 class ComposedTask(Composed):
-    def __init__(self, task: Task, composer: Composer, source: Rows) -> None:
+    def __init__(self, task: TaskAdapter, composer: Hypernetwork, source: Embeddings) -> None:
         super().__init__(task.model, composer)
         self.task, self.source = task, source
 
@@ -67,14 +65,14 @@ class TaskHypernetworkTrainer(HypernetworkTrainer):
     def __init__(self, spec: TrainingSpec, ranks: Ranks) -> None:
         super().__init__(spec, ranks)
         source, sentences = self.pairing.source, read_json(spec.tokens / SENTENCES)
-        task = task_of(self.model, source, spec.source)
+        task = task_adapter(self.model, source, spec.source)
         self.schedule = Schedule(self.settings, self.settings.sequence_length)
         inputs, held = (task.inputs(sentences[split]) for split in ("train", "validation"))
         self.windows = TaskWindows(inputs, self.pairing, self.schedule, spec.seed)
         self.validation = [[held[i] for i in places] for places in by_length(held)]
         self.validation_size = 2 * sum(map(len, source.encode(sentences["validation"]))) + 1
         statistics = source_statistics(self.start, [source.stream(sentences["train"][:_COUNTED_SENTENCES])], None)
-        self.student = ComposedTask(task, Composer(statistics), self.start)
+        self.student = ComposedTask(task, Hypernetwork(statistics), self.start)
         self._begin()
         self.start_loss = self.validate()
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.model.head import OutputHead
-from tokengraft.pipeline.model.kinds import Examples
+from tokengraft.pipeline.model.adapters.language import Examples
+from tokengraft.pipeline.model.lm_head import LMHead
 from tokengraft.pipeline.model.loading import final_hidden
-from tokengraft.pipeline.teacher.reading import readable
-from tokengraft.pipeline.teacher.retokenize import Retokenizer
+from tokengraft.pipeline.teacher.aligned_positions import Retokenizer
+from tokengraft.pipeline.teacher.cache import readable
 from tokengraft.pipeline.teacher.surprisal import padded
 from tokengraft.pipeline.train.loss import LossTerm
 from tokengraft.pipeline.train.student import Objective
@@ -33,7 +33,7 @@ class ChunkTeacher(Objective):
     def __init__(self, model: PreTrainedModel, theirs: Vocabulary, ours: Vocabulary, weight: float) -> None:
         self.model, self.head, self.retokenize, self.weight = (
             model,
-            OutputHead(model),
+            LMHead(model),
             Retokenizer(theirs, ours),
             weight,
         )

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokengraft.pipeline.align.signal import Pairing
-from tokengraft.pipeline.config.train import TrainSettings
-from tokengraft.pipeline.model.kinds import Examples
-from tokengraft.pipeline.system.json_files import Json
+from tokengraft.pipeline.align.signal import TokenizerPair
+from tokengraft.pipeline.config.stages import TrainSettings
+from tokengraft.pipeline.model.adapters.language import Examples
+from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.system.progress import parts
-from tokengraft.pipeline.teacher.reading import Reading
+from tokengraft.pipeline.teacher.cache import TeacherCache
 from tokengraft.pipeline.train import warm_start
 from tokengraft.pipeline.train.loss import LossTerm
 from tokengraft.pipeline.train.soft_targets import SoftTargets, mixture_weight
@@ -26,12 +26,12 @@ _SHORTLIST = 4096
 _COUNTED_BLOCKS = 64
 
 
-def objective(spec: TrainingSpec, pairing: Pairing, student: Student) -> Objective | None:
-    return Source(Reading.open(spec.reading), student, spec.settings) if spec.reading else None
+def objective(spec: TrainingSpec, pairing: TokenizerPair, student: Student) -> Objective | None:
+    return Source(TeacherCache.open(spec.reading), student, spec.settings) if spec.reading else None
 
 
 class Source(Objective):
-    def __init__(self, reading: Reading, student: Student, settings: TrainSettings) -> None:
+    def __init__(self, reading: TeacherCache, student: Student, settings: TrainSettings) -> None:
         self.reading, self.student, self.settings = reading, student, settings
         targets, self.trained = SoftTargets.of(reading), student.changes.head.ids.cpu().numpy()
         self.weight = self._weigh(targets)

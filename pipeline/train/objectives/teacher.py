@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.align.signal import Pairing
-from tokengraft.pipeline.model.head import OutputHead
-from tokengraft.pipeline.model.kinds import Examples
+from tokengraft.pipeline.align.signal import TokenizerPair
+from tokengraft.pipeline.model.adapters.language import Examples
+from tokengraft.pipeline.model.lm_head import LMHead
 from tokengraft.pipeline.model.loading import final_hidden, load_model
-from tokengraft.pipeline.teacher.start import choose_start
+from tokengraft.pipeline.teacher.surprisal import choose_start
 from tokengraft.pipeline.train.loss import LossTerm
 from tokengraft.pipeline.train.objectives.chunks import ChunkTeacher
 from tokengraft.pipeline.train.spec import TrainingSpec
@@ -18,7 +18,7 @@ from tokengraft.pipeline.train.student import Objective, Student
 from tokengraft.pipeline.vocab.files import load_vocabulary
 
 
-def objective(spec: TrainingSpec, pairing: Pairing, student: Student) -> Objective | None:
+def objective(spec: TrainingSpec, pairing: TokenizerPair, student: Student) -> Objective | None:
     if not spec.teacher:
         return None
     model, theirs = load_model(spec.teacher, student.runtime, spread=False), load_vocabulary(spec.teacher)
@@ -32,7 +32,7 @@ class Teacher(Objective):
     judges = True
 
     def __init__(self, model: PreTrainedModel, tokens: int, weight: float) -> None:
-        self.model, self.tokens, self.weight, self.head = model, tokens, weight, OutputHead(model)
+        self.model, self.tokens, self.weight, self.head = model, tokens, weight, LMHead(model)
 
     def on_predictions(self, examples: Examples, numbers: Sequence[int]) -> LossTerm:
         """KL(teacher ‖ student), over real tokens only: the two models may pad their matrices differently."""

@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 import tiny
 
-from tokengraft.pipeline.align import translations, word_aligner
+from tokengraft.pipeline.align import translations
 from tokengraft.pipeline.align.signal import compute_signal
-from tokengraft.pipeline.align.translations import token_counts
-from tokengraft.pipeline.align.words import split_words
+from tokengraft.pipeline.align.translations import split_words, token_counts
+from tokengraft.pipeline.vocab.alignment import Alignment
 from tokengraft.pipeline.vocab.files import as_vocabulary
-from tokengraft.pipeline.vocab.links import Links
 
 
 def chances(pairing, token):
@@ -37,7 +36,7 @@ def test_tokens_regroup_into_words(source_tokenizer, text, expected):
 
 
 def test_aligner_agrees_with_plain_expectation_maximisation(monkeypatch):
-    monkeypatch.setattr(word_aligner, "_CELLS_PER_CHUNK", 50)
+    monkeypatch.setattr(translations, "_CELLS_PER_CHUNK", 50)
     draw = random.Random(0)
     pairs = [[draw.choices(range(6), k=draw.randint(1, 5)) for _ in range(2)] for _ in range(20)]
     chance = defaultdict(lambda: 1.0)
@@ -52,15 +51,15 @@ def test_aligner_agrees_with_plain_expectation_maximisation(monkeypatch):
                     counts[word, other] += prior * chance[word, other] / total
                     totals[other] += prior * chance[word, other] / total
         chance = {pair: count / totals[pair[1]] for pair, count in counts.items()}
-    source, target = (Links.from_lists(side, 6) for side in zip(*pairs, strict=True))
+    source, target = (Alignment.from_lists(side, 6) for side in zip(*pairs, strict=True))
     expected = [[counts[word, other] for other in range(6)] for word in range(6)]
-    np.testing.assert_allclose(word_aligner.align_words(source, target, 0).matrix().toarray(), expected, atol=1e-4)
+    np.testing.assert_allclose(translations.align_words(source, target, 0).matrix().toarray(), expected, atol=1e-4)
 
 
 def test_a_word_pair_is_shared_half_evenly_and_half_in_order():
     """Count 12, three source tokens, two target tokens: 2 to every pair, and 6 split 2:1:0 and 0:1:2."""
-    aligned = Links.from_lists([[0]], 1).with_values(np.array([12]))
-    counts = token_counts(aligned, Links.from_lists([[0, 1, 2]], 3), Links.from_lists([[0, 1]], 2))
+    aligned = Alignment.from_lists([[0]], 1).with_values(np.array([12]))
+    counts = token_counts(aligned, Alignment.from_lists([[0, 1, 2]], 3), Alignment.from_lists([[0, 1]], 2))
     assert counts.matrix().toarray().tolist() == [[6, 4, 2], [2, 4, 6]]
 
 

@@ -11,13 +11,12 @@ import tiny
 import torch
 from tokenizers import normalizers
 
-from tokengraft.pipeline.align import cbow, glove
-from tokengraft.pipeline.align.cooccurrence import Space, bleu_1, map_spaces
-from tokengraft.pipeline.align.fasttext_neighbours import rank_shared, sparsemax
+from tokengraft.pipeline.align import token_vectors
+from tokengraft.pipeline.align.distributional import Space, bleu_1, map_spaces, rank_shared, sparsemax
 from tokengraft.pipeline.align.signal import compute_signal
-from tokengraft.pipeline.align.stream import Stream
+from tokengraft.pipeline.align.token_vectors import Stream
+from tokengraft.pipeline.vocab.alignment import Alignment
 from tokengraft.pipeline.vocab.files import as_vocabulary
-from tokengraft.pipeline.vocab.links import Links
 
 
 def test_rare_tokens_are_cut_from_the_stream():
@@ -27,13 +26,13 @@ def test_rare_tokens_are_cut_from_the_stream():
 
 
 def test_pairs_count_by_distance_within_window_and_document(monkeypatch):
-    monkeypatch.setattr(glove, "_POSITIONS_PER_CHUNK", 23)
+    monkeypatch.setattr(token_vectors, "_POSITIONS_PER_CHUNK", 23)
     words, documents = np.random.default_rng(0).integers(5, size=70), np.repeat([0, 1, 2], [40, 1, 29])
     expected = np.zeros((5, 5))
     for i, j in product(range(70), repeat=2):
         if 0 < abs(i - j) <= 15 and documents[i] == documents[j]:
             expected[words[i], words[j]] += 1 / abs(i - j)
-    counted = glove.count_pairs(Stream(np.arange(5), np.bincount(words), words, documents))
+    counted = token_vectors.count_pairs(Stream(np.arange(5), np.bincount(words), words, documents))
     np.testing.assert_allclose(counted.toarray(), np.triu(expected), rtol=1e-5)
 
 
@@ -45,8 +44,10 @@ def test_sampled_glove_errors_average_to_those_of_the_full_objective():
     weights = np.minimum(1, (counts / 10) ** 0.75)
     expected = weights * (predicted - np.log(counts, where=counts > 0, out=np.zeros((3, 3))))
     upper = sp.csr_array(np.triu(counts))
-    errors = glove._weighted_errors(glove._mirrored(upper, np.arange(upper.nnz)), vectors, biases).toarray()
-    np.testing.assert_allclose(errors * np.minimum(1, weights / glove._LEAST_WEIGHT), expected, atol=1e-5)
+    errors = token_vectors._weighted_errors(
+        token_vectors._mirrored(upper, np.arange(upper.nnz)), vectors, biases
+    ).toarray()
+    np.testing.assert_allclose(errors * np.minimum(1, weights / token_vectors._LEAST_WEIGHT), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(("assignment", "expected"), [("nearest", ["x", "x"]), ("one_to_one", ["y", "x"])])
@@ -69,7 +70,7 @@ def test_spaces_are_compared_through_their_anchors(assignment, expected):
 
 def test_bleu_clips_matches_and_penalises_brevity():
     pairing = tiny.pairing(tiny.listed("a", "b"), tiny.listed("a", "b", "ab"))
-    mapping = Links.from_lists([[0], [1], [1], [1]], 3)  # every token becomes a
+    mapping = Alignment.from_lists([[0], [1], [1], [1]], 3)  # every token becomes a
     # 10 × ab and 2 × b give 12 a's, of which 10 are among the 22 true tokens. Five tokens are too few to score.
     score = bleu_1(pairing, mapping, ["ab" * 10 + "bb", "a" * 10, "bbbbb"])
     assert score == pytest.approx((10 / 12 * math.exp(1 - 22 / 12) + 1) / 2, abs=1e-4)
@@ -94,7 +95,7 @@ def test_cooccurrence_finds_the_same_words_under_other_names():
 
 
 def test_usage_links_a_new_token_to_the_shared_ones_used_like_it(monkeypatch):
-    monkeypatch.setattr(cbow, "_SUBSAMPLING", 1.0)  # with twelve words, every one counts as too common
+    monkeypatch.setattr(token_vectors, "_SUBSAMPLING", 1.0)  # with twelve words, every one counts as too common
     draw = random.Random(0)
     texts = ["".join(draw.choices(group, k=30)) for group in ("abcdeX", "fghijY") * 20]
     pairing = tiny.pairing(tiny.listed(*"abcdefghij"), tiny.listed("X", "Y", "Z", *"abcdefghij"), train=[*texts, "Z"])

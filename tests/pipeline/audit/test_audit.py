@@ -13,15 +13,19 @@ from running import invoke, invoke_json, write_jsonl
 from typer.testing import CliRunner
 
 from tokengraft.cli.audit import audit
-from tokengraft.pipeline.audit.fit import measure_fit, renyi_efficiency, token_premiums
-from tokengraft.pipeline.audit.inventory import describe_vocabulary, script_of
-from tokengraft.pipeline.audit.languages import compare_languages
+from tokengraft.pipeline.audit.measures import (
+    compare_languages,
+    describe_vocabulary,
+    measure_fit,
+    renyi_efficiency,
+    script_of,
+    token_premiums,
+)
 from tokengraft.pipeline.audit.report import audit_model
-from tokengraft.pipeline.checkpoint.rows import Rows
-from tokengraft.pipeline.checkpoint.under_trained import under_trained
+from tokengraft.pipeline.checkpoint.embeddings import Embeddings, under_trained
 from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.tokenizer.editing import with_tokens
+from tokengraft.pipeline.vocab.editing import with_tokens
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
 from tokengraft.pipeline.vocab.spelling import NEVER_IN_UTF8
 
@@ -130,7 +134,7 @@ def test_only_outliers_are_under_trained(stage, dtype):
     table = torch.randn(size + 20, 32, generator=torch.Generator().manual_seed(0)).to(dtype)
 
     def flagged(table):
-        return np.flatnonzero(under_trained(vocabulary, Rows(table, table))).tolist()
+        return np.flatnonzero(under_trained(vocabulary, Embeddings(table, table))).tolist()
 
     assert flagged(table) == []
     assert flagged(table[: size - 1]) == [size - 1]
@@ -142,7 +146,7 @@ def test_only_outliers_are_under_trained(stage, dtype):
 
 def test_a_small_trained_model_has_nothing_flagged(source_tokenizer, source_model):
     """Most of its tokens never occurred, so those are not outliers."""
-    assert not under_trained(as_vocabulary(source_tokenizer), Rows.of(source_model)).any()
+    assert not under_trained(as_vocabulary(source_tokenizer), Embeddings.of(source_model)).any()
 
 
 def test_weights_are_checked_and_verified_by_prompting(source_tokenizer, tmp_path):
@@ -161,7 +165,7 @@ def test_gpt2s_known_glitch_tokens_are_flagged_and_cannot_be_repeated():
 
     folder = fetch(pin_model("openai-community/gpt2", "model"), "weights")
     vocabulary, model = load_vocabulary(folder), load_model(folder, Runtime.choose("cpu", "fp32"))
-    flags = under_trained(vocabulary, Rows.of(model))
+    flags = under_trained(vocabulary, Embeddings.of(model))
     ids = [vocabulary.index[token] for token in (b" externalToEVA", b" river", b"ing")]
     assert flags[ids].tolist() == [True, False, False]
     assert flags.sum() < 100

@@ -8,13 +8,12 @@ from grafting import load, permutation, renumbered, stored, transplant
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
-from tokengraft.pipeline.checkpoint.auto_tokenizer import check_loads_faithfully
+from tokengraft.pipeline.checkpoint.architecture import move_pad
+from tokengraft.pipeline.checkpoint.embeddings import Embeddings, install_rows
 from tokengraft.pipeline.checkpoint.layout import check_model, read_layout
-from tokengraft.pipeline.checkpoint.positions import move_pad
-from tokengraft.pipeline.checkpoint.rows import Rows, install_rows
-from tokengraft.pipeline.checkpoint.surgery import write_trained
-from tokengraft.pipeline.model.head import OutputHead
-from tokengraft.pipeline.model.kinds import kind_of
+from tokengraft.pipeline.checkpoint.surgery import check_loads_faithfully, write_trained
+from tokengraft.pipeline.model.adapters.language import language_adapter
+from tokengraft.pipeline.model.lm_head import LMHead
 from tokengraft.pipeline.model.loading import context_limit, final_hidden
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
@@ -57,12 +56,16 @@ def test_final_hidden_is_what_the_head_multiplies(folder):
     """Code that goes around the model's own modules loses their scales, caps and projections."""
     model = load(folder)
     head, logits = model.get_output_embeddings(), model(IDS).logits
-    assert kind_of(model).generates == model.can_generate() == (model.config.model_type not in architectures.MASKED)
+    assert (
+        language_adapter(model).generates
+        == model.can_generate()
+        == (model.config.model_type not in architectures.MASKED)
+    )
     computed = []
     head.register_forward_hook(lambda module, inputs, output: computed.append(output.numel()))
     embedded = model.get_input_embeddings()(IDS).requires_grad_()
     for hidden in (final_hidden(model, input_ids=IDS), final_hidden(model, inputs_embeds=embedded)):
-        assert_close(OutputHead(model)(hidden), logits, atol=1e-5, rtol=0)
+        assert_close(LMHead(model)(hidden), logits, atol=1e-5, rtol=0)
     assert not any(computed)
     hidden.square().sum().backward()
     assert embedded.grad.abs().sum() > 0
@@ -70,9 +73,11 @@ def test_final_hidden_is_what_the_head_multiplies(folder):
 
 def test_trained_weights_come_back_as_they_were_in_memory(folder, tmp_path):
     model = load(folder)
-    rows = Rows.of(model)
+    rows = Embeddings.of(model)
     assert_close(rows.tensors(), read_layout(folder).rows().tensors())
-    rows = Rows(rows.input * 1.5, rows.head * 0.5, None if rows.bias is None else rows.bias + 1).padded(len(rows) + 7)
+    rows = Embeddings(rows.input * 1.5, rows.head * 0.5, None if rows.bias is None else rows.bias + 1).padded(
+        len(rows) + 7
+    )
     for parameter in model.parameters():
         parameter *= 1.25
     install_rows(model, rows)
@@ -100,7 +105,7 @@ def test_checkpoints_with_old_names(tmp_path, english, architecture, rename):
     model = load(folder)
     for parameter in model.parameters():
         parameter *= 1.25
-    write_trained(folder, Rows.of(model), tmp_path / "trained", dict(model.named_parameters()))
+    write_trained(folder, Embeddings.of(model), tmp_path / "trained", dict(model.named_parameters()))
     assert_close(load(tmp_path / "trained")(IDS).logits, model(IDS).logits)
 
 

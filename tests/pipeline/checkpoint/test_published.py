@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from tokengraft import tasks
 from tokengraft.pipeline.checkpoint.layout import check_model, read_layout
 from tokengraft.pipeline.checkpoint.surgery import write_grafted
-from tokengraft.pipeline.config.train import TrainSettings
+from tokengraft.pipeline.config.stages import TrainSettings
 from tokengraft.pipeline.model.loading import final_hidden
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.train.body import prepare_body, trained_parameters

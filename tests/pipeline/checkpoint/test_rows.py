@@ -11,7 +11,7 @@ from grafting import load, transplant
 from torch.testing import assert_close
 
 from tokengraft.pipeline.align.signal import compute_signal
-from tokengraft.pipeline.checkpoint.rows import Rows, install_rows
+from tokengraft.pipeline.checkpoint.embeddings import Embeddings, install_rows
 from tokengraft.pipeline.init.apply import initialize
 from tokengraft.pipeline.vocab.files import as_vocabulary
 from tokengraft.pipeline.vocab.spelling import NEVER_IN_UTF8
@@ -29,7 +29,7 @@ def with_tokens(english, *tokens):
 
 def test_mixing_half_precision_rows_needs_no_fp32_copy_of_them(source_tokenizer, target_tokenizer):
     table = table_for(source_tokenizer).bfloat16()
-    graft = tiny.graft(source_tokenizer, target_tokenizer, Rows(table, -table, table[:, 0]))
+    graft = tiny.graft(source_tokenizer, target_tokenizer, Embeddings(table, -table, table[:, 0]))
     result = initialize("retok", graft)
     assert "rows" not in vars(graft)
     expected = torch.from_numpy(graft.links["pieces"].normalized().matrix() @ table.float().numpy())
@@ -61,13 +61,13 @@ def test_roles_that_the_source_lacks_are_accounted_for(english):
 def test_padding_rows_are_not_tokens(tmp_path, english, source_tokenizer, source_model):
     """Spare rows must not be handed to new tokens, skew the statistics, or be sampled."""
     tokens, model = len(source_tokenizer), copy.deepcopy(source_model)
-    rows = Rows.of(model)
+    rows = Embeddings.of(model)
     install_rows(model, rows.map(lambda part: torch.cat([part, torch.full((20, 32), 50.0)])))
     source = tiny.save(tmp_path / "source", source_tokenizer, model)
     transplant(source, as_vocabulary(with_tokens(english, "жук", "щур")), tmp_path / "out", "mean", size=384)
     result = load(tmp_path / "out")
-    assert result.config.vocab_size == len(Rows.of(result)) == 384
-    assert_close(Rows.of(result).input[tokens : tokens + 2], rows.input.mean(0).expand(2, 32), atol=0.02, rtol=0)
+    assert result.config.vocab_size == len(Embeddings.of(result)) == 384
+    assert_close(Embeddings.of(result).input[tokens : tokens + 2], rows.input.mean(0).expand(2, 32), atol=0.02, rtol=0)
     chances = result(torch.tensor([[0, *source_tokenizer.encode(english[0])[:40]]])).logits.softmax(-1)
     assert chances[..., tokens + 2 :].max() < 1e-3
     assert result.generation_config.suppress_tokens == list(range(tokens + 2, 384))
@@ -87,7 +87,7 @@ def test_new_rows_do_not_take_over_generation(tmp_path, english, source_tokenize
 def test_zero_rows_are_reported_and_not_learned_from(source_tokenizer, target_tokenizer):
     """Rows that pretraining left at zero poison every fit and average that they enter."""
     model = architectures.build("mistral", source_tokenizer)
-    rows, source = Rows.of(model), as_vocabulary(source_tokenizer)
+    rows, source = Embeddings.of(model), as_vocabulary(source_tokenizer)
     zeroed = [source.index[raw] for raw in (b"\xd0", b"\xb0", b"a", b"q", b" the")]
     rows.input[zeroed] = 0
     graft = tiny.graft(source_tokenizer, target_tokenizer, rows)

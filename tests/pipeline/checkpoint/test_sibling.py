@@ -9,12 +9,12 @@ from torch.testing import assert_close
 from transformers import AutoTokenizer
 
 from tokengraft import tasks
+from tokengraft.pipeline.checkpoint.embeddings import Embeddings
 from tokengraft.pipeline.checkpoint.layout import read_layout
-from tokengraft.pipeline.checkpoint.rows import Rows
 from tokengraft.pipeline.checkpoint.sibling import write_sibling
 from tokengraft.pipeline.checkpoint.surgery import write_trained
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import read_json
+from tokengraft.pipeline.system.files import read_json
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
 
 TEMPLATE = "{% for m in messages %}<|turn|>{{ m.content }}<|done|>{% endfor %}"
@@ -61,7 +61,7 @@ def test_both_sets_of_changes_and_the_markers_are_kept(tmp_path, source_folder, 
     sibling = fine_tuned(source_folder, tmp_path / "sibling", markers=True)
     target, out = as_vocabulary(target_tokenizer), tmp_path / "out"
     rows = transplant(source_folder, target, tmp_path / "init").rows
-    rows = Rows(rows.input + 0.5, rows.head * 2)
+    rows = Embeddings(rows.input + 0.5, rows.head * 2)
     norm = stored(source_folder)["model.norm.weight"]
     write_trained(tmp_path / "init", rows, tmp_path / "adapted", {"model.norm.weight": norm + 1})
     report = write_sibling(source_folder, tmp_path / "adapted", sibling, out)

@@ -14,13 +14,12 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tokengraft.pipeline.checkpoint.layout import check_model, read_layout
+from tokengraft.pipeline.checkpoint.layout import NewTensor, check_model, read_header, read_layout, write_tensors
 from tokengraft.pipeline.checkpoint.surgery import write_trained
-from tokengraft.pipeline.checkpoint.tensor_files import NewTensor, read_header, write_tensors
 from tokengraft.pipeline.hub.repository import INDEX
 from tokengraft.pipeline.model.loading import device_map
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import read_json
+from tokengraft.pipeline.system.files import read_json
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
 

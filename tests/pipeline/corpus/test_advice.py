@@ -13,11 +13,11 @@ import pytest
 import running
 from corpora import json_lines, table_text
 
-from tokengraft.pipeline.audit.inputs import read_corpus
-from tokengraft.pipeline.config.corpus import CorpusSettings
+from tokengraft.pipeline.audit.report import read_corpus
+from tokengraft.pipeline.config.stages import CorpusSettings
 from tokengraft.pipeline.corpus import read
 from tokengraft.pipeline.corpus.build import build_parallel
-from tokengraft.pipeline.corpus.readers import decoding, json_text, plain_text, tagged_text
+from tokengraft.pipeline.corpus.readers import decoding, json_text, text_files
 from tokengraft.pipeline.corpus.split import SPLITS
 from tokengraft.pipeline.system.errors import InputError
 
@@ -303,7 +303,7 @@ def test_advice_about_sentence_pairs_works(saved, tmp_path):
     ids=lambda value: str(value)[:20],
 )
 def test_records_over_a_limit_are_read_once_cut_as_advised(user, monkeypatch, advice, name, long, short):
-    for module in (decoding, json_text, plain_text, tagged_text):
+    for module in (decoding, json_text, text_files):
         monkeypatch.setattr(module, "LONGEST_RECORD", 100)
     monkeypatch.setattr(json_text, "_CHUNK", 64)
     monkeypatch.setattr(read, "LARGEST_DOCUMENT_MB", 0.0001)

@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tokengraft.pipeline.config.corpus import CorpusSettings
-from tokengraft.pipeline.corpus import shuffle, split, split_files
+from tokengraft.pipeline.config.stages import CorpusSettings
+from tokengraft.pipeline.corpus import folder, split
 from tokengraft.pipeline.corpus.build import build_corpus, build_parallel, write_generated
 from tokengraft.pipeline.corpus.folder import read_test, read_test_by_language, read_texts, stream_training
-from tokengraft.pipeline.corpus.ready_made import WIKIPEDIA, wikipedia
+from tokengraft.pipeline.corpus.read import WIKIPEDIA, wikipedia
 from tokengraft.pipeline.corpus.split import SPLITS
 from tokengraft.pipeline.hub.repository import Pin, pin_dataset
 from tokengraft.pipeline.system.errors import InputError
@@ -89,12 +89,12 @@ def test_three_documents_fill_the_splits_however_many_are_reserved(jsonl, tmp_pa
 
 def test_the_files_do_not_depend_on_container_order_or_memory(jsonl, tmp_path, monkeypatch):
     """A tokenizer can only be reproducible if its text always comes in the same order."""
-    monkeypatch.setattr(split_files, "GROUP_BYTES", 5000)
+    monkeypatch.setattr(folder, "GROUP_BYTES", 5000)
     texts = prose(1500)
     build_corpus(CorpusSettings(train=jsonl("a", texts)), {}, 0, tmp_path / "whole")
     (tmp_path / "z.txt.gz").write_bytes(gzip.compress("\r\n".join(texts[:700][::-1]).encode("utf-16")))
     pq.write_table(pa.table({"content": texts[600:] + [texts[5]] * 500}), tmp_path / "b.parquet")
-    monkeypatch.setattr(shuffle, "_IN_MEMORY_BYTES", 4000)  # so that it sorts on disk, more than one level deep
+    monkeypatch.setattr(split, "_IN_MEMORY_BYTES", 4000)  # so that it sorts on disk, more than one level deep
     monkeypatch.setattr(split, "GROUP_BYTES", 2000)
     parts = CorpusSettings(train=[str(tmp_path / "z.txt.gz"), str(tmp_path / "b.parquet")])
     assert build_corpus(parts, {}, 0, tmp_path / "parts")["dropped"]["duplicate"] == 600

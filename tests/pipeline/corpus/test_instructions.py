@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 from corpora import documents_in, json_lines, table_text
 
-from tokengraft.pipeline.audit.inputs import read_corpus
-from tokengraft.pipeline.config.corpus import CorpusSettings
+from tokengraft.pipeline.audit.report import read_corpus
+from tokengraft.pipeline.config.stages import CorpusSettings
 from tokengraft.pipeline.corpus.read import read_documents
 from tokengraft.pipeline.corpus.readers.records import Tally
 

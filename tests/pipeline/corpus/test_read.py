@@ -19,11 +19,11 @@ from corpora import documents_in, json_lines, table_text
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokengraft.pipeline.config.corpus import CorpusSettings
+from tokengraft.pipeline.config.stages import CorpusSettings
 from tokengraft.pipeline.corpus import read
 from tokengraft.pipeline.corpus.paths import anchored, expand, sources_of
 from tokengraft.pipeline.corpus.read import read_columns, read_documents
-from tokengraft.pipeline.corpus.readers import arrow_tables, decoding, json_text, plain_text
+from tokengraft.pipeline.corpus.readers import arrow_tables, decoding, json_text, text_files
 from tokengraft.pipeline.corpus.readers.records import Tally
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.progress import listener
@@ -245,7 +245,7 @@ def test_limits_are_refused_by_line(saved, monkeypatch):
     monkeypatch.setattr(read, "LARGEST_DOCUMENT_MB", 0.0001)
     with pytest.raises(InputError, match="line 2 holds a document of"):
         documents_in(saved("a.txt", "a\n" + "x" * 101))
-    for module in (decoding, json_text, plain_text):
+    for module in (decoding, json_text, text_files):
         monkeypatch.setattr(module, "LONGEST_RECORD", 50)
     monkeypatch.setattr(json_text, "_CHUNK", 8)
     for path, unit in [

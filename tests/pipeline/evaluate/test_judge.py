@@ -8,11 +8,9 @@ import tiny
 import torch
 
 from tokengraft.pipeline.evaluate.checks import check_writing, failures, undecided_samples
-from tokengraft.pipeline.evaluate.drift import Language
-from tokengraft.pipeline.evaluate.generation import MOST_ROUNDS, Prompts
-from tokengraft.pipeline.evaluate.generation_scores import score_generation
-from tokengraft.pipeline.evaluate.reader import Reader
-from tokengraft.pipeline.evaluate.sampling import sample_until_decided, source_round
+from tokengraft.pipeline.evaluate.generation import MOST_ROUNDS, Prompts, sample_until_decided, source_round
+from tokengraft.pipeline.evaluate.generation_scores import Language, score_generation
+from tokengraft.pipeline.evaluate.scorer import Scorer
 from tokengraft.pipeline.vocab.files import as_vocabulary
 
 
@@ -21,10 +19,10 @@ def judged(source_model, source_tokenizer, english):
     """Gives the titles of the checks that a model fails against the source, and the texts that it took."""
     vocabulary, languages = as_vocabulary(source_tokenizer), [Language(english)]
     passages = tiny.documents(tiny.ENGLISH, seed=1)
-    prompts, source = Prompts(passages, {"en": passages}, 15), Reader(source_model, vocabulary)
+    prompts, source = Prompts(passages, {"en": passages}, 15), Scorer(source_model, vocabulary)
 
     def judge(model, seed=0):
-        readers = {"source": source, "trained": Reader(model, vocabulary)}
+        readers = {"source": source, "trained": Scorer(model, vocabulary)}
         first = source_round(source, prompts, seed, ["continuations", "copies"])
         _, scores = sample_until_decided(first, readers.get, vocabulary, prompts, languages, 0, (seed, 100 + seed))
         return {one.title for one in failures(check_writing(*scores.values()))}, scores["trained"]["texts"]

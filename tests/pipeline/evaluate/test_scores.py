@@ -9,21 +9,17 @@ import tiny
 import torch
 
 from tokengraft import tasks
-from tokengraft.pipeline.evaluate import context
-from tokengraft.pipeline.evaluate.answering import answering, gaps_in
-from tokengraft.pipeline.evaluate.bigram import bigram_costs
-from tokengraft.pipeline.evaluate.costs import Costs
-from tokengraft.pipeline.evaluate.held_out import hold_out
-from tokengraft.pipeline.evaluate.passages import choose_passages
-from tokengraft.pipeline.evaluate.reader import Reader
-from tokengraft.pipeline.evaluate.score import score_passages
+from tokengraft.pipeline.evaluate import scorer
+from tokengraft.pipeline.evaluate.passages import Costs, choose_passages, hold_out
+from tokengraft.pipeline.evaluate.score import bigram_costs, score_passages
+from tokengraft.pipeline.evaluate.scorer import Scorer, answering, gaps_in
 from tokengraft.pipeline.vocab.files import as_vocabulary
 
 
 def uniform_reader(tokenizer, size):
     model = tiny.model(tokenizer, "gpt_neox", vocab_size=size)
     torch.nn.init.zeros_(model.get_output_embeddings().weight)
-    return Reader(model, as_vocabulary(tokenizer))
+    return Scorer(model, as_vocabulary(tokenizer))
 
 
 def test_bits_per_byte_compares_across_tokenizers_and_perplexity_does_not():
@@ -38,7 +34,7 @@ def test_every_window_has_one_start_token_and_every_token_is_scored_once(source_
     """Later windows need the start token too, and none may have it twice."""
     model, read = tiny.model(source_tokenizer, max_position_embeddings=8), []
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: read.append(inputs[0][0].tolist()))
-    costs = Reader(model, as_vocabulary(source_tokenizer)).token_nats(np.arange(1, 21))
+    costs = Scorer(model, as_vocabulary(source_tokenizer)).token_losses(np.arange(1, 21))
     assert read == [[0, *range(1, 8)], [0, *range(9, 16)], [0, 17, 18, 19]] and len(costs) == 20
     ids = torch.tensor([[0, 17, 18, 19, 20]])
     assert costs[16:].mean() == pytest.approx(model(ids, labels=ids).loss.item(), rel=1e-5)
@@ -54,7 +50,7 @@ def test_a_masked_models_cost_is_that_of_each_hidden_token(english):
         read = torch.tensor([tokenizer.bos_token_id, *ids, tokenizer.eos_token_id])
         read[i + 1] = tokenizer.mask_token_id
         expected.append(-model(read[None]).logits[0, i + 1].log_softmax(-1)[ids[i]].item())
-    assert Reader(model, as_vocabulary(tokenizer)).token_nats(ids) == pytest.approx(expected, rel=1e-4)
+    assert Scorer(model, as_vocabulary(tokenizer)).token_losses(ids) == pytest.approx(expected, rel=1e-4)
 
 
 def test_the_bigram_floor_is_kneser_ney():
@@ -66,8 +62,8 @@ def test_the_bigram_floor_is_kneser_ney():
 
 def test_a_model_that_ignores_its_context_gains_nothing_from_it(source_tokenizer, english):
     reader, passages = uniform_reader(source_tokenizer, len(source_tokenizer)), english[:4]
-    assert context.context_gain(reader, passages).bits_per_byte == pytest.approx(0, abs=1e-6)
-    mentioned, unmentioned = context.name_recall(reader, passages)
+    assert scorer.context_gain(reader, passages).bits_per_byte == pytest.approx(0, abs=1e-6)
+    mentioned, unmentioned = scorer.name_recall(reader, passages)
     assert mentioned.nats == pytest.approx(unmentioned.nats)
 
 

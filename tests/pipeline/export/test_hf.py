@@ -15,10 +15,10 @@ from tokenizers import Tokenizer
 from torch.testing import assert_close
 from transformers import AutoTokenizer, Qwen2Tokenizer
 
-from tokengraft.pipeline.checkpoint.auto_tokenizer import PLAIN_TOKENIZER_FILE, PROBES, check_loads_faithfully
+from tokengraft.pipeline.checkpoint.surgery import PLAIN_TOKENIZER_FILE, PROBES, check_loads_faithfully
 from tokengraft.pipeline.export.hf import export_hf
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import read_json
+from tokengraft.pipeline.system.files import read_json
 from tokengraft.pipeline.vocab.files import as_vocabulary
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"

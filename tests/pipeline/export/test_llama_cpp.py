@@ -19,8 +19,8 @@ from tokenizers import pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tokengraft import tasks
-from tokengraft.pipeline.checkpoint.auto_tokenizer import PROBES
-from tokengraft.pipeline.corpus.ready_made import read_ua_gec
+from tokengraft.pipeline.checkpoint.surgery import PROBES
+from tokengraft.pipeline.corpus.read import read_ua_gec
 from tokengraft.pipeline.export.gguf import export_gguf
 from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary

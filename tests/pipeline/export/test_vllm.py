@@ -7,11 +7,11 @@ from grafting import edit_json, load, stored
 from running import invoke
 
 from tokengraft import tasks
+from tokengraft.pipeline.checkpoint.embeddings import Embeddings
 from tokengraft.pipeline.checkpoint.layout import read_layout
-from tokengraft.pipeline.checkpoint.rows import Rows
-from tokengraft.pipeline.checkpoint.tying import is_served_tied
-from tokengraft.pipeline.config.init import InitSettings
-from tokengraft.pipeline.export.vllm import check_vllm
+from tokengraft.pipeline.config.stages import InitSettings
+from tokengraft.pipeline.export.hf import check_vllm
+from tokengraft.pipeline.hub.model_config import is_served_tied
 from tokengraft.pipeline.system.errors import InputError
 
 LFM2 = {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
@@ -25,7 +25,7 @@ def save(folder, name, tokenizer, **config):
 @pytest.mark.parametrize("name", SETTINGS)
 def test_rows_say_whether_a_head_of_their_own_would_be_read(tmp_path, source_tokenizer, name):
     folder = save(tmp_path, name, source_tokenizer)
-    for rows in (read_layout(folder).stored_rows(), Rows.of(load(folder))):
+    for rows in (read_layout(folder).stored_rows(), Embeddings.of(load(folder))):
         assert rows.tied and rows.can_untie == (name == "llama")
 
 

@@ -13,8 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import HfApi
 
-from tokengraft.pipeline.hub.errors import retried
-from tokengraft.pipeline.hub.repository import Pin, fetch, pin_model, stored_pin
+from tokengraft.pipeline.hub.repository import Pin, fetch, pin_model, retried, stored_pin
 from tokengraft.pipeline.system.errors import InputError
 
 COMMIT = "c" * 40
@@ -33,7 +32,7 @@ SCRIPT = """
 import json, sys, traceback
 from dataclasses import asdict
 from tokengraft.pipeline.hub import repository as hub
-from tokengraft.pipeline.hub import errors as hub_faults
+from tokengraft.pipeline.hub import repository as hub_faults
 hub_faults._WAITS_SECONDS = (0.01,) * 4
 hub._TIMEOUT_SECONDS_IF_CACHED = 0.3
 answers = []

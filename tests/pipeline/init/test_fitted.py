@@ -6,17 +6,17 @@ import tiny
 import torch
 
 from tokengraft.pipeline import InputError, transplant
-from tokengraft.pipeline.evaluate.reader import Reader
 from tokengraft.pipeline.evaluate.score import score_passages
-from tokengraft.pipeline.init.fitted.choice import fit_weights
-from tokengraft.pipeline.model.states import constant_direction, indicator_direction
+from tokengraft.pipeline.evaluate.scorer import Scorer
+from tokengraft.pipeline.init.fitted.probe import fit_weights
+from tokengraft.pipeline.model.lm_head import constant_direction, indicator_direction
 from tokengraft.pipeline.vocab.files import as_vocabulary
 
 UNSEEN = {"uk": tiny.documents(tiny.UKRAINIAN, 6, seed=1), "en": tiny.documents(tiny.ENGLISH, 6, seed=1)}
 
 
 def cost(model, tokenizer, language="uk"):
-    return score_passages(Reader(model, as_vocabulary(tokenizer)), UNSEEN[language])["bits_per_byte"]
+    return score_passages(Scorer(model, as_vocabulary(tokenizer)), UNSEEN[language])["bits_per_byte"]
 
 
 @pytest.fixture

@@ -18,8 +18,8 @@ from transformers import AutoModel, AutoTokenizer
 
 from tokengraft import tasks
 from tokengraft.pipeline import DynamicTokenizer, InputError, transplant
-from tokengraft.pipeline.evaluate.reader import Reader
-from tokengraft.pipeline.tokenizer.dynamic import merge_pairs
+from tokengraft.pipeline.evaluate.scorer import Scorer
+from tokengraft.pipeline.experimental.tokenizations import merge_pairs
 from tokengraft.pipeline.train.spec import plain_score
 from tokengraft.pipeline.train.trainer import Trainer
 from tokengraft.pipeline.vocab.files import as_vocabulary
@@ -51,7 +51,7 @@ def network(tmp_path_factory, source_folder, ukrainian):
 
 
 def cost(model, tokenizer):
-    reader = Reader(model, as_vocabulary(tokenizer))
+    reader = Scorer(model, as_vocabulary(tokenizer))
     return reader.nats(reader.encode(*UNSEEN))
 
 
@@ -94,7 +94,7 @@ def test_its_folder_is_never_written_over_and_gc_waits_for_a_copy(network, sourc
     shutil.copytree(network, tmp_path / "other")
     assert "already holds" in invoke_json(*command(source_folder, tmp_path, "other", **short), status=2)["error"]
     with monkeypatch.context() as broken:
-        broken.setattr("tokengraft.pipeline.export.hypernetwork_card.write_hypernetwork_card", lambda *_: 1 / 0)
+        broken.setattr("tokengraft.pipeline.experimental.stored_hypernetwork.write_hypernetwork_card", lambda *_: 1 / 0)
         invoke_json(*command(source_folder, tmp_path, **short), status=1)
     assert "only copy" in str(invoke_json(*gc)["spared"])
     invoke_json(*command(source_folder, tmp_path, **short))

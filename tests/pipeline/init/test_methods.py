@@ -14,11 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokengraft.pipeline.align.signal import compute_signal
-from tokengraft.pipeline.checkpoint.rows import Rows
+from tokengraft.pipeline.checkpoint.embeddings import Embeddings
 from tokengraft.pipeline.init.apply import initialize
-from tokengraft.pipeline.init.methods import omp
+from tokengraft.pipeline.init.baselines import similarity
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.vocab.links import Links
+from tokengraft.pipeline.vocab.alignment import Alignment
 
 
 def paper_graft(source, target, settings=None, links=None, untrained=(), **inputs):
@@ -27,7 +27,7 @@ def paper_graft(source, target, settings=None, links=None, untrained=(), **input
     graft = tiny.graft(tiny.listed(*source), tiny.listed(*target), table, settings, **inputs)
     for name, rows in (links or {}).items():
         ordered = [rows.get(token, {}) for token in [tiny.END, *target]]
-        found = Links.from_lists([[source.index(token) + 1 for token in row] for row in ordered], len(source) + 1)
+        found = Alignment.from_lists([[source.index(token) + 1 for token in row] for row in ordered], len(source) + 1)
         graft.links[name] = found.with_values(np.array([value for row in ordered for value in row.values()]))
     return graft
 
@@ -177,9 +177,9 @@ def test_vipi_agrees_with_listing_every_split(longer, token):
 def test_omp_carries_signed_coefficients_from_donor_to_source():
     """The donor's new row is 2a - 3b, and its head's is c / 2. The donor is narrower than the source."""
     shared = [[0.0, 0, 1], [1, 0, 0], [1, 1, 0], [0, 0, 2]]
-    donor = Rows(torch.tensor([*shared, [-1, -3, 0]]), torch.tensor([*shared, [0, 0, 1]]))
+    donor = Embeddings(torch.tensor([*shared, [-1, -3, 0]]), torch.tensor([*shared, [0, 0, 1]]))
     source, target = tiny.listed("a", "b", "c"), tiny.listed("a", "b", "c", "new")
-    rows = initialize("omp", tiny.graft(source, target, Rows(torch.eye(4), 10 * torch.eye(4)), donor=donor)).rows
+    rows = initialize("omp", tiny.graft(source, target, Embeddings(torch.eye(4), 10 * torch.eye(4)), donor=donor)).rows
     assert rows.input[4].tolist() == pytest.approx([0, 2, -3, 0], abs=1e-5)
     assert rows.head[4].tolist() == pytest.approx([0, 0, 0, 5], abs=1e-5)
     assert initialize("omp", tiny.graft(source, target, torch.eye(4), donor=donor)).rows.tied
@@ -188,7 +188,7 @@ def test_omp_carries_signed_coefficients_from_donor_to_source():
 def test_pursuit_agrees_with_solving_least_squares_at_every_step():
     generator = torch.Generator().manual_seed(0)
     atoms, goals = torch.randn(1000, 48, generator=generator) + 0.3, torch.randn(8, 48, generator=generator)
-    chosen, coefficients = omp.pursue(goals, atoms, 16, exact=True)
+    chosen, coefficients = similarity.pursue(goals, atoms, 16, exact=True)
     for goal, picks, weights in zip(goals.numpy(), chosen, coefficients, strict=True):
         used, residual = [], goal
         for _ in range(16):
@@ -204,7 +204,7 @@ def test_the_shortlist_rebuilds_rows_nearly_as_well_as_exact_pursuit():
     atoms, goals = torch.randn(1000, 256, generator=generator) + 0.3, torch.randn(8, 256, generator=generator)
 
     def error(exact):
-        chosen, coefficients = omp.pursue(goals, atoms, 24, exact)
+        chosen, coefficients = similarity.pursue(goals, atoms, 24, exact)
         return (goals - (coefficients[..., None] * atoms[chosen]).sum(1)).norm()
 
     assert error(exact=False) < 1.01 * error(exact=True)
@@ -214,11 +214,11 @@ def test_omp_says_what_it_lacks():
     with pytest.raises(InputError, match="needs a donor"):
         initialize("omp", paper_graft(["a"], ["a", "b"]))
     with pytest.raises(InputError, match="share none"):
-        initialize("omp", paper_graft(["a"], ["b"], donor=Rows(torch.eye(2), torch.eye(2))))
+        initialize("omp", paper_graft(["a"], ["b"], donor=Embeddings(torch.eye(2), torch.eye(2))))
 
 
 def test_an_override_sets_input_head_and_bias_of_its_token_alone():
-    stored = Rows(torch.eye(4), 2 * torch.eye(4), torch.tensor([0.0, 1, 2, 4]))
+    stored = Embeddings(torch.eye(4), 2 * torch.eye(4), torch.tensor([0.0, 1, 2, 4]))
     settings = {"init.overrides": {" ab": "bc", "a": tiny.END}}
     result = initialize("retok", tiny.graft(tiny.listed(*"abc"), tiny.listed("a", " ab", "ab"), stored, settings))
     assert result.rows.input[1:].tolist() == [[1, 0, 0, 0], [0, 0, 0.5, 0.5], [0, 0.5, 0.5, 0]]

@@ -7,11 +7,11 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import BertConfig, BertModel, PreTrainedTokenizerFast
 
-from tokengraft.pipeline.align.encoder import embed_texts
-from tokengraft.pipeline.align.signal import Pairing, compute_signal
-from tokengraft.pipeline.checkpoint.rows import Rows
+from tokengraft.pipeline.align.neighbours import embed_texts
+from tokengraft.pipeline.align.signal import TokenizerPair, compute_signal
+from tokengraft.pipeline.checkpoint.embeddings import Embeddings
 from tokengraft.pipeline.config.catalog import METHODS, SIGNALS, signals_of
-from tokengraft.pipeline.corpus.sample import CorpusSample
+from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.init.apply import initialize
 from tokengraft.pipeline.system.runtime import Runtime
 
@@ -60,7 +60,7 @@ def texts(english, ukrainian):
 
 
 def random_rows(count, width):
-    return Rows(torch.randn(count, width), torch.randn(count, width), torch.randn(count))
+    return Embeddings(torch.randn(count, width), torch.randn(count, width), torch.randn(count))
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_a_signal_depends_only_on_what_its_entry_declares(name, pairs, texts, en
     full.encoder = encoder
     declared = {key: part for key, part in texts.items() if entry.reads("parallel" if key == "parallel" else "corpus")}
     settings = tiny.pairing(*pairs["replace"], QUICK | undeclared).settings
-    bare = Pairing(
+    bare = TokenizerPair(
         full.source, full.target, settings, CorpusSample(**declared), encoder if entry.reads("encoder") else None
     )
     first, second = compute_signal(name, full), compute_signal(name, bare)

@@ -10,10 +10,10 @@ import tiny
 import torch
 
 from tokengraft import tasks
-from tokengraft.pipeline.evaluate.reader import Reader
-from tokengraft.pipeline.model import head, loading, products
-from tokengraft.pipeline.model.decoding import Decoder
-from tokengraft.pipeline.model.replicas import lend, map_over_devices
+from tokengraft.pipeline.evaluate.scorer import Scorer
+from tokengraft.pipeline.model import lm_head, loading
+from tokengraft.pipeline.model.generation import TextGenerator
+from tokengraft.pipeline.model.loading import lend, map_over_devices
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.vocab.files import as_vocabulary
 
@@ -28,16 +28,16 @@ def test_logits_near_a_thousand_are_scored_rightly_in_bf16(tmp_path, source_toke
     folder, vocabulary = tiny.save(tmp_path, source_tokenizer, model), as_vocabulary(source_tokenizer)
     exact, rough = (loading.load_model(folder, Runtime(CPU, dtype)) for dtype in (torch.float32, torch.bfloat16))
     ids = vocabulary.encode(english[:1])[0]
-    assert Reader(rough, vocabulary).nats(ids) == pytest.approx(Reader(exact, vocabulary).nats(ids), rel=0.02)
-    written = [Decoder(one, vocabulary).write([ids[:9]], 1)[0].tolist() for one in (exact, rough)]
+    assert Scorer(rough, vocabulary).nats(ids) == pytest.approx(Scorer(exact, vocabulary).nats(ids), rel=0.02)
+    written = [TextGenerator(one, vocabulary).write([ids[:9]], 1)[0].tolist() for one in (exact, rough)]
     assert written[0] == written[1]
 
 
 def test_a_narrow_head_gives_the_wide_ones_product_and_gradient(monkeypatch):
-    monkeypatch.setattr(head, "_WEIGHTS_PER_BLOCK", 24)
+    monkeypatch.setattr(lm_head, "_WEIGHTS_PER_BLOCK", 24)
     torch.manual_seed(0)
     states, weight, bias = torch.randn(5, 8, requires_grad=True), torch.randn(10, 8).bfloat16(), torch.randn(10)
-    ours, theirs = head.exact_linear(states, weight, bias), states @ weight.float().T + bias
+    ours, theirs = lm_head.exact_linear(states, weight, bias), states @ weight.float().T + bias
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(logits.square().sum(), states) for logits in (ours, theirs)))
 
@@ -46,9 +46,9 @@ def test_written_text_does_not_depend_on_the_free_memory(source_model, source_to
     vocabulary = as_vocabulary(source_tokenizer)
     prompts = [ids[: 3 + i % 5] for i, ids in enumerate(vocabulary.encode(english[:12]))]
     stops = np.array([token == b"." for token in vocabulary.tokens])
-    together = Decoder(source_model, vocabulary).write(prompts, 12, 1.0, stops)
+    together = TextGenerator(source_model, vocabulary).write(prompts, 12, 1.0, stops)
     monkeypatch.setattr(Runtime, "free_memory", lambda runtime: 1)
-    alone = Decoder(source_model, vocabulary).write(prompts, 12, 1.0, stops)
+    alone = TextGenerator(source_model, vocabulary).write(prompts, 12, 1.0, stops)
     assert list(map(list, alone)) == list(map(list, together)) and len(set(map(len, alone))) > 2
 
 
@@ -85,7 +85,7 @@ def test_steps_that_follow_each_other_share_a_model(workflow, source_folder, tmp
     loads, load = Counter(), loading._load
     monkeypatch.setattr(loading, "_load", lambda folder, *given: loads.update([folder]) or load(folder, *given))
     settings = {"tokenizer.mode": "extend", "tokenizer.vocab_size": 350, "eval.prompts": 2}
-    monkeypatch.setattr("tokengraft.pipeline.evaluate.sampling.MOST_ROUNDS", 1)
+    monkeypatch.setattr("tokengraft.pipeline.evaluate.generation.MOST_ROUNDS", 1)
     tasks.run(workflow, settings=settings, name="r", outputs=tmp_path / "o")
     assert loads[source_folder] == 4 and loads[(tmp_path / "o/runs/r/train").resolve()] == 1
 
@@ -106,6 +106,6 @@ def test_copies_follow_a_table_that_no_longer_reaches_the_pad_id(source_model):
 
 
 def test_fast_products_give_way_to_autocast(monkeypatch):
-    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(loading, "prefers_onednn", lambda: True)
     with torch.autocast("cpu", torch.bfloat16):
-        assert products.linear(torch.ones(64, 1024), torch.ones(1024, 1024)).eq(1024).all()
+        assert loading.linear(torch.ones(64, 1024), torch.ones(1024, 1024)).eq(1024).all()

@@ -1,6 +1,6 @@
 import pytest
 
-from tokengraft.pipeline.system.atomic import replacing
+from tokengraft.pipeline.system.files import replacing
 
 
 def test_a_file_is_replaced_only_by_a_whole_one(tmp_path):

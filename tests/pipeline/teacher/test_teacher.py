@@ -14,12 +14,11 @@ from running import tiny_workflow, write_jsonl
 from transformers import AutoModelForCausalLM
 
 from tokengraft import tasks
-from tokengraft.pipeline.model.blocks import low_depth, low_states
-from tokengraft.pipeline.model.products import linear
-from tokengraft.pipeline.teacher.alone import read_alone
-from tokengraft.pipeline.teacher.reading import Reading
-from tokengraft.pipeline.teacher.retokenize import Retokenizer
-from tokengraft.pipeline.teacher.start import choose_start
+from tokengraft.pipeline.model.blocks import early_depth, early_states
+from tokengraft.pipeline.model.loading import linear
+from tokengraft.pipeline.teacher.aligned_positions import Retokenizer
+from tokengraft.pipeline.teacher.cache import TeacherCache
+from tokengraft.pipeline.teacher.surprisal import choose_start, read_alone
 from tokengraft.pipeline.train.soft_targets import SoftTargets, mixture_weight
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
 
@@ -98,7 +97,7 @@ def read(tmp_path_factory, source_folder, ukrainian):
     folder = tmp_path_factory.mktemp("read")
     content = tiny_workflow(source_folder, write_jsonl(folder / "uk.jsonl", ukrainian))
     tasks.run(content | {"tokenizer": {"mode": "extend", "vocab_size": 380}}, name="r", outputs=folder, until="train")
-    return Reading.open(next(folder.glob("store/reading-*"))), folder / "runs/r"
+    return TeacherCache.open(next(folder.glob("store/reading-*"))), folder / "runs/r"
 
 
 def test_a_reading_holds_what_the_source_computes(read, source_folder):
@@ -108,7 +107,7 @@ def test_a_reading_holds_what_the_source_computes(read, source_folder):
     ids, places = torch.tensor([[source.start, *spelled.ids]]), np.append(0, spelled.ends[:-1])
     logits = model(ids).logits[0, places].detach()
     assert reading.following[0].tolist() == spelled.ids[places].tolist()
-    low = low_states(model, ids, [low_depth(model)])[0][0, places]
+    low = early_states(model, ids, [early_depth(model)])[0][0, places]
     torch.testing.assert_close(reading.low_states(np.array([0]))[0].float(), low, rtol=0.01, atol=0.01)
     torch.testing.assert_close(
         torch.tensor(reading.final[0]).float() @ model.lm_head.weight.T, logits, rtol=0, atol=0.05
@@ -161,7 +160,7 @@ def test_a_mixtures_weight_is_recovered():
 
 
 def test_onednn_gives_the_same_products_and_gradients(monkeypatch):
-    monkeypatch.setattr("tokengraft.pipeline.model.products.prefers_onednn", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr("tokengraft.pipeline.model.loading.prefers_onednn", torch.backends.mkldnn.is_available)
     parts = [torch.randn(*shape, requires_grad=True) for shape in ((2, 40, 300), (260, 300), (260,))]
     ours, theirs = linear(*parts), torch.nn.functional.linear(*parts)
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-4)

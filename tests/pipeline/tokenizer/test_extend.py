@@ -9,12 +9,12 @@ from families import CYRILLIC, ENGLISH, WITH_MERGES, Stage, ids_of, pieces_of, r
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokengraft.pipeline.corpus.sample import CorpusSample
+from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.tokenizer.merges import learn_merges
 from tokengraft.pipeline.tokenizer.mixture import Mixture
 from tokengraft.pipeline.tokenizer.words import spell
-from tokengraft.pipeline.vocab.merge_graph import unreachable
+from tokengraft.pipeline.vocab.editing import unreachable
 
 
 @pytest.fixture(scope="module")

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
-from tokengraft.pipeline.corpus.sample import CorpusSample
-from tokengraft.pipeline.data.random_splits import RandomSplitter
-from tokengraft.pipeline.vocab.merge_graph import unreachable
+from tokengraft.pipeline.corpus.folder import CorpusSample
+from tokengraft.pipeline.data.windows import RandomSplitter
+from tokengraft.pipeline.vocab.editing import unreachable
 from tokengraft.pipeline.vocab.shared import match_shared
 
 # SentencePiece itself cannot tell its own space marker from a space.

@@ -16,9 +16,9 @@ from tokenizers import processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
-from tokengraft.pipeline.corpus.sample import CorpusSample
+from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.json_files import read_json, write_json
+from tokengraft.pipeline.system.files import read_json, write_json
 from tokengraft.pipeline.tokenizer import build
 from tokengraft.pipeline.tokenizer.fidelity import Unfaithful, check_fidelity
 from tokengraft.pipeline.vocab.files import load_vocabulary, read_vocabulary, save_vocabulary

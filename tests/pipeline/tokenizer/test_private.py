@@ -4,11 +4,10 @@ import pytest
 from families import CYRILLIC, ENGLISH, Stage, pieces_of
 from running import write_jsonl
 
-from tokengraft.pipeline.config.corpus import CorpusSettings
+from tokengraft.pipeline.config.stages import CorpusSettings
 from tokengraft.pipeline.corpus.build import build_corpus
-from tokengraft.pipeline.corpus.folder import read_texts
-from tokengraft.pipeline.corpus.sample import CorpusSample
-from tokengraft.pipeline.init.hypernetwork.word_counts import WordCounts
+from tokengraft.pipeline.corpus.folder import CorpusSample, read_texts
+from tokengraft.pipeline.experimental.tokenizations import WordCounts
 from tokengraft.pipeline.tokenizer.mixture import within_budget
 
 SECRET, RETAINED_SECRET, SHARED = "zqxjvw", "qjzwxv", "уфхцчш"

@@ -8,7 +8,7 @@ import pytest
 from families import Stage, babble, pieces_of
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tokengraft.pipeline.corpus.sample import CorpusSample, Language
+from tokengraft.pipeline.corpus.folder import CorpusSample, Language
 
 OURS, NEIGHBOURS, FOREIGN = "aeinrst", "oukwlmp", "абвгдеж"
 

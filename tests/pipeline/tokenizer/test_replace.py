@@ -9,10 +9,10 @@ from tokenizers import pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from tokengraft.pipeline.config.workflow_file import build_workflow
-from tokengraft.pipeline.corpus.sample import CorpusSample, Language
+from tokengraft.pipeline.corpus.folder import CorpusSample, Language
 from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.tokenizer.grow import FEWEST_EXAMPLES, ModelCost, choose_size
 from tokengraft.pipeline.tokenizer.plan import check_tokenizers
-from tokengraft.pipeline.tokenizer.sizing import FEWEST_EXAMPLES, ModelCost, choose_size
 from tokengraft.pipeline.vocab.files import read_vocabulary
 from tokengraft.pipeline.vocab.shared import match_shared
 

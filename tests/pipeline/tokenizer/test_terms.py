@@ -5,8 +5,8 @@ from families import CYRILLIC, ENGLISH, FAMILIES, Stage, byte_level, ids_of, pie
 from tokenizers import normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
+from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.corpus.readers.glossary import read_glossary
-from tokengraft.pipeline.corpus.sample import CorpusSample
 from tokengraft.pipeline.system.errors import InputError
 
 TERMS = ["SARS-CoV-2", "np.ndarray", "akutes Nierenversagen", "C++", "np.nd", "green tea"]

@@ -6,7 +6,7 @@ import task_models
 from families import CYRILLIC, ENGLISH, Stage
 from running import invoke_json, write_jsonl
 
-from tokengraft.pipeline.audit.fit import measure_fit, token_premiums
+from tokengraft.pipeline.audit.measures import measure_fit, token_premiums
 from tokengraft.pipeline.audit.report import audit_model
 from tokengraft.pipeline.tokenizer.statistics import bytes_per_token, saving
 

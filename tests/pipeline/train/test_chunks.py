@@ -9,7 +9,7 @@ import torch
 from running import write_jsonl
 
 from tokengraft import tasks
-from tokengraft.pipeline.model.kinds.causal import KIND as CAUSAL
+from tokengraft.pipeline.model.adapters.language import Causal
 from tokengraft.pipeline.train.objectives.chunks import ChunkTeacher
 from tokengraft.pipeline.vocab.files import as_vocabulary
 
@@ -20,7 +20,7 @@ def teacher(target_tokenizer, english, ukrainian):
 
 
 def loss_of(objective, student, vocabulary, text):
-    examples = CAUSAL.examples(vocabulary.stream([text])[None, :40], vocabulary)
+    examples = Causal().examples(vocabulary.stream([text])[None, :40], vocabulary)
     logs = student(examples.inputs).logits[0].log_softmax(-1)
     nats = torch.nn.functional.nll_loss(logs, examples.labels, reduction="sum")
     return objective.on_predictions(examples, ())(slice(0, len(logs)), logs, nats), nats
@@ -32,7 +32,7 @@ def test_a_student_that_is_its_teacher_has_nothing_to_learn(source_model, source
     objective = ChunkTeacher(source_model, vocabulary, vocabulary, 1.0)
     ids = vocabulary.stream([english[0]])[:40]
     starts, ends, _ = objective._chunks(ids[None])
-    each = CAUSAL.token_nats(source_model, vocabulary, torch.from_numpy(ids), 0)
+    each = Causal().token_losses(source_model, vocabulary, torch.from_numpy(ids), 0)
     loss, _ = loss_of(objective, source_model, vocabulary, english[0])
     assert len(starts) > 10 and np.array_equal(starts[1:], ends[:-1])
     assert loss.item() == pytest.approx((each[: starts[0]].sum() + each[ends[-1] :].sum()).item(), abs=1e-3)

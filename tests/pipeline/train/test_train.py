@@ -19,7 +19,7 @@ from tokengraft.pipeline import InputError
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.data.token_files import TokenFiles
 from tokengraft.pipeline.data.windows import Windows, with_repeated_span
-from tokengraft.pipeline.model.kinds.causal import KIND as CAUSAL
+from tokengraft.pipeline.model.adapters.language import Causal
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.train import loss
 from tokengraft.pipeline.train.objectives.teacher import Teacher
@@ -45,7 +45,7 @@ def validation_from_files(run, outputs):
     record = json.loads((run / "run.json").read_text())
     settings, vocabulary = build_workflow(record["workflow"], {}), load_vocabulary(run / "model")
     files = TokenFiles.open(outputs / "store" / record["artifacts"]["tokens"])
-    examples = CAUSAL.examples(Windows(files, vocabulary, 32, settings.train, 0, 0).validation(2048), vocabulary)
+    examples = Causal().examples(Windows(files, vocabulary, 32, settings.train, 0, 0).validation(2048), vocabulary)
     logits = AutoModelForCausalLM.from_pretrained(run / "model")(examples.inputs).logits.flatten(0, 1)
     nats = torch.nn.functional.cross_entropy(logits, examples.labels, reduction="sum").item()
     return nats / np.log(2) / vocabulary.lengths[examples.labels.numpy()].sum()
@@ -280,7 +280,7 @@ def test_a_student_is_judged_by_its_teacher_and_within_its_context(workflow, tmp
 
 def test_a_teacher_mixes_the_divergence_with_the_ordinary_loss(source_model, source_tokenizer, english):
     vocabulary = as_vocabulary(source_tokenizer)
-    examples = CAUSAL.examples(vocabulary.stream(english)[None, :16], vocabulary)
+    examples = Causal().examples(vocabulary.stream(english)[None, :16], vocabulary)
     theirs = source_model(examples.inputs).logits[0].softmax(-1)
     ours, nats = torch.randn(theirs.shape).log_softmax(-1), torch.ones(len(theirs))
     mixed = Teacher(source_model, len(vocabulary), 0.25).on_predictions(examples, ())(slice(None), ours, nats.sum())
@@ -318,7 +318,7 @@ def test_every_documents_end_is_a_label(source_tokenizer):
     """Where padding is the end token, masking by id teaches a model never to stop."""
     vocabulary = as_vocabulary(source_tokenizer)
     stream = vocabulary.stream(["the cat", "a dog sees the old house"] * 40)[:160]
-    labels = CAUSAL.examples(windows_of(vocabulary, [stream]).training(range(10)), vocabulary).labels
+    labels = Causal().examples(windows_of(vocabulary, [stream]).training(range(10)), vocabulary).labels
     assert sorted(labels.tolist()) == sorted(stream.tolist()) and vocabulary.end in stream
 
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tokengraft import tasks
 from tokengraft.pipeline.hub.repository import pin_model
-from tokengraft.pipeline.teacher.generated_text import generate_documents
+from tokengraft.pipeline.teacher.generate import generate_documents
 from tokengraft.pipeline.vocab.chat import ChatEncoder
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary, read_vocabulary
 

@@ -1,1 +1,0 @@
-"""The initializers, one to a file."""

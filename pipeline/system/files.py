@@ -1,0 +1,65 @@
+"""Files that appear whole or not at all, and JSON in them."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tokengraft.pipeline.system.errors import InputError
+
+# Files and folders that appear whole or not at all.
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Where to make the file or link that then takes the place of `path`."""
+    draft = path.with_name(f".{uuid.uuid4().hex}")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def publish_folder(draft: Path, destination: Path) -> None:
+    """By one rename. It is on the disk when this returns, so what it supersedes may be deleted."""
+    for path in filter(Path.is_file, draft.rglob("*")):
+        _flush(path)
+    draft.rename(destination)
+    _flush(destination.parent)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+# JSON files, read with a clear error and written whole or not at all.
+
+Json = dict[str, Any]
+
+
+def read_json(path: Path) -> Json:
+    """The file's object, or an empty one if there is no file."""
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON ({error}); restore or delete it.") from error
+
+
+def json_bytes(content: Json) -> bytes:
+    # backslashreplace spells the lone surrogates of undecodable file names as JSON escapes.
+    return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode("utf-8", "backslashreplace")
+
+
+def write_json(path: Path, content: Json) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(json_bytes(content))

@@ -1,0 +1,121 @@
+"""From a run's steps to their keys and artifacts."""
+
+from functools import cache, cached_property
+
+from tokengraft.pipeline.config.workflow import STAGES
+from tokengraft.pipeline.system.files import Json
+from tokengraft.tasks.steps import corpus, evaluate, init, tokenizer, train
+from tokengraft.tasks.steps.inputs import Inputs
+from tokengraft.tasks.steps.step import Step
+from tokengraft.tasks.store.artifacts import Artifact, Store
+from tokengraft.tasks.store.ownership import digest
+
+FORECAST = "forecast"
+"""As an `until`: only as far as that step."""
+
+
+def _final_steps(inputs: Inputs, text: corpus.Text) -> dict[str, Step]:
+    """The step whose artifact is each stage's folder."""
+    target = tokenizer.tokenizer_step(inputs, text)
+    plain, text = text, tokenizer.with_contexts(inputs, text, target)
+    signals = init.signal_steps(inputs, text, target)
+    tokens = train.tokens_step(inputs, text, target)
+    initialized = init.init_step(inputs, text, target, signals, tokens)
+    trained = (
+        train.train_step(inputs, text, target, initialized, tokens) if inputs.workflow.train.tokens else initialized
+    )
+    return {
+        "corpus": text.corpus,
+        "tokenizer": target,
+        "align": init.align_step(signals),
+        "init": initialized,
+        "train": trained,
+        "eval": evaluate.evaluate_step(inputs, plain, target, initialized, trained),
+    }
+
+
+class Plan:
+    """Keys are lazy: a step has one only once its parents' artifacts exist."""
+
+    def __init__(self, inputs: Inputs, store: Store, generations: dict[str, str]) -> None:
+        """`generations` holds a mark for each forced step, by its recipe."""
+        self.inputs, self.store, self.generations = inputs, store, generations
+        self.recipe = cache(self._recipe)
+        self._found: dict[str, Artifact] = {}
+        self.text = text = corpus.corpus_steps(inputs)
+        self.finals, self.forecast = self._ends(text)
+        is_settled = self.forecast and (inputs.keeps_mode or (not inputs.is_auto and self.result("tokenizer")))
+        if self.forecast and is_settled and not self.artifact(self.forecast):
+            self.forecast = None  # it would come too late to tell anybody anything
+        self.steps: dict[str, Step] = {}
+        """Parents come first."""
+        for step in filter(None, [text.corpus, self.forecast, *self.finals.values()]):
+            self._add(step)
+
+    def _ends(self, text: corpus.Text) -> tuple[dict[str, Step], Step | None]:
+        return _final_steps(self.inputs, text), tokenizer.forecast_step(self.inputs, text)
+
+    def _add(self, step: Step) -> None:
+        if step.name not in self.steps:
+            for need in step.parents.values():
+                self._add(need.step)
+            self.steps[step.name] = step
+
+    @property
+    def is_decided(self) -> bool:
+        """False while the mode only stands in for what `auto` will choose. What depends on it then has no key."""
+        if self.inputs.keeps_mode or not (self.inputs.is_auto and self.forecast):
+            return True
+        found = self.artifact(self.forecast)
+        return bool(found and found.report["best"] == self.inputs.workflow.tokenizer.mode)
+
+    def steps_of(self, stage: str) -> list[Step]:
+        return [step for step in self.steps.values() if step.stage == stage]
+
+    def goals(self, until: str | None) -> list[Step]:
+        if until == FORECAST:
+            return [*(need.step for need in self.forecast.parents.values()), self.forecast] if self.forecast else []
+        stages = STAGES[: STAGES.index(until or STAGES[-1]) + 1]
+        return sorted(
+            (step for step in self.steps.values() if step.stage in stages), key=lambda s: STAGES.index(s.stage)
+        )
+
+    def _recipe(self, step: Step) -> str:
+        return digest([step.ingredients, {alias: self.identity(need.step) for alias, need in step.parents.items()}])
+
+    def identity(self, step: Step) -> str:
+        """Known before anything is built, and the same in every run that would share the step's artifact."""
+        return self.recipe(step) + self.generations.get(self.recipe(step), "")
+
+    @cached_property
+    def identities(self) -> set[str]:
+        return set(map(self.identity, self.steps.values()))
+
+    def ingredients(self, step: Step) -> Json | None:
+        if step is self.finals.get("tokenizer") and not self.is_decided:
+            return None
+        parents = {}
+        for alias, need in step.parents.items():
+            if not (artifact := self.artifact(need.step)):
+                return None
+            parents[alias] = artifact.content(need.files)
+        return step.ingredients | {"parents": parents}
+
+    def key(self, step: Step) -> str | None:
+        if not (ingredients := self.ingredients(step)):
+            return None
+        return f"{step.kind}-{digest(ingredients)}{self.generations.get(self.recipe(step), '')}"
+
+    def artifact(self, step: Step) -> Artifact | None:
+        if step.name not in self._found and (key := self.key(step)) and (found := self.store.find(key)):
+            self._found[step.name] = found
+        return self._found.get(step.name)
+
+    def result(self, stage: str) -> Artifact | None:
+        return self.artifact(self.finals[stage])
+
+    def unbuilt(self, until: str | None) -> list[Step]:
+        return [step for step in self.goals(until) if not self.artifact(step)]
+
+    def forget(self) -> None:
+        self._found.clear()

@@ -1,0 +1,147 @@
+"""From what a user gives, a file or a mapping and overrides, to whole workflows with absolute paths."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import resources
+from itertools import product
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from tokengraft.pipeline.config.workflow import Workflow, dotted
+from tokengraft.pipeline.config.workflow_file import build_workflow, read_workflow_file
+from tokengraft.pipeline.corpus.paths import anchored, kind_of, sources_of
+from tokengraft.pipeline.corpus.read import WIKIPEDIA_MB, wikipedia
+from tokengraft.pipeline.evaluate.harness import is_task_file
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.files import Json
+
+Given = str | Path | Mapping[str, Any] | None
+
+_MOST_CELLS = 1000
+_MODEL_KEYS = {"tokenizer": ("origin",), "align": ("encoder",), "train": ("teacher", "origin")}
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str
+    cells: dict[str, Workflow]
+    """By run name: one of that `name`, or one for each cell of the workflow's `matrix`."""
+
+
+def read_request(given: Given, overrides: Json, name: str | None) -> Request:
+    """Paths in a file are relative to that file, and all others to the working folder."""
+    path = _find_file(given) if isinstance(given, str | Path) else None
+    content = read_workflow_file(path) if path else dict(given) if isinstance(given, Mapping) else {}
+    overrides = dict(overrides)
+    flags = {key: value for key, value in overrides.items() if key.partition(".")[0] == "matrix"}
+    by_flag = set(_read_matrix(None, flags))
+    matrix = _read_matrix(content.pop("matrix", None), overrides)
+    folder = path.absolute().parent if path else Path.cwd()
+
+    def resolve(cell: Json) -> Workflow:
+        return resolved(build_workflow(content, cell | overrides), folder, set(overrides) | by_flag)
+
+    cells = [dict(zip(matrix, values, strict=True)) for values in product(*matrix.values())]
+    workflows = [resolve(cell) for cell in cells]
+    if name is None:
+        name = _slug(path.stem) if path else "sweep" if matrix else _default_name(workflows[0])
+    named: dict[str, Workflow] = {}
+    for cell, workflow in zip(cells, workflows, strict=True):
+        label = "-".join([name, *map(_slug, cell.values())])
+        named[f"{label}-{len(named)}" if label in named else label] = workflow
+    return Request(name, named)
+
+
+def _find_file(given: str | Path) -> Path:
+    path = Path(given).expanduser()
+    if path.is_file():
+        if path.suffix.lower() not in (".yaml", ".yml", ".json") and kind_of(path) != "unknown":
+            raise InputError(
+                f"{given} looks like a corpus, not a workflow; give --corpus for each file, or quote its glob."
+            )
+        return path
+    shipped = [Path(str(file)) for file in resources.files("tokengraft.workflows").iterdir()]
+    recipes = {file.stem: file for file in shipped if file.suffix == ".yaml"}
+    if str(given) in recipes:
+        return recipes[str(given)]
+    raise InputError(
+        f"There is no workflow file {given}; check the path, or name a recipe: {', '.join(sorted(recipes))}."
+    )
+
+
+def _read_matrix(given: Any, overrides: Json) -> dict[str, list[Any]]:
+    """Values by dotted key. An override of a key leaves that key out of the matrix."""
+    given = overrides.pop("matrix", given) or {}
+    if not isinstance(given, dict):
+        raise InputError("matrix should map workflow keys to lists, such as `init.method: [retok, fitted]`.")
+    given = dotted(given) | {
+        key.removeprefix("matrix."): overrides.pop(key) for key in list(overrides) if key.startswith("matrix.")
+    }
+    matrix = {key: values if isinstance(values, list) else [values] for key, values in given.items()}
+    matrix = {key: values for key, values in matrix.items() if key not in overrides}
+    if empty := [key for key, values in matrix.items() if not values]:
+        raise InputError(f"matrix gives no values for {empty[0]}; list some, or remove the key.")
+    if (cells := prod(map(len, matrix.values()))) > _MOST_CELLS:
+        raise InputError(f"matrix has {cells} cells, and the most is {_MOST_CELLS}; split it into several sweeps.")
+    return matrix
+
+
+def resolved(workflow: Workflow, file_folder: Path, overridden: set[str]) -> Workflow:
+    """With absolute paths, placeholders filled in, and Wikipedia if it needs a corpus and names none."""
+    if workflow.language:
+        workflow = Workflow.model_validate(_filled(workflow.model_dump(mode="json"), workflow.language))
+    by_file, by_flag = (_anchored(workflow, folder).model_dump(mode="json") for folder in (file_folder, Path.cwd()))
+    for key in overridden:
+        *sections, last = key.split(".")
+        kept, taken = by_file, by_flag
+        for section in sections:
+            kept, taken = (kept[section], taken[section]) if isinstance(taken.get(section), dict) else ({}, {})
+        if last in taken:
+            kept[last] = taken[last]
+    if workflow.train.teacher == "{tokenizer.from}" and workflow.tokenizer.origin:
+        by_file["train"]["teacher"] = by_file["tokenizer"]["from"]
+    if workflow.tokenizer.needs_corpus and not any(key.endswith(".train") for key in sources_of(workflow.corpus)):
+        by_file["corpus"]["train"] = [wikipedia(workflow.language).model_dump()]
+        by_file["corpus"]["max_mb"] = workflow.corpus.max_mb or WIKIPEDIA_MB
+    return Workflow.model_validate(by_file)
+
+
+def _filled(value: Any, language: str) -> Any:
+    """With `{language}` replaced, so that a sweep over languages can name each one's files."""
+    if isinstance(value, dict):
+        return {key: part if key in ("overrides", "words") else _filled(part, language) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_filled(part, language) for part in value]
+    return value.replace("{language}", language) if isinstance(value, str) else value
+
+
+def _anchored(workflow: Workflow, folder: Path) -> Workflow:
+    def place(reference: str | None) -> str | None:
+        """A name that is no folder is a Hub id."""
+        if reference is None or not (path := folder / Path(reference).expanduser()).exists():
+            return reference
+        return str(path.resolve())
+
+    changes: Json = {"model": place(workflow.model), "corpus": anchored(workflow.corpus, folder)}
+    for name, keys in _MODEL_KEYS.items():
+        section = getattr(workflow, name)
+        changes[name] = section.model_copy(update={key: place(getattr(section, key)) for key in keys})
+    glossary = workflow.tokenizer.words_file and str(folder / Path(workflow.tokenizer.words_file).expanduser())
+    changes["tokenizer"] = changes["tokenizer"].model_copy(update={"words_file": glossary})
+    network = workflow.init.hypernetwork and str(folder / Path(workflow.init.hypernetwork).expanduser())
+    changes["init"] = workflow.init.model_copy(update={"hypernetwork": network})
+    tasks = [str(folder / task) if is_task_file(task) else task for task in workflow.eval.tasks]
+    labelled = workflow.eval.labelled and str(folder / Path(workflow.eval.labelled).expanduser())
+    changes["eval"] = workflow.eval.model_copy(update={"tasks": tasks, "labelled": labelled})
+    return workflow.model_copy(update=changes)
+
+
+def _default_name(workflow: Workflow) -> str:
+    return "-".join(_slug(part) for part in (workflow.model, workflow.language) if part)
+
+
+def _slug(value: Any) -> str:
+    text = "+".join(map(_slug, value)) if isinstance(value, list) else Path(str(value)).name
+    return re.sub(r"[^\w.+-]+", "-", text).strip(".-")[:60] or "run"

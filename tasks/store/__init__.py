@@ -1,0 +1,1 @@
+"""The outputs folder on disk."""
