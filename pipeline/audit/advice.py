@@ -58,7 +58,7 @@ def try_transplants(source: Vocabulary, texts: Sequence[str]) -> Json:
 
 def needs_its_tokens(source: Vocabulary, kind: str) -> str | None:
     """Why the model should keep its vocabulary, whatever the corpus."""
-    if kind == "causal" and source.options.get("chat_template"):
+    if kind == "causal" and source.is_chat:
         return "this is a chat model, which needs the tokens that it was tuned on"
     if kind not in ("causal", "masked"):
         return "the model must go on giving the same outputs, which its own tokens do best"
@@ -69,7 +69,7 @@ def recommend(source: Vocabulary, kind: str, texts: Sequence[str], trials: Json)
     """`mode` is None where no transplant is advised, or nothing can be said."""
     if reason := why_unteachable(source, kind, texts):
         return {"mode": None, "text": reason}
-    is_chat = kind == "causal" and bool(source.options.get("chat_template"))
+    is_chat = kind == "causal" and source.is_chat
     can_extend = source.family in EXTENDABLE
     if not trials:
         ask = "Give --corpus with a few pages of your text to see what a transplant would save."

@@ -84,7 +84,7 @@ def describe_vocabulary(vocabulary: Vocabulary) -> Json:
         "family": vocabulary.family,
         "vocab_size": len(vocabulary),
         "special_tokens": int(vocabulary.special.sum()),
-        "has_chat_template": bool(vocabulary.options.get("chat_template")),
+        "has_chat_template": vocabulary.is_chat,
         "scripts": dict(scripts.most_common()),
         "unreachable": listing(vocabulary, np.flatnonzero(unreachable(vocabulary)).tolist()),
         "partial_utf8": listing(vocabulary, np.flatnonzero(partial).tolist()),

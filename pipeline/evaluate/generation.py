@@ -123,7 +123,7 @@ class Writer:
     def _can_ask(self, tools: list[Json] | None = None) -> str | None:
         """A question in the template, or None if there is none, or it wants other roles or no tools."""
         with suppress(InputError):
-            if self.chat.has_template:
+            if self.chat.vocabulary.is_chat:
                 return self.chat.render([{"role": "user", "content": "?"}], True, tools)
         return None
 

@@ -174,7 +174,7 @@ def write_modelfile(vocabulary: Vocabulary, stops: list[int], gguf_file: Path, a
 
 def _template(vocabulary: Vocabulary) -> tuple[str | None, list[str]]:
     """With what an Ollama that has only this template gets wrong."""
-    if not vocabulary.options.get("chat_template"):
+    if not vocabulary.is_chat:
         return "{{ .Prompt }}", []
     template = GoTemplate(vocabulary)
     if whole := template.text(template.takes_tools):

@@ -122,7 +122,7 @@ def _chats(source: Vocabulary, texts: list[str]) -> list[np.ndarray]:
         ]
         for asked, reply in pairwise(texts + texts[:1])
     ]
-    for messages, options in [*((one, {}) for one in turns), *_SPECIAL_CHATS] if chat.has_template else ():
+    for messages, options in [*((one, {}) for one in turns), *_SPECIAL_CHATS] if chat.vocabulary.is_chat else ():
         with suppress(Exception):  # a template may raise anything
             chats.append(chat.encode_rendered(chat.apply_template(messages, **options)))
     return chats

@@ -37,7 +37,7 @@ def generate_documents(
     """Text is sampled at temperature 1 with no cut-off, so that its words are as varied as the model's."""
     length = min(_LENGTH, context_limit(model) - 1, tokens // _FEWEST_DOCUMENTS)
     decoder, chat = TextGenerator(model, vocabulary, seed), ChatEncoder(vocabulary)
-    wanted = math.ceil(tokens / 2 / length) if chat.has_template else 0
+    wanted = math.ceil(tokens / 2 / length) if vocabulary.is_chat else 0
     conversing, continuing = parts(2 * wanted, tokens / length - wanted / 2)
     with conversing:
         conversations = _converse(decoder, chat, wanted, length) if wanted else []

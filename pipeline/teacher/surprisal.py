@@ -133,7 +133,7 @@ def _is_added(source: Vocabulary) -> bool:
     """Whether the tokenizer, or its chat template, puts the start token in front by itself."""
     chat, openings = ChatEncoder(source), [source.tokenizer.encode("a").ids]
     with suppress(InputError):
-        openings += [chat.encode([{"role": "user", "content": "a"}]).tolist()] if chat.has_template else []
+        openings += [chat.encode([{"role": "user", "content": "a"}]).tolist()] if source.is_chat else []
     return bool(source.special[source.start]) and any(ids[:1] == [source.start] for ids in openings)
 
 

@@ -141,7 +141,7 @@ def _warn_if_unrewarding(request: Request, target: Vocabulary) -> None:
             "For a smaller model with its own rows, set tokenizer.mode to prune.",
             100 * max(saved, 0),
         )
-    if settings.mode == "replace" and source.options.get("chat_template") and request.kind == "causal":
+    if settings.mode == "replace" and source.is_chat and request.kind == "causal":
         if settings.size:  # with no size, the forecast has said so
             log.warning("replace will make this chat model follow instructions worse; tokenizer.mode: auto keeps that.")
     elif settings.mode == "replace" and settings.size and WORTHWHILE_SAVING <= saved < KNOWN_BELOW_SAVING:

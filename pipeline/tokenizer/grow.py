@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from tokengraft.pipeline.hub.cost import ModelCost
 from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.teacher.passages import Surprisal
 from tokengraft.pipeline.tokenizer.merges import Merges, Rule, learn_merges
@@ -28,25 +29,6 @@ _ROUND_TO = 64
 _EXAMPLES_WINDOW = 32
 
 
-@dataclass(frozen=True)
-class ModelCost:
-    """Multiply-adds for each token read: the body's, and one head row's for each token in the vocabulary."""
-
-    body: float
-    row: float
-
-    @classmethod
-    def of(cls, config: Json) -> "ModelCost":
-        config = config | (config.get("text_config") or {})
-
-        def first(*keys: str, default: int) -> int:
-            return next((config[key] for key in keys if isinstance(config.get(key), int)), default)
-
-        width = first("hidden_size", "n_embd", "d_model", "dim", default=768)
-        layers = first("num_hidden_layers", "n_layer", "n_layers", "num_layers", default=12)
-        return cls(12 * layers * width**2, width)  # the usual estimate of a transformer's body
-
-
 def candidate_sizes(least: int, most: int, base: int = 0) -> list[int]:
     """Round sizes in the range, spaced geometrically above `base`, and both ends."""
     steps = base + _ROUND_TO * 2 ** (np.arange(16 * _STEPS_PER_DOUBLING) / _STEPS_PER_DOUBLING)
@@ -59,7 +41,7 @@ def choose_size(
 ) -> Json:
     """The curve, with `chosen`: the smallest size that reads held-out text within 1% as cheaply as the cheapest,
     of those whose newest tokens have enough examples."""
-    work = np.maximum(tokens, 1) * (cost.body + cost.row * np.array(sizes))
+    work = np.maximum(tokens, 1) * [cost.decode(size) for size in sizes]
     eligible = np.logical_and.accumulate([count is None or count >= FEWEST_EXAMPLES for count in examples])
     chosen = sizes[int(np.argmax(eligible & (work <= (1 + _TOLERANCE) * work[eligible].min())))]
     points = [

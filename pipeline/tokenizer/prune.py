@@ -255,7 +255,7 @@ def _characters_in_use(
 def _framing(base: Vocabulary, prompts: Sequence[str]) -> np.ndarray:
     """The tokens that come around every input: prompts, and a chat template's own words."""
     chat, parts = ChatEncoder(base), [base.stream(prompts)]
-    if chat.has_template:
+    if base.is_chat:
         parts.append(base.stream([str(base.options["chat_template"])]))
         with suppress(InputError):
             parts.append(chat.encode([{"role": "user", "content": ""}, {"role": "assistant", "content": ""}]))

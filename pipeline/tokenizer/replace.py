@@ -120,7 +120,7 @@ def with_chat_core(start: Vocabulary, request: Request) -> Vocabulary:
     """`start` is a byte-level alphabet. It gains a quarter of its room from the source, with the source's merges."""
     if request.kind != "causal" or not request.retain_share or request.source.family != "byte-level BPE":
         return start
-    if not ChatEncoder(request.source).has_template:
+    if not request.source.is_chat:
         return start
     source = pruning_base(request.source)
     # The sample is small, so Zipf's law over the order of merges speaks for it as much again.

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
 from tokengraft.pipeline.corpus.folder import CorpusSample
+from tokengraft.pipeline.hub.cost import ModelCost
 from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS
 from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.teacher.passages import Surprisal
 from tokengraft.pipeline.tokenizer.grow import (
-    ModelCost,
     Pricing,
     grow_by_price,
     grow_to_knee,
@@ -93,7 +93,7 @@ def requested_size(base: Vocabulary, request: Request) -> tuple[int, Json | None
 
 def grow_as_requested(base: Vocabulary, request: Request) -> Built:
     settings, mixture = request.settings, request.mixture
-    automatic = _AUTOMATIC_LOSS if request.source.options.get("chat_template") else _AUTOMATIC_LOSS_OF_A_BASE_MODEL
+    automatic = _AUTOMATIC_LOSS if request.source.is_chat else _AUTOMATIC_LOSS_OF_A_BASE_MODEL
     budget = automatic if request.is_sized_to_pass else settings.max_loss
     pricing = Pricing(request.source, request.surprisal, budget) if request.surprisal else None
     if settings.size is None and not (settings.supertokens or pricing):

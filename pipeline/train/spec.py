@@ -84,7 +84,7 @@ class TrainingSpec(BaseModel):
         # A drill is no text to learn from, so there are none past what the source is sure to have read.
         drilled = min(self.settings.reading_size // READ_PER_TRAINED, _MOST_DRILLED)
         spare = 1 - _TOKENS_PER_ADDED * added / max(1, drilled)
-        most = _CHAT_DRILLS if vocabulary.options.get("chat_template") else _BASE_DRILLS
+        most = _CHAT_DRILLS if vocabulary.is_chat else _BASE_DRILLS
         share = most * max(0, spare) if added and self.settings.repeated_spans else 0
         drills = Drills(share, drilled // length)
         return Windows(files, vocabulary, length, self.settings, self.retain_share, seed, chat_share, drills)

@@ -35,10 +35,6 @@ class ChatEncoder:
         self.markers = {vocabulary.names[i]: int(i) for i in np.flatnonzero(vocabulary.special)}
         self.pattern = re.compile(f"({'|'.join(map(re.escape, sorted(self.markers, key=len, reverse=True))) or '$^'})")
 
-    @property
-    def has_template(self) -> bool:
-        return bool(self.vocabulary.options.get("chat_template"))
-
     @cached_property
     def _renderer(self) -> Any:
         from transformers import PreTrainedTokenizerFast
@@ -71,7 +67,7 @@ class ChatEncoder:
 
     def render(self, messages: Conversation, prompt: bool = False, tools: list[Json] | None = None) -> str:
         """A model that can think aloud is asked not to, since its replies are kept short."""
-        if not self.has_template:
+        if not self.vocabulary.is_chat:
             return "\n".join(message["content"] for message in messages)
         escaped = [
             message | {"content": self.pattern.sub(lambda m: m[0][0] + _ESCAPE + m[0][1:], message["content"])}
@@ -86,7 +82,7 @@ class ChatEncoder:
 
     def encode(self, messages: Conversation, prompt: bool = False) -> np.ndarray:
         """With `prompt`, up to where the assistant's next answer would begin."""
-        if not self.has_template:
+        if not self.vocabulary.is_chat:
             return self.vocabulary.encode([self.render(messages)])[0]
         return self.encode_rendered(self.render(messages, prompt))
 

@@ -66,6 +66,11 @@ class Vocabulary:
         return {role: self.names[i] for role, i in self.roles.items()}
 
     @property
+    def is_chat(self) -> bool:
+        """Whether it has a chat template, which is how a chat model is told from a base model."""
+        return bool(self.options.get("chat_template"))
+
+    @property
     def reads_bytes(self) -> bool:
         """Whether text that no token spells is encoded byte by byte."""
         return self.spelling.byte_level or bool(self.definition["model"].get("byte_fallback"))

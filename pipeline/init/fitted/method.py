@@ -50,7 +50,7 @@ def initialize(graft: Graft) -> Initialized:
     else:
         in_play = np.ones(len(graft.target), bool)
         # A chat model's markers are too rare in any sample to be fitted, and its answers end only while they work.
-        free = ~(graft.copied & graft.target.special & bool(graft.target.options.get("chat_template")))
+        free = ~(graft.copied & graft.target.special & graft.target.is_chat)
     ids, new = np.flatnonzero(in_play), np.flatnonzero(~graft.copied)
     table, head, report = _fit(graft, ids, free, SplitFitter if keeps_rows else HeadFitter, stays_tied)
 
@@ -82,7 +82,7 @@ def _fit(
         heads = {"pieces": plain, "blend": fitter.fit(table.states, probe.table)}
         losses = {name: table.states.loss(head.rows, head.bias) for name, head in heads.items()}
         head = heads[min(losses, key=losses.__getitem__)]
-        must_copy = graft.source.options.get("chat_template") and 0 < graft.added < _FEWEST_TO_OVERRULE
+        must_copy = graft.source.is_chat and 0 < graft.added < _FEWEST_TO_OVERRULE
         if kind is SplitFitter and not must_copy:
             # In a language that the source hardly knows, the corpus also chooses first pieces better.
             best = min(losses.values())

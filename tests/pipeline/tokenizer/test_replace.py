@@ -10,8 +10,9 @@ from transformers import PreTrainedTokenizerFast
 
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.corpus.folder import CorpusSample, Language
+from tokengraft.pipeline.hub.cost import ModelCost
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.tokenizer.grow import FEWEST_EXAMPLES, ModelCost, choose_size
+from tokengraft.pipeline.tokenizer.grow import FEWEST_EXAMPLES, choose_size
 from tokengraft.pipeline.tokenizer.plan import check_tokenizers
 from tokengraft.pipeline.vocab.files import read_vocabulary
 from tokengraft.pipeline.vocab.shared import match_shared
