@@ -1,16 +1,17 @@
 """The LM head: from hidden states to fp32 logits, and the algebra of its rows."""
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from tokengraft.pipeline.checkpoint.embeddings import Embeddings
 from tokengraft.pipeline.model.loading import final_hidden, linear
-
-# From hidden states to logits, as a model's own forward pass does it.
 
 _CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 # Granite divides its logits by `logits_scaling`, HyperCLOVA X multiplies, and MiniCPM3 applies it before the head.
@@ -42,8 +43,6 @@ class LogitRule:
             logits = logits * self.scale
         return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
 
-
-# A model's logits in fp32, whatever its body runs in, and for a block of positions at a time.
 
 # Each product repacks the whole head, so a few hundred positions must share it.
 _LOGITS_PER_BLOCK = 1 << 25
@@ -94,15 +93,24 @@ def positions_per_block(rows: int) -> int:
 
 
 class LMHead:
-    def __init__(self, model: PreTrainedModel) -> None:
-        head = model.get_output_embeddings()
-        self.rule, self.weight, self.bias = LogitRule.of(model), head.weight, head.bias
+    def __init__(self, model: PreTrainedModel, stored: Embeddings | None = None) -> None:
+        """With `stored`, the weights are those, and the model says only how its logits are scaled."""
+        own, self.rule = model.get_output_embeddings(), LogitRule.of(model)
+        self.weight, self.bias = own.weight, own.bias
+        if stored:
+            self.weight, self.bias = stored.head.to(model.device), stored.bias
 
     def __call__(self, hidden: Tensor) -> Tensor:
         # Scaling the states is far cheaper than scaling a logit for every token.
         scale, bias = self.rule.scale, self.bias
-        logits = fp32_linear(hidden.float() * scale, self.weight, None if bias is None else bias.float() * scale)
-        return replace(self.rule, scale=1.0).finish(logits)
+        bias = None if bias is None else bias.to(self.weight.device, torch.float32) * scale
+        return replace(self.rule, scale=1.0).finish(fp32_linear(hidden.float() * scale, self.weight, bias))
+
+    def over(self, ids: np.ndarray) -> "LMHead":
+        """With a logit for only these tokens, in this order."""
+        part = copy(self)
+        part.weight, part.bias = self.weight[ids].float(), None if self.bias is None else self.bias[ids]
+        return part
 
     def logits(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Of `hidden`, which is positions × width."""
@@ -125,8 +133,6 @@ def token_losses(model: PreTrainedModel, ids: Tensor, given: int) -> Tensor:
     return LMHead(model).nats(final_hidden(model, input_ids=ids[None, :-1])[0, given - 1 :], ids[given:])
 
 
-# The shape of a model's last hidden states, which share one large component and vary very unevenly.
-
 _DAMPING = 0.1
 
 
@@ -138,6 +144,11 @@ def constant_direction(hidden: Tensor) -> Tensor:
     # More ridge when states are few, since u must hold for unseen ones.
     ridge = gram.diag().mean() * (1e-4 + 1e-2 * (width / count) ** 2) * torch.eye(width)
     return torch.linalg.solve(gram + ridge, states.mean(0)).to(hidden)
+
+
+def fold_bias(weight: Tensor, bias: Tensor, constant: Tensor) -> Tensor:
+    """Rows of an LM head that has no bias, whose logits are higher by `bias`. See `constant_direction`."""
+    return weight.addr(bias, constant)
 
 
 def covariance_power(hidden: Tensor, power: float) -> Tensor:
