@@ -15,6 +15,9 @@ LLAMA_CPP := $(abspath $(VENV))/llama.cpp
 OLLAMA := $(abspath $(VENV))/ollama
 # Last, so that their other programs hide none of the system's.
 WITH_ENGINES := PATH="$$PATH:$(OLLAMA)/bin:$(LLAMA_CPP)/bin"
+# Each worker has a core, and takes whole runs of tests, so that few fixtures are built twice.
+ONE_THREAD := OMP_NUM_THREADS=1 RAYON_NUM_THREADS=1
+PYTEST := pytest -q -n auto --dist worksteal
 
 .PHONY: demo test test-all test-lowest test-gpu lint hooks benchmarks
 
@@ -22,15 +25,15 @@ demo: $(VENV)/.demo  ## Give SmolLM2-135M a Ukrainian tokenizer
 	$(BIN)/tokengraft run workflows/demo.yaml
 
 test: $(VENV)/.dev  ## Tiny models only
-	$(BIN)/pytest -q -n auto -m "not slow"
+	$(ONE_THREAD) $(BIN)/$(PYTEST) -m "not slow"
 
 test-all: $(VENV)/.dev $(LLAMA_CPP)/bin/llama-tokenize $(OLLAMA)/bin/ollama  ## Also pretrained models, llama.cpp, Ollama, several processes, a clean install and the lowest versions
-	$(WITH_ENGINES) $(BIN)/pytest -q -n auto
+	$(WITH_ENGINES) $(ONE_THREAD) $(BIN)/$(PYTEST)
 	$(MAKE) test-lowest
 
 # With torch's plainest kernels too, so that a test which hinges on one CPU's rounding shows itself.
 test-lowest: $(LOWEST)/constraints.txt  ## The quick tests, with every library at its declared lower bound
-	ATEN_CPU_CAPABILITY=default ONEDNN_MAX_CPU_ISA=AVX2 MKL_CBWR=COMPATIBLE $(LOWEST)/bin/pytest -q -n auto -m "not slow"
+	ATEN_CPU_CAPABILITY=default ONEDNN_MAX_CPU_ISA=AVX2 MKL_CBWR=COMPATIBLE $(ONE_THREAD) $(LOWEST)/bin/$(PYTEST) -m "not slow"
 
 test-gpu: $(VENV)/.demo  ## Every stage on CUDA against the CPU, kill and resume, the estimate and a step's overhead
 	$(BIN)/python benchmarks/device.py --device $(DEVICE)

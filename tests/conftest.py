@@ -1,3 +1,5 @@
+import gc
+import os
 import shutil
 from unittest.mock import patch
 
@@ -12,6 +14,20 @@ from tokengraft import tasks
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # tensors this small only wait for other threads
+
+
+def pytest_runtest_setup():
+    """A run collects garbage whenever it drops a model. Frozen, the libraries' million objects are not searched."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def pretrained_weights(tmp_path_factory):
+    """xdist gives each worker a folder within the session's."""
+    own = tmp_path_factory.getbasetemp()
+    with patch.object(tiny, "SHARED_FOLDER", own.parent if "PYTEST_XDIST_WORKER" in os.environ else own):
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

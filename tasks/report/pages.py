@@ -4,6 +4,7 @@ import base64
 import hashlib
 import os
 import shlex
+from functools import cache
 from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
@@ -141,7 +142,9 @@ def _finalize(value: Any) -> Any:
     return readable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
-def _write(template: str, content: Json, store: Store, path: Path) -> Path:
+@cache
+def _environment() -> Environment:
+    """It keeps the compiled templates, for a sweep's many pages."""
     environment = Environment(
         loader=PackageLoader(_PACKAGE),
         autoescape=True,
@@ -158,8 +161,13 @@ def _write(template: str, content: Json, store: Store, path: Path) -> Path:
         "shell": shlex.quote,
         "number": lambda value, form=",": "" if value is None else format(value, form),
     }
+    return environment
+
+
+def _write(template: str, content: Json, store: Store, path: Path) -> Path:
     script = (resources.files(_PACKAGE) / "templates" / "tokens.js").read_text("utf-8")
-    page = environment.get_template(template).render(
+    compiled = _environment().get_template(template)
+    page = compiled.render(
         content,
         version=metadata.version("tokengraft"),
         script=Markup(script),

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -146,6 +147,7 @@ def _watch_memory(observed: Observed, finished: threading.Event) -> None:
 _OWN_MODELS = ("init", "probe", "train", "hypernetwork")
 """The other steps share theirs."""
 _LIBRARIES = ("tokengraft", "torch", "transformers", "tokenizers", "datasets", "accelerate", "numpy")
+_version = cache(metadata.version)  # which parses a package's whole description
 
 
 def build_step(plan: Plan, step: Step, run: str, invocation: str) -> None:
@@ -214,5 +216,5 @@ def _library_versions() -> dict[str, str]:
     for name in _LIBRARIES:
         if name in sys.modules:
             with suppress(metadata.PackageNotFoundError):
-                versions[name] = metadata.version(name)
+                versions[name] = _version(name)
     return versions

@@ -1,8 +1,10 @@
 """Tiny real tokenizers and models, and text for them."""
 
+import hashlib
 import random
 
 import torch
+from filelock import FileLock
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -14,6 +16,8 @@ from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.init.graft import Graft
 from tokengraft.pipeline.vocab.files import as_vocabulary
 
+SHARED_FOLDER = None
+"""Where a test session keeps the weights that it has pretrained."""
 END = "<|endoftext|>"
 ENGLISH = [
     ["the cat", "a dog", "my sister", "the teacher", "an old man", "the river"],
@@ -94,6 +98,20 @@ def model(tokenizer, architecture="llama", seed=0, **config):
 def pretrained(tokenizer, texts, architecture="llama", steps=150, settles=False, **config):
     """A model that has learned the texts' grammar. One that `settles` comes out alike however a CPU rounds."""
     built = model(tokenizer, architecture, **config)
+    if not SHARED_FOLDER:
+        return _pretrain(built, tokenizer, texts, steps, settles)
+    recipe = tokenizer.backend_tokenizer.to_str(), tokenizer.bos_token_id, texts, architecture, steps, settles, config
+    path = SHARED_FOLDER / f"{hashlib.sha256(repr(recipe).encode()).hexdigest()}.pt"
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            torch.save((_pretrain(built, tokenizer, texts, steps, settles).state_dict(), torch.get_rng_state()), path)
+    weights, random_state = torch.load(path)
+    built.load_state_dict(weights)
+    torch.set_rng_state(random_state)  # so that a test draws alike, whether or not it came first
+    return built
+
+
+def _pretrain(built, tokenizer, texts, steps, settles):
     stream = torch.from_numpy(as_vocabulary(tokenizer).stream(texts))
     optimizer = torch.optim.Adam(built.parameters(), 1e-2)
     for step in range(steps):
