@@ -14,6 +14,7 @@ from runner import GRANITE, INSTRUCT, SIZES, SMOL, Bench, Result, best_seconds, 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tokengraft.pipeline.evaluate.passages import choose_passages
+from tokengraft.pipeline.export.card import CardFacts
 from tokengraft.pipeline.export.gguf import export_gguf
 from tokengraft.pipeline.hub.repository import fetch, pin_model
 
@@ -39,7 +40,7 @@ def _in_transformers(folder: Path, tokens: int) -> tuple[float, float]:
 
 def _in_llama_cpp(folder: Path, tokens: int, scratch: Path) -> tuple[float, float]:
     shutil.rmtree(scratch, ignore_errors=True)
-    export_gguf(folder, scratch, {"source": folder.name}, "q8_0")
+    export_gguf(folder, scratch, CardFacts(folder.name), "q8_0")
     options = ("-p", tokens, "-n", _WRITTEN, "-t", torch.get_num_threads(), "-r", _REPEATS, "-o", "json")
     line = ["llama-bench", "-m", scratch / "model.gguf", *options]
     reading, writing = json.loads(subprocess.run(list(map(str, line)), capture_output=True, check=True).stdout)

@@ -15,6 +15,7 @@ from rich.text import Text
 from tokengraft.cli.options import OUTPUTS, AsJson, Names, Outputs, RunName
 from tokengraft.cli.summary import print_metrics
 from tokengraft.cli.terminal import FAILED, print_json, print_table, say, short, show_step, visible, warn
+from tokengraft.pipeline.config.catalog import EXPORTERS
 from tokengraft.pipeline.evaluate.checks import Check, check_run, describe_checks, failures, outcome
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json
@@ -27,6 +28,7 @@ from tokengraft.tasks.store.destination import write_file
 
 # `check`, the gate for a user's CI, and `eval`, which holds another folder to the same checks.
 
+_QUANTIZATIONS = ", ".join(f"{kind} with {name}" for name, one in EXPORTERS.items() for kind in one.quantizations)
 _COLOURS = {True: "green", False: "red", None: "dim"}
 
 
@@ -88,7 +90,7 @@ def _print_checks(checks: list[Check]) -> None:
 def export(
     name: RunName,
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
-    format_name: Annotated[str, typer.Option("--format", metavar="hf|gguf", help="What to write.")] = "hf",
+    format_name: Annotated[str, typer.Option("--format", metavar="|".join(EXPORTERS), help="What to write.")] = "hf",
     sibling: Annotated[
         str | None, typer.Option(metavar="M", help="Export this fine-tune of the source, with the run's vocabulary.")
     ] = None,
@@ -96,7 +98,7 @@ def export(
         Path | None, typer.Option(metavar="FOLDER", help="Add this PEFT adapter of the source, made to fit the result.")
     ] = None,
     quantize: Annotated[
-        str | None, typer.Option(metavar="q8_0", help="With gguf: store the matrices in 8 bits.")
+        str | None, typer.Option(metavar="TYPE", help=f"Store the matrices in fewer bits: {_QUANTIZATIONS}.")
     ] = None,
     outputs: Outputs = OUTPUTS,
     as_json: AsJson = False,

@@ -11,8 +11,8 @@ from tokengraft.pipeline.system.memory import keeping
 from tokengraft.tasks.plan.keys import Plan
 from tokengraft.tasks.plan.preflight import preflight_hypernetwork
 from tokengraft.tasks.plan.request import read_request
-from tokengraft.tasks.results import about_source
 from tokengraft.tasks.runs.building import build_step
+from tokengraft.tasks.runs.source_copy import public_name
 from tokengraft.tasks.runs.states import Invocation, cost_of
 from tokengraft.tasks.steps import train
 from tokengraft.tasks.steps.corpus import Text
@@ -64,14 +64,15 @@ def _holds(out: Path, plan: Plan) -> bool:
 
 def _publish(store: Store, trained: Path, inputs: Inputs, out: Path) -> None:
     from tokengraft.pipeline.experimental.stored_hypernetwork import write_hypernetwork_card
+    from tokengraft.pipeline.export.card import CardFacts
 
-    pin = inputs.pin("model")
+    pin, folder = inputs.pin("model"), inputs.folder("model", "tokenizer")
     with drafting(out, "network") as scratch:
         (draft := scratch / "network").mkdir()
         for name in (WEIGHTS, WORDS):
             shutil.copyfile(trained / name, draft / name)
-        facts = about_source(store, pin, inputs.folder("model", "tokenizer")) | {"language": inputs.workflow.language}
-        config = read_json(trained / CONFIG) | {"source": facts["source"], "revision": pin.revision}
+        facts = CardFacts(public_name(store, pin.reference), pin.revision, folder, inputs.workflow.language)
+        config = read_json(trained / CONFIG) | {"source": facts.source, "revision": pin.revision}
         if not pin.revision:
             config |= note_source(pin.reference, inputs.fingerprints["model"])
         write_json(draft / CONFIG, config)

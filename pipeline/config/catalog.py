@@ -1,12 +1,15 @@
-"""What each initializer and signal needs, kept apart from their code so that planning does not import torch.
+"""What each initializer, signal and export format needs, apart from their code so that planning imports no torch.
 
 Raise an entry's version when its result changes: that is what makes cached artifacts stale.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import Any, Literal
+
+from tokengraft.pipeline.system.errors import InputError
 
 Input = Literal["corpus", "retain", "parallel", "donor", "encoder", "start", "hypernetwork"]
 
@@ -97,3 +100,35 @@ def needs_of(method: str, further: Sequence[str] = ()) -> set[Input]:
     """What the method and its signals cannot work without."""
     entries = (METHODS[method], *(SIGNALS[name] for name in signals_of(method, further)))
     return {need for entry in entries for need in entry.needs}
+
+
+@dataclass(frozen=True)
+class Exporter:
+    """A format of `export --format` and of the workflow's `export`. Its code is `module:function`, under export/."""
+
+    check: str
+    """Given a folder and the workflow, refuses what it cannot hold: the source before a run, then the result."""
+    write: str
+    """Given the model's folder, a new folder, the `CardFacts` and `--quantize`. Returns a report."""
+    packages: tuple[str, ...] = ()
+    """Optional ones that it imports. The extra of the format's name installs them."""
+    quantizations: tuple[str, ...] = ()
+    adapter: Literal["beside", "merged"] | None = None
+    """Where it puts a PEFT adapter, if it takes one."""
+    narrows: str | None = None
+    """A format of which it is a stricter kind. A run that declares this one is exported so under either name."""
+    llama_cpp: bool = False
+    """Whether the tokenizer must be one that llama.cpp can run."""
+
+
+EXPORTERS = {
+    "hf": Exporter("hf:check_hf", "hf:export_hf", adapter="beside"),
+    "gguf": Exporter("gguf:check_gguf", "gguf:export_gguf", ("gguf",), quantizations=("q8_0",), llama_cpp=True),
+    "vllm": Exporter("hf:check_vllm", "hf:export_hf", adapter="merged", narrows="hf"),
+}
+
+
+def load_exporter(name: str, part: Literal["check", "write"]) -> Any:
+    if lacking := [package for package in EXPORTERS[name].packages if not find_spec(package)]:
+        raise InputError(f"The format {name} needs {lacking[0]}; install it with `pip install 'tokengraft[{name}]'`.")
+    return resolve_name(f"tokengraft.pipeline.export.{getattr(EXPORTERS[name], part)}")

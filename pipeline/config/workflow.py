@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from tokengraft.pipeline.config.catalog import METHODS, needs_of
+from tokengraft.pipeline.config.catalog import EXPORTERS, METHODS, needs_of
 from tokengraft.pipeline.config.section import Name, Section
 from tokengraft.pipeline.config.stages import AlignSettings, CorpusSettings, EvalSettings, InitSettings, TrainSettings
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
@@ -31,7 +31,7 @@ class Workflow(Section):
     init: InitSettings = InitSettings()
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
-    export: list[Literal["hf", "gguf", "vllm"]] = []
+    export: list[Literal[*EXPORTERS]] = []  # type: ignore[valid-type]
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
@@ -40,6 +40,10 @@ class Workflow(Section):
     def unties(self) -> bool:
         """Whether `fitted` gives a tied model a head of its own, which `keep_size` rules out."""
         return self.init.untie and not self.tokenizer.keep_size
+
+    @property
+    def for_llama_cpp(self) -> bool:
+        return any(EXPORTERS[name].llama_cpp for name in self.export)
 
     @property
     def generated_tokens(self) -> int:

@@ -3,7 +3,7 @@
 `run`, `check`, `eval`, the report and the model card all say what these say.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tokengraft.pipeline.config.workflow import Workflow, dotted
@@ -62,18 +62,18 @@ class Check:
         return "{1}: {2}, where {3} passes".format(*self.cells)
 
 
-def failures(checks: list[Check]) -> list[Check]:
+def failures(checks: Sequence[Check]) -> list[Check]:
     return [one for one in checks if one.passed is False]
 
 
-def outcome(checks: list[Check]) -> str:
+def outcome(checks: Sequence[Check]) -> str:
     failed, measured = failures(checks), sum(one.passed is not None for one in checks)
     if failed:
         return f"Fails {len(failed)} of {measured} checks: {', '.join(dict.fromkeys(one.name for one in failed))}."
     return f"Passes all {measured} checks{'' if measured == len(checks) else ' that were measured'}."
 
 
-def describe_checks(checks: list[Check]) -> Json:
+def describe_checks(checks: Sequence[Check]) -> Json:
     """As every command's JSON gives them."""
     fields = ("name", "title", "figure", "bound", "limit", "passed")
     listed = [{key: getattr(one, key) for key in fields} for one in checks]

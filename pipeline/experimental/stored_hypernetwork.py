@@ -16,7 +16,7 @@ from tokengraft.pipeline.config.hypernetwork import CONFIG, FORMAT, WEIGHTS, WOR
 from tokengraft.pipeline.corpus.folder import FEWEST_HOLDERS
 from tokengraft.pipeline.experimental.hypernetwork import Composing, Hypernetwork
 from tokengraft.pipeline.experimental.tokenizations import WordCounts
-from tokengraft.pipeline.export.card import card_frame, source_name
+from tokengraft.pipeline.export.card import CardFacts, card_frame
 from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS
 from tokengraft.pipeline.init.fitted.evidence import respelled
 from tokengraft.pipeline.init.graft import Graft, Initialized
@@ -170,7 +170,7 @@ batch = DynamicTokenizer.load("THIS_FOLDER")(texts, saving=0.2)
 ```"""
 
 
-def write_hypernetwork_card(config: Json, facts: Json, out: Path) -> None:
+def write_hypernetwork_card(config: Json, facts: CardFacts, out: Path) -> None:
     header, origin, terms = card_frame(facts, {"library_name": "tokengraft"}, out)
     scores = list(map(plain_score, config["validation"]))
     if config["kind"] in LANGUAGE_MODELS:
@@ -180,7 +180,7 @@ def write_hypernetwork_card(config: Json, facts: Json, out: Path) -> None:
         measure, words = "the divergence from the source's outputs with pairs merged", ""
     sections = [
         header,
-        f"# A hypernetwork for {source_name(facts).rpartition('/')[2]}",
+        f"# A hypernetwork for {facts.short_name}",
         f"It gives the rows of any token for {origin} and its fine-tunes.{words}",
         f"## Use\n\n{_USE}",
         f"## Training\n\nWith tokengraft, on {config['trained_tokens']:,} tokens. On validation text, {measure} went "

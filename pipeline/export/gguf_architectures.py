@@ -2,14 +2,13 @@
 
 import logging
 from collections.abc import Iterator
-from typing import Any
+
+from transformers import PreTrainedConfig
 
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json
 
 log = logging.getLogger(__name__)
-
-# Which of llama.cpp's architectures runs a model, and which settings it would silently run otherwise.
 
 _ARCHITECTURES = {
     "llama": "llama",
@@ -34,14 +33,14 @@ SLIDING_PERIODS = {"gemma2": 2, "gemma3": 6}
 _LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}
 
 
-def architecture_of(config: Any) -> str:
+def architecture_of(config: PreTrainedConfig) -> str:
     """`config` is the text model's. Raises InputError unless llama.cpp computes what transformers does."""
     if config.model_type not in _ARCHITECTURES:
         raise InputError(
             f"GGUF export supports {', '.join(_ARCHITECTURES)} models, not {config.model_type}; export it as hf."
         )
     architecture = _ARCHITECTURES[config.model_type]
-    if architecture == "granitehybrid" and not any(recurrent_layers(config)):
+    if architecture == "granitehybrid" and not any(_recurrent_layers(config)):
         architecture = "granitemoe" if expert_count(config) else "granite"
     if (rope := rope_of(config)["rope_type"]) not in _ROPE_TYPES.get(architecture, ("default", "linear")):
         raise InputError(f"GGUF export does not support this model's {rope} rope scaling; export it as hf.")
@@ -56,63 +55,7 @@ def architecture_of(config: Any) -> str:
     return architecture
 
 
-def head_size(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
-
-def expert_count(config: Any) -> int:
-    return getattr(config, "num_local_experts", 0) or getattr(config, "num_experts", 0)
-
-
-def recurrent_layers(config: Any) -> list[bool]:
-    return [kind in ("mamba", "linear_attention") for kind in getattr(config, "layer_types", None) or ()]
-
-
-def rope_of(config: Any, layer_type: str = "full_attention") -> dict[str, Any]:
-    return config.rope_parameters.get(layer_type) or config.rope_parameters
-
-
-def attention_period(config: Any) -> int:
-    """Of a hybrid whose layers repeat: so many recurrent ones, and then one with attention."""
-    return [*recurrent_layers(config), False].index(False) + 1
-
-
-def _assumptions(config: Any, architecture: str) -> Iterator[tuple[str, Any, Any]]:
-    """Settings that a GGUF file cannot state: the model's value, and the one that llama.cpp has built in."""
-    layers = config.num_hidden_layers
-
-    def layer_types(usual: str, period: int) -> tuple[str, Any, Any]:
-        return (
-            "layer_types",
-            config.layer_types,
-            [usual if (i + 1) % period else "full_attention" for i in range(layers)],
-        )
-
-    yield "use_bidirectional_attention", bool(getattr(config, "use_bidirectional_attention", False)), False
-    if architecture in SLIDING_PERIODS:
-        yield layer_types("sliding_attention", SLIDING_PERIODS[architecture])
-        is_27b = layers == _LAYERS_OF_27B[architecture]
-        scalar = config.hidden_size // config.num_attention_heads if is_27b else head_size(config)
-        yield "query_pre_attn_scalar", config.query_pre_attn_scalar, scalar
-    if architecture == "gemma3":
-        yield "sliding layers' rope_type", rope_of(config, "sliding_attention")["rope_type"], "default"
-    if architecture in ("qwen2moe", "qwen3moe"):
-        yield "norm_topk_prob", config.norm_topk_prob, architecture == "qwen3moe"
-        yield "mlp_only_layers", config.mlp_only_layers, []
-        yield "decoder_sparse_step", config.decoder_sparse_step, 1
-    if architecture.startswith("qwen35"):
-        yield layer_types("linear_attention", attention_period(config))
-        yield "linear_value_head_dim", config.linear_value_head_dim, config.linear_key_head_dim
-    if architecture == "granitehybrid":
-        yield "mamba_expand", config.mamba_expand, 2
-        yield "mamba_n_groups", config.mamba_n_groups, 1  # with more, it normalizes each group by itself
-        yield "mamba_proj_bias", config.mamba_proj_bias, False
-
-
-# A model's config, as the keys of a GGUF file.
-
-
-def gguf_settings(config: Any, architecture: str) -> Json:
+def gguf_settings(config: PreTrainedConfig, architecture: str) -> Json:
     """Without the architecture's prefix. A value's Python type decides how it is stored."""
     settings = _common(config, architecture)
     if expert_count(config):
@@ -128,7 +71,57 @@ def gguf_settings(config: Any, architecture: str) -> Json:
     return settings
 
 
-def _common(config: Any, architecture: str) -> Json:
+def head_size(config: PreTrainedConfig) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def expert_count(config: PreTrainedConfig) -> int:
+    return getattr(config, "num_local_experts", 0) or getattr(config, "num_experts", 0)
+
+
+def rope_of(config: PreTrainedConfig, layer_type: str = "full_attention") -> Json:
+    return config.rope_parameters.get(layer_type) or config.rope_parameters
+
+
+def _recurrent_layers(config: PreTrainedConfig) -> list[bool]:
+    return [kind in ("mamba", "linear_attention") for kind in getattr(config, "layer_types", None) or ()]
+
+
+def _attention_period(config: PreTrainedConfig) -> int:
+    """Of a hybrid whose layers repeat: so many recurrent ones, and then one with attention."""
+    return [*_recurrent_layers(config), False].index(False) + 1
+
+
+def _assumptions(config: PreTrainedConfig, architecture: str) -> Iterator[tuple[str, object, object]]:
+    """Settings that a GGUF file cannot state: the model's value, and the one that llama.cpp has built in."""
+    layers = config.num_hidden_layers
+
+    def layer_types(usual: str, period: int) -> tuple[str, object, object]:
+        assumed = [usual if (i + 1) % period else "full_attention" for i in range(layers)]
+        return "layer_types", config.layer_types, assumed
+
+    yield "use_bidirectional_attention", bool(getattr(config, "use_bidirectional_attention", False)), False
+    if architecture in SLIDING_PERIODS:
+        yield layer_types("sliding_attention", SLIDING_PERIODS[architecture])
+        is_27b = layers == _LAYERS_OF_27B[architecture]
+        scalar = config.hidden_size // config.num_attention_heads if is_27b else head_size(config)
+        yield "query_pre_attn_scalar", config.query_pre_attn_scalar, scalar
+    if architecture == "gemma3":
+        yield "sliding layers' rope_type", rope_of(config, "sliding_attention")["rope_type"], "default"
+    if architecture in ("qwen2moe", "qwen3moe"):
+        yield "norm_topk_prob", config.norm_topk_prob, architecture == "qwen3moe"
+        yield "mlp_only_layers", config.mlp_only_layers, []
+        yield "decoder_sparse_step", config.decoder_sparse_step, 1
+    if architecture.startswith("qwen35"):
+        yield layer_types("linear_attention", _attention_period(config))
+        yield "linear_value_head_dim", config.linear_value_head_dim, config.linear_key_head_dim
+    if architecture == "granitehybrid":
+        yield "mamba_expand", config.mamba_expand, 2
+        yield "mamba_n_groups", config.mamba_n_groups, 1  # with more, it normalizes each group by itself
+        yield "mamba_proj_bias", config.mamba_proj_bias, False
+
+
+def _common(config: PreTrainedConfig, architecture: str) -> Json:
     context, window, rope = config.max_position_embeddings, getattr(config, "sliding_window", None), rope_of(config)
     # llama.cpp has no sliding window for these architectures; within one window that changes nothing.
     if window and window < context and architecture not in SLIDING_PERIODS:
@@ -153,7 +146,7 @@ def _common(config: Any, architecture: str) -> Json:
     return settings
 
 
-def _experts(config: Any) -> Json:
+def _experts(config: PreTrainedConfig) -> Json:
     shared = getattr(config, "shared_expert_intermediate_size", 0) or getattr(config, "shared_intermediate_size", 0)
     return {
         "expert_count": expert_count(config),
@@ -163,7 +156,7 @@ def _experts(config: Any) -> Json:
     }
 
 
-def _gemma(config: Any) -> Json:
+def _gemma(config: PreTrainedConfig) -> Json:
     settings = {
         "attention.sliding_window": config.sliding_window,
         "rope.freq_base_swa": float(rope_of(config, "sliding_attention")["rope_theta"]),
@@ -175,7 +168,7 @@ def _gemma(config: Any) -> Json:
     return settings | {key: float(cap) for key, cap in caps.items() if cap}
 
 
-def _granite(config: Any) -> Json:
+def _granite(config: PreTrainedConfig) -> Json:
     settings = {
         "attention.scale": float(config.attention_multiplier),
         "embedding_scale": float(config.embedding_multiplier),
@@ -189,10 +182,10 @@ def _granite(config: Any) -> Json:
     return settings
 
 
-def _mamba(config: Any) -> Json:
+def _mamba(config: PreTrainedConfig) -> Json:
     return {
         # A layer with no key heads is a recurrent one.
-        "attention.head_count_kv": [0 if flag else config.num_key_value_heads for flag in recurrent_layers(config)],
+        "attention.head_count_kv": [0 if flag else config.num_key_value_heads for flag in _recurrent_layers(config)],
         "ssm.conv_kernel": config.mamba_d_conv,
         "ssm.state_size": config.mamba_d_state,
         "ssm.group_count": config.mamba_n_groups,
@@ -201,14 +194,14 @@ def _mamba(config: Any) -> Json:
     }
 
 
-def _delta_net(config: Any) -> Json:
+def _delta_net(config: PreTrainedConfig) -> Json:
     rope = rope_of(config)
     rotated = int(head_size(config) * rope.get("partial_rotary_factor", 1.0))
     return {
         "rope.dimension_count": rotated,
         # These share the frequencies out among an image's axes; in text every axis has the same position.
         "rope.dimension_sections": [*rope.get("mrope_section", (11, 11, 10)), 0],
-        "full_attention_interval": attention_period(config),
+        "full_attention_interval": _attention_period(config),
         "ssm.conv_kernel": config.linear_conv_kernel_dim,
         "ssm.state_size": config.linear_key_head_dim,
         "ssm.group_count": config.linear_num_key_heads,

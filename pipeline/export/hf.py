@@ -18,8 +18,8 @@ from tokengraft.pipeline.checkpoint.surgery import (
     copy_side_files,
     keep_pipeline,
 )
-from tokengraft.pipeline.config.stages import InitSettings
-from tokengraft.pipeline.export.card import write_card
+from tokengraft.pipeline.config.workflow import Workflow
+from tokengraft.pipeline.export.card import CardFacts, write_card
 from tokengraft.pipeline.hub.model_config import folder_kind, is_served_tied
 from tokengraft.pipeline.hub.repository import INDEX, listed_files
 from tokengraft.pipeline.model.loading import context_limit, shared_model
@@ -33,8 +33,6 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-# A self-contained Hugging Face folder.
-
 # Copied and not saved again, so that a later release exports the tokenizer that the run was scored with.
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", PLAIN_TOKENIZER_FILE)
 # Libraries note where they read a model from. A label or a token may look like a path too, so the key must say so.
@@ -45,35 +43,105 @@ from transformers import {auto}, AutoTokenizer
 tokenizer = AutoTokenizer.from_pretrained(folder)  # this folder, or its Hub id
 model = {auto}.from_pretrained(folder)
 ```"""
-
-
 _SENTENCE_USAGE = """```python
 from sentence_transformers import {wrapper}
 
 model = {wrapper}(folder)  # this folder, or its Hub id
 ```"""
+_NOT_IN_VLLM = {"masked": "fills masks", "spans": "marks answer spans", "seq2seq": "is an encoder-decoder"}
+_COMPARED_CHARACTERS = 40
 
 
-def export_hf(model_folder: Path, out: Path, facts: Json) -> Json:
+def check_hf(folder: Path, workflow: Workflow) -> None:
+    if problem := ignored_head(folder):
+        log.warning("Serve it only with transformers: %s. A new run from a tied source stays tied.", problem)
+
+
+def check_vllm(folder: Path, workflow: Workflow) -> None:
+    if does := _NOT_IN_VLLM.get(folder_kind(folder) or ""):
+        raise InputError(f"export names vllm, which does not serve a model that {does}; drop vllm from export.")
+    if problem := ignored_head(folder):
+        raise InputError(f"export names vllm, but {problem}; choose a tied model, or drop vllm from export.")
+    if workflow.init.embedding_rows or workflow.init.pad_to_multiple > 1:
+        log.warning(
+            "vLLM ignores suppress_tokens, so it may sample a spare embedding; "
+            "remove init.embedding_rows and init.pad_to_multiple unless this is a draft model."
+        )
+
+
+def ignored_head(folder: Path) -> str | None:
+    """Why vLLM would silently predict otherwise than transformers, if it would. It reads weights that are there."""
+    model = skeleton(folder)
+    lm_head = model.get_output_embeddings()
+    if lm_head is None or not is_served_tied(model.config.to_dict()):
+        return None
+    has_weights = (files := listed_files(folder)) and all(map(Path.exists, files))
+    if read_layout(folder).tied if has_weights else lm_head.weight is model.get_input_embeddings().weight:
+        return None
+    return f"this {model.config.get_text_config().model_type} model has an untied LM head, which vLLM would ignore"
+
+
+def export_hf(model: Path, out: Path, facts: CardFacts, quantize: None = None) -> Json:
     """Real copies of just the files that a model needs, with a model card."""
-    checked = copy_model(model_folder, out)
-    write_card(model_folder, out, facts, *_library_and_usage(model_folder))
-    pretokenizer = llama_cpp_pretokenizer(load_vocabulary(model_folder).definition)
-    return {"format": "hf", "auto_tokenizer": checked, "llama_cpp_pretokenizer": pretokenizer}
+    checked = _copy_model(model, out)
+    write_card(model, out, facts, *_library_and_usage(model))
+    pretokenizer = llama_cpp_pretokenizer(load_vocabulary(model).definition)
+    return {"auto_tokenizer": checked, "llama_cpp_pretokenizer": pretokenizer}
 
 
-def copy_model(model_folder: Path, out: Path) -> Json:
+def tokenizer_round_trip(source: Vocabulary, target: Vocabulary, passages: Sequence[str]) -> Json:
+    """A passage is changed if it comes back neither as it was nor as the source gives it back."""
+
+    def is_changed(text: str, old: str, new: str) -> bool:
+        if old.strip() == text:
+            return new.strip() != text
+        return "".join(new.split()) not in ("".join(text.split()), "".join(old.split()))
+
+    returned = (map(vocabulary.decode, vocabulary.encode(passages)) for vocabulary in (source, target))
+    changed = sum(map(is_changed, passages, *returned))
+    return {"changed_passages": round(changed / len(passages), 4), "reads_bytes": target.reads_bytes}
+
+
+def export_round_trip(folder: Path, scratch: Path, passages: Sequence[str], runtime: Runtime) -> Json:
+    """Does an export, loaded the stock way, compute what the run made? `scratch` does not exist yet.
+
+    The difference is a share of the largest output.
+    """
+    try:
+        _copy_model(folder, scratch)
+        tokenizer = AutoTokenizer.from_pretrained(scratch, trust_remote_code=False)
+        stock = tokenizer(list(passages), add_special_tokens=False)["input_ids"]
+        own = deepcopy(load_vocabulary(folder).tokenizer)
+        own.encode_special_tokens = tokenizer.split_special_tokens
+        saved = [one.ids for one in own.encode_batch_fast(list(passages), add_special_tokens=False)]
+        framed = own.encode(passages[0][:_COMPARED_CHARACTERS]).ids
+        exported, made = (_outputs(one, framed, runtime) for one in (scratch, folder))  # later steps read the second
+    except InputError as error:
+        return {"export_problem": str(error)}
+    difference = (made - exported).abs().max() / made.abs().max().clamp(min=1e-12)
+    return {
+        "other_ids": round(sum(a != b for a, b in zip(stock, saved, strict=True)) / len(saved), 4),
+        "output_difference": float(difference.nan_to_num(1.0)),
+    }
+
+
+@torch.inference_mode()
+def _outputs(folder: Path, ids: list[int], runtime: Runtime) -> torch.Tensor:
+    model = shared_model(folder, runtime)
+    input_ids = torch.tensor([ids[-context_limit(model) :]], device=model.device)
+    decoder = {"decoder_input_ids": input_ids} if model.config.is_encoder_decoder else {}
+    return model(input_ids=input_ids, **decoder)[0].float().cpu()
+
+
+def _copy_model(model: Path, out: Path) -> Json:
     """Returns what checking the stock tokenizer found."""
-    read_layout(model_folder).check_whole()
-    files = [
-        *listed_files(model_folder),
-        *(model_folder / name for name in (INDEX, "generation_config.json", *_TOKENIZER)),
-    ]
+    read_layout(model).check_whole()
+    files = [*listed_files(model), *(model / name for name in (INDEX, "generation_config.json", *_TOKENIZER))]
     out.mkdir()
     for path in track([path for path in files if path.exists()], "copying files"):
         copy_file(path, out / path.name)
-    copy_side_files(model_folder, out)
-    write_json(out / "config.json", _for_both_versions(read_json(model_folder / "config.json")))
+    copy_side_files(model, out)
+    write_json(out / "config.json", _for_both_versions(read_json(model / "config.json")))
     for path in out.rglob("*config*.json"):
         if (public := _without_paths(content := read_json(path))) != content:
             write_json(path, public)
@@ -112,79 +180,3 @@ def _for_both_versions(config: Json) -> Json:
         "rope_local_base_freq": by_layer.get("sliding_attention", {}).get("rope_theta"),
     }
     return config | {key: value for key, value in older.items() if value is not None and key not in config}
-
-
-# Does text come back from its tokens, and does an export, loaded the stock way, compute what the run made?
-
-_CHARACTERS = 40
-
-
-def tokenizer_round_trip(source: Vocabulary, target: Vocabulary, passages: Sequence[str]) -> Json:
-    """A passage is changed if it comes back neither as it was nor as the source gives it back."""
-
-    def is_changed(text: str, theirs: str, ours: str) -> bool:
-        if theirs.strip() == text:
-            return ours.strip() != text
-        return "".join(ours.split()) not in ("".join(text.split()), "".join(theirs.split()))
-
-    returned = (map(vocabulary.decode, vocabulary.encode(passages)) for vocabulary in (source, target))
-    changed = sum(map(is_changed, passages, *returned))
-    return {"changed_passages": round(changed / len(passages), 4), "reads_bytes": target.reads_bytes}
-
-
-def export_round_trip(folder: Path, scratch: Path, passages: Sequence[str], runtime: Runtime) -> Json:
-    """`scratch` does not exist yet. The difference is a share of the largest output."""
-    try:
-        copy_model(folder, scratch)
-        tokenizer = AutoTokenizer.from_pretrained(scratch, trust_remote_code=False)
-        stock = tokenizer(list(passages), add_special_tokens=False)["input_ids"]
-        own = deepcopy(load_vocabulary(folder).tokenizer)
-        own.encode_special_tokens = tokenizer.split_special_tokens
-        ours = [one.ids for one in own.encode_batch_fast(list(passages), add_special_tokens=False)]
-        framed = own.encode(passages[0][:_CHARACTERS]).ids
-        exported, made = (_outputs(one, framed, runtime) for one in (scratch, folder))  # later steps read the second
-    except InputError as error:
-        return {"export_problem": str(error)}
-    difference = (made - exported).abs().max() / made.abs().max().clamp(min=1e-12)
-    return {
-        "other_ids": round(sum(a != b for a, b in zip(stock, ours, strict=True)) / len(ours), 4),
-        "output_difference": float(difference.nan_to_num(1.0)),
-    }
-
-
-@torch.inference_mode()
-def _outputs(folder: Path, ids: list[int], runtime: Runtime) -> torch.Tensor:
-    model = shared_model(folder, runtime)
-    read = torch.tensor([ids[-context_limit(model) :]], device=model.device)
-    return (
-        model(input_ids=read, **{"decoder_input_ids": read} if model.config.is_encoder_decoder else {})[0].float().cpu()
-    )
-
-
-# What vLLM needs of a model. It reads the `hf` folder, so there is nothing further to write.
-
-_UNSERVED = {"masked": "fills masks", "spans": "marks answer spans", "seq2seq": "is an encoder-decoder"}
-
-
-def check_vllm(source: Path, init: InitSettings) -> None:
-    if does := _UNSERVED.get(folder_kind(source) or ""):
-        raise InputError(f"export names vllm, which does not serve a model that {does}; drop vllm from export.")
-    if problem := ignored_head(source):
-        raise InputError(f"export names vllm, but {problem}; choose a tied model, or drop vllm from export.")
-    if init.embedding_rows or init.pad_to_multiple > 1:
-        log.warning(
-            "vLLM ignores suppress_tokens, so it may sample a spare row; "
-            "remove init.embedding_rows and init.pad_to_multiple unless this is a draft model."
-        )
-
-
-def ignored_head(folder: Path) -> str | None:
-    """Why vLLM would silently predict otherwise than transformers, if it would. It reads weights that are there."""
-    model = skeleton(folder)
-    head = model.get_output_embeddings()
-    if head is None or not is_served_tied(model.config.to_dict()):
-        return None
-    has_weights = (files := listed_files(folder)) and all(map(Path.exists, files))
-    if read_layout(folder).tied if has_weights else head.weight is model.get_input_embeddings().weight:
-        return None
-    return f"this {model.config.get_text_config().model_type} model has a head of its own, which vLLM would ignore"

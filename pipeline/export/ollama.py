@@ -15,10 +15,12 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-# A chat template as Ollama takes it: in Go's language, not Jinja.
-# The Jinja one is run on marked turns, to see what it puts before the first, between any two and after the last.
+# From this version on, Ollama runs llama.cpp as published, and can use the GGUF file's own chat template.
+_WITH_LLAMA_CPP = "0.30.0"
+# Before that, its copy of llama.cpp knew only these, and silently took a default for any other name.
+_OLDER_PRETOKENIZERS = ("gpt-2", "smollm", "llama-bpe", "smaug-bpe", "qwen2", "default")
 
-Gaps = dict[tuple[str, str], str]
+_Gaps = dict[tuple[str, str], str]
 """The text between two marks."""
 
 _MARK = re.compile(r"@@(\w+)@@")
@@ -48,7 +50,49 @@ _RESULT_CHATS = ("user assistant tool tool assistant tool", "user assistant tool
 _SPOKEN = ("user", "assistant", "tool", "name", "arguments", "end")
 
 
-class GoTemplate:
+def write_modelfile(vocabulary: Vocabulary, stops: list[int], gguf_file: Path, architecture: str, cut: str) -> str:
+    """`cut` is llama.cpp's name for the pre-tokenizer. Returns what Ollama it needs, as a sentence, or nothing."""
+    template, faults = _template(vocabulary)
+    if not _older_cuts_alike(vocabulary, architecture, cut):
+        faults.insert(0, "cuts text into other tokens than the model was trained on")
+    lines, needs = ["# In this folder: ollama create NAME", f"FROM ./{gguf_file.name}"], ""
+    if faults:
+        needs = f"It needs Ollama {_WITH_LLAMA_CPP} or later: an older one {' and '.join(faults)}."
+        lines += [f"# {needs}", f"REQUIRES {_WITH_LLAMA_CPP}"]
+        log.warning("%s", needs)
+    if template:
+        lines.append(f'TEMPLATE """{template}"""')
+    lines += [f'PARAMETER stop "{vocabulary.names[i]}"' for i in dict.fromkeys([vocabulary.end, *stops])]
+    gguf_file.with_name("Modelfile").write_text("\n".join(lines) + "\n", "utf-8")
+    return needs
+
+
+def _template(vocabulary: Vocabulary) -> tuple[str | None, list[str]]:
+    """With what an Ollama that has only this template gets wrong."""
+    if not vocabulary.is_chat:
+        return "{{ .Prompt }}", []
+    template = _GoTemplate(vocabulary)
+    if whole := template.text(template.takes_tools):
+        return whole, []
+    plain = template.text(tools=False)
+    return plain, ["refuses tools" if plain else "cannot use its chat template"]
+
+
+def _older_cuts_alike(vocabulary: Vocabulary, architecture: str, cut: str) -> bool:
+    """It ran Qwen3, Qwen3.5 and Gemma 3 in an engine of its own, which has one way for each whatever the file says."""
+    if architecture.startswith("qwen3"):
+        return cut == "qwen2"
+    if architecture == "gemma3":
+        return not vocabulary.spelling.byte_level and not puts_space_first(vocabulary.definition)
+    return cut in _OLDER_PRETOKENIZERS
+
+
+class _GoTemplate:
+    """A chat template as Ollama takes it: in Go's language, not Jinja.
+
+    The Jinja one is run on marked turns, to see what it puts before the first, between any two and after the last.
+    """
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.chat, framed = ChatEncoder(vocabulary), vocabulary.tokenizer.encode("a")
         self.added_by_ollama = framed.tokens[0] if framed.special_tokens_mask[0] else ""
@@ -93,7 +137,7 @@ class GoTemplate:
                 text = f"{text[:start]}@@{next(mark for known, mark in _VALUES if known == value)}@@{text[end:]}"
         return text.removeprefix(self.added_by_ollama) + "@@end@@"
 
-    def _gaps(self, chats: Sequence[str], tools: bool, known: Gaps) -> Gaps | None:
+    def _gaps(self, chats: Sequence[str], tools: bool, known: _Gaps) -> _Gaps | None:
         """From the first turn on. None if two chats disagree, or if one has more than turns there."""
         gaps, opening = dict(known), self._marked("user", tools).partition("@@user@@")[0]
         for text in filter(None, (self._marked(turns, tools) for turns in chats)):
@@ -126,7 +170,7 @@ def _head(marked: str) -> str | None:
     return "".join(_quoted(text) + action for text, action in zip(parts[::2], [*actions, ""], strict=True))
 
 
-def _calls(gaps: Gaps) -> list[str]:
+def _calls(gaps: _Gaps) -> list[str]:
     """Ollama finds a reply's calls by the plain text that follows `if .ToolCalls`, up to its first brace."""
     opening = gaps.get(("user", "name"), "").removeprefix(gaps["user", "assistant"])
     tag, brace, rest = opening.partition("{")
@@ -145,48 +189,3 @@ def _calls(gaps: Gaps) -> list[str]:
 def _quoted(text: str) -> str:
     """As a Go string, in which braces, quotes and line ends mean nothing to the template or the Modelfile."""
     return "{{ " + json.dumps(text, ensure_ascii=False) + " }}"
-
-
-# The Modelfile that lets Ollama serve a GGUF export, and the oldest Ollama that serves it rightly.
-
-# From this one on it runs llama.cpp as published, and can use the GGUF file's own chat template.
-_WITH_LLAMA_CPP = "0.30.0"
-# Before that, its copy of llama.cpp knew only these, and silently took a default for any other name.
-_OLDER_PRETOKENIZERS = ("gpt-2", "smollm", "llama-bpe", "smaug-bpe", "qwen2", "default")
-
-
-def write_modelfile(vocabulary: Vocabulary, stops: list[int], gguf_file: Path, architecture: str, cut: str) -> str:
-    """`cut` is llama.cpp's name for the pre-tokenizer. Returns what Ollama it needs, as a sentence, or nothing."""
-    template, faults = _template(vocabulary)
-    if not _older_cuts_alike(vocabulary, architecture, cut):
-        faults.insert(0, "cuts text into other tokens than the model was trained on")
-    lines, needs = ["# In this folder: ollama create NAME", f"FROM ./{gguf_file.name}"], ""
-    if faults:
-        needs = f"It needs Ollama {_WITH_LLAMA_CPP} or later: an older one {' and '.join(faults)}."
-        lines += [f"# {needs}", f"REQUIRES {_WITH_LLAMA_CPP}"]
-        log.warning("%s", needs)
-    if template:
-        lines.append(f'TEMPLATE """{template}"""')
-    lines += [f'PARAMETER stop "{vocabulary.names[i]}"' for i in dict.fromkeys([vocabulary.end, *stops])]
-    gguf_file.with_name("Modelfile").write_text("\n".join(lines) + "\n", "utf-8")
-    return needs
-
-
-def _template(vocabulary: Vocabulary) -> tuple[str | None, list[str]]:
-    """With what an Ollama that has only this template gets wrong."""
-    if not vocabulary.is_chat:
-        return "{{ .Prompt }}", []
-    template = GoTemplate(vocabulary)
-    if whole := template.text(template.takes_tools):
-        return whole, []
-    plain = template.text(tools=False)
-    return plain, ["refuses tools" if plain else "cannot use its chat template"]
-
-
-def _older_cuts_alike(vocabulary: Vocabulary, architecture: str, cut: str) -> bool:
-    """It ran Qwen3, Qwen3.5 and Gemma 3 in an engine of its own, which has one way for each whatever the file says."""
-    if architecture.startswith("qwen3"):
-        return cut == "qwen2"
-    if architecture == "gemma3":
-        return not vocabulary.spelling.byte_level and not puts_space_first(vocabulary.definition)
-    return cut in _OLDER_PRETOKENIZERS

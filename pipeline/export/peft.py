@@ -1,4 +1,4 @@
-"""A PEFT adapter of the source, made to fit the result. Only its tensors with a row for each token change."""
+"""A PEFT adapter of the source, made to fit the result. Only its vocabulary tensors change."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,7 +24,7 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _MERGE = "merge it into the source with merge_and_unload, save that with its tokenizer, and export it with --sibling"
-_TRAINED_ROW = 10
+_TRAINED_NORM_RATIO = 10
 
 
 def write_adapter(adapter: Path, source: Path, source_weights: Callable[[], Path], result: Path, out: Path) -> Json:
@@ -36,22 +36,22 @@ def write_adapter(adapter: Path, source: Path, source_weights: Callable[[], Path
     if config.get("trainable_token_indices") or config.get("peft_type") == "TRAINABLE_TOKENS":
         raise InputError(f"{adapter} trains single tokens, which cannot be carried over; {_MERGE}.")
     if config.get("ensure_weight_tying") and not layout.tied:
-        raise InputError(f"{adapter} needs a tied head, and the result has its own; {_MERGE}.")
-    rows, size = layout.stored_rows(), len(skeleton(source).get_input_embeddings().weight)
+        raise InputError(f"{adapter} needs a tied LM head, and the result's is untied; {_MERGE}.")
+    embeddings, size = layout.stored_rows(), len(skeleton(source).get_input_embeddings().weight)
     pieces = pieces_in(vocabulary, load_vocabulary(result))
     pieces = pieces.keep(pieces.sources < size)
-    # A token is read as all of its pieces, and written where its first one was.
+    # A token's embedding changes as all of its pieces' do, and its logit as its first piece's.
     blends = {"input": pieces.normalized(), "head": pieces.first(1)}
     modules = {name.rpartition(".")[0] for name in vocabulary_names(layout.model)}
     tables, carried = input_tables(layout.model), []
 
     def mixed(side: str, values: Tensor) -> Tensor:
-        # Added tokens take the first spare rows, which then change far more than decay changes the last.
+        # Added tokens take the first spare embeddings, which then change far more than decay changes the last.
         spare = values[len(vocabulary) :].float()
-        if side == "input" and len(spare) and spare[0].norm() > _TRAINED_ROW * spare[-1].norm():
-            raise InputError(f"{adapter} has trained a token that it added in the source's spare rows; {_MERGE}.")
+        if side == "input" and len(spare) and spare[0].norm() > _TRAINED_NORM_RATIO * spare[-1].norm():
+            raise InputError(f"{adapter} has trained a token that it added in the source's spare embeddings; {_MERGE}.")
         blended = weighted_rows(blends[side], values)
-        return torch.cat([blended, blended.new_zeros(len(rows) - len(blended), *blended.shape[1:])])
+        return torch.cat([blended, blended.new_zeros(len(embeddings) - len(blended), *blended.shape[1:])])
 
     for name, values in tensors.items():
         owners = [module for module in modules if module and name.startswith(f"{_PREFIX}{module}.")]
@@ -63,7 +63,7 @@ def write_adapter(adapter: Path, source: Path, source_weights: Callable[[], Path
             before = read_layout(source_weights()).stored_rows()
             kind = "bias" if part == "bias" else side
             blend = "input" if layout.tied and part == "weight" else side
-            changed = getattr(rows, kind).float() + mixed(blend, values.float() - getattr(before, kind).float())
+            changed = getattr(embeddings, kind).float() + mixed(blend, values.float() - getattr(before, kind).float())
         elif part == "lora_embedding_A" and not config.get("use_dora"):
             changed = mixed(side, values.T).T
         elif part.startswith("lora_B.") and not config.get("use_dora"):
@@ -77,10 +77,8 @@ def write_adapter(adapter: Path, source: Path, source_weights: Callable[[], Path
     save_file({name: part.contiguous() for name, part in tensors.items()}, out / _WEIGHTS, {"format": "pt"})
     write_json(out / _CONFIG, _without_paths(config) | {"base_model_name_or_path": ".", "revision": None})
     if not (result / INDEX).exists():  # vLLM would take every safetensors file in the folder for the model's
-        size = sum(path.stat().st_size for path in listed_files(result))
-        write_json(
-            out / INDEX, {"metadata": {"total_size": size}, "weight_map": dict.fromkeys(layout.stored, SINGLE_FILE)}
-        )
+        metadata = {"total_size": sum(path.stat().st_size for path in listed_files(result))}
+        write_json(out / INDEX, {"metadata": metadata, "weight_map": dict.fromkeys(layout.stored, SINGLE_FILE)})
     return {"tensors": len(tensors), "carried_through_pieces": carried}
 
 
@@ -95,10 +93,10 @@ def write_merged(carried: Path, result: Path) -> Path:
     if stored.tied and (head := model.get_output_embeddings()) is not None:  # an adapter may change just one of them
         head.weight = torch.nn.Parameter(head.weight.clone(), False)
     model = PeftModel.from_pretrained(model, carried, torch_device="cpu").merge_and_unload()
-    rows = Embeddings.of(model)
-    write_trained(
-        result, replace(rows, head=rows.input) if rows.head.equal(rows.input) else rows, out, model.state_dict()
-    )
+    merged = Embeddings.of(model)
+    if merged.head.equal(merged.input):
+        merged = replace(merged, head=merged.input)
+    write_trained(result, merged, out, model.state_dict())
     return out
 
 
@@ -118,7 +116,7 @@ def _read(adapter: Path) -> tuple[Json, dict[str, Tensor]]:
 
 
 def _check_tokenizer(adapter: Path, source: Vocabulary) -> None:
-    """A token in a spare row, or one that renames a reserved token, changes no tensor's shape."""
+    """A token with a spare embedding, or one that renames a reserved token, changes no tensor's shape."""
     own = read_vocabulary(adapter).tokenizer.get_vocab() if (adapter / "tokenizer.json").exists() else {}
     own |= read_json(adapter / "added_tokens.json")
     if added := sorted(own.items() - source.tokenizer.get_vocab().items(), key=lambda token: token[1]):

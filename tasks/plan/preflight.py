@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tokengraft.pipeline.config.catalog import load_exporter
 from tokengraft.pipeline.config.workflow import embedding_rows
 from tokengraft.pipeline.corpus.paths import expand, sources_of
 from tokengraft.pipeline.hub.model_config import check_read_only, folder_kind
@@ -124,7 +125,7 @@ def _depends_on(inputs: Inputs) -> str:
 
     settings, source = inputs.workflow.tokenizer, inputs.pin("model")
     vocabulary = load_vocabulary(inputs.folder("model", "tokenizer"))
-    modes = usable_modes(settings.modes, vocabulary, None, settings, "gguf" in inputs.workflow.export)
+    modes = usable_modes(settings.modes, vocabulary, None, settings, inputs.workflow.for_llama_cpp)
     if "extend" in modes and settings.size is None:
         saves = f" if new tokens save {WORTHWHILE_SAVING:.0%} of the corpus's, and otherwise prune"
         return f"extend{saves if 'prune' in modes else ''}, sized so that the result passes its checks"
@@ -158,7 +159,7 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     source = inputs.folder("model", "tokenizer")
     adopted = load(inputs.folder("tokenizer.from", "tokenizer")) if workflow.tokenizer.origin else None
     modes = [workflow.tokenizer.mode] if plan.is_decided else workflow.tokenizer.modes
-    usable_modes(modes, read_vocabulary(source), adopted, workflow.tokenizer, "gguf" in workflow.export)
+    usable_modes(modes, read_vocabulary(source), adopted, workflow.tokenizer, workflow.for_llama_cpp)
     adopted = adopted and with_needed_markers(load(source), adopted, source)
     target = adopted or (load(built.folder) if (built := plan.result("tokenizer")) else None)
     _check_target(inputs, target, load(inputs.folder("train.from", "tokenizer")) if workflow.train.origin else None)
@@ -168,8 +169,6 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     from tokengraft.pipeline.checkpoint.architecture import position_shift, skeleton
     from tokengraft.pipeline.checkpoint.layout import check_model
     from tokengraft.pipeline.evaluate.harness import check_harness
-    from tokengraft.pipeline.export.gguf import check_gguf
-    from tokengraft.pipeline.export.hf import check_vllm
     from tokengraft.pipeline.system.runtime import Runtime
 
     check_model(source)
@@ -183,10 +182,8 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
         read_labelled(inputs)
     if adopted:
         position_shift(skeleton(source), adopted.roles.get("pad"))
-    if "gguf" in workflow.export:
-        check_gguf(source)
-    if "vllm" in workflow.export:
-        check_vllm(source, workflow.init)
+    for name in workflow.export:
+        load_exporter(name, "check")(source, workflow)
     device = Runtime.choose(workflow.device, inputs.precision).device.type
     if workflow.train.processes > 1 and any(step.kind == "train" for step in steps):
         _check_processes(device, workers)

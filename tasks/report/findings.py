@@ -249,7 +249,7 @@ def _advise(failed: set[str], metrics: Json, workflow: Workflow, tokenizers: Jso
         yield "Rehearse copying in training.", {"train.repeated_spans": 0.5}
     if "saving" in failed and tokenizer.mode != "adopt":
         spans = tokenizer.mode == "replace" or tokenizers["source"].get("family") == "byte-level BPE"
-        spans = spans and not (tokenizer.words_file or "gguf" in workflow.export)
+        spans = spans and not (tokenizer.words_file or workflow.for_llama_cpp)
         if tokenizer.size and not (tokenizer.words or tokenizer.words_file):
             yield "Let the compression curve choose the size.", {"tokenizer.vocab_size": "auto"}
         elif tokenizer.max_loss is not None:

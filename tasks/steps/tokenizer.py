@@ -33,7 +33,7 @@ def tokenizer_step(inputs: Inputs, text: Text) -> Step:
         "tokenizer",
         _build,
         version=11,
-        settings=settings | weights_of(inputs) | {"export.gguf": "gguf" in inputs.workflow.export},
+        settings=settings | weights_of(inputs) | {"export.gguf": inputs.workflow.for_llama_cpp},
         inputs=inputs.fingerprint("model.tokenizer", "tokenizer.from.tokenizer", "tokenizer.words_file"),
         parents=parents,
     )
@@ -73,7 +73,7 @@ def _build(job: Job) -> Json:
     adopted = job.inputs.folder("tokenizer.from", "tokenizer") if settings.origin else None
     texts = texts_of(job, settings.sample_mb)
     surprisal = Surprisal.load(job.parents["surprisal"]) if "surprisal" in job.parents else None
-    retain_share, for_gguf = workflow.corpus.retain_share, "gguf" in workflow.export
+    retain_share, for_gguf = workflow.corpus.retain_share, workflow.for_llama_cpp
     return build_tokenizer(
         source,
         adopted,
@@ -119,7 +119,7 @@ def forecast_step(inputs: Inputs, text: Text) -> Step | None:
         "tokenizer",
         _forecast,
         version=6,
-        settings=settings | {"tokenizer.mode": asked.mode, "export.gguf": "gguf" in inputs.workflow.export},
+        settings=settings | {"tokenizer.mode": asked.mode, "export.gguf": inputs.workflow.for_llama_cpp},
         inputs=inputs.fingerprint("model", "tokenizer.words_file"),
         parents=parents,
     )
@@ -141,7 +141,7 @@ def _forecast(job: Job) -> Json:
     workflow, settings = job.workflow, _asked(job.inputs)
     texts = texts_of(job, min(_SAMPLE_MB, settings.sample_mb))
     surprisal = Surprisal.load(job.parents["surprisal"]) if "surprisal" in job.parents else None
-    folder, for_gguf = job.inputs.folder("model", "tokenizer"), "gguf" in workflow.export
+    folder, for_gguf = job.inputs.folder("model", "tokenizer"), workflow.for_llama_cpp
     share, terms = workflow.corpus.retain_share, read_terms(job.inputs)
     request = request_for(folder, texts, settings, share, for_gguf, workflow.seed, surprisal, terms)
     report = forecast(request, may_prune=not _trains_only_new_rows(job.inputs))

@@ -7,11 +7,12 @@ from grafting import transplant
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
+from tokengraft.pipeline.export.card import CardFacts
 from tokengraft.pipeline.export.gguf import export_gguf
 from tokengraft.pipeline.vocab.gguf_pretokenizers import PRETOKENIZERS
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-FACTS = {"source": "org/tiny", "revision": "abc123"}
+FACTS = CardFacts("org/tiny", "abc123")
 _LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 500.0,

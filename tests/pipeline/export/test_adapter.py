@@ -104,6 +104,6 @@ def test_tokens_added_in_spare_rows_are_refused(workflow, source_tokenizer, tmp_
     grown.save_pretrained(tmp_path / "listed")
     adapted.get_input_embeddings().weight.data[size] = 5.0
     adapted.save_pretrained(tmp_path / "trained")
-    for name, status, words in (("listed", 2, "such as <cite>"), ("trained", 2, "spare rows"), ("plain", 0, "")):
+    for name, status, words in (("listed", 2, "such as <cite>"), ("trained", 2, "spare embeddings"), ("plain", 0, "")):
         result = invoke("export", "more", tmp_path / "out", "--adapter", tmp_path / name, "--outputs", outputs)
         assert result.exit_code == status and words in result.stderr

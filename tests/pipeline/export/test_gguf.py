@@ -13,12 +13,14 @@ from running import invoke, invoke_json
 from serving_models import FACTS, exported, gemma_style, trained_with, wrapped
 
 from tokengraft import tasks
+from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.export.gguf import check_gguf, export_gguf
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.vocab.files import as_vocabulary
 from tokengraft.pipeline.vocab.gguf_pretokenizers import PRETOKENIZERS, llama_cpp_pretokenizer
 
 gguf = pytest.importorskip("gguf")
+WORKFLOW = Workflow(model="tiny")
 
 
 def tokenizer_fields(reader):
@@ -61,19 +63,16 @@ def test_the_file_names_its_pretokenizer_and_has_a_token_for_every_row(tmp_path,
     assert np.array_equal(keys[:4], weights["model.layers.0.self_attn.k_proj.weight"][[0, 8, 1, 9]].float())
 
 
-def test_what_llama_cpp_could_not_run_is_refused(tmp_path, english, monkeypatch):
+def test_what_llama_cpp_could_not_run_is_refused(tmp_path, english):
     with pytest.raises(InputError, match="not gpt2; export it as hf"):
-        check_gguf(architectures.save(tmp_path / "gpt2", "gpt2", english))
+        check_gguf(architectures.save(tmp_path / "gpt2", "gpt2", english), WORKFLOW)
     source = architectures.save(tmp_path / "llama", "llama", english)
     with pytest.raises(InputError, match="no pre-tokenizer"):
         exported(source, as_vocabulary(tiny.listed("a", " the")), tmp_path)
     assert not (tmp_path / "out").exists()
     edit_json(source / "config.json", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
     with pytest.raises(InputError, match="dynamic rope scaling"):
-        check_gguf(source)
-    monkeypatch.setattr("tokengraft.pipeline.export.gguf.find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"tokengraft\[gguf\]"):
-        check_gguf(source)
+        check_gguf(source, WORKFLOW)
 
 
 def test_only_a_sentencepiece_tokenizer_that_just_marks_spaces_and_merges_is_matched():
@@ -111,7 +110,7 @@ def test_scores_follow_the_merges_and_a_token_that_no_merge_makes_is_named(tmp_p
     ("name", "changes", "message"),
     [
         ("gemma2", {"query_pre_attn_scalar": 64}, "query_pre_attn_scalar were 16, not 64"),
-        ("gemma2", {"tie_word_embeddings": False}, "no place for a gemma2 model's separate head"),
+        ("gemma2", {"tie_word_embeddings": False}, "no place for a gemma2 model's untied LM head"),
         ("gemma3", {"layer_types": ["full_attention"] * 6}, "layer_types"),
         ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob were True"),
         ("granite4_hybrid", {"mamba_n_groups": 2}, "mamba_n_groups were 1"),
@@ -120,7 +119,7 @@ def test_scores_follow_the_merges_and_a_token_that_no_merge_makes_is_named(tmp_p
 )
 def test_a_setting_that_llama_cpp_would_ignore_is_refused(tmp_path, english, name, changes, message):
     with pytest.raises(InputError, match=message):
-        check_gguf(serving_models.save(tmp_path, name, english[:2], **changes))
+        check_gguf(serving_models.save(tmp_path, name, english[:2], **changes), WORKFLOW)
 
 
 @pytest.mark.parametrize(
@@ -137,10 +136,10 @@ def test_every_weight_is_written_under_a_name_that_its_architecture_has(tmp_path
     assert {part.name.removesuffix(".weight").removesuffix(".bias") for part in tensors} <= known
 
 
-def test_q8_0_takes_the_matrices_whose_rows_are_whole_blocks(tmp_path, workflow):
+def test_q8_0_takes_the_matrices_whose_rows_are_whole_blocks(tmp_path, workflow, outputs):
     workflow |= {"export": ["gguf"], "init": {"method": "retok"}}
-    tasks.run(workflow, name="r", outputs=tmp_path / "o", until="init")
-    export = ("export", "r", tmp_path / "out", "--outputs", tmp_path / "o")
+    tasks.run(workflow, name="r", outputs=outputs, until="init")
+    export = ("export", "r", tmp_path / "out", "--outputs", outputs)
     for wrong in (("--quantize", "q8_0"), ("--format", "gguf", "--quantize", "q4_0")):
         assert "--quantize takes only q8_0" in invoke(*export, *wrong).stderr
     report = invoke_json(*export, "--format", "gguf", "--quantize", "Q8_0")
@@ -148,6 +147,6 @@ def test_q8_0_takes_the_matrices_whose_rows_are_whole_blocks(tmp_path, workflow)
     tensors = {part.name: part for part in gguf.GGUFReader(tmp_path / "out/model.gguf").tensors}
     types = [tensors[f"blk.0.{name}.weight"].tensor_type.name for name in ("ffn_up", "ffn_down", "ffn_norm")]
     assert types == ["Q8_0", "F32", "F32"]
-    table = stored(tmp_path / "o/runs/r/model")["model.embed_tokens.weight"].numpy()
+    table = stored(outputs / "runs/r/model")["model.embed_tokens.weight"].numpy()
     restored = gguf.dequantize(tensors["token_embd.weight"].data, gguf.GGMLQuantizationType.Q8_0)
     assert np.abs(restored - table).max() < np.abs(table).max() / 200

@@ -11,11 +11,13 @@ import pytest
 import tiny
 import torch
 from grafting import edit_json, load, transplant
+from serving_models import FACTS
 from tokenizers import Tokenizer
 from torch.testing import assert_close
 from transformers import AutoTokenizer, Qwen2Tokenizer
 
 from tokengraft.pipeline.checkpoint.surgery import PLAIN_TOKENIZER_FILE, PROBES, check_loads_faithfully
+from tokengraft.pipeline.export.card import CardFacts
 from tokengraft.pipeline.export.hf import export_hf
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import read_json
@@ -23,7 +25,6 @@ from tokengraft.pipeline.vocab.files import as_vocabulary
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
 CHAT = [{"role": "user", "content": "кіт бачить 12 книжок"}]
-FACTS = {"source": "org/tiny", "revision": "abc123", "source_folder": None, "language": "uk", "metrics": {}}
 
 
 def exported(folder, architecture, english, target, **config):
@@ -74,10 +75,8 @@ def test_the_folder_stands_alone_and_tells_its_story(tmp_path, source_folder, ta
         (model / name).write_text("stale")
     ids = torch.arange(20)[None]
     logits = load(model)(ids).logits
-    workflow = {"model": str(source), "tokenizer": {"mode": "adopt", "from": str(tmp_path / "donor")}, "seed": 0}
-    metrics = {"source": {"bits_per_byte": 1.5, "bytes_per_token": 2}, "init": {"bits_per_byte": 1.75}, "trained": None}
-    local = {"source": str(source), "source_folder": source, "revision": None, "metrics": metrics}
-    report = export_hf(model, out, FACTS | local | {"workflow": workflow | {"init": {"method": "retok"}}})
+    metrics = {"source": {"bits_per_byte": 1.5, "bytes_per_token": 2}, "init": {"bits_per_byte": 1.75}}
+    report = export_hf(model, out, CardFacts(str(source), None, source, "uk", {"Initializer": "retok"}, metrics))
     shutil.rmtree(model)
     assert_close(load(out)(ids).logits, logits)
     assert report["llama_cpp_pretokenizer"] == "gpt-2"

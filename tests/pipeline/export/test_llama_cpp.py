@@ -13,7 +13,7 @@ import torch
 from families import CYRILLIC, ENGLISH, sentencepiece
 from grafting import load
 from running import invoke_json, write_jsonl
-from serving_models import FAMILIES, exported, gemma_style, trained_with, wrapped
+from serving_models import FACTS, FAMILIES, exported, gemma_style, trained_with, wrapped
 from serving_models import save as save_source
 from tokenizers import pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -121,7 +121,7 @@ def test_each_family_gives_the_same_logits_and_text(tmp_path, english, ukrainian
 @pytest.mark.parametrize("name", ["llama", "gemma3", "qwen2_moe", "qwen3_5", "granite4_hybrid_moe"])
 def test_q8_0_is_what_llama_quantize_makes(tmp_path, english, ukrainian, target_tokenizer, name):
     plain = exported(save_source(tmp_path / "source", name, english), as_vocabulary(target_tokenizer), tmp_path)
-    export_gguf(tmp_path / "model", tmp_path / "q8", {"source": "org/tiny", "revision": None}, "q8_0")
+    export_gguf(tmp_path / "model", tmp_path / "q8", FACTS, "q8_0")
     ours, theirs = tmp_path / "q8/model.gguf", tmp_path / "theirs.gguf"
     llama("llama-quantize", plain, theirs, "Q8_0", 1)
 

@@ -9,7 +9,7 @@ from running import invoke
 from tokengraft import tasks
 from tokengraft.pipeline.checkpoint.embeddings import Embeddings
 from tokengraft.pipeline.checkpoint.layout import read_layout
-from tokengraft.pipeline.config.stages import InitSettings
+from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.export.hf import check_vllm
 from tokengraft.pipeline.hub.model_config import is_served_tied
 from tokengraft.pipeline.system.errors import InputError
@@ -52,7 +52,7 @@ def test_a_default_run_stays_tied(tmp_path, workflow, source_tokenizer, name):
 
 def test_a_head_that_vllm_would_ignore_is_refused_before_any_stage(tmp_path, workflow, source_tokenizer):
     workflow["model"] = str(save(tmp_path / "source", "cohere", source_tokenizer, tie_word_embeddings=False))
-    with pytest.raises(InputError, match="this cohere model has a head of its own, which vLLM would ignore"):
+    with pytest.raises(InputError, match="this cohere model has an untied LM head, which vLLM would ignore"):
         tasks.run(workflow | {"export": ["vllm"]}, name="r", outputs=tmp_path / "o")
     assert not list(tmp_path.rglob("*.parquet"))
 
@@ -66,9 +66,9 @@ def test_such_a_head_is_warned_of_when_vllm_is_not_named(tmp_path, workflow, sou
 
 def test_a_masked_model_is_refused_and_spare_rows_are_warned_of(tmp_path, english, source_tokenizer, caplog):
     with pytest.raises(InputError, match="does not serve a model that fills masks"):
-        check_vllm(architectures.save(tmp_path / "bert", "bert", english), InitSettings())
+        check_vllm(architectures.save(tmp_path / "bert", "bert", english), Workflow(model="m"))
     untied = save(tmp_path / "llama", "llama", source_tokenizer, tie_word_embeddings=False)
-    check_vllm(untied, InitSettings())
-    assert "spare row" not in caplog.text
-    check_vllm(untied, InitSettings(pad_to_multiple=64))
-    assert "spare row" in caplog.text
+    check_vllm(untied, Workflow(model="m"))
+    assert "spare embedding" not in caplog.text
+    check_vllm(untied, Workflow(model="m", init={"pad_to_multiple": 64}))
+    assert "spare embedding" in caplog.text

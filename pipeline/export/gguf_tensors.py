@@ -1,114 +1,17 @@
-"""A model and its tokenizer as a GGUF file, written one tensor at a time."""
+"""A checkpoint's tensors, named and arranged as llama.cpp reads them. None is loaded before it is written."""
 
-import logging
-import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import pairwise
-from typing import Any
 
-import gguf
-import numpy as np
 import torch
-from gguf import GGMLQuantizationType, GGUFValueType, TokenType
 from torch import Tensor
+from transformers import PreTrainedConfig
 
-from tokengraft.pipeline.checkpoint.layout import FLOATS, Layout, NewTensor, StoredTensor
-from tokengraft.pipeline.export.gguf_architectures import (
-    SLIDING_PERIODS,
-    expert_count,
-    gguf_settings,
-    head_size,
-    rope_of,
-)
+from tokengraft.pipeline.checkpoint.layout import Layout, NewTensor, StoredTensor
+from tokengraft.pipeline.export.gguf_architectures import SLIDING_PERIODS, expert_count, head_size, rope_of
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.progress import track
-from tokengraft.pipeline.vocab.gguf_pretokenizers import puts_space_first
-from tokengraft.pipeline.vocab.vocabulary import Vocabulary
-
-log = logging.getLogger(__name__)
-
-# A byte-level or SentencePiece-style BPE tokenizer, as the keys of a GGUF file.
-
-
-def add_vocabulary(writer: Any, vocabulary: Vocabulary, pretokenizer: str, rows: int, stops: list[int]) -> None:
-    """llama.cpp wants a token for every row, so padding rows get unused ones."""
-    kinds = [_kind(vocabulary, i) for i in range(rows)]
-    names = [f"[PAD{i}]" if kind == TokenType.UNUSED else vocabulary.names[i] for i, kind in enumerate(kinds)]
-    writer.add_tokenizer_model("gpt2" if vocabulary.spelling.byte_level else "llama")
-    writer.add_tokenizer_pre(pretokenizer)
-    writer.add_token_list(names)
-    writer.add_token_types(kinds)
-    if vocabulary.spelling.byte_level:
-        writer.add_token_merges([" ".join(pair) for pair in vocabulary.definition["model"]["merges"]])
-    else:
-        writer.add_token_scores(_scores(names, kinds, vocabulary.definition["model"]["merges"]))
-        writer.add_add_space_prefix(puts_space_first(vocabulary.definition))
-
-    framed = vocabulary.tokenizer.encode("a")
-    opens, closes = bool(framed.special_tokens_mask[0]), bool(framed.special_tokens_mask[-1])
-    # Always named: llama.cpp's own default for both is token 11.
-    writer.add_bos_token_id(framed.ids[0] if opens else vocabulary.start)
-    writer.add_eos_token_id(vocabulary.end)
-    writer.add_add_bos_token(opens)
-    writer.add_add_eos_token(closes)
-    for role, add in (("unk", writer.add_unk_token_id), ("pad", writer.add_pad_token_id)):
-        if role in vocabulary.roles:
-            add(vocabulary.roles[role])
-    # The format has room for two more tokens that end a generation.
-    others = [i for i in stops if i != vocabulary.end]
-    for i, add in zip(others, (writer.add_eot_token_id, writer.add_eom_token_id), strict=False):
-        add(i)
-    if template := vocabulary.options.get("chat_template"):
-        writer.add_chat_template(template)
-
-
-def _kind(vocabulary: Vocabulary, i: int) -> int:
-    if i >= len(vocabulary) or not (name := vocabulary.names[i]):
-        return TokenType.UNUSED
-    if vocabulary.special[i]:
-        return TokenType.CONTROL
-    if vocabulary.spelling.is_fallback(name):
-        return TokenType.BYTE
-    # Gemma lists its runs of spaces as added tokens, but llama.cpp would print those with their marks.
-    is_literal = vocabulary.spelling.byte_level or vocabulary.tokens[i] == name.encode()
-    return TokenType.USER_DEFINED if i in vocabulary.added and is_literal else TokenType.NORMAL
-
-
-def _scores(names: list[str], kinds: list[int], merges: list[list[str]]) -> list[float]:
-    """llama.cpp reads no merges for this family: it joins whichever neighbours make the token of the highest score.
-
-    BPE cuts a stretch of text as it would cut that stretch alone, so only one pair can ever meet to make a given token.
-    With that pair's rank for a score, both take the same steps.
-    """
-    ranks = {(left, right): rank for rank, (left, right) in enumerate(merges)}
-    pairs = [
-        _last_pair(name, ranks) if kind == TokenType.NORMAL else None for name, kind in zip(names, kinds, strict=True)
-    ]
-    if unmerged := ["".join(pair) for pair in pairs if pair and pair not in ranks]:
-        log.warning(
-            "No merge makes %d of the tokens, such as %r, but llama.cpp will use them; "
-            "its ids differ from the tokenizer's on text that holds them.",
-            len(unmerged),
-            unmerged[0],
-        )
-    return [-float(ranks.get(pair, len(ranks)) if pair else len(ranks)) for pair in pairs]
-
-
-def _last_pair(name: str, ranks: dict[tuple[str, str], int]) -> tuple[str, str] | None:
-    """The two pieces that merging leaves of a token's characters, if it gets so far."""
-    pieces = list(name)
-    while len(pieces) > 2:
-        rank, at = min((ranks.get(pair, len(ranks)), at) for at, pair in enumerate(pairwise(pieces)))
-        if rank == len(ranks):
-            return None
-        pieces[at : at + 2] = [pieces[at] + pieces[at + 1]]
-    return (pieces[0], pieces[1]) if len(pieces) == 2 else None
-
-
-# A checkpoint's tensors, named and arranged as llama.cpp reads them. None is loaded before it is written.
 
 # Of the text model, inside a multimodal wrapper or not.
 _STORED = re.compile(r"(?:model\.|language_model\.)*(?:layers\.(?P<layer>\d+)\.(?P<inner>.+)|norm\.weight)")
@@ -142,9 +45,9 @@ _MODULES = {
     "linear_attn.in_proj_a": "ssm_alpha",
     "linear_attn.in_proj_b": "ssm_beta",
     **{
-        f"{owner}.{theirs}": f"ssm_{ours}"
+        f"{owner}.{part}": f"ssm_{name}"
         for owner in ("mamba", "linear_attn")
-        for theirs, ours in {"conv1d": "conv1d", "dt": "dt", "A_log": "a", "norm": "norm", "out_proj": "out"}.items()
+        for part, name in {"conv1d": "conv1d", "dt": "dt", "A_log": "a", "norm": "norm", "out_proj": "out"}.items()
     },
 }
 # llama.cpp needs these in fp32, as it does vectors; rounding a router would also change which experts run.
@@ -177,7 +80,7 @@ def _named(layout: Layout, architecture: str) -> Iterator[tuple[str, NewTensor]]
     if architecture in SLIDING_PERIODS or architecture.startswith("qwen35"):
         modules["post_attention_layernorm"] = "post_attention_norm"
     if not expert_count(config):  # then the shared expert is the plain feed-forward network
-        modules = {theirs: ours.replace("_shexp", "") for theirs, ours in modules.items()}
+        modules = {module: name.replace("_shexp", "") for module, name in modules.items()}
     for stored, part in _with_experts_stacked(layout.body()).items():
         if not (found := _STORED.fullmatch(stored)) or "rotary_emb" in stored or 0 in part.shape:
             continue
@@ -227,7 +130,7 @@ def _half(i: int, values: Tensor) -> Tensor:
     return values.chunk(2, -2)[i]
 
 
-def _changes(module: str, config: Any, architecture: str) -> Iterator[Callable[[Tensor], Tensor]]:
+def _changes(module: str, config: PreTrainedConfig, architecture: str) -> Iterator[Callable[[Tensor], Tensor]]:
     if architecture.startswith(("llama", "granite")) and module in ("attn_q", "attn_k"):
         yield partial(_interleaved, head_size(config))
     if architecture.startswith(("gemma", "qwen35")) and module.endswith("_norm") and module != "ssm_norm":
@@ -249,7 +152,7 @@ def _interleaved(size: int, values: Tensor) -> Tensor:
     return values.unflatten(0, (-1, 2, size // 2)).transpose(1, 2).reshape(values.shape)
 
 
-def _value_heads_tiled(config: Any, size: int, axis: int, values: Tensor) -> Tensor:
+def _value_heads_tiled(config: PreTrainedConfig, size: int, axis: int, values: Tensor) -> Tensor:
     """In transformers, neighbouring value heads share a key head; llama.cpp cycles through the key heads.
 
     The value heads come last along `axis`, after the queries and keys if there are any.
@@ -266,47 +169,3 @@ def _frequency_divisors(layout: Layout) -> Tensor:
     size = head_size(config)
     plain = config.rope_parameters["rope_theta"] ** -(torch.arange(0, size, 2) / size)
     return plain / type(layout.model.get_decoder().rotary_emb)(config).inv_freq
-
-
-# A model and its tokenizer as a GGUF file, written one tensor at a time.
-
-_VALUE_TYPES = {int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32, bool: GGUFValueType.BOOL}
-_ROWS_PER_BLOCK = 1024
-
-
-def write_gguf(
-    writer: Any, layout: Layout, vocabulary: Vocabulary, pretokenizer: str, stops: list[int], quantized: str | None
-) -> str:
-    """`quantized` is a type such as Q8_0. Returns the type of the matrices."""
-    config, tensors = layout.model.config.get_text_config(), gguf_tensors(layout, writer.arch)
-    dtype = quantized or tensors["token_embd.weight"].dtype
-    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "F32" else f"MOSTLY_{dtype}"])
-    if quantized:
-        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    for key, value in gguf_settings(config, writer.arch).items():
-        kind = _VALUE_TYPES.get(type(value)) or GGUFValueType.get_type(value)
-        writer.add_key_value(f"{writer.arch}.{key}", value, kind)
-    add_vocabulary(writer, vocabulary, pretokenizer, config.vocab_size, stops)
-    types = {name: _stored_type(name, part, quantized) for name, part in tensors.items()}
-    for name, part in tensors.items():
-        values, size = gguf.GGML_QUANT_SIZES[types[name]]
-        writer.add_tensor_info(name, part.shape, None, math.prod(part.shape) // values * size, types[name])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    for name in track(list(tensors), "writing tensors"):
-        writer.write_tensor_data(_as_bytes(tensors[name], types[name]))
-    return dtype
-
-
-def _stored_type(name: str, part: NewTensor, quantized: str | None) -> GGMLQuantizationType:
-    """A row that is no whole number of blocks cannot be quantized."""
-    wanted = GGMLQuantizationType[quantized if quantized and is_matrix(name, part) else part.dtype]
-    return GGMLQuantizationType[part.dtype] if part.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
-
-
-def _as_bytes(part: NewTensor, kind: GGMLQuantizationType) -> np.ndarray:
-    if kind.name in FLOATS:
-        return part.load().to(FLOATS[kind.name]).contiguous().view(torch.uint8).numpy()
-    blocks = part.load().flatten(0, -2).split(_ROWS_PER_BLOCK)
-    return np.concatenate([gguf.quantize(block.float().numpy(), kind) for block in blocks])
