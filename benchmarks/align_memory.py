@@ -26,7 +26,6 @@ from transformers import BertConfig, BertModel
 from tokengraft.pipeline.align.signal import TokenizerPair, compute_signal
 from tokengraft.pipeline.config.catalog import SIGNALS
 from tokengraft.pipeline.config.stages import AlignSettings
-from tokengraft.pipeline.config.workflow import GraftSettings
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.vocab.files import load_vocabulary
@@ -75,7 +74,7 @@ def measure(name: str, folder: Path) -> dict[str, float]:
     settings = {"device": "cpu", "align.cooccurrence.epochs": 1, "align.cooccurrence.assignment": "one_to_one"}
     vocabularies = load_vocabulary(folder / "source"), load_vocabulary(folder / "target")
     workflow = build_workflow({"model": "synthetic"}, settings)
-    pairing = TokenizerPair(*vocabularies, GraftSettings.of(workflow), texts, folder / "source")
+    pairing = TokenizerPair(*vocabularies, workflow, texts, folder / "source")
     start = time.perf_counter()
     signal = compute_signal(name, pairing)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -24,7 +24,6 @@ from tokengraft.pipeline.align.signal import TokenizerPair, compute_signal
 from tokengraft.pipeline.checkpoint.architecture import skeleton
 from tokengraft.pipeline.checkpoint.layout import NewTensor, read_layout, write_tensors
 from tokengraft.pipeline.checkpoint.surgery import write_grafted
-from tokengraft.pipeline.config.workflow import GraftSettings
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.hub.repository import INDEX
@@ -38,7 +37,7 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 SOURCE_TOKENS, TARGET_TOKENS = 128256, 65536
 SHARD_BYTES = 5e9
 END = "<|end_of_text|>"
-SETTINGS = GraftSettings.of(build_workflow({"model": "synthetic", "device": "cpu"}, {"init.method": "retok"}))
+SETTINGS = build_workflow({"model": "synthetic", "device": "cpu"}, {"init.method": "retok"})
 
 
 def save_tokenizer(folder: Path, size: int, seed: int) -> None:

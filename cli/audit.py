@@ -54,7 +54,7 @@ def audit(
             raise InputError(f"{model} has no safetensors weights; audit it without --weights, --verify and --price.")
     reports = {}
     for model, pin in pins.items():
-        folder = fetch(pin, "weights" if verify or price else "rows" if weights else "tokenizer")
+        folder = fetch(pin, "weights" if verify or price else "embeddings" if weights else "tokenizer")
         reports[model] = audit_model(folder, texts, translations, weights, verify, price, languages)
     if as_json:
         print_json({"corpus_bytes": sum(len(text.encode()) for text in texts), "models": reports})

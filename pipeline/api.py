@@ -15,7 +15,7 @@ from tokengraft.pipeline.checkpoint.embeddings import Embeddings, install_rows
 from tokengraft.pipeline.checkpoint.layout import check_supported
 from tokengraft.pipeline.checkpoint.token_ids import TokenIds, update_configs
 from tokengraft.pipeline.config.catalog import METHODS, needs_of, signals_of
-from tokengraft.pipeline.config.workflow import GraftSettings, embedding_rows
+from tokengraft.pipeline.config.workflow import embedding_rows
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.corpus.split import hold_out
@@ -121,7 +121,7 @@ def transplant(
             raise InputError("This model cannot write text to stand in for a corpus; pass `texts`.")
     corpus = CorpusSample(*hold_out(documents or kept), *hold_out(kept), pairs)
     encoder = _fetch_encoder(workflow.align.encoder) if "encoder" in needs_of(method, workflow.init.signals) else None
-    pairing = TokenizerPair(source, target, GraftSettings.of(workflow), corpus, encoder)
+    pairing = TokenizerPair(source, target, workflow, corpus, encoder)
     links = {
         name: part
         for signal in signals_of(method, workflow.init.signals)

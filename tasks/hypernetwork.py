@@ -15,7 +15,7 @@ from tokengraft.tasks.runs.building import build_step
 from tokengraft.tasks.runs.source_copy import public_name
 from tokengraft.tasks.runs.states import Invocation, cost_of
 from tokengraft.tasks.steps import train
-from tokengraft.tasks.steps.corpus import Text
+from tokengraft.tasks.steps.corpus import TextSteps
 from tokengraft.tasks.steps.inputs import Inputs, read_inputs
 from tokengraft.tasks.steps.step import Step
 from tokengraft.tasks.store.artifacts import Store
@@ -25,7 +25,7 @@ NAME = "hypernetwork"
 
 
 class HypernetworkPlan(Plan):
-    def _ends(self, text: Text) -> tuple[dict[str, Step], Step | None]:
+    def _ends(self, text: TextSteps) -> tuple[dict[str, Step], Step | None]:
         return {"train": train.hypernetwork_step(self.inputs, text)}, None
 
 

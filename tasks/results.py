@@ -100,7 +100,7 @@ def score_folder(run: Record, reference: str, invocation: Invocation) -> Json:
         parents = {alias: made(need.step) for alias, need in step.parents.items()}
         (out := Path(scratch) / step.name.replace(":", "-")).mkdir()
         with invocation.show_step(run.name, step):
-            step.build(Job(inputs, parents, out, out, out))
+            step.build(Job(step, inputs, parents, out, out, out))
         return out
 
     with TemporaryDirectory(prefix="tokengraft-eval-") as scratch, keeping():

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tokengraft.pipeline.config.catalog import SIGNALS
-from tokengraft.pipeline.config.workflow import GraftSettings
+from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.system.runtime import Runtime
@@ -25,12 +25,12 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 class TokenizerPair:
     """Two vocabularies and the evidence for linking them.
 
-    Read only the inputs and workflow keys that your catalog entry declares: the cache knows of no others.
+    Read only the inputs and workflow keys that your catalog entry declares: a step is given no others.
     """
 
     source: Vocabulary
     target: Vocabulary
-    settings: GraftSettings
+    settings: Workflow
     texts: CorpusSample = field(default_factory=CorpusSample)
     encoder: Path | None = None
     source_vectors: Callable[[], np.ndarray] | None = None
@@ -50,7 +50,7 @@ class TokenizerPair:
     def extends(self) -> bool:
         """Whether the target is the source with tokens added, so that the old input rows are to stay as they are."""
         drops_nothing = np.isin(np.flatnonzero(self.source.lengths), self.shared).all()
-        return bool(drops_nothing) or self.settings.mode == "extend"
+        return bool(drops_nothing) or self.settings.tokenizer.mode == "extend"
 
     @property
     def added(self) -> int:

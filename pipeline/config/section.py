@@ -1,46 +1,14 @@
 """What every section of a workflow is built from."""
 
-import os
 import re
 from decimal import Decimal
-from itertools import groupby
 from os import PathLike, fspath
 from types import UnionType
-from typing import Annotated, Any, ClassVar, Literal, Union, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, Union, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-# Keeping passwords and tokens out of messages and stored settings.
-
-_CREDENTIALS = re.compile(
-    r"(?<=://)[^\s\"]{1,2000}(?=@)|\bhf_[A-Za-z0-9]{30,}|(?:(?<=[?&]token=)|(?<=[Ss]ignature=))[^&\s]+"
-)
-_QUERY = re.compile(r"(://[^\s?'\"]{0,2000}\?)[^\s'\"]+")
-# Masked too, though not refused: an honest name may look like these.
-_POSSIBLE_SECRETS = re.compile(r"(?<=://)[^/]+(?=@)|\bhf_[A-Za-z0-9]{16,}|(?<=Bearer )\S+|(?<=token=)[^&\s]+")
-_SECRET_VARIABLE = re.compile(r"TOKEN$|SECRET|PASSWORD|PASSWD|API_KEY|ACCESS_KEY", re.IGNORECASE)
-_SHORTEST_SECRET = 8
-
-
-def holds_credentials(text: str) -> bool:
-    """A Hub token, or the user, password or query of an address."""
-    return bool(_CREDENTIALS.search(text) or _QUERY.search(text))
-
-
-def redact(text: str) -> str:
-    """Masks credentials, what may be one, and the secrets in the environment."""
-    for name, value in os.environ.items():
-        if _SECRET_VARIABLE.search(name) and len(value) >= _SHORTEST_SECRET:
-            text = text.replace(value, "***")
-    # Both look at the text as it is, since one's mask could hide what the other goes by.
-    spans = [found.span() for pattern in (_CREDENTIALS, _POSSIBLE_SECRETS) for found in pattern.finditer(text)]
-    hidden = {i for span in spans for i in range(*span)}
-    runs = groupby(enumerate(text), lambda placed: placed[0] in hidden)
-    text = "".join("***" if is_hidden else "".join(c for _, c in run) for is_hidden, run in runs)
-    return _QUERY.sub(r"\1***", text)
-
-
-# From what people type to the value that a field of a known type should get.
+from tokengraft.pipeline.system.errors import holds_credentials
 
 TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _QUANTITY = re.compile(r"([+-]?(?:\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:e[+-]?\d{1,2})?) ?([a-z%]{0,3})")
@@ -107,9 +75,6 @@ def _number(word: str, whole: bool, key: str) -> int | float | None:
     return int(number) if whole and number == int(number) else float(number)
 
 
-# What every section of a workflow is built from.
-
-
 def _no_credentials(name: str) -> str:
     # Refused here because settings are stored with every run.
     if holds_credentials(name):
@@ -121,6 +86,10 @@ Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Name = Annotated[str, Field(min_length=1), AfterValidator(_no_credentials)]
+
+
+class HiddenKey(LookupError):
+    """A step read something that its cache key does not hash."""
 
 
 class Section(BaseModel):
@@ -140,6 +109,21 @@ class Section(BaseModel):
     def expand_shorthand(cls, given: Any) -> Any:
         is_whole = isinstance(given, cls) or (isinstance(given, dict) and "dataset" not in given)
         return given if is_whole or given is None or not cls.shorthand else {cls.shorthand: given}
+
+    @classmethod
+    def with_only(cls, values: dict[str, Any]) -> Self:
+        """Of these fields alone, unchecked. Reading another raises `HiddenKey`."""
+        section = cls.model_construct()
+        section.__dict__.clear()
+        section.__dict__.update(values)
+        return section
+
+    if not TYPE_CHECKING:  # or mypy would take any name for a field
+
+        def __getattr__(self, name: str) -> Any:
+            if name in type(self).model_fields:
+                raise HiddenKey(f"{type(self).__name__}.{name} must be among the settings of the step that reads it")
+            return super().__getattr__(name)
 
     @model_validator(mode="before")
     @classmethod

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -48,8 +47,10 @@ class Workflow(Section):
     @property
     def generated_tokens(self) -> int:
         """An extension keeps every old token and needs text only to replay, unless that text is its corpus too."""
+        if self.corpus.generated_tokens:
+            return self.corpus.generated_tokens
         only_replays = self.tokenizer.mode == "extend" and self.tokenizer.needs_corpus and not self.tokenizer.keep_size
-        return self.corpus.generated_tokens or (6144 if only_replays else 16384)
+        return 6144 if only_replays else 16384
 
     def in_mode(self, mode: str) -> "Workflow":
         return self.model_copy(update={"tokenizer": self.tokenizer.in_mode(mode)})
@@ -63,45 +64,16 @@ class Workflow(Section):
         }
 
 
+def check_stage(stage: str) -> None:
+    if stage not in STAGES:
+        raise InputError(f"There is no stage {stage!r}; choose from {', '.join(STAGES)}.")
+
+
 def dotted(section: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in section.items():
         flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
-
-
-# The settings that signals and initializers may read.
-
-
-@dataclass(frozen=True)
-class GraftSettings:
-    mode: str
-    """The tokenizer's."""
-    device: str
-    precision: str
-    seed: int
-    retain_share: float
-    align: AlignSettings = field(default_factory=AlignSettings)
-    init: InitSettings = field(default_factory=InitSettings)
-    unties: bool = True
-    keeps_old_rows: bool = False
-    """`train.rows: new` holds for an extension's initializer too."""
-    read_only: bool = False
-
-    @classmethod
-    def of(cls, workflow: Workflow) -> "GraftSettings":
-        return cls(
-            workflow.tokenizer.mode,
-            workflow.device,
-            workflow.precision,
-            workflow.seed,
-            workflow.corpus.retain_share,
-            workflow.align,
-            workflow.init,
-            workflow.unties,
-            workflow.train.rows == "new",
-            workflow.tokenizer.read_only,
-        )
 
 
 # Which initializers a workflow runs, given the inputs that it has.

@@ -10,9 +10,9 @@ from typing import Any, get_args, get_origin
 import yaml
 from pydantic import ValidationError
 
-from tokengraft.pipeline.config.section import Section, alternatives, redact, section_in
+from tokengraft.pipeline.config.section import Section, alternatives, section_in
 from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.errors import InputError, redact
 from tokengraft.pipeline.system.files import Json
 
 # YAML as people type it, within limits that no workflow comes near.

@@ -5,9 +5,8 @@ import os
 import re
 from pathlib import Path
 
-from tokengraft.pipeline.config.section import redact
 from tokengraft.pipeline.config.stages import CorpusSettings, HubDataset
-from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.errors import InputError, redact
 from tokengraft.pipeline.system.files import read_json
 
 _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")

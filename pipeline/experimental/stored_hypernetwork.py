@@ -122,9 +122,12 @@ def initialize(graft: Graft) -> Initialized:
     network, source = StoredHypernetwork.load(Path(str(graft.settings.init.hypernetwork))), graft.stored_rows
     network.check_tokens(graft.source)
     network.check_rows(source.input)
-    if graft.copied.all() and (graft.extends or graft.settings.mode == "prune"):
+    if graft.copied.all() and (graft.extends or graft.settings.tokenizer.mode == "prune"):
         return graft.mix(graft.links["pieces"])
-    composer, has_head = network.composer.to(graft.runtime.device), not (graft.as_task or graft.settings.read_only)
+    composer, has_head = (
+        network.composer.to(graft.runtime.device),
+        not (graft.as_task or graft.settings.tokenizer.read_only),
+    )
     if has_head:
         network.check_head(graft.stays_tied)
     graft = respelled(graft, shared_too=has_head and not graft.extends)
@@ -138,7 +141,7 @@ def initialize(graft: Graft) -> Initialized:
             "use init.method fitted, or train it on this language.",
             100 * unseen,
         )
-    if graft.extends and graft.settings.keeps_old_rows:
+    if graft.extends and graft.settings.train.rows == "new":
         composing = replace(composing, is_free=composing.is_new)
     result = graft.mix(pieces, pieces if has_head else None)
     rows, new, free = result.rows, np.flatnonzero(composing.is_new), np.flatnonzero(composing.is_free & has_head)

@@ -12,9 +12,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from tokengraft.pipeline.config.section import redact
 from tokengraft.pipeline.hub.model_config import MODULE_FILES, folder_kind, folder_problem, is_bf16
-from tokengraft.pipeline.system.errors import InputError, Unavailable
+from tokengraft.pipeline.system.errors import InputError, Unavailable, redact
 from tokengraft.pipeline.system.files import Json, read_json
 
 log = logging.getLogger(__name__)
@@ -123,6 +122,8 @@ _VOCABULARY_TENSOR = re.compile(r"embed|shared|wte|lm_head|predictions|output\.w
 _TIMEOUT_SECONDS = 15
 _TIMEOUT_SECONDS_IF_CACHED = 3
 _PARALLEL_DOWNLOADS = 4
+
+Part = Literal["tokenizer", "embeddings", "weights"]
 
 
 @dataclass(frozen=True)
@@ -242,7 +243,7 @@ def pin_dataset(name: str) -> Pin:
     return Pin(repository, info.sha)
 
 
-def fetch(pin: Pin, part: Literal["tokenizer", "rows", "weights"]) -> Path:
+def fetch(pin: Pin, part: Part) -> Path:
     """The folder, with the tokenizer and configs, and on request the embedding's shards or all the weights.
 
     The Hub is asked only for what the cache lacks.

@@ -70,7 +70,7 @@ def initialize(method: str, graft: Graft) -> Initialized:
     if rowless:
         log.warning("%d source tokens have no embedding row; nothing is taken from them.", rowless)
     overrides = override_links(graft)
-    silent = silent_row(graft) if graft.settings.read_only else None  # first, while no other rows take memory
+    silent = silent_row(graft) if graft.settings.tokenizer.read_only else None  # first, while no other rows take memory
     result: Initialized = METHODS[method].load()(graft)
     if graft.as_task and graft.stored_rows.tied:  # it has no head, or one that its architecture cannot untie
         result = replace(result, rows=replace(result.rows, head=result.rows.input))

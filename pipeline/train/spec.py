@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from pydantic import BaseModel
 
 from tokengraft.pipeline.config.stages import READ_PER_TRAINED, TrainSettings
-from tokengraft.pipeline.config.workflow import GraftSettings
+from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.system.files import Json, read_json
 
 if TYPE_CHECKING:
@@ -65,9 +65,8 @@ class TrainingSpec(BaseModel):
         source, target = (
             load_vocabulary(folder).starting_with(self.start_text) for folder in (self.source, self.start)
         )
-        return TokenizerPair(
-            source, target, GraftSettings(self.mode, self.device, self.precision, self.seed, self.retain_share)
-        )
+        settings = Workflow(model=str(self.source), device=self.device, seed=self.seed).in_mode(self.mode)
+        return TokenizerPair(source, target, settings.model_copy(update={"precision": self.precision}))
 
     def windows(self, files: "TokenFiles", vocabulary: "Vocabulary", longest: int, added: int = 0) -> "Windows":
         """Going on from an earlier run, it reads other windows than that run did.

@@ -14,12 +14,12 @@ FORECAST = "forecast"
 """As an `until`: only as far as that step."""
 
 
-def _final_steps(inputs: Inputs, text: corpus.Text) -> dict[str, Step]:
+def _final_steps(inputs: Inputs, text: corpus.TextSteps) -> dict[str, Step]:
     """The step whose artifact is each stage's folder."""
     target = tokenizer.tokenizer_step(inputs, text)
     plain, text = text, tokenizer.with_contexts(inputs, text, target)
     signals = init.signal_steps(inputs, text, target)
-    tokens = train.tokens_step(inputs, text, target)
+    tokens = train.tokens_step(inputs, text, target, "init" if inputs.workflow.init.method == "auto" else "train")
     initialized = init.init_step(inputs, text, target, signals, tokens)
     trained = (
         train.train_step(inputs, text, target, initialized, tokens) if inputs.workflow.train.tokens else initialized
@@ -52,7 +52,7 @@ class Plan:
         for step in filter(None, [text.corpus, self.forecast, *self.finals.values()]):
             self._add(step)
 
-    def _ends(self, text: corpus.Text) -> tuple[dict[str, Step], Step | None]:
+    def _ends(self, text: corpus.TextSteps) -> tuple[dict[str, Step], Step | None]:
         return _final_steps(self.inputs, text), tokenizer.forecast_step(self.inputs, text)
 
     def _add(self, step: Step) -> None:

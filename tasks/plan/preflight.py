@@ -154,7 +154,7 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     from tokengraft.pipeline.vocab.files import load_vocabulary, read_vocabulary
 
     _check_settings(inputs)
-    read_terms(inputs)
+    read_terms(workflow)
     load = cache(load_vocabulary)
     source = inputs.folder("model", "tokenizer")
     adopted = load(inputs.folder("tokenizer.from", "tokenizer")) if workflow.tokenizer.origin else None
@@ -179,7 +179,7 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
 
         StoredHypernetwork.load(Path(str(workflow.init.hypernetwork))).check_tokens(load(source))
     if any(step.kind == "score" for step in steps):
-        read_labelled(inputs)
+        read_labelled(workflow, source)
     if adopted:
         position_shift(skeleton(source), adopted.roles.get("pad"))
     for name in workflow.export:

@@ -18,8 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from tokengraft.pipeline.config.section import redact
-from tokengraft.pipeline.system.errors import InputError, Unavailable, first_line
+from tokengraft.pipeline.system.errors import InputError, Unavailable, first_line, redact
 from tokengraft.pipeline.system.files import Json, write_json
 from tokengraft.pipeline.system.memory import give_back_memory
 from tokengraft.pipeline.system.progress import listener
@@ -183,7 +182,7 @@ def describe_failure(error: BaseException, step: Step) -> Json:
 
 def job_for(plan: Plan, step: Step, work: WorkFolder, run: str) -> Job:
     parents = {alias: found.folder for alias, need in step.parents.items() if (found := plan.artifact(need.step))}
-    return Job(plan.inputs, parents, work.out, work.checkpoints, plan.store.runs / run)
+    return Job(step, plan.inputs, parents, work.out, work.checkpoints, plan.store.runs / run)
 
 
 def _make(plan: Plan, step: Step, work: WorkFolder, run: str) -> Json:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from tokengraft.pipeline.config.workflow import STAGES, Workflow
+from tokengraft.pipeline.config.workflow import STAGES, Workflow, check_stage
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.hub.repository import Pin
 from tokengraft.pipeline.system.errors import InputError
@@ -14,7 +14,6 @@ from tokengraft.tasks.plan.preflight import refuse_missing
 from tokengraft.tasks.runs.run import Run, stored_cells
 from tokengraft.tasks.runs.source_copy import source_folder
 from tokengraft.tasks.runs.states import cost_of, describe_refusal, describe_run, worst
-from tokengraft.tasks.steps.step import check_stage
 from tokengraft.tasks.store.artifacts import REPORT, Artifact, Store
 from tokengraft.tasks.store.migrations import existing_record, standing
 

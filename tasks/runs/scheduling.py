@@ -16,8 +16,7 @@ import luigi.scheduler
 import luigi.worker
 import psutil
 
-from tokengraft.pipeline.config.section import redact
-from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.errors import InputError, redact
 from tokengraft.tasks.runs.building import build_step, describe_failure
 from tokengraft.tasks.runs.run import Run
 from tokengraft.tasks.runs.states import Invocation, step_failure

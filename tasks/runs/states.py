@@ -10,12 +10,12 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokengraft.pipeline.config.workflow import STAGES
+from tokengraft.pipeline.config.workflow import STAGES, check_stage
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json, read_json
 from tokengraft.pipeline.train.resume_point import latest_checkpoint
 from tokengraft.tasks.runs.run import Run
-from tokengraft.tasks.steps.step import Step, check_stage
+from tokengraft.tasks.steps.step import Step
 from tokengraft.tasks.store.ownership import is_held
 
 # Sizes, times and settings as the terminal, the pages and `status --json` all spell them.

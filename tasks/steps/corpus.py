@@ -13,7 +13,7 @@ from tokengraft.pipeline.corpus.read import carrier_documents
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json, read_json, write_json
 from tokengraft.tasks.steps.inputs import Inputs
-from tokengraft.tasks.steps.step import Job, Need, Step
+from tokengraft.tasks.steps.step import Job, Parent, Step
 from tokengraft.tasks.store.artifacts import copy_artifact
 
 if TYPE_CHECKING:
@@ -22,38 +22,68 @@ if TYPE_CHECKING:
     from tokengraft.pipeline.corpus.folder import CorpusSample
     from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-# The step that finds what text is read after, so that the source and the result are both given that.
-
+CONTEXTS = "contexts.json"
+LEARNED_FROM = ("train*", "validation*")
+SPLITS_READ = (*LEARNED_FROM, "parallel*")
 _START = "start.json"
 """Only the choice, so that what the source generates is shared by every corpus that leads to the same one."""
-_SAMPLE_MB = 1
+_START_SAMPLE_MB = 1
+# What the splits depend on besides their sources. The languages' weights apply later, and are not here.
+_SETTINGS = ("corpus.column", "corpus.documents", "corpus.encoding", "corpus.skip_broken", "corpus.max_mb", "seed")
 
 
-def _start_step(inputs: Inputs, corpus: Step | None) -> Step:
-    return Step(
-        "start",
-        _first_stage(inputs),
-        _choose,
-        settings=inputs.select("precision"),
-        inputs=inputs.fingerprint("model"),
-        parents={"corpus": Need(corpus, ("validation*",))} if corpus else {},
-    )
+@dataclass(frozen=True)
+class TextSteps:
+    """The steps that make a run's text."""
+
+    corpus: Step
+    retain: Step | None
+    parallel: Step | None
+    start: Step | None
+    """Finds the token that a causal model reads text after, so that the source and the result are both given that."""
+    contexts: Step | None = None
+    """Sentences around a glossary's terms. They go wherever the corpus goes."""
+
+    def parents(self, *names: str) -> dict[str, Parent]:
+        """Of `corpus`, `retain`, `parallel` and `start`, those that the run has. Never a test split."""
+        steps = {name: getattr(self, name) for name in (*names, *(["contexts"] if "corpus" in names else []))}
+        files = {"start": (_START,), "contexts": (CONTEXTS,)}
+        return {name: Parent(step, files.get(name, SPLITS_READ)) for name, step in steps.items() if step}
 
 
-def _first_stage(inputs: Inputs) -> str:
-    """The first that runs the model, so that no earlier one loads it."""
-    workflow = inputs.workflow
-    if not workflow.corpus.retain:
-        return "tokenizer" if inputs.has_corpus else "corpus"
-    if workflow.tokenizer.is_priced or inputs.is_auto:
-        return "tokenizer"
-    if workflow.init.method == "auto" or METHODS[workflow.init.method].reads("start") or workflow.tokenizer.read_only:
-        return "init"
-    return "train" if workflow.train.tokens else "eval"
+def corpus_steps(inputs: Inputs) -> TextSteps:
+    corpus, labelled = inputs.workflow.corpus, ["eval.labelled"] if _holds_labelled(inputs.workflow) else []
+
+    def splits(name: str, build: Callable[[Job], Json], *keys: str, **parents: Parent) -> Step:
+        return Step(
+            name, "corpus", build, inputs.select(*_SETTINGS), inputs.fingerprint(*keys, *labelled), parents, version=5
+        )
+
+    sources = [key for key in sources_of(corpus) if key != "corpus.retain"]
+    own = splits("corpus", _split_corpus, *sources) if inputs.has_corpus else None
+    # Retained text must keep clear of the test, wherever that is.
+    keys, beside = ([], {"corpus": Parent(own, ("train*", "test*"))}) if own else (["corpus.test"], {})
+    retain = splits("retain", _split_retained, "corpus.retain", *keys, **beside) if corpus.retain else None
+    tested = {"retain": Parent(retain, ("test*",))} if retain else {}
+    start = _start_step(inputs, own or retain) if inputs.pin("model").is_causal else None
+    if start and not retain:
+        retain = _generated_step(inputs, start)
+    if not own:
+        own = splits("corpus", _stand_in, "corpus.test", **{"retain": Parent(retain)} if retain else {})
+    return TextSteps(own, retain, _parallel_step(inputs, tested | {"corpus": Parent(own, ("test*",))}), start)
 
 
-def _start_needs(start: Step | None) -> dict[str, Need]:
-    return {"start": Need(start, (_START,))} if start else {}
+def texts_of(job: Job, max_mb: float | None) -> "CorpusSample":
+    """A step that calls it has `Inputs.language_weights` among its settings."""
+    from tokengraft.pipeline.corpus.folder import read_texts
+
+    corpus, retain, parallel = (job.parents.get(name) for name in ("corpus", "retain", "parallel"))
+    texts = read_texts(corpus, retain, parallel, job.workflow.corpus, max_mb)
+    return replace(texts, train=[*texts.train, *contexts_of(job)])
+
+
+def contexts_of(job: Job) -> list[str]:
+    return read_json(job.parents["contexts"] / CONTEXTS)["contexts"] if "contexts" in job.parents else []
 
 
 def start_text_of(job: Job) -> str | None:
@@ -66,135 +96,31 @@ def vocabulary_of(job: Job, folder: Path) -> "Vocabulary":
     return load_vocabulary(folder).starting_with(start_text_of(job))
 
 
-def source_of(job: Job) -> tuple["PreTrainedModel", "Vocabulary"]:
+def model_of(job: Job, folder: Path | None = None) -> tuple["PreTrainedModel", "Vocabulary"]:
+    """The source, or the model in `folder`."""
     from tokengraft.pipeline.model.loading import shared_model
-    from tokengraft.pipeline.system.runtime import Runtime
 
-    folder = job.inputs.folder("model", "weights")
-    return shared_model(folder, Runtime.choose(job.workflow.device, job.workflow.precision)), vocabulary_of(job, folder)
-
-
-def _choose(job: Job) -> Json:
-    from tokengraft.pipeline.config.stages import CorpusSettings
-    from tokengraft.pipeline.corpus.folder import read_texts
-    from tokengraft.pipeline.teacher.surprisal import choose_start
-
-    texts = read_texts(job.parents.get("corpus"), None, None, CorpusSettings(), _SAMPLE_MB).validation
-    report = choose_start(*source_of(job), texts)
-    write_json(job.out / _START, {"text": report["text"]})
-    return report
+    folder = folder or job.folder("model", "weights")
+    return shared_model(folder, job.runtime), vocabulary_of(job, folder)
 
 
-# The `corpus` stage, and the other text that later stages read.
-
-CONTEXTS = "contexts.json"
-LEARNED_FROM = ("train*", "validation*")
-SPLITS_READ = (*LEARNED_FROM, "parallel*")
-# What the splits depend on besides their sources. The languages' weights apply later, and are not here.
-_SETTINGS = ("corpus.column", "corpus.documents", "corpus.encoding", "corpus.skip_broken", "corpus.max_mb", "seed")
-
-
-@dataclass(frozen=True)
-class Text:
-    """The steps that make a run's text."""
-
-    corpus: Step
-    retain: Step | None
-    parallel: Step | None
-    start: Step | None
-    """Finds the token that a causal model reads text after."""
-    contexts: Step | None = None
-    """Sentences around a glossary's terms. They go wherever the corpus goes."""
-
-    def needs(self, *names: str) -> dict[str, Need]:
-        """Of `corpus`, `retain` and `parallel`, those that the run has. Never a test split."""
-        steps = {name: getattr(self, name) for name in names}
-        needs = {name: Need(step, SPLITS_READ) for name, step in steps.items() if step}
-        return needs | ({"contexts": Need(self.contexts, (CONTEXTS,))} if self.contexts and "corpus" in names else {})
-
-    @property
-    def needs_start(self) -> dict[str, Need]:
-        return _start_needs(self.start)
-
-
-def texts_of(job: Job, max_mb: float | None) -> "CorpusSample":
-    from tokengraft.pipeline.corpus.folder import read_texts
-
-    corpus, retain, parallel = (job.parents.get(name) for name in ("corpus", "retain", "parallel"))
-    texts = read_texts(corpus, retain, parallel, job.workflow.corpus, max_mb)
-    return replace(texts, train=[*texts.train, *contexts_of(job)])
-
-
-def contexts_of(job: Job) -> list[str]:
-    return read_json(job.parents["contexts"] / CONTEXTS)["contexts"] if "contexts" in job.parents else []
-
-
-def weights_of(inputs: Inputs) -> Json:
-    """The languages' weights, which shape the text that `texts_of` gives."""
-    languages = inputs.workflow.corpus.languages
-    return {f"corpus.languages.{name}.weight": language.weight for name, language in languages.items()}
-
-
-def corpus_steps(inputs: Inputs) -> Text:
-    corpus, settings = inputs.workflow.corpus, inputs.select(*_SETTINGS)
-
-    def splits(name: str, build: Callable[[Job], Json], *keys: str, **parents: Need) -> Step:
-        read = inputs.fingerprint(*keys, *(["eval.labelled"] if _labelled_inside(inputs.workflow) else []))
-        return Step(name, "corpus", build, version=5, settings=settings, inputs=read, parents=parents)
-
-    sources = [key for key in sources_of(corpus) if key != "corpus.retain"]
-    own = splits("corpus", _corpus, *sources) if inputs.has_corpus else None
-    # Retained text must keep clear of the test, wherever that is.
-    keys, beside = ([], {"corpus": Need(own, ("train*", "test*"))}) if own else (["corpus.test"], {})
-    retain = splits("retain", _retain, "corpus.retain", *keys, **beside) if corpus.retain else None
-    tested = {"retain": Need(retain, ("test*",))} if retain else {}
-    started = _start_step(inputs, own or retain) if inputs.pin("model").is_causal else None
-    if started and not retain:
-        # Counted with the first stage that reads it, so that `corpus` alone never loads a model.
-        retain = Step(
-            "generated",
-            started.stage,
-            _generate,
-            version=4,
-            settings=inputs.select("precision", "seed") | {"corpus.generated_tokens": inputs.workflow.generated_tokens},
-            inputs=inputs.fingerprint("model"),
-            parents=_start_needs(started),
-        )
-    if not own:
-        own = splits("corpus", _stand_in, "corpus.test", **{"retain": Need(retain)} if retain else {})
-    return Text(own, retain, _parallel_step(inputs, tested | {"corpus": Need(own, ("test*",))}), started)
-
-
-def _labelled_inside(workflow: Workflow) -> list[Path]:
-    """eval.labelled, if a folder or a glob of the corpus takes it in."""
+def _holds_labelled(workflow: Workflow) -> bool:
+    """Whether a folder or a glob of the corpus takes in eval.labelled."""
     file = Path(workflow.eval.labelled or "")
     named = (one for sources in sources_of(workflow.corpus).values() for one in sources if isinstance(one, str))
-    is_inside = any(Path(one) in file.parents or ("*" in one and fnmatch(str(file), one)) for one in named)
-    return [file] if workflow.eval.labelled and is_inside else []
+    return any(Path(one) in file.parents or ("*" in one and fnmatch(str(file), one)) for one in named)
 
 
-def _parallel_step(inputs: Inputs, tested: dict[str, Need]) -> Step | None:
-    if not (parallel := inputs.workflow.corpus.parallel):
-        return None
-    settings = inputs.select("corpus.encoding", "corpus.skip_broken", "seed")
-    settings["corpus.parallel.source"] = parallel.source
-    settings["corpus.parallel.target"] = parallel.target or inputs.workflow.language
-    read = inputs.fingerprint("corpus.parallel")
-    return Step("parallel", "corpus", _parallel, version=4, settings=settings, inputs=read, parents=tested)
-
-
-def _corpus(job: Job) -> Json:
+def _split_corpus(job: Job, key: str = "corpus.train") -> Json:
     from tokengraft.pipeline.corpus.build import build_corpus
 
     workflow = job.workflow
-    return build_corpus(workflow.corpus, job.inputs.pins, workflow.seed, job.out, labelled=_labelled_inside(workflow))
+    labelled = [Path(workflow.eval.labelled)] if workflow.eval.labelled else []
+    return build_corpus(workflow.corpus, job.pins, workflow.seed, job.out, key, job.parents.get("corpus"), labelled)
 
 
-def _retain(job: Job) -> Json:
-    from tokengraft.pipeline.corpus.build import build_corpus
-
-    workflow, beside, labelled = job.workflow, job.parents.get("corpus"), _labelled_inside(job.workflow)
-    return build_corpus(workflow.corpus, job.inputs.pins, workflow.seed, job.out, "corpus.retain", beside, labelled)
+def _split_retained(job: Job) -> Json:
+    return _split_corpus(job, "corpus.retain")
 
 
 def _stand_in(job: Job) -> Json:
@@ -209,18 +135,61 @@ def _stand_in(job: Job) -> Json:
     if not corpus.test:
         return copy_artifact(job.parents["retain"], job.out)
     files = [str(path) for split in LEARNED_FROM for path in job.parents["retain"].glob(split)]
-    return build_corpus(corpus.model_copy(update={"train": files}), job.inputs.pins, job.workflow.seed, job.out)
+    return build_corpus(corpus.model_copy(update={"train": files}), job.pins, job.workflow.seed, job.out)
 
 
-def _parallel(job: Job) -> Json:
+def _parallel_step(inputs: Inputs, tested: dict[str, Parent]) -> Step | None:
+    if not (parallel := inputs.workflow.corpus.parallel):
+        return None
+    settings = inputs.select("corpus.encoding", "corpus.skip_broken", "corpus.parallel.source", "seed")
+    settings["corpus.parallel.target"] = parallel.target or inputs.workflow.language
+    return Step(
+        "parallel", "corpus", _read_parallel, settings, inputs.fingerprint("corpus.parallel"), tested, version=4
+    )
+
+
+def _read_parallel(job: Job) -> Json:
     from tokengraft.pipeline.corpus.build import build_parallel
 
-    return build_parallel(job.workflow.corpus, job.workflow.language, job.out, list(job.parents.values()))
+    language = job.step.settings["corpus.parallel.target"]
+    return build_parallel(job.workflow.corpus, language, job.out, list(job.parents.values()))
+
+
+def _start_step(inputs: Inputs, corpus: Step | None) -> Step:
+    parents = {"corpus": Parent(corpus, ("validation*",))} if corpus else {}
+    stage = _first_stage_with_model(inputs)
+    return Step("start", stage, _choose_start, inputs.select("precision"), inputs.fingerprint("model"), parents)
+
+
+def _first_stage_with_model(inputs: Inputs) -> str:
+    """What the source does is counted with the first stage that needs it, so that no earlier one loads a model."""
+    workflow = inputs.workflow
+    if not workflow.corpus.retain:
+        return "tokenizer" if inputs.has_corpus else "corpus"
+    if workflow.tokenizer.is_priced or inputs.is_auto:
+        return "tokenizer"
+    if workflow.init.method == "auto" or METHODS[workflow.init.method].reads("start") or workflow.tokenizer.read_only:
+        return "init"
+    return "train" if workflow.train.tokens else "eval"
+
+
+def _choose_start(job: Job) -> Json:
+    from tokengraft.pipeline.teacher.surprisal import choose_start
+
+    report = choose_start(*model_of(job), texts_of(job, _START_SAMPLE_MB).validation)
+    write_json(job.out / _START, {"text": report["text"]})
+    return report
+
+
+def _generated_step(inputs: Inputs, start: Step) -> Step:
+    settings = inputs.select("precision", "seed") | {"corpus.generated_tokens": inputs.workflow.generated_tokens}
+    parents = {"start": Parent(start, (_START,))}
+    return Step("generated", start.stage, _generate, settings, inputs.fingerprint("model"), parents, version=4)
 
 
 def _generate(job: Job) -> Json:
     from tokengraft.pipeline.corpus.build import write_generated
     from tokengraft.pipeline.teacher.generate import generate_documents
 
-    documents = generate_documents(*source_of(job), job.workflow.generated_tokens, job.workflow.seed)
+    documents = generate_documents(*model_of(job), job.workflow.generated_tokens, job.workflow.seed)
     return write_generated(documents, job.out)

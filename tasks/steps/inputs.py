@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal
 
 from tokengraft.pipeline.config.catalog import METHODS, needs_of
 from tokengraft.pipeline.config.hypernetwork import CONFIG, WEIGHTS, WORDS, read_config
@@ -14,6 +13,7 @@ from tokengraft.pipeline.corpus.paths import expand, kind_of, sources_of
 from tokengraft.pipeline.corpus.read import UA_GEC, ua_gec_version
 from tokengraft.pipeline.evaluate.harness import data_files, is_task_file
 from tokengraft.pipeline.hub.repository import (
+    Part,
     Pin,
     fetch,
     pin_dataset,
@@ -26,6 +26,9 @@ from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.system.hardware import choose_precision, has_bf16_gpu
 from tokengraft.tasks.store.ownership import FileHashes, digest
+
+_DECODED = ("tokenizer.words_file", "eval.labelled")
+"""Their fingerprints cover corpus.encoding, which the corpus's own steps have among their settings."""
 
 
 @dataclass
@@ -49,6 +52,11 @@ class Inputs:
         settings = self.workflow.select(*keys) | ({"precision": self.precision} if "precision" in keys else {})
         return {key: value for key, value in settings.items() if key not in without}
 
+    @property
+    def language_weights(self) -> Json:
+        """The settings that shape any sample of the corpus."""
+        return {f"corpus.languages.{name}.weight": one.weight for name, one in self.workflow.corpus.languages.items()}
+
     def fingerprint(self, *keys: str) -> dict[str, str]:
         """Of the keys that the workflow sets."""
         return {key: self.fingerprints[key] for key in keys if key in self.fingerprints}
@@ -56,7 +64,7 @@ class Inputs:
     def pin(self, key: str) -> Pin:
         return self.pins[_models(self.workflow)[key]]
 
-    def folder(self, key: str, part: Literal["tokenizer", "rows", "weights"]) -> Path:
+    def folder(self, key: str, part: Part) -> Path:
         return fetch(self.pin(key), part)
 
     @property
@@ -122,6 +130,12 @@ def check_unchanged(inputs: Inputs, hashes: FileHashes, fingerprints: dict[str, 
     now = read_inputs(inputs.workflow, hashes, inputs.record(), inputs.workflow).fingerprints if fingerprints else {}
     if changed := [key for key in fingerprints if now[key] != fingerprints[key]]:
         raise InputError(f"{changed[0]} changed while the run was going; run again.")
+
+
+def keys_behind(fingerprints: dict[str, str]) -> set[str]:
+    """The workflow keys that these fingerprints answer for."""
+    keys = {key.removesuffix(".tokenizer") for key in fingerprints}
+    return keys | {"corpus.encoding"} if keys.intersection(_DECODED) else keys
 
 
 def content_of(paths: list[Path], hash_of: Callable[[Path], str]) -> str:
@@ -198,8 +212,7 @@ class _Fingerprinter:
         if key == "eval.tasks":
             sources = [*sources, *(path for task in sources for path in data_files(str(task)))]
         parts = [self._dataset(one, key) if isinstance(one, HubDataset) else self._paths(one, key) for one in sources]
-        # The corpus's own steps have the encoding among their settings.
-        if key in ("tokenizer.words_file", "eval.labelled") and self.inputs.workflow.corpus.encoding != "utf-8":
+        if key in _DECODED and self.inputs.workflow.corpus.encoding != "utf-8":
             parts.append([self.inputs.workflow.corpus.encoding])
         return {key: digest([item for part in parts for item in part])}
 

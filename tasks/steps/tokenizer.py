@@ -3,181 +3,162 @@
 import logging
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
-from tokengraft.pipeline.config.tokenizer import TokenizerSettings
+from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.corpus.paths import expand
 from tokengraft.pipeline.system.files import Json, read_json, write_json
-from tokengraft.tasks.steps.corpus import CONTEXTS, Text, source_of, texts_of, weights_of
+from tokengraft.tasks.steps.corpus import CONTEXTS, TextSteps, model_of, texts_of
 from tokengraft.tasks.steps.inputs import Inputs
-from tokengraft.tasks.steps.step import Job, Need, Step
+from tokengraft.tasks.steps.step import Job, Parent, Step
 from tokengraft.tasks.store.artifacts import REPORT
+
+if TYPE_CHECKING:
+    from tokengraft.pipeline.teacher.passages import Surprisal
 
 log = logging.getLogger(__name__)
 
-# The `tokenizer` stage.
-
 TOKENIZER = ("tokenizer*.json", "chat_template*")
-_PRICED_FROM_MB = 32
+_SURPRISAL_SAMPLE_MB = 32
+_FORECAST_SAMPLE_MB = 4
+_FORECAST_TOKENS = 4096
 
 
-def tokenizer_step(inputs: Inputs, text: Text) -> Step:
-    # Names of files are left out: their content is among the inputs.
-    settings = inputs.select(
-        "tokenizer", "corpus.retain_share", "seed", without=("tokenizer.from", "tokenizer.words_file")
-    )
-    parents = text.needs("corpus", "retain")
+def tokenizer_step(inputs: Inputs, text: TextSteps) -> Step:
+    parents = text.parents("corpus", "retain")
     if inputs.workflow.tokenizer.is_priced and text.start:
-        parents["surprisal"] = needs_surprisal(inputs, text, inputs.workflow.tokenizer.priced_tokens)
+        parents["surprisal"] = _surprisal_parent(inputs, text, inputs.workflow.tokenizer.priced_tokens)
+    settings = _settings(inputs, without=("tokenizer.from", "tokenizer.words_file"))
+    read = inputs.fingerprint("model.tokenizer", "tokenizer.from.tokenizer", "tokenizer.words_file")
+    return Step("tokenizer", "tokenizer", _build, settings, read, parents, version=11)
+
+
+def tokenizer_parent(target: Step) -> dict[str, Parent]:
+    return {"tokenizer": Parent(target, TOKENIZER)}
+
+
+def forecast_step(inputs: Inputs, text: TextSteps) -> Step | None:
+    """Tries the modes before any long work: what a run will save and lose, and what `auto` chooses.
+
+    None where the user has already chosen a mode or a size, or other keys that allow only one mode.
+    """
+    workflow = inputs.workflow
+    asked = workflow.tokenizer.in_mode("auto") if inputs.is_auto else workflow.tokenizer
+    if not (asked.needs_forecast if inputs.is_auto else asked.mode == "replace" and asked.size is None):
+        return None
+    parents = text.parents("corpus")
+    # A `replace` with text to retain has no need of the weights before `init`, and a forecast gives it none.
+    if text.start and (inputs.is_auto or not workflow.corpus.retain):
+        most = asked.priced_tokens
+        tokens = most if inputs.is_auto or asked.is_priced else min(_FORECAST_TOKENS, most)
+        parents["surprisal"] = _surprisal_parent(inputs, text, tokens)
+    settings = _settings(inputs, "precision", without=("tokenizer.words_file",)) | {"tokenizer.mode": asked.mode}
+    build = partial(_forecast, may_prune=not (workflow.train.tokens and workflow.train.rows == "new"))
     return Step(
+        "forecast",
         "tokenizer",
-        "tokenizer",
-        _build,
-        version=11,
-        settings=settings | weights_of(inputs) | {"export.gguf": inputs.workflow.for_llama_cpp},
-        inputs=inputs.fingerprint("model.tokenizer", "tokenizer.from.tokenizer", "tokenizer.words_file"),
-        parents=parents,
+        build,
+        settings,
+        inputs.fingerprint("model", "tokenizer.words_file"),
+        parents,
+        version=6,
     )
 
 
-def needs_surprisal(inputs: Inputs, text: Text, tokens: int) -> Need:
-    step = Step(
-        "surprisal",
-        "tokenizer",
-        partial(_measure_surprisal, tokens),
-        settings={"tokenizer.priced_tokens": tokens} | inputs.select("precision") | weights_of(inputs),
-        inputs=inputs.fingerprint("model"),
-        parents=text.needs("corpus") | text.needs_start,
+def with_contexts(inputs: Inputs, text: TextSteps, target: Step) -> TextSteps:
+    """With a step that gathers sentences around listed terms, for `init` and `train` to learn from."""
+    if not (inputs.workflow.tokenizer.words_file or inputs.workflow.tokenizer.only_listed):
+        return text
+    settings = inputs.select("tokenizer.sample_mb", "precision", "seed") | inputs.language_weights
+    parents = {"tokenizer": Parent(target, (*TOKENIZER, REPORT))} | text.parents("corpus", "start")
+    step = Step("contexts", "tokenizer", _gather_contexts, settings, inputs.fingerprint("model"), parents, version=2)
+    return replace(text, contexts=step)
+
+
+def read_terms(workflow: Workflow) -> list[str]:
+    from tokengraft.pipeline.corpus.readers.glossary import read_glossary
+
+    paths = expand(named, "tokenizer.words_file") if (named := workflow.tokenizer.words_file) else []
+    return list(dict.fromkeys(term for path in paths for term in read_glossary(path, workflow.corpus.encoding)))
+
+
+def _settings(inputs: Inputs, *more: str, without: tuple[str, ...]) -> Json:
+    """`without` has the names of files, whose content is among the inputs."""
+    settings = inputs.select("tokenizer", "corpus.retain_share", "seed", *more, without=without)
+    return settings | inputs.language_weights | {"export.gguf": inputs.workflow.for_llama_cpp}
+
+
+def _surprisal_parent(inputs: Inputs, text: TextSteps, tokens: int) -> Parent:
+    settings = {"tokenizer.priced_tokens": tokens} | inputs.select("precision") | inputs.language_weights
+    read, parents = inputs.fingerprint("model"), text.parents("corpus", "start")
+    return Parent(
+        Step("surprisal", "tokenizer", _measure_surprisal, settings, read, parents),
+        ("surprisal.json",),
     )
-    return Need(step, ("surprisal.json",))
 
 
-def needs_tokenizer(target: Step) -> dict[str, Need]:
-    return {"tokenizer": Need(target, TOKENIZER)}
-
-
-def _measure_surprisal(tokens: int, job: Job) -> Json:
+def _measure_surprisal(job: Job) -> Json:
     from tokengraft.pipeline.teacher.surprisal import measure_surprisal
 
-    texts = texts_of(job, _PRICED_FROM_MB)
-    surprisal = measure_surprisal(*source_of(job), texts.train, texts.validation, tokens)
+    texts, tokens = texts_of(job, _SURPRISAL_SAMPLE_MB), job.workflow.tokenizer.priced_tokens
+    surprisal = measure_surprisal(*model_of(job), texts.train, texts.validation, tokens)
     surprisal.save(job.out)
     return {"passages": len(surprisal.choosing), "held_out_passages": len(surprisal.held_out)}
 
 
-def _build(job: Job) -> Json:
+def _surprisal_of(job: Job) -> "Surprisal | None":
     from tokengraft.pipeline.teacher.passages import Surprisal
+
+    return Surprisal.load(job.parents["surprisal"]) if "surprisal" in job.parents else None
+
+
+def _build(job: Job) -> Json:
     from tokengraft.pipeline.tokenizer.build import build_tokenizer
 
     workflow, settings = job.workflow, job.workflow.tokenizer
-    source = job.inputs.folder("model", "tokenizer")
-    adopted = job.inputs.folder("tokenizer.from", "tokenizer") if settings.origin else None
-    texts = texts_of(job, settings.sample_mb)
-    surprisal = Surprisal.load(job.parents["surprisal"]) if "surprisal" in job.parents else None
-    retain_share, for_gguf = workflow.corpus.retain_share, workflow.for_llama_cpp
     return build_tokenizer(
-        source,
-        adopted,
-        texts,
+        job.folder("model", "tokenizer"),
+        job.folder("tokenizer.from", "tokenizer") if settings.origin else None,
+        texts_of(job, settings.sample_mb),
         settings,
         job.out,
-        retain_share,
-        for_gguf,
+        workflow.corpus.retain_share,
+        job.step.settings["export.gguf"],
         workflow.seed,
-        surprisal,
-        read_terms(job.inputs),
+        _surprisal_of(job),
+        read_terms(workflow),
     )
 
 
-def read_terms(inputs: Inputs) -> list[str]:
-    from tokengraft.pipeline.corpus.readers.glossary import read_glossary
-
-    named, encoding = inputs.workflow.tokenizer.words_file, inputs.workflow.corpus.encoding
-    paths = expand(named, "tokenizer.words_file") if named else []
-    return list(dict.fromkeys(term for path in paths for term in read_glossary(path, encoding)))
-
-
-# The step that tries the modes before any long work: what a run will save and lose, and what `auto` chooses.
-
-_SAMPLE_MB = 4
-_TRIAL_TOKENS = 4096
-
-
-def forecast_step(inputs: Inputs, text: Text) -> Step | None:
-    """None where the user has already chosen a mode or a size, or other keys that allow only one mode."""
-    asked = _asked(inputs)
-    if not (asked.needs_forecast if inputs.is_auto else asked.mode == "replace" and asked.size is None):
-        return None
-    settings = inputs.select("tokenizer", "precision", "seed", without=("tokenizer.words_file",)) | weights_of(inputs)
-    settings |= inputs.select("corpus.retain_share") | {"may_prune": not _trains_only_new_rows(inputs)}
-    parents = text.needs("corpus")
-    # A `replace` with text to retain has no need of the weights before `init`, and a forecast gives it none.
-    if text.start and (inputs.is_auto or not inputs.workflow.corpus.retain):
-        tokens = asked.priced_tokens if inputs.is_auto or asked.is_priced else min(_TRIAL_TOKENS, asked.priced_tokens)
-        parents["surprisal"] = needs_surprisal(inputs, text, tokens)
-    return Step(
-        "forecast",
-        "tokenizer",
-        _forecast,
-        version=6,
-        settings=settings | {"tokenizer.mode": asked.mode, "export.gguf": inputs.workflow.for_llama_cpp},
-        inputs=inputs.fingerprint("model", "tokenizer.words_file"),
-        parents=parents,
-    )
-
-
-def _trains_only_new_rows(inputs: Inputs) -> bool:
-    return bool(inputs.workflow.train.tokens) and inputs.workflow.train.rows == "new"
-
-
-def _asked(inputs: Inputs) -> TokenizerSettings:
-    return inputs.workflow.tokenizer.in_mode("auto") if inputs.is_auto else inputs.workflow.tokenizer
-
-
-def _forecast(job: Job) -> Json:
+def _forecast(job: Job, may_prune: bool) -> Json:
     from tokengraft.pipeline.audit.forecast import forecast
-    from tokengraft.pipeline.teacher.passages import Surprisal
     from tokengraft.pipeline.tokenizer.build import request_for
 
-    workflow, settings = job.workflow, _asked(job.inputs)
-    texts = texts_of(job, min(_SAMPLE_MB, settings.sample_mb))
-    surprisal = Surprisal.load(job.parents["surprisal"]) if "surprisal" in job.parents else None
-    folder, for_gguf = job.inputs.folder("model", "tokenizer"), workflow.for_llama_cpp
-    share, terms = workflow.corpus.retain_share, read_terms(job.inputs)
-    request = request_for(folder, texts, settings, share, for_gguf, workflow.seed, surprisal, terms)
-    report = forecast(request, may_prune=not _trains_only_new_rows(job.inputs))
-    if not job.inputs.is_auto and report["best"] != settings.mode:
+    workflow, settings = job.workflow, job.workflow.tokenizer
+    request = request_for(
+        job.folder("model", "tokenizer"),
+        texts_of(job, min(_FORECAST_SAMPLE_MB, settings.sample_mb)),
+        settings,
+        workflow.corpus.retain_share,
+        job.step.settings["export.gguf"],
+        workflow.seed,
+        _surprisal_of(job),
+        read_terms(workflow),
+    )
+    report = forecast(request, may_prune=may_prune)
+    if settings.mode not in ("auto", report["best"]):
         log.warning("replace does not suit this model: %s. Set tokenizer.mode to auto.", report["reason"])
     return report | {"source_size": len(request.source)}
 
 
-# The step that gathers sentences around listed terms, for `init` and `train` to learn from.
-
-
-def with_contexts(inputs: Inputs, text: Text, target: Step) -> Text:
-    if not (inputs.workflow.tokenizer.words_file or inputs.workflow.tokenizer.only_listed):
-        return text
-    step = Step(
-        "contexts",
-        "tokenizer",
-        _gather,
-        version=2,
-        settings=inputs.select("tokenizer.sample_mb", "precision", "seed") | weights_of(inputs),
-        inputs=inputs.fingerprint("model"),
-        parents={"tokenizer": Need(target, (*TOKENIZER, REPORT))} | text.needs("corpus") | text.needs_start,
-    )
-    return replace(text, contexts=step)
-
-
-def _gather(job: Job) -> Json:
+def _gather_contexts(job: Job) -> Json:
     from tokengraft.pipeline.model.generation import TextGenerator
     from tokengraft.pipeline.teacher.generate import gather_contexts
     from tokengraft.pipeline.vocab.files import load_vocabulary
 
-    folder, workflow = job.parents["tokenizer"], job.workflow
+    folder, texts = job.parents["tokenizer"], texts_of(job, job.workflow.tokenizer.sample_mb)
     terms = [one["term"] for one in read_json(folder / REPORT)["terms"] if one["fate"] == "new token"]
-    decoder = (lambda: TextGenerator(*source_of(job), workflow.seed)) if "start" in job.parents else None
-    contexts, made = gather_contexts(
-        load_vocabulary(folder), terms, texts_of(job, workflow.tokenizer.sample_mb), decoder
-    )
+    generator = (lambda: TextGenerator(*model_of(job), job.workflow.seed)) if "start" in job.parents else None
+    contexts, made = gather_contexts(load_vocabulary(folder), terms, texts, generator)
     write_json(job.out / CONTEXTS, {"contexts": contexts})
     return {"contexts": len(contexts), "made_up": made}

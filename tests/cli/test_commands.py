@@ -12,7 +12,7 @@ from running import built, invoke, invoke_json, states, write_jsonl, write_yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tokengraft.cli.terminal import visible
-from tokengraft.pipeline.config.section import redact
+from tokengraft.pipeline.system.errors import redact
 from tokengraft.pipeline.vocab import files
 from tokengraft.tasks.runs.building import explain
 

@@ -9,7 +9,6 @@ from safetensors.torch import load_file
 from tokengraft.pipeline.align.signal import TokenizerPair, compute_signal
 from tokengraft.pipeline.checkpoint.layout import read_layout
 from tokengraft.pipeline.checkpoint.surgery import write_grafted
-from tokengraft.pipeline.config.workflow import GraftSettings
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.init.apply import initialize
@@ -26,7 +25,7 @@ def load(folder):
 
 def transplant(folder, target, out, method="retok", size=None, untie=False):
     """The init stage, from folder to folder."""
-    source, settings = load_vocabulary(folder), GraftSettings.of(build_workflow({"model": "tiny", "device": "cpu"}, {}))
+    source, settings = load_vocabulary(folder), build_workflow({"model": "tiny", "device": "cpu"}, {})
     links = compute_signal("pieces", TokenizerPair(source, target, settings, CorpusSample())).links
     rows = read_layout(folder).stored_rows()
     graft = Graft(source, target, settings, CorpusSample(), stored_rows=rows, links=links, load_model=None)

@@ -10,7 +10,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from tokengraft.pipeline.align.signal import TokenizerPair, compute_signal
 from tokengraft.pipeline.checkpoint.embeddings import Embeddings
-from tokengraft.pipeline.config.workflow import GraftSettings
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.init.graft import Graft
@@ -136,9 +135,7 @@ def save(folder, tokenizer, built=None, **options):
 
 def pairing(source, target, settings=None, **texts):
     workflow = build_workflow({"model": "tiny", "device": "cpu", "precision": "fp32"}, settings or {})
-    return TokenizerPair(
-        as_vocabulary(source), as_vocabulary(target), GraftSettings.of(workflow), CorpusSample(**texts)
-    )
+    return TokenizerPair(as_vocabulary(source), as_vocabulary(target), workflow, CorpusSample(**texts))
 
 
 def graft(source, target, rows, settings=None, links=None, donor=None, load_model=None, **texts):

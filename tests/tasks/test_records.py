@@ -21,7 +21,7 @@ from tokengraft import tasks
 from tokengraft.pipeline.hub import repository as hub
 from tokengraft.tasks.plan import keys
 from tokengraft.tasks.report import charts
-from tokengraft.tasks.steps.step import Need, Step
+from tokengraft.tasks.steps.step import Parent, Step
 from tokengraft.tasks.store import ownership
 
 
@@ -75,7 +75,7 @@ def later_release(monkeypatch):
     def changed(step):
         parents = {alias: replace(need, step=changed(need.step)) for alias, need in step.parents.items()}
         name = "verdict" if step.name == "eval" else step.name
-        return replace(step, name=name, version=99, settings={"new": 1}, parents=parents | {"new": Need(new)})
+        return replace(step, name=name, version=99, settings={"new": 1}, parents=parents | {"new": Parent(new)})
 
     monkeypatch.setattr(keys, "_final_steps", lambda *given: {key: changed(one) for key, one in today(*given).items()})
 

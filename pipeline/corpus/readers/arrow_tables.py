@@ -14,12 +14,11 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokengraft.pipeline.config.section import redact
 from tokengraft.pipeline.config.stages import HubDataset
 from tokengraft.pipeline.corpus.readers.decoding import LARGE_FILE_BYTES, first_bytes, open_bytes
 from tokengraft.pipeline.corpus.readers.records import CERTAIN_NAMES, ROLES, Record, folded
 from tokengraft.pipeline.hub.repository import Pin, hub_fault, retried
-from tokengraft.pipeline.system.errors import InputError, first_line
+from tokengraft.pipeline.system.errors import InputError, first_line, redact
 from tokengraft.pipeline.system.progress import track
 
 datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False

@@ -107,7 +107,7 @@ def transtokenizer(graft: Graft) -> Initialized:
         lost = np.flatnonzero(chances.counts == 0)
         fallback = Alignment.from_entries(lost, np.full(len(lost), unknown), np.ones(len(lost)), graft.shape)
         chances = chances.followed_by(fallback)
-    return graft.mix(chances, copy_shared=graft.settings.mode in ("extend", "prune"))
+    return graft.mix(chances, copy_shared=graft.settings.tokenizer.mode in ("extend", "prune"))
 
 
 # Orthogonal matching pursuit: spell the donor's row from its shared rows, then use that recipe on the source's.

@@ -73,7 +73,7 @@ class Evidence:
 
 def gather_evidence(graft: Graft, windows: int, length: int) -> Evidence:
     texts, target, size = graft.texts, graft.target, len(graft.target)
-    share = graft.settings.retain_share if texts.retain else 0.0
+    share = graft.settings.corpus.retain_share if texts.retain else 0.0
     retained_windows = round(windows * share)
     counted, held = _hold_out(texts.train, texts.validation, (windows - retained_windows) * length)
     retain, retain_held = _hold_out(texts.retain if share else [], texts.retain_validation, retained_windows * length)

@@ -35,7 +35,7 @@ _FEWEST_CHARACTERS = 100
 
 @torch.no_grad()
 def initialize(graft: Graft) -> Initialized:
-    keeps_rows = graft.extends or graft.settings.mode == "prune"
+    keeps_rows = graft.extends or graft.settings.tokenizer.mode == "prune"
     if keeps_rows and graft.copied.all():
         return graft.mix(graft.links["pieces"])
     if sum(map(len, graft.texts.train)) < _FEWEST_CHARACTERS:
@@ -46,7 +46,7 @@ def initialize(graft: Graft) -> Initialized:
     graft, stays_tied = respelled(graft, shared_too=not keeps_rows), graft.stays_tied
     if keeps_rows:
         in_play = new_or_piece(graft, graft.links["pieces"]) | ~graft.copied
-        free = ~graft.copied if stays_tied or graft.settings.keeps_old_rows else in_play
+        free = ~graft.copied if stays_tied or graft.settings.train.rows == "new" else in_play
     else:
         in_play = np.ones(len(graft.target), bool)
         # A chat model's markers are too rare in any sample to be fitted, and its answers end only while they work.
@@ -75,7 +75,7 @@ def _fit(
     if stays_tied:
         head, loss = _tied(table, plain, probe, fitter)
         losses = {"tied": loss}
-    elif graft.settings.read_only:  # its head is set afterwards
+    elif graft.settings.tokenizer.read_only:  # its head is set afterwards
         head, losses = plain, {}
     else:
         # The plain mean of pieces may do better on a handful of tokens.

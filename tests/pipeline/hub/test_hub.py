@@ -125,7 +125,7 @@ def ask(server, tmp_path):
 
 
 def test_only_the_part_asked_for_is_downloaded(ask):
-    parts = ask(*(("org/model", part) for part in ("tokenizer", "rows", "weights")))
+    parts = ask(*(("org/model", part) for part in ("tokenizer", "embeddings", "weights")))
     assert parts[0]["present"] == ["README.md", "config.json", "tokenizer.json"]
     assert [name for name in parts[1]["present"] if name.endswith("safetensors")] == ["model-1.safetensors"]
     assert set(FILES) - set(parts[2]["present"]) == {"pytorch_model.bin"}
