@@ -22,7 +22,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from tokengraft.pipeline.align.signal import TokenizerPair, compute_signal
 from tokengraft.pipeline.checkpoint.architecture import skeleton
-from tokengraft.pipeline.checkpoint.layout import NewTensor, read_layout, write_tensors
+from tokengraft.pipeline.checkpoint.layout import LazyTensor, read_layout, write_tensors
 from tokengraft.pipeline.checkpoint.surgery import write_grafted
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.corpus.folder import CorpusSample
@@ -65,13 +65,13 @@ def save_weights(folder: Path, layers: int, width: int) -> None:
     config.save_pretrained(folder)
     noise = (0.02 * torch.randn(10_000_019)).bfloat16()  # a prime length, so that no two rows are the same
 
-    def filled(like: torch.Tensor) -> NewTensor:
+    def filled(like: torch.Tensor) -> LazyTensor:
         def make() -> torch.Tensor:
             return noise.repeat(like.numel() // len(noise) + 1)[: like.numel()].view(like.shape)
 
-        return NewTensor("BF16", tuple(like.shape), make)
+        return LazyTensor("BF16", tuple(like.shape), make)
 
-    shards: dict[str, dict[str, NewTensor]] = {}
+    shards: dict[str, dict[str, LazyTensor]] = {}
     total = 0
     for name, like in skeleton(folder).state_dict().items():
         shards.setdefault(f"model-{int(total // SHARD_BYTES)}.safetensors", {})[name] = filled(like)

@@ -10,9 +10,8 @@ import torch
 from transformers import PreTrainedModel
 
 from tokengraft.pipeline.align.signal import TokenizerPair, compute_signal
-from tokengraft.pipeline.checkpoint.architecture import kind_name, move_pad
+from tokengraft.pipeline.checkpoint.architecture import check_supported, kind_name, move_pad
 from tokengraft.pipeline.checkpoint.embeddings import Embeddings, install_rows
-from tokengraft.pipeline.checkpoint.layout import check_supported
 from tokengraft.pipeline.checkpoint.token_ids import TokenIds, update_configs
 from tokengraft.pipeline.config.catalog import METHODS, needs_of, signals_of
 from tokengraft.pipeline.config.workflow import embedding_rows

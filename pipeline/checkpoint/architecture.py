@@ -1,7 +1,6 @@
 """Which parts of an architecture depend on token ids, found by building it with no weights."""
 
 import copy
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +20,6 @@ from tokengraft.pipeline.hub.model_config import (
 )
 from tokengraft.pipeline.system.errors import InputError, first_line
 from tokengraft.pipeline.system.files import read_json
-
-# Which parts of an architecture depend on token ids, found by building it with no weights.
 
 
 def auto_class(folder: Path) -> Any:
@@ -82,12 +79,6 @@ def input_tables(model: PreTrainedModel) -> dict[str, torch.nn.Embedding]:
     }
 
 
-def head_bias(model: PreTrainedModel) -> torch.Tensor | None:
-    """One value for each token."""
-    names = bias_names(model)
-    return attrgetter(names[0])(model).flatten() if names else None
-
-
 def vocabulary_names(model: PreTrainedModel) -> set[str]:
     """Of the tensors that have a row for each token."""
     head = model.get_output_embeddings()
@@ -100,7 +91,7 @@ def module_name(model: PreTrainedModel, module: torch.nn.Module) -> str:
 
 
 def bias_names(model: PreTrainedModel) -> list[str]:
-    """Every name of the head's bias. BERT's kind keeps a second one on the module around the head."""
+    """Every name of the LM head's bias. BERT's kind keeps a second one on the module around the head."""
     head = model.get_output_embeddings()
     if head is None or head.bias is None:
         return ["final_logits_bias"] if hasattr(model, "final_logits_bias") else []  # BART's kind has it as a buffer
@@ -109,21 +100,6 @@ def bias_names(model: PreTrainedModel) -> list[str]:
     twin = getattr(model.get_submodule(outer), "bias", None)
     has_twin = bool(outer) and isinstance(twin, torch.Tensor) and twin.shape == head.bias.shape
     return [f"{name}.bias", *([f"{outer}.bias"] if has_twin else [])]
-
-
-def pad_relative_positions(model: PreTrainedModel) -> str | None:
-    """The name of the position table, if the model counts positions from its pad id as RoBERTa does."""
-    tables = (name for name, module in model.named_modules() if getattr(module, "padding_idx", None) is not None)
-    return next((name for name in tables if "position" in name.rpartition(".")[2]), None)
-
-
-def rebuilt(model: PreTrainedModel, **changes: object) -> PreTrainedModel:
-    """A skeleton of the model with these settings changed, to see what depends on them."""
-    config = copy.deepcopy(model.config)
-    for key, value in changes.items():
-        setattr(config.get_text_config(), key, value)
-    with torch.device("meta"):
-        return type(model)(config)
 
 
 def check_supported(model: PreTrainedModel) -> None:
@@ -138,9 +114,9 @@ def check_supported(model: PreTrainedModel) -> None:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     has_head = isinstance(head, torch.nn.Linear) or (head is None and kind_name(model) not in LANGUAGE_MODELS)
     if not (isinstance(embedding, torch.nn.Embedding) and has_head):
-        raise InputError(f"A {name} has no plain embedding and linear head; choose another model.")
+        raise InputError(f"A {name} has no plain embeddings and linear LM head; choose another model.")
     handled = {*vocabulary_names(model), f"{pad_relative_positions(model)}.weight"}
-    grown = rebuilt(model, vocab_size=model.config.get_text_config().vocab_size + 1).state_dict()
+    grown = _rebuilt(model, vocab_size=model.config.get_text_config().vocab_size + 1).state_dict()
     others = [name for name, part in model.state_dict().items() if name in grown and grown[name].shape != part.shape]
     for name, module in model.named_modules():
         # Per-layer token tables have a size of their own.
@@ -152,7 +128,10 @@ def check_supported(model: PreTrainedModel) -> None:
         )
 
 
-# RoBERTa and its kin give a text's first token the position `pad id + 1`, so their table must follow the pad id.
+def pad_relative_positions(model: PreTrainedModel) -> str | None:
+    """The name of the position table, if it must follow the pad id: RoBERTa's first position is `pad id + 1`."""
+    tables = (name for name, module in model.named_modules() if getattr(module, "padding_idx", None) is not None)
+    return next((name for name in tables if "position" in name.rpartition(".")[2]), None)
 
 
 def position_shift(model: PreTrainedModel, pad: int | None) -> int:
@@ -166,7 +145,7 @@ def position_shift(model: PreTrainedModel, pad: int | None) -> int:
         return 0
     if pad is None:
         raise InputError(f"This model's {name} counts from the pad id; choose a tokenizer that has a pad token.")
-    probe = rebuilt(model, pad_token_id=old_pad + 1).get_submodule(name)
+    probe = _rebuilt(model, pad_token_id=old_pad + 1).get_submodule(name)
     if not isinstance(table, torch.nn.Embedding) or probe.padding_idx == old_pad:
         raise InputError(
             f"This model's {name} needs the pad token at id {old_pad}, not {pad}; choose a tokenizer that has it there."
@@ -192,3 +171,12 @@ def move_pad(model: PreTrainedModel, pad: int | None) -> None:
     for buffer, values in (("position_ids", positions), ("token_type_ids", torch.zeros_like(positions))):
         if hasattr(owner, buffer):
             setattr(owner, buffer, values)
+
+
+def _rebuilt(model: PreTrainedModel, **changes: object) -> PreTrainedModel:
+    """A skeleton of the model with these settings changed, to see what depends on them."""
+    config = copy.deepcopy(model.config)
+    for key, value in changes.items():
+        setattr(config.get_text_config(), key, value)
+    with torch.device("meta"):
+        return type(model)(config)

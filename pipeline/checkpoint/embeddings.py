@@ -2,36 +2,40 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.checkpoint.architecture import bias_names, head_bias, input_tables
+from tokengraft.pipeline.checkpoint.architecture import bias_names, input_tables
 from tokengraft.pipeline.hub.model_config import is_served_tied
 from tokengraft.pipeline.vocab.alignment import Alignment
 from tokengraft.pipeline.vocab.spelling import NEVER_IN_UTF8
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-# A model's vocabulary tensors.
-
-# Few enough that a block's fp32 copy stays in the processor's cache.
 BLOCK_ROWS = 128
+"""Few enough that a block's fp32 copy stays in the processor's cache."""
+_VANISHED_NORM = 0.05
+"""As a share of the median norm. Weight decay takes an embedding that gets no gradient towards zero."""
+_SAME_DIRECTION = 0.9
+_FEWEST_UNUSED = 4
+_MOST_OUTLIERS = 0.1
 
 
 @dataclass(frozen=True)
 class Embeddings:
     """One row per token, on the CPU, and in fp32 unless they are a checkpoint's `stored_rows`.
 
-    A tied model's head is the same object as its input, and so is that of a model that has none.
+    A tied model's LM head is the same object as its input, and so is that of a model that has none.
     """
 
     input: Tensor
     head: Tensor
     bias: Tensor | None = None
     can_untie: bool = True
-    """Of a source's rows: whether the engines that serve its architecture would read a head of its own."""
+    """Of a source: whether the engines that serve its architecture would read an LM head of its own."""
 
     def __len__(self) -> int:
         return len(self.input)
@@ -41,7 +45,7 @@ class Embeddings:
         return self.head is self.input
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Embeddings":
-        """The same change to each tensor; tied rows stay tied."""
+        """The same change to each tensor; a tied LM head stays tied."""
         table = change(self.input)
         return Embeddings(
             table, table if self.tied else change(self.head), None if self.bias is None else change(self.bias)
@@ -51,13 +55,13 @@ class Embeddings:
         return [self.input, *([] if self.tied else [self.head]), *([] if self.bias is None else [self.bias])]
 
     def padded(self, size: int) -> "Embeddings":
-        """With rows that no token uses. A mean head row scores the mean logit, far below any likely token's."""
+        """With rows that no token uses. The LM head's mean row scores the mean logit, far below any likely token's."""
         if size == len(self):
             return self
-        rows = self.map(lambda part: torch.cat([part, part.mean(0).expand(size - len(self), *part.shape[1:])]))
-        if rows.bias is not None:
-            rows.bias[len(self) :] = -1e4
-        return rows
+        padded = self.map(lambda part: torch.cat([part, part.mean(0).expand(size - len(self), *part.shape[1:])]))
+        if padded.bias is not None:
+            padded.bias[len(self) :] = -1e4
+        return padded
 
     def fitted_to(self, tokens: int) -> "Embeddings":
         """One row per token: without padding, and with the mean for tokens beyond the matrix."""
@@ -66,38 +70,41 @@ class Embeddings:
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Embeddings":
         table, head = model.get_input_embeddings().weight, model.get_output_embeddings()
-        rows = cls(table, table if head is None or head.weight is table else head.weight, head_bias(model))
-        rows = rows.map(lambda part: part.detach().to("cpu", torch.float32, copy=True))
-        return replace(rows, can_untie=not is_served_tied(model.config.to_dict()))
+        bias = attrgetter(names[0])(model).flatten() if (names := bias_names(model)) else None
+        own = cls(table, table if head is None else head.weight, bias)
+        copied = own.map(lambda part: part.detach().to("cpu", torch.float32, copy=True))
+        return replace(copied, can_untie=not is_served_tied(model.config.to_dict()))
 
 
-def install_rows(model: PreTrainedModel, rows: Embeddings) -> None:
-    """Put the rows into the model's own modules, which may scale them, in each module's dtype and place."""
+def install_rows(model: PreTrainedModel, embeddings: Embeddings) -> None:
+    """Put them into the model's own modules, which may scale them, in each module's dtype and place."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
 
     def parameter(values: Tensor, like: Tensor) -> torch.nn.Parameter:
         return torch.nn.Parameter(values.to(like, copy=True), like.requires_grad)
 
-    table, names = parameter(rows.input, embedding.weight), bias_names(model)
+    table, names = parameter(embeddings.input, embedding.weight), bias_names(model)
     for module in input_tables(model).values():
-        module.weight, module.num_embeddings, module.padding_idx = table, len(rows), None
-    model.config.get_text_config().vocab_size = len(rows)
+        module.weight, module.num_embeddings, module.padding_idx = table, len(embeddings), None
+    model.config.get_text_config().vocab_size = len(embeddings)
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and "vocab_size" in vars(module):
-            module.vocab_size = len(rows)
+            module.vocab_size = len(embeddings)
     if head is None:
         return
-    head.weight, head.out_features = table if rows.tied else parameter(rows.head, head.weight), len(rows)
-    if rows.bias is not None and head.bias is None:
-        model.final_logits_bias = rows.bias[None].to(model.final_logits_bias)
-    elif rows.bias is not None:
-        bias = parameter(rows.bias, head.bias)
+    head.weight = table if embeddings.tied else parameter(embeddings.head, head.weight)
+    head.out_features = len(embeddings)
+    if embeddings.bias is not None and head.bias is None:
+        model.final_logits_bias = embeddings.bias[None].to(model.final_logits_bias)
+    elif embeddings.bias is not None:
+        bias = parameter(embeddings.bias, head.bias)
         for name in names:
             # Untied, a masked LM saves and loads its bias under each of its two names.
-            model.get_submodule(name.rpartition(".")[0]).bias = bias if rows.tied else parameter(rows.bias, bias)
+            owner = model.get_submodule(name.rpartition(".")[0])
+            owner.bias = bias if embeddings.tied else parameter(embeddings.bias, bias)
     if not model.config.is_encoder_decoder:  # see declared_tie
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = rows.tied
-        if not rows.tied:
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = embeddings.tied
+        if not embeddings.tied:
             model.all_tied_weights_keys = {}
 
 
@@ -120,23 +127,17 @@ def weighted_rows(weights: Alignment, source: Tensor) -> Tensor:
     return rows.reshape(len(rows), *source.shape[1:])
 
 
-# Tokens whose rows pretraining never shaped, after the indicators of Land and Bartolo's "Fishing for Magikarp".
+def under_trained(vocabulary: Vocabulary, embeddings: Embeddings) -> np.ndarray:
+    """True for each token with no embedding, a vanished or non-finite one, or an LM head row like an unused token's.
 
-_BLOCK = 128
-_VANISHED_NORM = 0.05
-"""As a share of the median norm. Weight decay takes an input row that gets no gradient towards zero."""
-_SAME_DIRECTION = 0.9
-_FEWEST_UNUSED = 4
-_MOST_OUTLIERS = 0.1
-
-
-def under_trained(vocabulary: Vocabulary, rows: Embeddings) -> np.ndarray:
-    """True for each token with no row, a vanished or non-finite row, or a head row like those of unused tokens."""
-    count = min(len(vocabulary), len(rows))
-    norms = torch.cat([block.float().norm(dim=1) for block in rows.input.detach()[:count].split(_BLOCK)]).cpu()
+    These are the indicators of Land and Bartolo's "Fishing for Magikarp".
+    """
+    count = min(len(vocabulary), len(embeddings))
+    blocks = embeddings.input.detach()[:count].split(BLOCK_ROWS)
+    norms = torch.cat([block.float().norm(dim=1) for block in blocks]).cpu()
     flags = np.ones(len(vocabulary), bool)
     flags[:count] = (~norms.isfinite() | (norms <= _VANISHED_NORM * norms.nanmedian())).numpy()
-    flags[:count] |= _like_unused(rows.head.detach(), count, _unused_ids(vocabulary, len(rows)))
+    flags[:count] |= _like_unused(embeddings.head.detach(), count, _unused_ids(vocabulary, len(embeddings)))
     return flags
 
 
@@ -150,11 +151,11 @@ def _unused_ids(vocabulary: Vocabulary, size: int) -> list[int]:
 
 
 def _like_unused(head: Tensor, count: int, unused: list[int]) -> np.ndarray:
-    """Head rows of tokens that never occur all get the same gradient, so they end up pointing the same way."""
+    """LM head rows of tokens that never occur all get the same gradient, so they end up pointing the same way."""
     nothing = np.zeros(count, bool)
     if len(unused) < _FEWEST_UNUSED:
         return nothing
-    blocks = head[:count].split(_BLOCK)
+    blocks = head[:count].split(BLOCK_ROWS)
     centre = torch.stack([block.float().nan_to_num(0, 0, 0).sum(0) for block in blocks]).sum(0) / count
     direction = (head[unused].float() - centre).nanmedian(0).values
     cosines = torch.cat([torch.cosine_similarity(block.float() - centre, direction[None]) for block in blocks])

@@ -1,14 +1,13 @@
-"""Where a checkpoint stores each tensor, so that one can move between files without entering memory."""
+"""Where a checkpoint stores each tensor, so that they can move between files one at a time."""
 
 import json
 import math
-import os
 import zipfile
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -23,155 +22,44 @@ from tokengraft.pipeline.hub.model_config import is_served_tied
 from tokengraft.pipeline.hub.repository import listed_files
 from tokengraft.pipeline.system.errors import InputError, first_line
 
-# safetensors files as byte ranges, so that a tensor can move between files without entering memory.
-# The safetensors library can only write a file whose tensors are all in memory at once.
-
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_OTHERS = {"I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool}
-_DTYPE_NAMES = {dtype: name for name, dtype in (FLOATS | _OTHERS).items()}
+_INTEGERS = {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8}
+_DTYPES = FLOATS | _INTEGERS | {"BOOL": torch.bool, "C64": torch.complex64, "F8_E4M3": torch.float8_e4m3fn}
 _BLOCK_BYTES = 1 << 22
+_OTHER_FORMATS = (".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".gguf")
 
 
 @dataclass(frozen=True)
-class StoredTensor:
-    path: Path
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    start: int
-    nbytes: int
-
-    def load(self) -> Tensor:
-        """Memory-mapped, in its stored dtype. Changes to it never reach the file."""
-        with safe_open(self.path, "pt") as stored:
-            return stored.get_tensor(self.name)
-
-    def write(self, out: BinaryIO) -> None:
-        _copy_range(self.path, self.start, self.nbytes, out)
-
-
-@dataclass(frozen=True)
-class NewTensor:
-    """Made only when its turn comes, and cast to `dtype` a block at a time."""
+class LazyTensor:
+    """Loaded or computed only when its turn comes, and cast to `dtype` a block at a time."""
 
     dtype: str
     shape: tuple[int, ...]
-    make: Callable[[], Tensor]
+    load: Callable[[], Tensor]
 
-    @classmethod
-    def of(cls, values: Tensor, dtype: str) -> "NewTensor":
-        return cls(dtype, tuple(values.shape), lambda: values)
+    @staticmethod
+    def of(values: Tensor, dtype: str) -> "LazyTensor":
+        return LazyTensor(dtype, tuple(values.shape), lambda: values)
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * FLOATS[self.dtype].itemsize
-
-    def load(self) -> Tensor:
-        return self.make()
+        return math.prod(self.shape) * _DTYPES[self.dtype].itemsize
 
     def write(self, out: BinaryIO) -> None:
-        values = self.make().detach()
+        values = self.load().detach()
         if tuple(values.shape) != self.shape:
             raise ValueError(f"A tensor declared as {self.shape} came out as {tuple(values.shape)}.")
         values = torch.atleast_1d(values)
         for block in values.split(max(1, _BLOCK_BYTES * len(values) // max(1, self.nbytes))):
-            out.write(block.to("cpu", FLOATS[self.dtype]).contiguous().flatten().view(torch.uint8).numpy().data)
+            out.write(block.to("cpu", _DTYPES[self.dtype]).contiguous().flatten().view(torch.uint8).numpy().data)
 
 
-class PickledTensor(StoredTensor):
-    """One of a pytorch_model.bin, whose bytes may be shared with others or strided."""
+@dataclass(frozen=True)
+class StoredTensor(LazyTensor):
+    """Memory-mapped when it is loaded. Changes to it never reach the file."""
 
-    def load(self) -> Tensor:
-        return _unpickled(self.path, self.path.stat().st_mtime_ns)[self.name].clone()
-
-    def write(self, out: BinaryIO) -> None:
-        out.write(self.load().contiguous().flatten().view(torch.uint8).numpy().data)
-
-
-AnyTensor = StoredTensor | NewTensor
-
-
-@lru_cache(maxsize=1)
-def _unpickled(path: Path, modified: int) -> dict[str, Tensor]:
-    """Through torch's weights-only reader, which runs no code from the file."""
-    try:
-        stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        return {name: part.detach() for name, part in stored.items()}
-    except Exception as error:  # a damaged pickle fails in any way
-        raise InputError(
-            f"{path} is damaged, or holds more than tensors; download it again, or save the model with save_pretrained."
-        ) from error
-
-
-def read_header(path: Path) -> dict[str, StoredTensor]:
-    if path.suffix == ".bin":
-        return {
-            name: PickledTensor(path, name, _DTYPE_NAMES.get(part.dtype, ""), tuple(part.shape), 0, part.nbytes)
-            for name, part in _unpickled(path, path.stat().st_mtime_ns).items()
-        }
-    try:
-        with safe_open(path, "pt"), path.open("rb") as file:  # safe_open validates what is parsed here
-            length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(length))
-    except (SafetensorError, OSError) as error:
-        raise InputError(f"{path} is damaged ({first_line(error)}); download or copy it again.") from error
-    header.pop("__metadata__", None)
-    tensors = {}
-    for name, entry in header.items():
-        start, end = entry["data_offsets"]
-        tensors[name] = StoredTensor(path, name, entry["dtype"], tuple(entry["shape"]), 8 + length + start, end - start)
-    return tensors
-
-
-def safetensors_name(path: Path) -> str:
-    return path.name.replace("pytorch_model", "model").replace(".bin", ".safetensors")
-
-
-def write_tensors(path: Path, tensors: Mapping[str, AnyTensor]) -> None:
-    # Widest elements first keeps every tensor aligned to its own element size.
-    names = sorted(tensors, key=lambda name: (-(tensors[name].nbytes // max(1, math.prod(tensors[name].shape))), name))
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    offset = 0
-    for name in names:
-        tensor = tensors[name]
-        header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [offset, offset + tensor.nbytes]}
-        offset += tensor.nbytes
-    encoded = json.dumps(header, separators=(",", ":")).encode()
-    encoded += b" " * (-len(encoded) % 8)
-    with path.open("wb") as out:
-        out.write(len(encoded).to_bytes(8, "little") + encoded)
-        for name in names:
-            tensors[name].write(out)
-
-
-def copy_file(source: Path, destination: Path) -> None:
-    """A real copy, never a hard link. File systems that can (XFS, Btrfs, ZFS) share its blocks until one changes."""
-    with destination.open("wb") as out:
-        _copy_range(source, 0, source.stat().st_size, out)
-
-
-def _copy_range(source: Path, start: int, length: int, out: BinaryIO) -> None:
-    out.flush()
-    end = start + length
-    with source.open("rb") as file:
-        try:
-            while start < end and (copied := os.copy_file_range(file.fileno(), out.fileno(), end - start, start)):
-                start += copied
-        except (AttributeError, OSError):  # not Linux, or two file systems; a full disk fails again below
-            pass
-        out.seek(0, os.SEEK_END)
-        file.seek(start)
-        while start < end:
-            if not (block := file.read(min(_BLOCK_BYTES, end - start))):
-                raise InputError(f"{source} ended early; download or copy it again.")
-            start += out.write(block)
-
-
-# Where a checkpoint stores each of its model's tensors, found without loading any weights.
-
-__all__ = ["Layout", "check_model", "check_supported", "read_layout", "skeleton"]
-
-_OTHER_FORMATS = (".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".gguf")
+    path: Path
+    name: str
 
 
 @dataclass(frozen=True)
@@ -194,20 +82,17 @@ class Layout:
     missing_prefix: str
     """What the stored names lack, as GPT-2's lack `transformer.`."""
 
-    def tensor(self, name: str) -> Tensor:
-        return self.stored[name].load()
-
     def stored_rows(self) -> Embeddings:
-        """Memory-mapped and in their stored dtype, for `Graft.stored_rows`."""
-        table = self.tensor(self.input)
-        head = table if self.tied or not self.head else self.tensor(self.head)
-        bias = self.tensor(self.bias).flatten() if self.bias else None
+        """Memory-mapped, and in their stored dtype."""
+        table = self.stored[self.input].load()
+        head = table if self.tied or not self.head else self.stored[self.head].load()
+        bias = self.stored[self.bias].load().flatten() if self.bias else None
         return Embeddings(table, head, bias, can_untie=not is_served_tied(self.model.config.to_dict()))
 
     def rows(self) -> Embeddings:
         return self.stored_rows().map(Tensor.float)
 
-    def body(self) -> dict[str, StoredTensor]:
+    def backbone(self) -> dict[str, StoredTensor]:
         """All but the vocabulary tensors, by the names that a written copy gives them."""
         vocabulary = {self.input, *self.copies, self.head, *self.bias_names}
         return {self.missing_prefix + name: part for name, part in self.stored.items() if name not in vocabulary}
@@ -230,7 +115,7 @@ class Layout:
         if missing := [path.name for path in listed_files(self.folder) if not path.exists()]:
             raise InputError(f"{self.folder} lacks {missing[0]}; download or copy the model again.")
         size = self.stored[self.input].shape[0]
-        suspects = [part.name for part in self.body().values() if part.shape[:1] == (size,)]
+        suspects = [part.name for part in self.backbone().values() if part.shape[:1] == (size,)]
         known = self.as_stored(self.model.state_dict()) if suspects else {}
         if unknown := [name for name in suspects if name not in known]:
             raise InputError(
@@ -272,7 +157,7 @@ def read_layout(folder: Path) -> Layout:
     if input_name not in stored and (kept := next(iter(copies), head_name if tied else None)) in stored:
         stored[input_name] = stored.pop(kept)  # some tools keep another copy of a tied table
     copies = [name for name in copies if name in stored and name != input_name]
-    needed: dict[Any, Any] = {input_name: embedding.weight} | ({} if tied else {head_name: head.weight})
+    needed = {input_name: embedding.weight} | ({head_name: head.weight} if head_name and not tied else {})
     if bias or (biases and head.bias is not None):
         needed[bias or biases[0]] = tensors[bias_names(model)[0]]
     for name, parameter in needed.items():
@@ -286,6 +171,61 @@ def read_layout(folder: Path) -> Layout:
     prefix = f"{model.base_model_prefix}."
     missing_prefix = prefix if in_memory == prefix + input_name else ""
     return Layout(folder, model, stored, names, input_name, copies, head_name, bias, biases, tied, missing_prefix)
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    """The tensors of a safetensors file or a pytorch_model.bin."""
+    if path.suffix == ".bin":
+        dtypes = {dtype: name for name, dtype in _DTYPES.items()}
+        pickled = _unpickled(path, path.stat().st_mtime_ns)
+        found = [(name, dtypes.get(part.dtype, ""), part.shape) for name, part in pickled.items()]
+    else:
+        try:
+            with safe_open(path, "pt") as file:
+                slices = {name: file.get_slice(name) for name in file.offset_keys()}
+                found = [(name, part.get_dtype(), part.get_shape()) for name, part in slices.items()]
+        except (SafetensorError, OSError) as error:
+            raise InputError(f"{path} is damaged ({first_line(error)}); download or copy it again.") from error
+    return {
+        name: StoredTensor(dtype, tuple(shape), partial(_load, path, name), path, name) for name, dtype, shape in found
+    }
+
+
+def write_tensors(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
+    """As safetensors, one at a time. That library can only write a file whose tensors are all in memory at once."""
+    # Widest elements first keeps every tensor aligned to its own element size.
+    names = sorted(tensors, key=lambda name: (-(tensors[name].nbytes // max(1, math.prod(tensors[name].shape))), name))
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name in names:
+        tensor = tensors[name]
+        header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [offset, offset + tensor.nbytes]}
+        offset += tensor.nbytes
+    encoded = json.dumps(header, separators=(",", ":")).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    with path.open("wb") as out:
+        out.write(len(encoded).to_bytes(8, "little") + encoded)
+        for name in names:
+            tensors[name].write(out)
+
+
+def _load(path: Path, name: str) -> Tensor:
+    if path.suffix == ".bin":
+        return _unpickled(path, path.stat().st_mtime_ns)[name].clone()  # it may share its bytes with others
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(name)
+
+
+@lru_cache(maxsize=1)
+def _unpickled(path: Path, modified: int) -> dict[str, Tensor]:
+    """Through torch's weights-only reader, which runs no code from the file."""
+    try:
+        stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return {name: part.detach() for name, part in stored.items()}
+    except Exception as error:  # a damaged pickle fails in any way
+        raise InputError(
+            f"{path} is damaged, or holds more than tensors; download it again, or save the model with save_pretrained."
+        ) from error
 
 
 def _stored_names(model: PreTrainedModel, stored: Collection[str]) -> dict[str, str]:

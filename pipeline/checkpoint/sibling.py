@@ -1,4 +1,4 @@
-"""One adaptation for many fine-tunes: result = adapted + (sibling - source), with rows carried through pieces."""
+"""One adaptation for many fine-tunes: result = adapted + (sibling - source), with embeddings carried through pieces."""
 
 import math
 from pathlib import Path
@@ -20,7 +20,7 @@ from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.pipeline.vocab.shared import pieces_in
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-# Fine-tuning leaves the embedding's rows pointing as they did; separate pretraining runs share no directions.
+# Fine-tuning leaves the embeddings pointing as they did; separate pretraining runs share no directions.
 _LEAST_SIMILARITY = 0.5
 _COMPARED_ROWS = 4096
 
@@ -35,7 +35,7 @@ def write_sibling(
 ) -> Json:
     """The sibling, a fine-tune of the source, with the vocabulary that the source was adapted to.
 
-    Its number of rows is a multiple of `multiple`. `at_source_level` is from the initializer's report.
+    Its vocabulary is padded to a multiple of `multiple`. `at_source_level` is from the initializer's report.
     """
     check_model(sibling_folder)
     folders = (source_folder, adapted_folder, sibling_folder)
@@ -49,20 +49,20 @@ def write_sibling(
             "adapt a run of mode extend, or transplant the sibling itself."
         )
     target = _with_markers(new, own, markers)
-    rows = _carry_rows(source, adapted, sibling, old, new).padded(len(target))
-    own_rows = sibling.stored_rows()
-    places = [target.tokenizer.token_to_id(own.names[i]) for i in markers if i < len(own_rows)]
-    for part, own_part in ((rows.head, own_rows.head), (rows.input, own_rows.input), (rows.bias, own_rows.bias)):
-        if part is not None and own_part is not None:
-            part[places] = own_part[[i for i in markers if i < len(own_rows)]].float()
-    source_body, adapted_body, changed = _body(source), _body(adapted), set()
+    carried, tuned = _carried(source, adapted, sibling, old, new).padded(len(target)), sibling.stored_rows()
+    embedded = [i for i in markers if i < len(tuned)]
+    places = [target.tokenizer.token_to_id(own.names[i]) for i in embedded]
+    for part, tuned_part in ((carried.head, tuned.head), (carried.input, tuned.input), (carried.bias, tuned.bias)):
+        if part is not None and tuned_part is not None:
+            part[places] = tuned_part[embedded].float()
+    source_backbone, adapted_backbone, changed = _backbone(source), _backbone(adapted), set()
     positions = f"{pad_relative_positions(source.model)}.weight"
 
     def add_adaptation(name: str, tensor: Tensor) -> Tensor:
         name = _modern(name)
-        if name not in source_body or name not in adapted_body:
+        if name not in source_backbone or name not in adapted_backbone:
             return tensor
-        before, after = source_body[name].load(), adapted_body[name].load()
+        before, after = source_backbone[name].load(), adapted_backbone[name].load()
         if name == positions:
             after = shifted(after, len(before) - len(after))
         if torch.equal(before, after):
@@ -71,7 +71,7 @@ def write_sibling(
         return tensor.float() + (after.float() - before.float())
 
     size = math.ceil(max(len(target), adapted.stored[adapted.input].shape[0]) / multiple) * multiple
-    write_grafted(sibling_folder, own, target, rows.padded(size), out, add_adaptation)
+    write_grafted(sibling_folder, own, target, carried.padded(size), out, add_adaptation)
     return {
         "tokens": len(target),
         "markers_kept": [own.names[i] for i in markers],
@@ -86,8 +86,8 @@ def _modern(name: str) -> str:
     return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
 
-def _body(layout: Layout) -> dict[str, StoredTensor]:
-    return {_modern(name): part for name, part in layout.body().items()}
+def _backbone(layout: Layout) -> dict[str, StoredTensor]:
+    return {_modern(name): part for name, part in layout.backbone().items()}
 
 
 def _check_related(source: Layout, sibling: Layout, old: Vocabulary, own: Vocabulary) -> float:
@@ -96,9 +96,9 @@ def _check_related(source: Layout, sibling: Layout, old: Vocabulary, own: Vocabu
 
     if (kind := sibling.model.config.model_type) != source.model.config.model_type:
         raise refuse(f"it is a {kind} model, not {source.model.config.model_type}")
-    stored = _body(sibling)
+    stored = _backbone(sibling)
     parameters = source.as_stored(dict(source.model.named_parameters()))
-    for name, part in _body(source).items():
+    for name, part in _backbone(source).items():
         if part.name in parameters and (name not in stored or stored[name].shape != part.shape):
             raise refuse(f"it has no {name} of shape {part.shape}")
     if len(list(sibling.model.parameters())) + sibling.tied > len(list(source.model.parameters())) + source.tied:
@@ -106,7 +106,7 @@ def _check_related(source: Layout, sibling: Layout, old: Vocabulary, own: Vocabu
     ordinary = np.setdiff1d(np.arange(len(old)), list(old.added))
     if len(own) <= ordinary[-1] or any(own.tokens[i] != old.tokens[i] for i in ordinary):
         raise refuse("its tokenizer has other tokens")
-    tables = source.tensor(source.input), sibling.tensor(sibling.input)
+    tables = source.stored_rows().input, sibling.stored_rows().input
     sample = ordinary[ordinary < min(map(len, tables))][:: max(1, len(ordinary) // _COMPARED_ROWS)]
     similarity = float(torch.cosine_similarity(tables[0][sample].float(), tables[1][sample].float()).median())
     if similarity < _LEAST_SIMILARITY:
@@ -115,7 +115,7 @@ def _check_related(source: Layout, sibling: Layout, old: Vocabulary, own: Vocabu
 
 
 def _markers(old: Vocabulary, new: Vocabulary, own: Vocabulary, folder: Path) -> list[int]:
-    """The sibling's tokens that the adaptation has no row for: new ones, new roles, and those of its chats."""
+    """The sibling's tokens that the adaptation has no embedding for: new ones, new roles, and those of its chats."""
     used = {*own.roles.values(), *stop_ids(folder)}
     written = template_markers(own)
     return [
@@ -138,17 +138,17 @@ def _with_markers(new: Vocabulary, own: Vocabulary, markers: list[int]) -> Vocab
     return Vocabulary(tokenizer.to_str(), roles, new.options | own.options)
 
 
-def _carry_rows(source: Layout, adapted: Layout, sibling: Layout, old: Vocabulary, new: Vocabulary) -> Embeddings:
-    """The adapted rows, each moved as the sibling moved its pieces on average."""
-    before, after, rows = source.stored_rows(), sibling.stored_rows(), adapted.rows().fitted_to(len(new))
+def _carried(source: Layout, adapted: Layout, sibling: Layout, old: Vocabulary, new: Vocabulary) -> Embeddings:
+    """The adapted embeddings, each moved as the sibling moved its pieces on average."""
+    before, after, base = source.stored_rows(), sibling.stored_rows(), adapted.rows().fitted_to(len(new))
     pieces = pieces_in(old, new)
     pieces = pieces.keep(pieces.sources < min(len(before), len(after))).normalized()
 
     def moved(part: Tensor, start: Tensor, end: Tensor) -> Tensor:
         return weighted_rows(pieces, end).sub_(weighted_rows(pieces, start)).add_(part)
 
-    table = moved(rows.input, before.input, after.input)
-    head = table if rows.tied and after.tied else moved(rows.head, before.head, after.head)
-    if rows.bias is None or before.bias is None or after.bias is None:
+    table = moved(base.input, before.input, after.input)
+    head = table if base.tied and after.tied else moved(base.head, before.head, after.head)
+    if base.bias is None or before.bias is None or after.bias is None:
         return Embeddings(table, head)
-    return Embeddings(table, head, moved(rows.bias, before.bias, after.bias))
+    return Embeddings(table, head, moved(base.bias, before.bias, after.bias))

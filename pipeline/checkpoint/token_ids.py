@@ -26,15 +26,32 @@ def with_default_ids(declared: Json, full: Json) -> Json:
     return spelled
 
 
-def declared_tie(model: PreTrainedModel, rows: Embeddings) -> bool | None:
+def declared_tie(model: PreTrainedModel, embeddings: Embeddings) -> bool | None:
     """None where the config must stay as it is: T5's key also scales its logits, and BART's also ties its halves."""
-    return None if model.config.is_encoder_decoder or model.get_output_embeddings() is None else rows.tied
+    return None if model.config.is_encoder_decoder or model.get_output_embeddings() is None else embeddings.tied
 
 
 def stop_ids(folder: Path) -> list[int]:
     """The tokens that end the model's generation."""
     stops = read_json(folder / "generation_config.json").get("eos_token_id")
     return [stops] if isinstance(stops, int) else stops or []
+
+
+def resized(config: Json, size: int, tied: bool | None) -> Json:
+    sizes = {key: size for key in ("vocab_size", "decoder_vocab_size") if key in config}
+    # LFM2's own key overrides the usual one.
+    keys = ("tie_word_embeddings", *(["tie_embedding"] if "tie_embedding" in config else []))
+    ties = {} if tied is None else dict.fromkeys(keys, tied)
+    if not config.get("text_config"):
+        return config | sizes | {"vocab_size": size} | ties
+    return config | sizes | ties | {"text_config": resized(config["text_config"], size, tied)}
+
+
+def without_padding(generation: Json, tokens: int, size: int) -> Json:
+    """A generation config that never picks a row beyond the tokenizer."""
+    suppressed = [*(i for i in generation.get("suppress_tokens") or [] if i < tokens), *range(tokens, size)]
+    others = {key: value for key, value in generation.items() if key != "suppress_tokens"}
+    return others | ({"suppress_tokens": suppressed} if suppressed else {})
 
 
 class TokenIds:
@@ -49,9 +66,9 @@ class TokenIds:
             if (namesake := target.tokenizer.token_to_id(source.names[i])) in target.added:
                 self.moved[i] = namesake
 
-    def config(self, config: Json, rows: int, tied: bool | None) -> Json:
+    def config(self, config: Json, size: int, tied: bool | None) -> Json:
         had_pad = (config.get("text_config") or config).get("pad_token_id") is not None
-        config = self.resized(self._rewrite(config), rows, tied)
+        config = resized(self._rewrite(config), size, tied)
         text_config = config.get("text_config") or config
         # Spelled out, because a config class's defaults are ids of the old vocabulary.
         self._fill_roles(text_config)
@@ -61,28 +78,11 @@ class TokenIds:
             config.pop(stale, None)
         return config
 
-    def generation_config(self, config: Json, rows: int) -> Json:
+    def generation_config(self, config: Json, size: int) -> Json:
         config = self._rewrite(config)
         self._fill_roles(config)
         config.pop("_from_model_config", None)
-        return self.without_padding(config, len(self.target), rows)
-
-    @staticmethod
-    def resized(config: Json, rows: int, tied: bool | None) -> Json:
-        sizes = {key: rows for key in ("vocab_size", "decoder_vocab_size") if key in config}
-        # LFM2's own key overrides the usual one.
-        keys = ("tie_word_embeddings", *(["tie_embedding"] if "tie_embedding" in config else []))
-        ties = {} if tied is None else dict.fromkeys(keys, tied)
-        if not config.get("text_config"):
-            return config | sizes | {"vocab_size": rows} | ties
-        return config | sizes | ties | {"text_config": TokenIds.resized(config["text_config"], rows, tied)}
-
-    @staticmethod
-    def without_padding(generation: Json, tokens: int, rows: int) -> Json:
-        """A generation config that never picks a row beyond the tokenizer."""
-        suppressed = [*(i for i in generation.get("suppress_tokens") or [] if i < tokens), *range(tokens, rows)]
-        others = {key: value for key, value in generation.items() if key != "suppress_tokens"}
-        return others | ({"suppress_tokens": suppressed} if suppressed else {})
+        return without_padding(config, len(self.target), size)
 
     def _fill_roles(self, config: Json) -> None:
         for role in ("bos", "eos"):
@@ -124,11 +124,11 @@ class TokenIds:
         return self.target.split(b"".join(self.source.tokens[i] for i in value))
 
 
-def update_configs(model: PreTrainedModel, ids: TokenIds, rows: Embeddings) -> None:
-    """Of a model in memory that has been given these rows."""
-    _update_config(model.config, ids.config(model.config.to_dict(), len(rows), declared_tie(model, rows)))
+def update_configs(model: PreTrainedModel, ids: TokenIds, embeddings: Embeddings) -> None:
+    """Of a model in memory that has been given these embeddings."""
+    _update_config(model.config, ids.config(model.config.to_dict(), len(embeddings), declared_tie(model, embeddings)))
     if generation := getattr(model, "generation_config", None):
-        model.generation_config = GenerationConfig(**ids.generation_config(generation.to_diff_dict(), len(rows)))
+        model.generation_config = GenerationConfig(**ids.generation_config(generation.to_diff_dict(), len(embeddings)))
 
 
 def _update_config(config: PreTrainedConfig, values: Json) -> None:

@@ -12,7 +12,7 @@ import torch
 from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter, TokenType
 
 from tokengraft.pipeline.checkpoint.architecture import skeleton
-from tokengraft.pipeline.checkpoint.layout import FLOATS, NewTensor, read_layout
+from tokengraft.pipeline.checkpoint.layout import FLOATS, LazyTensor, read_layout
 from tokengraft.pipeline.checkpoint.token_ids import stop_ids
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.export.card import CardFacts, write_card
@@ -159,7 +159,7 @@ def _last_pair(name: str, ranks: dict[tuple[str, str], int]) -> tuple[str, str] 
     return (pieces[0], pieces[1]) if len(pieces) == 2 else None
 
 
-def _write_tensors(writer: GGUFWriter, tensors: dict[str, NewTensor], quantized: str | None) -> None:
+def _write_tensors(writer: GGUFWriter, tensors: dict[str, LazyTensor], quantized: str | None) -> None:
     """After the header, which must list them first. `quantized` is a type such as Q8_0."""
     types = {name: _stored_type(name, part, quantized) for name, part in tensors.items()}
     for name, part in tensors.items():
@@ -172,13 +172,13 @@ def _write_tensors(writer: GGUFWriter, tensors: dict[str, NewTensor], quantized:
         writer.write_tensor_data(_as_bytes(tensors[name], types[name]))
 
 
-def _stored_type(name: str, part: NewTensor, quantized: str | None) -> GGMLQuantizationType:
+def _stored_type(name: str, part: LazyTensor, quantized: str | None) -> GGMLQuantizationType:
     """A row that is no whole number of blocks cannot be quantized."""
     wanted = GGMLQuantizationType[quantized if quantized and is_matrix(name, part) else part.dtype]
     return GGMLQuantizationType[part.dtype] if part.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
 
 
-def _as_bytes(part: NewTensor, kind: GGMLQuantizationType) -> np.ndarray:
+def _as_bytes(part: LazyTensor, kind: GGMLQuantizationType) -> np.ndarray:
     if kind.name in FLOATS:
         return part.load().to(FLOATS[kind.name]).contiguous().view(torch.uint8).numpy()
     blocks = part.load().flatten(0, -2).split(_ROWS_PER_BLOCK)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from tokengraft.pipeline.checkpoint.layout import Layout, NewTensor, StoredTensor
+from tokengraft.pipeline.checkpoint.layout import Layout, LazyTensor, StoredTensor
 from tokengraft.pipeline.export.gguf_architectures import SLIDING_PERIODS, expert_count, head_size, rope_of
 from tokengraft.pipeline.system.errors import InputError
 
@@ -54,19 +54,19 @@ _MODULES = {
 _EXACT = ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d", "ssm_a", "ssm_d")
 
 
-def gguf_tensors(layout: Layout, architecture: str) -> dict[str, NewTensor]:
+def gguf_tensors(layout: Layout, architecture: str) -> dict[str, LazyTensor]:
     config, tensors = layout.model.config.get_text_config(), {}
     for name, part in _named(layout, architecture):
         for change in _changes(_module(name), config, architecture):
             part = _changed(part, change)
         keeps_dtype = is_matrix(name, part) and part.dtype in ("F16", "BF16")
-        tensors[name] = NewTensor(part.dtype if keeps_dtype else "F32", part.shape, part.make)
+        tensors[name] = LazyTensor(part.dtype if keeps_dtype else "F32", part.shape, part.load)
     if rope_of(config)["rope_type"] == "llama3":
-        tensors["rope_freqs.weight"] = NewTensor.of(_frequency_divisors(layout), "F32")
+        tensors["rope_freqs.weight"] = LazyTensor.of(_frequency_divisors(layout), "F32")
     return tensors
 
 
-def is_matrix(name: str, part: NewTensor) -> bool:
+def is_matrix(name: str, part: LazyTensor) -> bool:
     """Whether llama.cpp only multiplies by it or looks rows up in it, and so takes it in any type."""
     return len(part.shape) > 1 and _module(name) not in _EXACT
 
@@ -75,13 +75,13 @@ def _module(name: str) -> str:
     return name.split(".")[2 if name.startswith("blk.") else 0]
 
 
-def _named(layout: Layout, architecture: str) -> Iterator[tuple[str, NewTensor]]:
+def _named(layout: Layout, architecture: str) -> Iterator[tuple[str, LazyTensor]]:
     config, modules = layout.model.config.get_text_config(), dict(_MODULES)
     if architecture in SLIDING_PERIODS or architecture.startswith("qwen35"):
         modules["post_attention_layernorm"] = "post_attention_norm"
     if not expert_count(config):  # then the shared expert is the plain feed-forward network
         modules = {module: name.replace("_shexp", "") for module, name in modules.items()}
-    for stored, part in _with_experts_stacked(layout.body()).items():
+    for stored, part in _with_experts_stacked(layout.backbone()).items():
         if not (found := _STORED.fullmatch(stored)) or "rotary_emb" in stored or 0 in part.shape:
             continue
         if not found["layer"]:
@@ -95,30 +95,26 @@ def _named(layout: Layout, architecture: str) -> Iterator[tuple[str, NewTensor]]
         for i, name in enumerate(names):
             half = _changed(part, partial(_half, i)) if len(names) > 1 else part
             yield f"blk.{found['layer']}.{name}{ending}", half
-    yield "token_embd.weight", _lazy(layout.stored[layout.input])
+    yield "token_embd.weight", layout.stored[layout.input]
     if layout.head and not layout.tied:
-        yield "output.weight", _lazy(layout.stored[layout.head])
+        yield "output.weight", layout.stored[layout.head]
 
 
-def _lazy(stored: StoredTensor) -> NewTensor:
-    return NewTensor(stored.dtype, stored.shape, stored.load)
-
-
-def _changed(part: NewTensor, change: Callable[[Tensor], Tensor]) -> NewTensor:
+def _changed(part: LazyTensor, change: Callable[[Tensor], Tensor]) -> LazyTensor:
     shape = change(torch.empty(part.shape, device="meta")).shape
-    return NewTensor(part.dtype, tuple(shape), lambda: change(part.load()))
+    return LazyTensor(part.dtype, tuple(shape), lambda: change(part.load()))
 
 
-def _with_experts_stacked(stored: dict[str, StoredTensor]) -> dict[str, NewTensor]:
-    tensors = {}
+def _with_experts_stacked(stored: dict[str, StoredTensor]) -> dict[str, LazyTensor]:
+    tensors: dict[str, LazyTensor] = {}
     experts: dict[str, dict[int, StoredTensor]] = defaultdict(dict)
     for name, part in stored.items():
         if found := _ONE_EXPERT.fullmatch(name):
             experts[found[1] + found[3]][int(found[2])] = part
         else:
-            tensors[name] = _lazy(part)
+            tensors[name] = part
     for name, parts in experts.items():
-        tensors[name] = NewTensor(parts[0].dtype, (len(parts), *parts[0].shape), partial(_stacked, parts))
+        tensors[name] = LazyTensor(parts[0].dtype, (len(parts), *parts[0].shape), partial(_stacked, parts))
     return tensors
 
 

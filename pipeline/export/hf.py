@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shutil
 from collections.abc import Sequence
 from copy import deepcopy
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from transformers import AutoTokenizer
 
 from tokengraft.pipeline.checkpoint.architecture import auto_class, skeleton
-from tokengraft.pipeline.checkpoint.layout import copy_file, read_layout
+from tokengraft.pipeline.checkpoint.layout import read_layout
 from tokengraft.pipeline.checkpoint.surgery import (
     PLAIN_TOKENIZER_FILE,
     check_loads_faithfully,
@@ -139,7 +140,7 @@ def _copy_model(model: Path, out: Path) -> Json:
     files = [*listed_files(model), *(model / name for name in (INDEX, "generation_config.json", *_TOKENIZER))]
     out.mkdir()
     for path in track([path for path in files if path.exists()], "copying files"):
-        copy_file(path, out / path.name)
+        shutil.copyfile(path, out / path.name)
     copy_side_files(model, out)
     write_json(out / "config.json", _for_both_versions(read_json(model / "config.json")))
     for path in out.rglob("*config*.json"):

@@ -1,5 +1,7 @@
 """Every architecture, from its folder to a new one and back into memory."""
 
+import copy
+
 import architectures
 import pytest
 import tiny
@@ -8,7 +10,7 @@ from grafting import load, permutation, renumbered, stored, transplant
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
-from tokengraft.pipeline.checkpoint.architecture import move_pad
+from tokengraft.pipeline.checkpoint.architecture import check_supported, move_pad
 from tokengraft.pipeline.checkpoint.embeddings import Embeddings, install_rows
 from tokengraft.pipeline.checkpoint.layout import check_model, read_layout
 from tokengraft.pipeline.checkpoint.surgery import check_loads_faithfully, write_trained
@@ -22,24 +24,26 @@ IDS = torch.arange(6, 46).reshape(2, 20)
 
 
 @pytest.fixture(scope="module", params=architectures.ALL)
-def folder(request, tmp_path_factory, english):
-    return architectures.save(tmp_path_factory.mktemp(request.param), request.param, english)
+def source(request, tmp_path_factory, english):
+    """A folder, and its model as it loads. Copy that before changing it."""
+    folder = architectures.save(tmp_path_factory.mktemp(request.param), request.param, english)
+    return folder, load(folder)
 
 
-def assert_permutes(folder, out, **options):
-    source = load_vocabulary(folder)
-    new_ids = permutation(len(source))
-    transplant(folder, renumbered(source, new_ids), out, **options)
-    assert_close(load(out)(new_ids[IDS]).logits[..., new_ids], load(folder)(IDS).logits, atol=1e-5, rtol=0)
+def assert_permutes(folder, model, out, **options):
+    vocabulary = load_vocabulary(folder)
+    new_ids = permutation(len(vocabulary))
+    transplant(folder, renumbered(vocabulary, new_ids), out, **options)
+    assert_close(load(out)(new_ids[IDS]).logits[..., new_ids], model(IDS).logits, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("untie", [False, True])
-def test_a_permuted_vocabulary_permutes_the_logits(folder, tmp_path, untie):
-    """An edit that moves only the input rows leaves the head and its bias on the old ids."""
-    check_model(folder)
-    assert_permutes(folder, tmp_path, untie=untie)
-    assert read_layout(tmp_path).tied == (read_layout(folder).tied and not untie)
-    assert check_loads_faithfully(tmp_path)["tokens"] == len(load_vocabulary(folder))
+def test_a_permuted_vocabulary_permutes_the_logits(source, tmp_path):
+    """An edit that moves only the embeddings leaves the LM head and its bias on the old ids."""
+    folder, model = source
+    check_supported(model)
+    assert_permutes(folder, model, tmp_path)
+    assert read_layout(tmp_path).tied == Embeddings.of(model).tied
+    assert check_loads_faithfully(tmp_path)["tokens"] == model.config.vocab_size
 
 
 def test_two_spellings_of_the_same_bytes_keep_their_own_rows(tmp_path, english):
@@ -52,9 +56,9 @@ def test_two_spellings_of_the_same_bytes_keep_their_own_rows(tmp_path, english):
         assert_close(result.rows.tensors(), read_layout(folder).rows().tensors())
 
 
-def test_final_hidden_is_what_the_head_multiplies(folder):
+def test_final_hidden_is_what_the_lm_head_multiplies(source):
     """Code that goes around the model's own modules loses their scales, caps and projections."""
-    model = load(folder)
+    model = copy.deepcopy(source[1])
     head, logits = model.get_output_embeddings(), model(IDS).logits
     assert (
         language_adapter(model).generates
@@ -71,8 +75,8 @@ def test_final_hidden_is_what_the_head_multiplies(folder):
     assert embedded.grad.abs().sum() > 0
 
 
-def test_trained_weights_come_back_as_they_were_in_memory(folder, tmp_path):
-    model = load(folder)
+def test_trained_and_untied_weights_come_back_as_they_were_in_memory(source, tmp_path):
+    folder, model = source[0], copy.deepcopy(source[1])
     rows = Embeddings.of(model)
     assert_close(rows.tensors(), read_layout(folder).rows().tensors())
     rows = Embeddings(rows.input * 1.5, rows.head * 0.5, None if rows.bias is None else rows.bias + 1).padded(
@@ -101,8 +105,8 @@ def test_checkpoints_with_old_names(tmp_path, english, architecture, rename):
     folder = architectures.save(tmp_path / "source", architecture, english)
     tensors = {rename(name): part.clone() for name, part in stored(folder).items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    assert_permutes(folder, tmp_path / "untied", untie=True)
     model = load(folder)
+    assert_permutes(folder, model, tmp_path / "untied", untie=True)
     for parameter in model.parameters():
         parameter *= 1.25
     write_trained(folder, Embeddings.of(model), tmp_path / "trained", dict(model.named_parameters()))
@@ -120,7 +124,7 @@ def test_a_text_model_inside_a_multimodal_one(tmp_path, english):
     config = Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4, **markers)
     folder = tiny.save(tmp_path / "source", tokenizer, AutoModelForCausalLM.from_config(config))
     check_model(folder)
-    assert_permutes(folder, tmp_path / "out", untie=True)
+    assert_permutes(folder, load(folder), tmp_path / "out", untie=True)
     moved, new_ids = load(tmp_path / "out").config, permutation(len(tokenizer))
     assert (moved.image_token_id, moved.text_config.pad_token_id) == (new_ids[3], new_ids[4])
 

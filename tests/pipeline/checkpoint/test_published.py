@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from tokengraft import tasks
 from tokengraft.pipeline.checkpoint.layout import check_model, read_layout
-from tokengraft.pipeline.checkpoint.surgery import write_grafted
+from tokengraft.pipeline.checkpoint.surgery import write_grafted, write_trained
 from tokengraft.pipeline.config.stages import TrainSettings
 from tokengraft.pipeline.model.loading import final_hidden
 from tokengraft.pipeline.system.errors import InputError
@@ -68,13 +68,9 @@ def save_wrapper(folder, name, texts):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "mode"),
-    [
-        ("gemma3", "replace"),
-        ("qwen3_5", "adopt"),
-        *(pytest.param(name, "extend", marks=pytest.mark.slow) for name in WRAPPERS),
-    ],
+    ("name", "mode"), (dict.fromkeys(WRAPPERS, "extend") | {"gemma3": "replace", "qwen3_5": "adopt"}).items()
 )
 def test_a_wrappers_language_model_is_adapted_and_its_towers_are_copied(
     name, mode, tmp_path, english, workflow, target_tokenizer
@@ -105,11 +101,14 @@ def test_a_wrappers_language_model_is_adapted_and_its_towers_are_copied(
 
 
 @pytest.mark.parametrize("name", WRAPPERS)
-def test_each_wrappers_rows_are_found(name, tmp_path, english):
-    source = save_wrapper(tmp_path, name, english)
+def test_each_wrappers_embeddings_are_found_and_replaced(name, tmp_path, english):
+    source = save_wrapper(tmp_path / "source", name, english)
     check_model(source)
-    model = AutoModelForImageTextToText.from_pretrained(source)
-    assert read_layout(source).stored_rows().input.equal(model.get_input_embeddings().weight)
+    doubled = read_layout(source).rows().map(lambda part: 2 * part)
+    write_trained(source, doubled, tmp_path / "out")
+    model, loading = AutoModelForImageTextToText.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(loading.values()) and model.get_input_embeddings().weight.equal(doubled.input)
+    assert model.get_output_embeddings().weight.equal(doubled.head)
 
 
 def test_the_export_of_a_wrapper_loads_with_its_processor(tmp_path, english, target_tokenizer):

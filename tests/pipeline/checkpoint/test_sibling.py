@@ -120,7 +120,14 @@ def test_a_marker_that_the_new_tokenizer_lacks_keeps_its_row(tmp_path, source_fo
     assert rows.head[len(target)].equal(read_layout(sibling).rows().head[0])
 
 
-def test_markers_are_refused_beside_a_head_that_left_the_sources_level(workflow, tmp_path, source_tokenizer):
+def test_markers_are_refused_where_the_adaptation_moved_the_logits(tmp_path, source_folder):
+    sibling = fine_tuned(source_folder, tmp_path / "sibling", markers=True)
+    with pytest.raises(InputError, match="transplant the sibling itself"):
+        write_sibling(source_folder, source_folder, sibling, tmp_path / "out", at_source_level=False)
+
+
+@pytest.mark.slow
+def test_export_knows_that_fitting_moved_a_capped_models_logits(workflow, tmp_path, source_tokenizer):
     source = tiny.save(
         tmp_path / "capped", source_tokenizer, tiny.model(source_tokenizer, "gemma2", tie_word_embeddings=False)
     )

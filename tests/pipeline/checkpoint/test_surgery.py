@@ -1,7 +1,6 @@
 """Surgery on files: what changes, what must not, and what is refused."""
 
 import json
-import os
 import shutil
 
 import architectures
@@ -14,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tokengraft.pipeline.checkpoint.layout import NewTensor, check_model, read_header, read_layout, write_tensors
+from tokengraft.pipeline.checkpoint.layout import LazyTensor, check_model, read_header, read_layout, write_tensors
 from tokengraft.pipeline.checkpoint.surgery import write_trained
 from tokengraft.pipeline.hub.repository import INDEX
 from tokengraft.pipeline.model.loading import device_map
@@ -48,14 +47,11 @@ def test_shards_dtypes_and_the_body_are_kept(tmp_path, source_tokenizer, target_
         write_trained(out, rows, tmp_path / "wrong", {"lora_A": torch.ones(2)})
 
 
-@pytest.mark.parametrize("kernel_copies", [True, False])
-def test_written_files_are_what_the_safetensors_library_reads(tmp_path, monkeypatch, kernel_copies):
-    if not kernel_copies:
-        monkeypatch.delattr(os, "copy_file_range", raising=False)
+def test_written_files_are_what_the_safetensors_library_reads(tmp_path):
     old = {"flags": torch.tensor([True, False, True]), "step": torch.tensor(7), "none": torch.ones(0, 2)}
     save_file(old, tmp_path / "old")
     new = {"wide": torch.randn(1100, 2000).T, "scale": torch.tensor(0.5)}
-    made = {name: NewTensor.of(part, "BF16") for name, part in new.items()}
+    made = {name: LazyTensor.of(part, "BF16") for name, part in new.items()}
     write_tensors(tmp_path / "new", read_header(tmp_path / "old") | made)
     expected = old | {name: part.bfloat16() for name, part in new.items()}
     assert_close(load_file(tmp_path / "new"), expected, rtol=0, atol=0)
