@@ -19,8 +19,6 @@ from tokengraft.pipeline.vocab.chat import Conversation
 
 log = logging.getLogger(__name__)
 
-# The Parquet files that the corpus stage writes.
-
 COLUMNS = pa.schema(
     [
         ("text", pa.string()),
@@ -30,6 +28,11 @@ COLUMNS = pa.schema(
 )
 GROUP_BYTES = 4 << 20
 PAIRS_FILE = "parallel.parquet"
+FEWEST_HOLDERS = 3
+"""What fewer documents hold may be private, such as a key or an address, and is never published."""
+_FEWEST_SAMPLED = 32
+_NEVER_CUT_BYTES = 1 << 15
+_REPEATS_WORTH_A_WARNING = 10
 
 
 def sizes_of(table: pa.Table) -> np.ndarray:
@@ -90,14 +93,6 @@ class SplitWriter:
                 self._flush()
 
 
-# The text that signals, initializers and training may learn from. It never holds the test split.
-
-FEWEST_HOLDERS = 3
-"""What fewer documents hold may be private, such as a key or an address, and is never published."""
-_FEWEST_SAMPLED = 32
-_NEVER_CUT_BYTES = 1 << 15
-
-
 def longest_document(budget: float, documents: int) -> int:
     """The bytes that one of so many may take of a sample. A few long ones would fill it, and have little in common."""
     return max(_NEVER_CUT_BYTES, int(budget / min(documents, _FEWEST_SAMPLED)))
@@ -116,11 +111,13 @@ class Language:
 
 @dataclass(frozen=True)
 class CorpusSample:
+    """The text that signals, initializers and training may learn from. It never holds the test split."""
+
     train: Sequence[str] = ()
     """Of several languages: their documents mixed, with bytes in proportion to their weights."""
     validation: Sequence[str] = ()
     retain: Sequence[str] = ()
-    """What the model must not forget."""
+    """Replay text: what the model must not forget."""
     retain_validation: Sequence[str] = ()
     parallel: Sequence[tuple[str, str]] = ()
     """Sentences in the language that the model knows, each with its translation."""
@@ -130,11 +127,6 @@ class CorpusSample:
     """The messages of each document, in any of the above, that is a conversation; by the document's text."""
     is_sampled: bool = False
     """Whether the corpus has more training text than this."""
-
-
-# Reading back what the corpus stage wrote.
-
-_REPEATS_WORTH_A_WARNING = 10
 
 
 def read_texts(

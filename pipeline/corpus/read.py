@@ -11,7 +11,7 @@ from typing import Any
 from tokengraft.pipeline.config.stages import CorpusSettings, HubDataset
 from tokengraft.pipeline.corpus.paths import RECORD_KINDS, expand, kind_of, sources_of
 from tokengraft.pipeline.corpus.readers.columns import choose_columns, warn_of_late_columns
-from tokengraft.pipeline.corpus.readers.decoding import first_bytes, first_lines, read_lines
+from tokengraft.pipeline.corpus.readers.decoding import first_bytes
 from tokengraft.pipeline.corpus.readers.delimited import read_table
 from tokengraft.pipeline.corpus.readers.json_text import holds_json_lines, read_json_records
 from tokengraft.pipeline.corpus.readers.records import (
@@ -21,28 +21,20 @@ from tokengraft.pipeline.corpus.readers.records import (
     Document,
     Record,
     Tally,
-    advise_columns,
     as_trained_on,
     document_in,
     folded,
     is_exchange,
     text_of,
 )
-from tokengraft.pipeline.corpus.readers.text_files import (
-    columns_in,
-    cut,
-    holds_articles,
-    holds_markup,
-    read_articles,
-    read_numbered,
-    unit_of,
-)
+from tokengraft.pipeline.corpus.readers.text_files import read_text_file
 from tokengraft.pipeline.hub.repository import Pin
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.progress import track
 
-# Corpora that need no path: a language's Wikipedia, the demo's text, and sentences to carry listed words.
-
+LARGEST_DOCUMENT_MB = 32
+_RECORDS_SAMPLED = 100
+_SIGNATURES = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow"}
 UA_GEC = "ua-gec"
 """As a `dataset`: the corpus in the package of that name (Grammarly, CC BY 4.0)."""
 WIKIPEDIA = "wikimedia/wikipedia"
@@ -92,13 +84,6 @@ def read_ua_gec() -> Iterator[str]:
             yield document.target
 
 
-# Documents from files and Hub datasets, streamed.
-
-LARGEST_DOCUMENT_MB = 32
-_RECORDS_SAMPLED = 100
-_SIGNATURES = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow"}
-
-
 def read_sources(
     key: str, settings: CorpusSettings, pins: Mapping[str, Pin], tally: Tally, seed: int | None = None
 ) -> Iterator[Document | None]:
@@ -126,7 +111,7 @@ def read_documents(
         if kind in RECORD_KINDS:
             records = read_records(path, kind, settings.encoding, settings.columns)
         else:
-            records = _text_records(path, settings, plain_files, key, tally)
+            records = read_text_file(path, settings, plain_files, key, tally)
         yield from (row[0] for row in _documents(records, [settings.columns], str(path), kind, key, tally))
 
 
@@ -153,6 +138,26 @@ def cleaned(document: Document | None) -> Document | None:
     return document if document and text_of(document).strip() else None
 
 
+def format_of(path: Path, encoding: str, may_be_json: bool = True) -> str:
+    """As `kind_of`, but by the content where that is clear."""
+    opening, named = first_bytes(path), kind_of(path)
+    if not opening:
+        return "text"
+    if signed := next((kind for signature, kind in _SIGNATURES.items() if opening.startswith(signature)), None):
+        return signed
+    return "jsonl" if may_be_json and named in ("text", "unknown") and holds_json_lines(path, encoding) else named
+
+
+def read_records(path: Path, kind: str, encoding: str, wanted: Sequence[str]) -> Iterator[Record]:
+    """A file that is not Parquet, Arrow or JSON is read as a table."""
+    if kind in _SIGNATURES.values():
+        # Imported late: `datasets` takes a second to load, and most corpora do without it.
+        from tokengraft.pipeline.corpus.readers.arrow_tables import read_arrow_file
+
+        return read_arrow_file(path, kind, wanted)
+    return read_json_records(path, encoding) if kind in ("json", "jsonl") else read_table(path, encoding, wanted)
+
+
 def _clean(text: str) -> str:
     text = text.lstrip("\ufeff")
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
@@ -168,57 +173,6 @@ def _read_dataset(
     records = read_hub_dataset(dataset, key, pins[dataset.dataset], settings.columns, seed)
     rows = _documents(records, [settings.columns], f"The dataset {dataset.dataset}", "arrow", COLUMN_KEY, tally)
     return (row[0] for row in rows)
-
-
-def format_of(path: Path, encoding: str, may_be_json: bool = True) -> str:
-    """As `kind_of`, but by the content where that is clear."""
-    opening, named = first_bytes(path), kind_of(path)
-    if not opening:
-        return "text"
-    if signed := next((kind for signature, kind in _SIGNATURES.items() if opening.startswith(signature)), None):
-        return signed
-    return "jsonl" if may_be_json and named in ("text", "unknown") and holds_json_lines(path, encoding) else named
-
-
-def _text_records(path: Path, settings: CorpusSettings, plain_files: int, key: str, tally: Tally) -> Iterator[Record]:
-    """Of a file whose name promises no records, though it may have tags or columns."""
-    encoding, unit = settings.encoding, settings.documents
-    opening = first_lines(path, encoding) if kind_of(path) in ("text", "unknown") else []
-    if has_articles := holds_articles(opening):
-        if unit != "file":
-            tally.read_as[f"a document per {'<doc>' if unit == 'auto' else unit}"] += 1
-            return read_articles(path, encoding, unit, tally)
-        tally.warn("articles", f"{path} is read with its <doc> tags; set corpus.documents to auto to drop them.")
-    layout = columns_in(path, encoding, opening, settings.columns)
-    if layout in ("numbered", "table") and (unit == "auto" or (unit == "line" and settings.columns)):
-        if layout == "table":
-            return read_table(path, encoding, settings.columns)
-        tally.read_as["a document per line, without its id"] += 1
-        return read_numbered(path, encoding)
-    if layout in ("numbered", "table"):
-        tally.warn("columns", f"{path} has ids or columns, which are read as text; set corpus.documents to auto.")
-    elif layout and unit == "auto":
-        tally.warn(
-            "tabs",
-            f"{path} has columns parted by tabs, and all are read as text; to read one, name its position, "
-            f"as in: {advise_columns(key, ['2'])}.",
-        )
-    cut_by = unit_of(path, encoding, plain_files) if unit == "auto" else unit
-    # Whole files of XML are what a source tree holds.
-    if cut_by != "file" and not has_articles and holds_markup(opening):
-        tally.warn("markup", f"{path} is XML or HTML, and its tags are read as text; extract the text first.")
-    tally.read_as[f"a document per {cut_by}"] += 1
-    return cut(path, enumerate(read_lines(path, encoding), 1), cut_by)
-
-
-def read_records(path: Path, kind: str, encoding: str, wanted: Sequence[str]) -> Iterator[Record]:
-    """A file that is not Parquet, Arrow or JSON is read as a table."""
-    if kind in _SIGNATURES.values():
-        # Imported late: `datasets` takes a second to load, and most corpora do without it.
-        from tokengraft.pipeline.corpus.readers.arrow_tables import read_arrow_file
-
-        return read_arrow_file(path, kind, wanted)
-    return read_json_records(path, encoding) if kind in ("json", "jsonl") else read_table(path, encoding, wanted)
 
 
 def _documents(

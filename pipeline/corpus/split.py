@@ -1,4 +1,9 @@
-"""Splits by document, shuffled in flat memory, with no test text in the other two."""
+"""Splits by document, shuffled in flat memory, with no test text in the other two.
+
+A document's rank is a hash of its text. One rank in twenty is reserved: tests come from those and training never
+does, so no other corpus, size or seed trains on what this one tests. Each split is in the order of ranks, so it does
+not depend on files or on their order, and its start is a fair sample of it.
+"""
 
 import hashlib
 import math
@@ -22,78 +27,14 @@ from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.vocab.chat import Conversation
 
-# Putting any number of documents in the order of their hashes, without duplicates, in flat memory.
-
-_IN_MEMORY_BYTES = 32 << 20
-_BITS_A_PASS = 6
-
-
-def by_rank(tables: Iterable[pa.Table], scratch: Path, bits_used: int = 0) -> Iterator[pa.Table]:
-    """A radix sort on `rank`: what does not fit in memory is spilled to files by digit, each sorted in turn."""
-    held: list[pa.Table] = []
-    size = 0
-    writers: dict[int, pa.RecordBatchStreamWriter] = {}
-
-    def bucket(digit: int) -> Path:
-        return scratch / f"{bits_used}-{digit}.arrow"
-
-    with ExitStack() as files:
-
-        def spill(table: pa.Table) -> None:
-            digits = (table["rank"].to_numpy() << np.uint64(bits_used)) >> np.uint64(64 - _BITS_A_PASS)
-            for digit, start, count in zip(*np.unique(digits, return_index=True, return_counts=True), strict=True):
-                if digit not in writers:
-                    sink = files.enter_context(bucket(digit).open("wb"))
-                    writers[digit] = files.enter_context(pa.ipc.new_stream(sink, table.schema))
-                writers[digit].write_table(table.slice(start, count))
-
-        for table in tables:
-            held.append(table)
-            if (size := size + table.nbytes) > _IN_MEMORY_BYTES:
-                held = [_distinct(held)]
-                # Copies of one document never part, however often they are spilled.
-                if len(held[0]) > 1 and held[0].nbytes > _IN_MEMORY_BYTES / 2:
-                    spill(held.pop())
-                size = sum(kept.nbytes for kept in held)
-        if held and writers:
-            spill(_distinct(held))
-            held = []
-    if held:
-        yield _distinct(held)
-    for digit in track(sorted(writers), "shuffling") if writers and not bits_used else sorted(writers):
-        yield from by_rank(drain(bucket(digit)), scratch, bits_used + _BITS_A_PASS)
-
-
-def read_scratch(path: Path) -> Iterator[pa.Table]:
-    with pa.OSFile(str(path)) as file:
-        yield from (pa.Table.from_batches([batch]) for batch in pa.ipc.open_stream(file))
-
-
-def drain(path: Path) -> Iterator[pa.Table]:
-    """The tables in a scratch file, which is then deleted."""
-    yield from read_scratch(path)
-    path.unlink()
-
-
-def _distinct(tables: list[pa.Table]) -> pa.Table:
-    # Language and text break ties, so that which copy stays does not depend on which came first.
-    table = pa.concat_tables(tables).combine_chunks()
-    order = pc.sort_indices(table, [(name, "ascending") for name in ("rank", "language", "text")]).to_numpy()
-    ranks = table["rank"].to_numpy()[order]
-    return table.take(order[np.r_[True, ranks[1:] != ranks[:-1]]])
-
-
-# Splits by document, with no test text in the other two.
-# A document's rank is a hash of its text. One rank in twenty is reserved: tests come from those and training never
-# does, so no other corpus, size or seed trains on what this one tests. Each split is in the order of ranks, so it does
-# not depend on files or on their order, and its start is a fair sample of it.
-
 SPLITS = ("train", "validation", "test")
 _RANKED = COLUMNS.append(pa.field("rank", pa.uint64()))
 _ROW_OVERHEAD = 100
 _REASONS_TO_DROP = ("empty", "broken", "duplicate", "also_in_test", "trained_on", "reserved", "over_max_mb")
 _RESERVED_ONE_IN = 20
 _MOST_HELD_OUT = 1000
+_IN_MEMORY_BYTES = 32 << 20
+_BITS_A_PASS = 6
 
 Documents = Iterable[str | Conversation | None]
 _Counts = Counter[tuple[str | None, bool]]
@@ -125,15 +66,10 @@ class Elsewhere:
     """Is kept out of the test."""
 
 
-def held_out_count(documents: int) -> int:
-    """The fewest for validation: 2%, but at least 24 if a tenth allows it, and at most 1,000."""
-    return min(_MOST_HELD_OUT, max(1, documents // 50, min(24, documents // 10)))
-
-
 def hold_out(documents: Sequence[str]) -> tuple[list[str], list[str]]:
     """Train and validation documents, in memory. A single document has to serve as both."""
     distinct = list(dict.fromkeys(documents))
-    held = sorted(distinct, key=_rank)[: held_out_count(len(distinct))]
+    held = sorted(distinct, key=_rank)[: _held_out_count(len(distinct))]
     apart = set(held)
     return [text for text in distinct if text not in apart] or held, held
 
@@ -193,7 +129,7 @@ class _Splitter:
         """Each language keeps its lowest ranks, up to the budget."""
         sizes: Counter[str | None] = Counter()
         with self._writer("ranked") as writer:
-            for table in by_rank(self._outside_test(), self.scratch):
+            for table in _by_rank(self._outside_test(), self.scratch):
                 self.tally.dropped["duplicate"] -= len(table)
                 keep, lengths = np.zeros(len(table), bool), sizes_of(table)
                 for language, rows in rows_by_language(table):
@@ -212,10 +148,10 @@ class _Splitter:
         for language, part in self.parts.items():
             if part.test is None:
                 total = self.kept[language]
-                quotas += _quotas(counts, language, held_out_count(total) if part.is_generated else 1, total - 2)
+                quotas += _quotas(counts, language, _held_out_count(total) if part.is_generated else 1, total - 2)
         elsewhere = np.concatenate([self.in_test[:0], *(table["rank"].to_numpy() for table in self._read("elsewhere"))])
         with self._writer("test") as test, self._writer("rest") as rest:
-            for table, taken in _dealt(drain(self.scratch / "ranked"), quotas):
+            for table, taken in _dealt(_drain(self.scratch / "ranked"), quotas):
                 test.write_table(table.filter(taken))
                 is_tested = ~taken & np.isin(table["rank"].to_numpy(), elsewhere)
                 self.tally.dropped["also_in_test"] += int(is_tested.sum())
@@ -234,7 +170,7 @@ class _Splitter:
         for language, part in self.parts.items():
             if (total := counts[language, True] + counts[language, False]) < 2:
                 raise self._too_few(part, total, 2, False)
-            quotas += _quotas(counts, language, held_out_count(self.kept[language]), total - 1)
+            quotas += _quotas(counts, language, _held_out_count(self.kept[language]), total - 1)
         for table, taken in _dealt(without(self._read("rest"), copies), quotas):
             validation.write(table.filter(taken))
             spare = np.zeros(len(table), bool)
@@ -247,7 +183,7 @@ class _Splitter:
         return pa.ipc.new_stream(str(self.scratch / name), _RANKED)
 
     def _read(self, *names: str) -> Iterator[pa.Table]:
-        return chain.from_iterable(read_scratch(self.scratch / name) for name in names)
+        return chain.from_iterable(_read_scratch(self.scratch / name) for name in names)
 
     def _outside_test(self) -> Iterator[pa.Table]:
         for language, part in self.parts.items():
@@ -301,6 +237,61 @@ class _Splitter:
         )
 
 
+def _by_rank(tables: Iterable[pa.Table], scratch: Path, bits_used: int = 0) -> Iterator[pa.Table]:
+    """A radix sort without duplicates: what does not fit in memory is spilled to files by digit, sorted in turn."""
+    held: list[pa.Table] = []
+    size = 0
+    writers: dict[int, pa.RecordBatchStreamWriter] = {}
+
+    def bucket(digit: int) -> Path:
+        return scratch / f"{bits_used}-{digit}.arrow"
+
+    with ExitStack() as files:
+
+        def spill(table: pa.Table) -> None:
+            digits = (table["rank"].to_numpy() << np.uint64(bits_used)) >> np.uint64(64 - _BITS_A_PASS)
+            for digit, start, count in zip(*np.unique(digits, return_index=True, return_counts=True), strict=True):
+                if digit not in writers:
+                    sink = files.enter_context(bucket(digit).open("wb"))
+                    writers[digit] = files.enter_context(pa.ipc.new_stream(sink, table.schema))
+                writers[digit].write_table(table.slice(start, count))
+
+        for table in tables:
+            held.append(table)
+            if (size := size + table.nbytes) > _IN_MEMORY_BYTES:
+                held = [_distinct(held)]
+                # Copies of one document never part, however often they are spilled.
+                if len(held[0]) > 1 and held[0].nbytes > _IN_MEMORY_BYTES / 2:
+                    spill(held.pop())
+                size = sum(kept.nbytes for kept in held)
+        if held and writers:
+            spill(_distinct(held))
+            held = []
+    if held:
+        yield _distinct(held)
+    for digit in track(sorted(writers), "shuffling") if writers and not bits_used else sorted(writers):
+        yield from _by_rank(_drain(bucket(digit)), scratch, bits_used + _BITS_A_PASS)
+
+
+def _read_scratch(path: Path) -> Iterator[pa.Table]:
+    with pa.OSFile(str(path)) as file:
+        yield from (pa.Table.from_batches([batch]) for batch in pa.ipc.open_stream(file))
+
+
+def _drain(path: Path) -> Iterator[pa.Table]:
+    """The tables in a scratch file, which is then deleted."""
+    yield from _read_scratch(path)
+    path.unlink()
+
+
+def _distinct(tables: list[pa.Table]) -> pa.Table:
+    # Language and text break ties, so that which copy stays does not depend on which came first.
+    table = pa.concat_tables(tables).combine_chunks()
+    order = pc.sort_indices(table, [(name, "ascending") for name in ("rank", "language", "text")]).to_numpy()
+    ranks = table["rank"].to_numpy()[order]
+    return table.take(order[np.r_[True, ranks[1:] != ranks[:-1]]])
+
+
 def _rows_by_kind(table: pa.Table) -> Iterator[tuple[tuple[str | None, bool], np.ndarray]]:
     is_reserved = table["rank"].to_numpy() % _RESERVED_ONE_IN == 0
     for language, rows in rows_by_language(table):
@@ -310,6 +301,11 @@ def _rows_by_kind(table: pa.Table) -> Iterator[tuple[tuple[str | None, bool], np
 
 def _counted(tables: Iterable[pa.Table]) -> _Counts:
     return sum((Counter({kind: len(rows) for kind, rows in _rows_by_kind(table)}) for table in tables), _Counts())
+
+
+def _held_out_count(documents: int) -> int:
+    """The fewest for validation: 2%, but at least 24 if a tenth allows it, and at most 1,000."""
+    return min(_MOST_HELD_OUT, max(1, documents // 50, min(24, documents // 10)))
 
 
 def _quotas(counts: _Counts, language: str | None, fewest: int, most: int) -> _Counts:

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokengraft.pipeline.config.stages import HubDataset
-from tokengraft.pipeline.corpus.readers.decoding import LARGE_FILE_BYTES, first_bytes, open_bytes
+from tokengraft.pipeline.corpus.readers.decoding import DECOMPRESSORS, LARGE_FILE_BYTES, open_bytes
 from tokengraft.pipeline.corpus.readers.records import CERTAIN_NAMES, ROLES, Record, folded
 from tokengraft.pipeline.hub.repository import Pin, hub_fault, retried
 from tokengraft.pipeline.system.errors import InputError, first_line, redact
@@ -35,40 +35,6 @@ def read_arrow_file(path: Path, kind: str, wanted: Sequence[str]) -> Iterator[Re
         raise
     except (pa.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{path} is not a whole {kind.title()} file ({first_line(error)}); write it again.") from error
-
-
-def _parquet_tables(path: Path, wanted: Sequence[str]) -> Iterator[pa.RecordBatch]:
-    # Page by page. One row group may be the whole file, and through `datasets` all of it ends up in memory.
-    with path.open("rb") as source, pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False) as file:
-        batches = file.iter_batches(_ROWS, columns=_needed(file.schema_arrow.names, wanted), use_threads=False)
-        steps = range(0, file.metadata.num_rows, _ROWS)
-        for _ in track(steps, f"reading {path.name}") if path.stat().st_size > LARGE_FILE_BYTES else ():
-            yield from islice(batches, 1)
-        yield from batches
-
-
-def _arrow_tables(path: Path) -> Iterator[pa.Table]:
-    files = glob.escape(str(path.absolute()))
-    return _tables(datasets.load_dataset("arrow", data_files=files, split="train", streaming=True))
-
-
-def _tables(rows: datasets.IterableDataset) -> Iterator[pa.Table]:
-    # As Arrow, so that `datasets` decodes no images or sound.
-    return rows.with_format("arrow").iter(_ROWS)
-
-
-@contextmanager
-def _plain_copy(path: Path) -> Iterator[Path]:
-    """The file itself, unless it is compressed as a whole: these formats are not read from front to back."""
-    with path.open("rb") as file:
-        is_plain = file.read(4) == first_bytes(path)[:4]
-    if is_plain:
-        yield path
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        with open_bytes(path) as packed, (Path(folder) / "table").open("wb") as plain:
-            shutil.copyfileobj(packed, plain)
-        yield Path(folder) / "table"
 
 
 def read_hub_dataset(
@@ -94,6 +60,38 @@ def read_hub_dataset(
         raise InputError(
             f"The dataset {dataset.dataset} cannot be read: {cause}, or give local text with {instead}."
         ) from None
+
+
+def _parquet_tables(path: Path, wanted: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    # Page by page. One row group may be the whole file, and through `datasets` all of it ends up in memory.
+    with path.open("rb") as source, pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False) as file:
+        batches = file.iter_batches(_ROWS, columns=_needed(file.schema_arrow.names, wanted), use_threads=False)
+        steps = range(0, file.metadata.num_rows, _ROWS)
+        for _ in track(steps, f"reading {path.name}") if path.stat().st_size > LARGE_FILE_BYTES else ():
+            yield from islice(batches, 1)
+        yield from batches
+
+
+def _arrow_tables(path: Path) -> Iterator[pa.Table]:
+    files = glob.escape(str(path.absolute()))
+    return _tables(datasets.load_dataset("arrow", data_files=files, split="train", streaming=True))
+
+
+def _tables(rows: datasets.IterableDataset) -> Iterator[pa.Table]:
+    # As Arrow, so that `datasets` decodes no images or sound.
+    return rows.with_format("arrow").iter(_ROWS)
+
+
+@contextmanager
+def _plain_copy(path: Path) -> Iterator[Path]:
+    """The file itself, unless it is compressed as a whole: these formats are not read from front to back."""
+    if path.suffix.lower() not in DECOMPRESSORS:
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        with open_bytes(path) as packed, (Path(folder) / "table").open("wb") as plain:
+            shutil.copyfileobj(packed, plain)
+        yield Path(folder) / "table"
 
 
 def _mixed(rows: datasets.IterableDataset, wanted: Sequence[str], seed: int) -> Iterator[Any]:

@@ -16,6 +16,7 @@ from tokengraft.pipeline.corpus.readers.records import (
     REQUEST_NAMES,
     ROLES,
     SYSTEM_NAMES,
+    USUAL_NAMES,
     Broken,
     Columns,
     Tally,
@@ -31,7 +32,6 @@ from tokengraft.pipeline.corpus.readers.records import (
 )
 from tokengraft.pipeline.system.errors import InputError
 
-USUAL_NAMES = ("content", "contents", "body", "document", "article", "sentence", "paragraph", "code", "raw_content")
 # As often the name of an author, a label or a count, and so fields of instruction data only where they hold prose.
 _DOUBTFUL_FIELDS = ("user", "human", "answers", "generation", "target", "targets", "chosen", "instances")
 _CHOICE_NAMES = ("choices", "options")
@@ -58,10 +58,6 @@ def warn_of_late_columns(record: dict[str, Any], columns: Columns, origin: str, 
     if late := [name for name in late if type(record[name]) is str and is_prose([record[name]])]:
         read = [name for name in record if folded(name) in columns.fields or name in late]
         _warn_of_unread(late, advise_columns(columns.key, read), origin, tally)
-
-
-def _warn_of_unread(names: Sequence[str], advice: str, origin: str, tally: Tally) -> None:
-    tally.warn("unread column", f"{origin} was read without the text in {listed(names)}; to read that too, {advice}.")
 
 
 def is_prose(values: Sequence[str]) -> bool:
@@ -190,6 +186,10 @@ class _ColumnFinder:
                     if said.strip() not in text_of(document_in(record, columns) or said):
                         return True
         return False
+
+
+def _warn_of_unread(names: Sequence[str], advice: str, origin: str, tally: Tally) -> None:
+    tally.warn("unread column", f"{origin} was read without the text in {listed(names)}; to read that too, {advice}.")
 
 
 def _asks(names: Sequence[str]) -> bool:

@@ -12,7 +12,15 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from tokengraft.pipeline.corpus.paths import kind_of
-from tokengraft.pipeline.corpus.readers.decoding import LONGEST_RECORD, open_text, read_lines, too_long, undecodable
+from tokengraft.pipeline.corpus.readers.decoding import (
+    LONGEST_RECORD,
+    checked,
+    open_text,
+    read_lines,
+    require_decoded,
+    sample_lines,
+    too_long,
+)
 from tokengraft.pipeline.corpus.readers.records import (
     CONVERSATION_NAMES,
     Broken,
@@ -25,15 +33,17 @@ from tokengraft.pipeline.corpus.readers.records import (
 from tokengraft.pipeline.system.errors import InputError
 
 
-class Number(str):
+class _Number(str):
     """A JSON number, as it was spelled."""
 
     __slots__ = ()
 
 
 # NaN is how pandas writes an empty cell.
-_DECODER = json.JSONDecoder(strict=False, parse_float=Number, parse_int=Number, parse_constant=lambda name: None)
-_BLANKS = re.compile(r"[\s\ufeff]*")
+_DECODER = json.JSONDecoder(strict=False, parse_float=_Number, parse_int=_Number, parse_constant=lambda name: None)
+_NOT_BLANK = re.compile(r"[^\s\ufeff]")
+# The punctuation that may come at each place in a file. Except after an item, a value may come too.
+_OUTSIDE_ARRAY, _BEFORE_ITEM, _AFTER_ITEM = ("[",), ("]",), (",", "]")
 _CHUNK = 1 << 20
 _TOO_DEEP = "is nested too deeply for JSON; flatten it"
 
@@ -53,8 +63,7 @@ def read_json_records(path: Path, encoding: str) -> Iterator[Record]:
 
 
 def _first_line(path: Path, encoding: str) -> str:
-    with open_text(path, encoding) as text:
-        return next(filter(None, map(str.strip, iter(lambda: text.readline(_CHUNK), ""))), "")
+    return next(filter(None, map(str.strip, sample_lines(path, encoding))), "")
 
 
 def _is_by_line(path: Path, encoding: str) -> bool:
@@ -66,12 +75,10 @@ def _is_by_line(path: Path, encoding: str) -> bool:
 
 
 def _parse(line: str) -> Any:
-    if flaw := undecodable(line):
-        return Broken(flaw[1])
     try:
         return _DECODER.decode(line)
     except json.JSONDecodeError as error:
-        return Broken(f"is not valid JSON ({error.msg.removesuffix(' at')}); write one whole object a line")
+        return Broken(f"{_invalid(error)}; write one whole object a line")
     except RecursionError:
         return Broken(_TOO_DEEP)
 
@@ -80,73 +87,50 @@ def _by_line(path: Path, encoding: str) -> Iterator[Record]:
     for number, line in enumerate(read_lines(path, encoding), 1):
         # Files that were joined end to end keep their encoding marks.
         if line := line.lstrip("\ufeff").strip():
-            yield number, _parse(line)
+            yield checked(number, line, _parse(line))
 
 
 def _by_value(path: Path, encoding: str) -> Iterator[Record]:
     """The items of top-level arrays, and any other top-level values, without holding the file in memory."""
+    buffer, place, line, expected = "", 0, 1, _OUTSIDE_ARRAY
     with open_text(path, encoding) as text:
-        reader = _ValueReader(path, text)
-        while mark := reader.peek():
-            if mark != "[":
-                yield reader.value()
+        while True:
+            start = found.start() if (found := _NOT_BLANK.search(buffer, place)) else len(buffer)
+            place, line, mark = start, line + buffer.count("\n", place, start), buffer[start : start + 1]
+            if mark in expected:
+                place, expected = place + 1, _OUTSIDE_ARRAY if mark == "]" else _BEFORE_ITEM
                 continue
-            reader.advance(1)
-            while reader.peek() != "]":
-                yield reader.value()
-                if reader.peek() == ",":
-                    reader.advance(1)
-                elif reader.peek() != "]":
-                    raise reader.invalid("Expecting ',' or ']'", reader.place)
-            reader.advance(1)
-
-
-class _ValueReader:
-    def __init__(self, path: Path, text: TextIO) -> None:
-        self.path, self.text = path, text
-        self.buffer, self.place, self.line = "", 0, 1
-
-    def advance(self, characters: int) -> None:
-        self.line += self.buffer.count("\n", self.place, self.place + characters)
-        self.place += characters
-
-    def peek(self) -> str:
-        """The next character that is not blank, or nothing at the end of the file."""
-        while True:
-            blanks = _BLANKS.match(self.buffer, self.place)
-            self.advance(len(blanks[0]) if blanks else 0)
-            if self.place < len(self.buffer) or not self._read_more():
-                return self.buffer[self.place : self.place + 1]
-
-    def value(self) -> Record:
-        while True:
             try:
-                value, end = _DECODER.raw_decode(self.buffer, self.place)
+                if expected == _AFTER_ITEM:
+                    raise json.JSONDecodeError("Expecting ',' or ']'", buffer, place)
+                value, end = _DECODER.raw_decode(buffer, place)
             except json.JSONDecodeError as error:
-                # The buffer may end inside a string, or inside a word or an escape.
-                may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self.buffer) - 16
-                if not (may_go_on and self._read_more()):
-                    raise self.invalid(error.msg.removesuffix(" at"), error.pos) from error
+                if more := _more(path, text, error, place, line):
+                    buffer, place = buffer[place:] + more, 0
+                    continue
+                if not mark and expected == _OUTSIDE_ARRAY:
+                    return
+                require_decoded(path, buffer[place : error.pos + 1], line)
+                line += buffer.count("\n", place, error.pos)
+                raise InputError(f"{path}, line {line} {_invalid(error)}; correct it.") from error
             except RecursionError:
-                raise InputError(f"{self.path}, line {self.line} {_TOO_DEEP}.") from None
-            else:
-                line, flaw = self.line, undecodable(self.buffer[self.place : end])
-                self.advance(end - self.place)
-                return (line + flaw[0], Broken(flaw[1])) if flaw else (line, value)
+                raise InputError(f"{path}, line {line} {_TOO_DEEP}.") from None
+            yield checked(line, buffer[place:end], value)
+            place, line = end, line + buffer.count("\n", place, end)
+            expected = _AFTER_ITEM if expected == _BEFORE_ITEM else _OUTSIDE_ARRAY
 
-    def invalid(self, cause: str, place: int) -> InputError:
-        line = self.line + self.buffer.count("\n", self.place, place)
-        flaw = undecodable(self.buffer[self.place : place + 4])
-        problem = flaw[1] if flaw else f"is not valid JSON ({cause}); correct it"
-        return InputError(f"{self.path}, line {line} {problem}.")
 
-    def _read_more(self) -> bool:
-        unread = len(self.buffer) - self.place
-        if unread > LONGEST_RECORD:
-            raise too_long(self.path, self.line, "write shorter records, as JSON Lines")
-        if more := self.text.read(max(_CHUNK, unread)):  # doubling keeps the time for a long value linear
-            self.buffer, self.place = self.buffer[self.place :] + more, 0
-        return bool(more)
+def _more(path: Path, text: TextIO, error: json.JSONDecodeError, start: int, line: int) -> str:
+    """The next chunk, if the error may only mean that the buffer ends inside a string, a word or an escape."""
+    if not (error.msg.startswith("Unterminated") or error.pos > len(error.doc) - 16):
+        return ""
+    if (unread := len(error.doc) - start) > LONGEST_RECORD:
+        raise too_long(path, line, "write shorter records, as JSON Lines")
+    return text.read(max(_CHUNK, unread))  # doubling keeps the time for a long value linear
+
+
+def _invalid(error: json.JSONDecodeError) -> str:
+    return f"is not valid JSON ({error.msg.removesuffix(' at')})"
 
 
 def _unwrapped(whole: dict[str, Any]) -> list[Any]:

@@ -16,15 +16,37 @@ from tokengraft.pipeline.vocab.chat import Conversation
 
 log = logging.getLogger(__name__)
 
-# What every reader yields, and what becomes of records that cannot be read.
+CONVERSATION_NAMES = ("messages", "conversations", "conversation")
+SYSTEM_NAMES = ("system", "system_prompt", "system_message")
+REQUEST_NAMES = ("instruction", "prompt", "context", "input", "inputs", "question", "query", "problem", "user", "human")
+_ANSWER_NAMES = (
+    *("output", "outputs", "response", "completion", "solution", "answer", "answers", "assistant"),
+    *("generation", "target", "targets", "chosen", "instances"),
+)
+ROLES = (
+    dict.fromkeys(SYSTEM_NAMES, "system")
+    | dict.fromkeys(("history", *REQUEST_NAMES), "user")
+    | dict.fromkeys(_ANSWER_NAMES, "assistant")
+)
+"""The fields of instruction data in the order in which they are said, each with its speaker."""
+_SHAREGPT_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")
+_REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")
+_CALL_NAMES = ("refusal", "tool_calls", "function_call")
+_ASIDE = "tool"
+_ASIDE_ROLES = (_ASIDE, "function", "ipython", "observation", "function_call", "function_response", "tool_call")
+CERTAIN_NAMES = (*CONVERSATION_NAMES, "text")
+USUAL_NAMES = ("content", "contents", "body", "document", "article", "sentence", "paragraph", "code", "raw_content")
+TEXT_NAMES = (*CERTAIN_NAMES, *USUAL_NAMES)
+COLUMN_KEY = "corpus.column"
+COLUMN_FLAG = "--column"
+MISSING = object()
+_BARE_NAME = re.compile(r"(?!null$)\w[\w.]*", re.IGNORECASE)
+_MOST_LISTED = 20
+_LONGEST_NAME = 200
 
+Document = str | Conversation
 Record = tuple[int, Any]
 """A line or row number, with a text, a mapping from column to value, or a `Broken`."""
-
-
-def folded(name: str) -> str:
-    """A column's name without case or outer blanks, for comparing."""
-    return name.strip("\ufeff \t\u00a0\u200b").casefold()
 
 
 class Broken(Exception):
@@ -62,33 +84,29 @@ class Tally:
             log.warning("Broken records skipped: %d. The first: %s.", self.dropped["broken"], self.first_broken)
 
 
-# Conversations, from lists of turns and from the fields of instruction data.
+@dataclass(frozen=True)
+class Columns:
+    """Where the records of one file keep their text."""
 
-CONVERSATION_NAMES = ("messages", "conversations", "conversation")
-SYSTEM_NAMES = ("system", "system_prompt", "system_message")
-REQUEST_NAMES = ("instruction", "prompt", "context", "input", "inputs", "question", "query", "problem", "user", "human")
-ANSWER_NAMES = (
-    *("output", "outputs", "response", "completion", "solution", "answer", "answers", "assistant"),
-    *("generation", "target", "targets", "chosen", "instances"),
-)
-ROLES = (
-    dict.fromkeys(SYSTEM_NAMES, "system")
-    | dict.fromkeys(("history", *REQUEST_NAMES), "user")
-    | dict.fromkeys(ANSWER_NAMES, "assistant")
-)
-"""The fields of instruction data in the order in which they are said, each with its speaker."""
-_SHAREGPT_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")
-_REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")
-_CALL_NAMES = ("refusal", "tool_calls", "function_call")
-_ASIDE = "tool"
-_ASIDE_ROLES = (_ASIDE, "function", "ipython", "observation", "function_call", "function_response", "tool_call")
+    key: str
+    """The setting or flag that names columns."""
+    names: Sequence[str] = ()
+    """The first of them that a record fills is read, or all if they are `joined`."""
+    joined: bool = False
+    fields: Sequence[str] = ()
+    """Of instruction data, for records that fill none of those."""
+    passed_over: Collection[str] = ()
+    """The sampled records' columns. They are never advised for a later record, as they would then be read from all."""
 
-Document = str | Conversation
+
+def folded(name: str) -> str:
+    """A column's name without case or outer blanks, for comparing."""
+    return name.strip("\ufeff \t\u00a0\u200b").casefold()
 
 
 def is_exchange(fields: Collection[str]) -> bool:
     """Whether these folded names include a request and an answer."""
-    return any(name in fields for name in REQUEST_NAMES) and any(name in fields for name in ANSWER_NAMES)
+    return any(name in fields for name in REQUEST_NAMES) and any(name in fields for name in _ANSWER_NAMES)
 
 
 def is_conversation(value: Any) -> bool:
@@ -122,114 +140,15 @@ def unnamed_turns_in(value: Any, column: str) -> list[Any] | None:
     return [{"role": role, "content": item if type(item) is str else None} for item, role in speakers] or None
 
 
-def _list_in_cell(cell: Any) -> Any:
-    """A CSV cell holds a list as JSON, or as pandas prints it. Any other value is returned as it is."""
-    if not (isinstance(cell, str) and cell.startswith("[")):
-        return cell
-    with suppress(ValueError, RecursionError):
-        return json.loads(cell)
-    with suppress(ValueError, TypeError, SyntaxError, RecursionError):
-        # NumPy parts the items of an array by line ends.
-        return ast.literal_eval(cell.replace("}\n {", "}, {")) if cell.startswith(("[{'", "[['", '[["')) else None
-    return None
-
-
-def message_of(turn: Any) -> dict[str, str]:
-    turn = turn if isinstance(turn, dict) else {}
-    role, content = turn.get("role"), turn.get("content")
-    if role is None and isinstance(speaker := turn.get("from"), str):
-        role, content = _SHAREGPT_ROLES.get(folded(speaker), folded(speaker)), turn.get("value")
-    # Reasoning beside a text is left out, as chat templates do with that of earlier turns.
-    spoken = [part for part in content if not _is_reasoning(part)] if isinstance(content, list) else None
-    said = content_text(spoken or content)
-    has_asides = any(map(turn.get, _CALL_NAMES)) or (
-        said is None and (type(content) is list or any(map(turn.get, _REASONING_NAMES)))
-    )
-    if isinstance(role, str) and (has_asides or (role in _ASIDE_ROLES and content is not None)):
-        parts = [*map(turn.get, _REASONING_NAMES), content_text(content) or content, *map(turn.get, _CALL_NAMES)]
-        return {"role": _ASIDE, "content": _written_out(parts)}
-    if not isinstance(role, str) or said is None:
-        raise Broken("has a message that is not a role with text; give each a `role` and a `content`")
-    return {"role": str(role), "content": said}
-
-
-def _is_reasoning(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in (*_REASONING_NAMES, "redacted_thinking")
-
-
-def _written_out(part: Any) -> str:
-    """Reasoning, a tool's call or its result, as text. Images and sounds have none."""
-    if isinstance(part, list):
-        return "\n\n".join(filter(None, map(_written_out, part)))
-    if not isinstance(part, dict):
-        return "" if part is None else str(part)
-    if re.search("image|audio|video|file|document|redacted", str(part.get("type"))):
-        return ""
-    inner = [part[key] for key in ("function", "text", "thinking", "content") if part.get(key)]
-    if inner and "type" in part:
-        return _written_out(inner[0])
-    kept = {key: value for key, value in part.items() if key not in ("id", "type") and value is not None}
-    return json.dumps(kept, ensure_ascii=False, default=str)
-
-
 def as_trained_on(document: Document) -> Document:
     """Each chat template has its own form for tools, or none, so such a conversation is plain text."""
     is_plain = isinstance(document, list) and any(message["role"] == _ASIDE for message in document)
     return text_of(document) if is_plain else document
 
 
-def content_text(content: Any) -> str | None:
-    """A message's content, which is a text or a list of text parts."""
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        return "".join(part["text"] for part in content)
-    return str(content) if isinstance(content, str) else None
-
-
-def conversation_of(fields: Sequence[tuple[str, Document]]) -> Conversation:
-    """From columns' names and values, in this order. What a list of turns repeats from another column is said once."""
-    said = {message["content"] for _, value in fields if isinstance(value, list) for message in value}
-    whole: Conversation = []
-    for name, value in fields:
-        if isinstance(value, list):
-            turns = value[len(whole) :] if value[: len(whole)] == whole else value
-        else:
-            turns = [] if value in said else [{"role": ROLES.get(folded(name), "user"), "content": value}]
-        # Many chat templates refuse two turns running from one speaker.
-        if whole and turns and whole[-1]["role"] == turns[0]["role"]:
-            turns = [turns[0] | {"content": text_of([whole.pop(), turns[0]])}, *turns[1:]]
-        whole += turns
-    return whole
-
-
 def text_of(document: Document) -> str:
     """A conversation's text is what was said, without roles or any template's markers."""
     return document if isinstance(document, str) else "\n\n".join(message["content"] for message in document)
-
-
-# Taking a document from a record.
-
-CERTAIN_NAMES = (*CONVERSATION_NAMES, "text")
-COLUMN_KEY = "corpus.column"
-COLUMN_FLAG = "--column"
-MISSING = object()
-_BARE_NAME = re.compile(r"(?!null$)\w[\w.]*", re.IGNORECASE)
-_MOST_LISTED = 20
-_LONGEST_NAME = 200
-
-
-@dataclass(frozen=True)
-class Columns:
-    """Where the records of one file keep their text."""
-
-    key: str
-    """The setting or flag that names columns."""
-    names: Sequence[str] = ()
-    """The first of them that a record fills is read, or all if they are `joined`."""
-    joined: bool = False
-    fields: Sequence[str] = ()
-    """Of instruction data, for records that fill none of those."""
-    passed_over: Collection[str] = ()
-    """The sampled records' columns. They are never advised for a later record, as they would then be read from all."""
 
 
 def value_at(record: Any, column: str) -> Any:
@@ -271,7 +190,7 @@ def document_in(record: Any, columns: Columns) -> Document | None:
     if columns.joined and present:
         parts = _parts(present, columns.key)
         texts = [part for _, part in parts if isinstance(part, str)]
-        return "\n\n".join(texts) if len(texts) == len(parts) else conversation_of(parts)
+        return "\n\n".join(texts) if len(texts) == len(parts) else _conversation_of(parts)
     for name, value in present.items():
         if document := _document(value, name, columns.key):
             return document if isinstance(document, str) else _after_system(document, record, columns)
@@ -279,7 +198,7 @@ def document_in(record: Any, columns: Columns) -> Document | None:
     # In a file of instruction data, a record may lack its request or its answer.
     if is_exchange(fields) or (not columns.names and fields.keys() - SYSTEM_NAMES):
         if parts := _parts(fields, columns.key):
-            return conversation_of(parts)
+            return _conversation_of(parts)
         present |= fields
     # A file may turn to another kind of record after those that its columns were chosen by.
     if all(folded(name) in CERTAIN_NAMES for name in columns.names) and (columns.fields or not present):
@@ -309,8 +228,8 @@ def _fields(record: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
 
 def _after_system(conversation: Document, record: dict[str, Any], columns: Columns) -> Document:
     fields = _fields(record, [name for name in SYSTEM_NAMES if name in columns.fields])
-    system = [(name, text) for name, value in fields.items() if (text := content_text(value)) and text.strip()]
-    return conversation_of([*system, ("messages", conversation)])
+    system = [(name, text) for name, value in fields.items() if (text := _content_text(value)) and text.strip()]
+    return _conversation_of([*system, ("messages", conversation)])
 
 
 def _parts(values: dict[str, Any], key: str) -> list[tuple[str, Document]]:
@@ -340,6 +259,79 @@ def _document(value: Any, column: str | None, key: str) -> Document | None:
         except UnicodeError:
             raise Broken(f"holds bytes that are not UTF-8 in {where}; store them as text") from None
     if is_conversation(value):
-        return [message_of(turn) for turn in value]
+        return [_message_of(turn) for turn in value]
     fix = "make it a string" + (f", or name other columns with {key}" if column else "")
     raise Broken(f"holds a value of type {type(value).__name__} in {where}, not text; {fix}")
+
+
+def _list_in_cell(cell: Any) -> Any:
+    """A CSV cell holds a list as JSON, or as pandas prints it. Any other value is returned as it is."""
+    if not (isinstance(cell, str) and cell.startswith("[")):
+        return cell
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError):
+        # NumPy parts the items of an array by line ends.
+        return ast.literal_eval(cell.replace("}\n {", "}, {")) if cell.startswith(("[{'", "[['", '[["')) else None
+    return None
+
+
+def _message_of(turn: Any) -> dict[str, str]:
+    turn = turn if isinstance(turn, dict) else {}
+    role, content = turn.get("role"), turn.get("content")
+    if role is None and isinstance(speaker := turn.get("from"), str):
+        role, content = _SHAREGPT_ROLES.get(folded(speaker), folded(speaker)), turn.get("value")
+    # Reasoning beside a text is left out, as chat templates do with that of earlier turns.
+    spoken = [part for part in content if not _is_reasoning(part)] if isinstance(content, list) else None
+    said = _content_text(spoken or content)
+    has_asides = any(map(turn.get, _CALL_NAMES)) or (
+        said is None and (type(content) is list or any(map(turn.get, _REASONING_NAMES)))
+    )
+    if isinstance(role, str) and (has_asides or (role in _ASIDE_ROLES and content is not None)):
+        parts = [*map(turn.get, _REASONING_NAMES), _content_text(content) or content, *map(turn.get, _CALL_NAMES)]
+        return {"role": _ASIDE, "content": _written_out(parts)}
+    if not isinstance(role, str) or said is None:
+        raise Broken("has a message that is not a role with text; give each a `role` and a `content`")
+    return {"role": str(role), "content": said}
+
+
+def _is_reasoning(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in (*_REASONING_NAMES, "redacted_thinking")
+
+
+def _written_out(part: Any) -> str:
+    """Reasoning, a tool's call or its result, as text. Images and sounds have none."""
+    if isinstance(part, list):
+        return "\n\n".join(filter(None, map(_written_out, part)))
+    if not isinstance(part, dict):
+        return "" if part is None else str(part)
+    if re.search("image|audio|video|file|document|redacted", str(part.get("type"))):
+        return ""
+    inner = [part[key] for key in ("function", "text", "thinking", "content") if part.get(key)]
+    if inner and "type" in part:
+        return _written_out(inner[0])
+    kept = {key: value for key, value in part.items() if key not in ("id", "type") and value is not None}
+    return json.dumps(kept, ensure_ascii=False, default=str)
+
+
+def _content_text(content: Any) -> str | None:
+    """A message's content, which is a text or a list of text parts."""
+    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+        return "".join(part["text"] for part in content)
+    return str(content) if isinstance(content, str) else None
+
+
+def _conversation_of(fields: Sequence[tuple[str, Document]]) -> Conversation:
+    """From columns' names and values, in this order. What a list of turns repeats from another column is said once."""
+    said = {message["content"] for _, value in fields if isinstance(value, list) for message in value}
+    whole: Conversation = []
+    for name, value in fields:
+        if isinstance(value, list):
+            turns = value[len(whole) :] if value[: len(whole)] == whole else value
+        else:
+            turns = [] if value in said else [{"role": ROLES.get(folded(name), "user"), "content": value}]
+        # Many chat templates refuse two turns running from one speaker.
+        if whole and turns and whole[-1]["role"] == turns[0]["role"]:
+            turns = [turns[0] | {"content": text_of([whole.pop(), turns[0]])}, *turns[1:]]
+        whole += turns
+    return whole

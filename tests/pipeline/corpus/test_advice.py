@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+from pathlib import Path
 
 import datasets
 import pyarrow as pa
@@ -13,12 +14,17 @@ import pytest
 import running
 from corpora import json_lines, table_text
 
+from tokengraft.cli.options import parse_settings
 from tokengraft.pipeline.audit.report import read_corpus
 from tokengraft.pipeline.config.stages import CorpusSettings
+from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.corpus import read
-from tokengraft.pipeline.corpus.build import build_parallel
+from tokengraft.pipeline.corpus.build import build_corpus, build_parallel
+from tokengraft.pipeline.corpus.folder import read_test
+from tokengraft.pipeline.corpus.paths import anchored
 from tokengraft.pipeline.corpus.readers import decoding, json_text, text_files
 from tokengraft.pipeline.corpus.split import SPLITS
+from tokengraft.pipeline.hub.repository import Pin
 from tokengraft.pipeline.system.errors import InputError
 
 TEXTS = [f"Це речення під номером {i}, і воно ціле." for i in range(5)]
@@ -43,42 +49,36 @@ def before_last(line):
 
 
 class User:
-    """Runs the command on the folder `data`, and keeps the settings that they have added."""
+    """Builds the corpus of the folder `data`, and keeps the settings that they have added, as `--set` takes them."""
 
-    def __init__(self, model, saved):
-        self.model, self.save, self.settings = model, saved, ["corpus.train=data"]
-
-    def run(self, *settings):
-        self.settings += settings
-        flags = [word for setting in self.settings for word in ("--set", setting)]
-        return running.invoke("run", "--model", self.model, "--language=uk", "--name=a", "--until=corpus", *flags)
-
-    def refused(self, advice, *settings):
-        result = self.run(*settings)
-        assert result.exit_code == 2 and "Traceback" not in result.stderr, result.stderr
-        found = re.search(advice, " ".join(result.stderr.split()))
-        assert found, result.stderr
-        return found
+    def __init__(self, saved):
+        self.save, self.settings = saved, ["corpus.train=data"]
 
     def texts(self, *settings):
-        result = self.run(*settings)
-        assert result.exit_code == 0, result.stderr
-        tables = (pq.read_table(f"outputs/runs/a/corpus/{split}.parquet") for split in SPLITS)
-        return sorted(text for table in tables for text in table["text"].to_pylist())
+        self.settings += settings
+        workflow = build_workflow({"model": "tiny", "language": "uk"}, parse_settings(self.settings))
+        corpus = anchored(workflow.corpus, Path.cwd())
+        build_corpus(corpus, {str(Path("data").absolute()): Pin("data", None)}, 0, Path("out"))
+        return sorted(text for split in SPLITS for text in read_test(Path("out"), split))
+
+    def refused(self, advice, *settings):
+        with pytest.raises(InputError, match=advice) as refusal:
+            self.texts(*settings)
+        return re.search(advice, str(refusal.value))
 
 
 @pytest.fixture
-def user(source_folder, saved, tmp_path, monkeypatch):
+def user(saved, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return User(source_folder, saved)
+    return User(saved)
 
 
 # The advice, then a file's name, its content, and its content once the advice is followed.
 EDITS = {
-    "check or replace the file": ("a.txt.gz", gzip.compress(LINES.encode())[:-9], gzip.compress(LINES.encode())),
+    "replace the file": ("a.txt.gz", gzip.compress(LINES.encode())[:-9], gzip.compress(LINES.encode())),
     "write it again": ("a.parquet", parquet(text=TEXTS)[:-9], parquet(text=TEXTS)),
     "save the file as UTF-8": ("a.txt", LINES.encode("cp1251"), LINES),
-    "save the text again, as UTF-8": ("a.txt", LINES.encode("utf-16") + b"\0\xd8a\0", LINES),
+    "not utf-16 text; save the file as UTF-8": ("a.txt", LINES.encode("utf-16") + b"\0\xd8a\0", LINES),
     "correct it, or if all": ("a.txt", LINES.encode() + b"\xff", LINES),
     "store them as text": ("a.parquet", parquet(text=[t.encode("cp1251") for t in TEXTS]), parquet(text=TEXTS)),
     "give text, JSON, CSV": ("a.txt", "", LINES),
@@ -133,9 +133,13 @@ def test_skipping_is_offered_only_where_it_skips(user, advice):
     name, broken, _ = EDITS[advice]
     user.save(f"data/{name}", broken)
     user.save("data/more.txt", LINES)
-    first = user.run()
-    is_skipped = user.run("corpus.skip_broken=true").exit_code == 0
-    assert is_skipped == (first.exit_code == 0 or "corpus.skip_broken: true" in " ".join(first.stderr.split()))
+    refusals = []
+    for skips in ("false", "true"):
+        try:
+            user.texts(f"corpus.skip_broken={skips}")
+        except InputError as error:
+            refusals.append(str(error))
+    assert (len(refusals) == 1) == any("corpus.skip_broken: true" in refusal for refusal in refusals)
 
 
 # The advice, then a file's name and content, the setting that was refused, and the one that follows the advice.
@@ -183,6 +187,16 @@ def test_advised_columns_can_be_pasted_and_lose_no_field(user, names):
     assert set(flags[::2]) == {"--column"} and read_corpus([str(path)], flags[1::2]) == whole
 
 
+def test_the_command_prints_advice_that_it_then_takes(user, source_folder):
+    user.save("data/a.jsonl", json_lines({"a, b": text, "[c]": text.upper()} for text in TEXTS))
+    command = ("run", "--model", source_folder, "--language=uk", "--corpus=data", "--name=a", "--until=corpus")
+    refusal = running.invoke(*command)
+    assert refusal.exit_code == 2 and "Traceback" not in refusal.stderr
+    pasted = re.search(r"set corpus\.column to (\[.*\]) to read them all", " ".join(refusal.stderr.split()))[1]
+    assert running.invoke(*command, "--set", f"corpus.column={pasted}").exit_code == 0
+    assert set(read_test(Path("outputs/runs/a/corpus"))) < {f"{text}\n\n{text.upper()}" for text in TEXTS}
+
+
 def test_a_mistyped_column_among_several_is_corrected_and_never_left_out(user):
     user.save("data/a.jsonl", json_lines({"instruction": text, "output": "так"} for text in TEXTS))
     pasted = user.refused(r"set corpus\.column to (\[.*?\])", "corpus.column=[instruction, ouptut]")[1]
@@ -201,7 +215,7 @@ def test_columns_that_differ_between_records_or_files_are_all_read_as_advised(us
 
 def test_a_field_that_is_left_out_is_warned_of_with_columns_that_read_it(user, caplog):
     user.save("data/a.jsonl", json_lines({"prompt": t, "reasoning": t.upper(), "answer": "так"} for t in TEXTS))
-    assert user.run().exit_code == 0
+    user.texts()
     pasted = re.search(r"without the text in 'reasoning'.* set corpus\.column to (\[.*?\])", caplog.text)[1]
     assert user.texts(f"corpus.column={pasted}") == [f"{text}\n\n{text.upper()}\n\nтак" for text in TEXTS]
 
@@ -218,7 +232,7 @@ def test_a_field_that_is_left_out_is_warned_of_with_columns_that_read_it(user, c
 )
 def test_what_goes_with_a_request_is_never_left_out_in_silence(user, caplog, record):
     user.save("data/a.jsonl", json_lines(map(record, TEXTS)))
-    assert user.run().exit_code == 0
+    user.texts()
     pasted = re.search(r"without the text in .* set corpus\.column to (\[.*?\])", caplog.text)[1]
     assert user.texts(f"corpus.column={pasted}") == [f"{text}\n\nтак" for text in TEXTS]
 

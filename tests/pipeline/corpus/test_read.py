@@ -41,6 +41,7 @@ AWKWARD = [
     "a\u2028line\x85separator\x0cand e\u0301\u00a0\x00",
 ]
 PLAIN = ["The first document, with a comma.", "The second one; it differs.", "Le troisième est ici."]
+SHORT_FIRST = ["A short one", *PLAIN[1:]]
 PACKERS = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress, ".zst": zstandard.compress}
 
 
@@ -75,13 +76,13 @@ letters = st.one_of(st.sampled_from(',;|\t"\n \\{[1a'), st.characters(codec="utf
 corpora = st.lists(st.text(letters, min_size=1, max_size=30).filter(str.strip), min_size=2, max_size=8)
 
 
-@pytest.mark.parametrize("name", WRITERS)
 @given(corpora, st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]), st.sampled_from(["\n", "\r\n", "\r"]))
-def test_any_text_survives_any_container_mark_and_line_end(name, texts, encoding, line_end):
+def test_any_text_survives_any_container_mark_and_line_end(texts, encoding, line_end):
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / name
-        path.write_bytes(WRITERS[name](texts).replace("\r\n", "\n").replace("\n", line_end).encode(encoding))
-        assert documents_in(path) == texts
+        for name, write in WRITERS.items():
+            path = Path(folder) / name
+            path.write_bytes(write(texts).replace("\r\n", "\n").replace("\n", line_end).encode(encoding))
+            assert documents_in(path) == texts, name
 
 
 @given(st.sampled_from(list(WRITERS)), st.integers(0, 400), st.integers(0, 40), st.binary(max_size=6))
@@ -101,16 +102,17 @@ def test_compressed_files_are_read_whole_or_refused(saved, suffix):
     text = WRITERS["lines.jsonl"](AWKWARD).encode()
     packed = PACKERS[suffix](text)
     assert documents_in(saved(f"a.jsonl{suffix}", packed + packed)) == AWKWARD * 2
-    assert documents_in(saved("no-suffix.jsonl", packed)) == AWKWARD
-    assert documents_in(saved(f"unpacked.jsonl{suffix}", text)) == AWKWARD
+    with pytest.raises(InputError, match="if it is compressed, unpack it"):
+        documents_in(saved("no-suffix.jsonl", packed))
+    with pytest.raises(InputError, match=f"rename it if it is no {suffix}"):
+        documents_in(saved(f"unpacked.jsonl{suffix}", text))
     with pytest.raises(InputError, match="could not be read"):
         documents_in(saved(f"cut.jsonl{suffix}", packed[:-12]))
 
 
-def test_compression_is_told_by_its_whole_signature(saved):
-    skippable_frame = b"\x50\x2a\x4d\x18\x04\0\0\0size"  # as pzstd begins its files
+def test_a_zstd_file_may_begin_as_pzstd_writes_it(saved):
+    skippable_frame = b"\x50\x2a\x4d\x18\x04\0\0\0size"
     assert documents_in(saved("a.txt.zst", skippable_frame + zstandard.compress(b"text"))) == ["text"]
-    assert documents_in(saved("b.txt", "BZh begins a bzip2 file.")) == ["BZh begins a bzip2 file."]
 
 
 def test_parquet_arrow_and_saved_datasets(tmp_path, saved):
@@ -151,10 +153,13 @@ def test_a_json_array_may_hold_what_strict_json_forbids(saved):
     assert documents_in(path) == ["a\traw tab", "1E3", "joined"]
 
 
-def test_a_json_array_is_streamed_across_chunks(saved, monkeypatch):
-    monkeypatch.setattr(json_text, "_CHUNK", 7)
+@pytest.mark.parametrize("chunk", [1, 7])
+def test_a_json_array_is_streamed_across_chunks(saved, monkeypatch, chunk):
+    monkeypatch.setattr(json_text, "_CHUNK", chunk)
     records = [{"ok": False, "n": -1.5e3, "text": text} for text in AWKWARD]
     assert documents_in(saved("a.json", json.dumps(records, indent=1))) == AWKWARD
+    with pytest.raises(InputError, match="line 15 is not valid JSON"):
+        documents_in(saved("b.json", json.dumps(records, indent=1).replace('"NA"', "NA")))
 
 
 @pytest.mark.parametrize(
@@ -167,6 +172,9 @@ def test_a_json_array_is_streamed_across_chunks(saved, monkeypatch):
         ("headless.tsv", table_text(enumerate(PLAIN), delimiter="\t"), PLAIN),
         ("labels.csv", table_text([("type", "review"), *(("text", text) for text in PLAIN)]), PLAIN),
         ("groups.csv", "Who,What,\n" + table_text([("id", "review", "stars"), *((1, t, 5) for t in PLAIN)]), PLAIN),
+        ("ids.csv", table_text(zip(("s1", "s2", "s3"), SHORT_FIRST, strict=True)), SHORT_FIRST),
+        ("years.csv", table_text(zip((2024, 2023, 1999), SHORT_FIRST, strict=True)), SHORT_FIRST),
+        ("pandas.csv", table_text([("", "review"), *enumerate(PLAIN)]), PLAIN),
         ("padded.csv", 'id, text\n1, "One, two"\n,\n\n2, Three\nid, text\n3, Four', ["One, two", "Three", "Four"]),
         ("usual.jsonl", json_lines({"title": "A title of some length", "body": text} for text in PLAIN), PLAIN),
         ("nested.jsonl", json_lines({"url": "http://a.b/some/long/path", "a": {"b": t}} for t in PLAIN), PLAIN),
@@ -206,7 +214,7 @@ def test_a_legacy_encoding_is_refused_until_it_is_named_and_spares_utf8_files(sa
     for path in (legacy, saved("b.txt", "one\nПривіт, світе\n")):
         assert documents_in(path, encoding="cp1251") == ["one", "Привіт, світе"]
     unmarked = saved("c.txt", "plain words\n".encode("utf-16-le"))
-    with pytest.raises(InputError, match="UTF-16"):
+    with pytest.raises(InputError, match=r"NUL bytes.*utf-16-le"):
         documents_in(unmarked, skip_broken=True)
     assert documents_in(unmarked, encoding="utf-16-le") == ["plain words"]
 
@@ -235,7 +243,13 @@ def test_a_broken_record_is_reported_with_its_line_or_skipped_and_counted(saved,
     assert tally.dropped["broken"] == 1
 
 
-@pytest.mark.parametrize(("name", "content"), [("a.csv", 'id,text\n1,"open\n2,b\n'), ("a.json", '[\n"a" "b"]')])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", 'id,text\n1,"open\n2,b\n'),
+        *(("a.json", f'[\n"a"{end}') for end in (' "b"]', "", ",", ",,1]", "]]")),
+    ],
+)
 def test_damage_that_hides_later_records_is_never_skipped(saved, name, content):
     with pytest.raises(InputError, match="line 2"):
         documents_in(saved(name, content), skip_broken=True)
