@@ -14,7 +14,7 @@ from tokengraft.pipeline.checkpoint.architecture import check_supported, kind_na
 from tokengraft.pipeline.checkpoint.embeddings import Embeddings, install_rows
 from tokengraft.pipeline.checkpoint.token_ids import TokenIds, update_configs
 from tokengraft.pipeline.config.catalog import METHODS, needs_of, signals_of
-from tokengraft.pipeline.config.workflow import embedding_rows
+from tokengraft.pipeline.config.workflow import Workflow, embedding_rows
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.corpus.split import hold_out
@@ -56,7 +56,7 @@ def transplant(
 
     Args:
         texts: documents in the new language or domain.
-        retain: documents of what the model must not forget; by default, text that it generates.
+        retain: replay text, which the model must not forget; by default, text that it generates.
         parallel: pairs of a sentence in a language that the model knows and its translation.
         donor: a model that was trained with the target tokenizer.
         settings: dotted workflow keys, such as `{"init.untie": False}`.
@@ -68,27 +68,18 @@ def transplant(
             target_tokenizer,
             lambda inner: transplant(inner, source_tokenizer, target_tokenizer, method, texts, **options),
         )
-    given = {
-        "model": "in-memory",
-        "device": str(model.device) if model.device.type == "cuda" else model.device.type,
-        "init.method": method,
-    }
-    workflow = build_workflow({}, given | (settings or {}))
-    if workflow.tokenizer.mode == "auto":  # the tokenizer is given, so there is nothing to choose
-        workflow = workflow.in_mode("extend" if workflow.tokenizer.modes == ["extend"] else "replace")
-    if (method := workflow.init.method) not in METHODS:
-        raise InputError("Method auto trains and caches its candidates; use tokengraft.tasks.run for it.")
+    workflow = _workflow_for(model, {"init.method": method} | (settings or {}))
+    method = workflow.init.method
     documents, pairs = _documents(texts), list(parallel or ())
-    present = {
+    needs = needs_of(method, workflow.init.signals)
+    given = {
         "corpus": documents,
         "parallel": pairs,
         "donor": donor is not None,
-        "encoder": True,
         "hypernetwork": workflow.init.hypernetwork,
     }
-    for need in needs_of(method, workflow.init.signals):
-        if not present[need]:
-            raise InputError(f"Method {method} needs the argument `{_ARGUMENTS[need]}`; pass it or choose another.")
+    if missing := [_ARGUMENTS[need] for need in needs if need in given and not given[need]]:
+        raise InputError(f"Method {method} needs the argument `{missing[0]}`; pass it or choose another.")
     check_supported(model)
     source, target = as_vocabulary(source_tokenizer), as_vocabulary(target_tokenizer)
     if donor is not None and len(donor.get_input_embeddings().weight) < len(target) - len(target.added):
@@ -97,7 +88,7 @@ def transplant(
         check_read_only(model.config.to_dict(), kind_name(model) == "causal")
         if any(token not in target.index for token in source.index):
             raise InputError(
-                "With tokenizer.read_only the old tokens do the writing; pass a tokenizer that keeps them all."
+                "With tokenizer.read_only only the old tokens are generated; pass a tokenizer that keeps them all."
             )
     size = embedding_rows(len(target), workflow.init)
     runtime = Runtime.choose(workflow.device, workflow.precision, model.dtype == torch.bfloat16)
@@ -108,18 +99,18 @@ def transplant(
             parameter.data = parameter.data.to(runtime.dtype)
         return duplicate
 
-    kept, generates = _documents(retain), kind_name(model) == "causal"
+    replay, generates = _documents(retain), kind_name(model) == "causal"
     if METHODS[method].reads("start") and generates:
-        start = choose_start(load_model(), source, documents or kept)["text"]
+        start = choose_start(load_model(), source, documents or replay)["text"]
         source, target = source.starting_with(start), target.starting_with(start)
-    if not kept and METHODS[method].reads("retain") and (workflow.corpus.retain_share or not documents):
+    if not replay and METHODS[method].reads("retain") and (workflow.corpus.retain_share or not documents):
         if generates:
             generated = generate_documents(load_model(), source, workflow.generated_tokens, workflow.seed)
-            kept = [one if isinstance(one, str) else "\n".join(turn["content"] for turn in one) for one in generated]
+            replay = [one if isinstance(one, str) else "\n".join(turn["content"] for turn in one) for one in generated]
         elif not documents:
-            raise InputError("This model cannot write text to stand in for a corpus; pass `texts`.")
-    corpus = CorpusSample(*hold_out(documents or kept), *hold_out(kept), pairs)
-    encoder = _fetch_encoder(workflow.align.encoder) if "encoder" in needs_of(method, workflow.init.signals) else None
+            raise InputError("This model cannot generate text to stand in for a corpus; pass `texts`.")
+    corpus = CorpusSample(*hold_out(documents or replay), *hold_out(replay), pairs)
+    encoder = fetch(pin_model(workflow.align.encoder, "align.encoder"), "weights") if "encoder" in needs else None
     pairing = TokenizerPair(source, target, workflow, corpus, encoder)
     links = {
         name: part
@@ -138,6 +129,17 @@ def transplant(
         as_task=None if kind_name(model) in LANGUAGE_MODELS else task_adapter,
     )
     return _grafted_copy(model, initialize(method, graft).rows.padded(size), TokenIds(source, target))
+
+
+def _workflow_for(model: PreTrainedModel, settings: Json) -> Workflow:
+    device = str(model.device) if model.device.type == "cuda" else model.device.type
+    workflow = build_workflow({}, {"model": "in-memory", "device": device} | settings)
+    if workflow.init.method not in METHODS:
+        raise InputError("Method auto trains and caches its candidates; use tokengraft.tasks.run for it.")
+    if workflow.tokenizer.mode != "auto":
+        return workflow
+    # The tokenizer is given, so there is nothing to choose.
+    return workflow.in_mode("extend" if workflow.tokenizer.modes == ["extend"] else "replace")
 
 
 def _around(wrapper: Any, tokenizer: Any, graft: Callable[[PreTrainedModel], PreTrainedModel]) -> Any:
@@ -160,13 +162,9 @@ def _documents(texts: Iterable[str] | None) -> list[str]:
     return [text for text in (() if texts is None else texts) if text.strip()]
 
 
-def _fetch_encoder(reference: str) -> Path:
-    return fetch(pin_model(reference, "align.encoder"), "weights")
-
-
-def _grafted_copy(model: PreTrainedModel, rows: Embeddings, ids: TokenIds) -> PreTrainedModel:
+def _grafted_copy(model: PreTrainedModel, embeddings: Embeddings, ids: TokenIds) -> PreTrainedModel:
     result = copy.deepcopy(model)
-    install_rows(result, rows)
-    update_configs(result, ids, rows)
+    install_rows(result, embeddings)
+    update_configs(result, ids, embeddings)
     move_pad(result, ids.target.roles.get("pad"))
     return result

@@ -110,6 +110,6 @@ def _write_pairs(tables: Iterator[pa.Table], path: Path) -> int:
 
 
 def write_generated(documents: Sequence[str | Conversation], out: Path) -> Json:
-    """Splits like those of corpus.retain, from text that the source model wrote."""
+    """Splits like those of corpus.retain, from text that the source model generated."""
     key = "The text that the model generated (corpus.generated_tokens)"
     return write_splits({None: Part(key, map(cleaned, documents), is_generated=True)}, out, Tally(), Elsewhere())

@@ -60,7 +60,7 @@ def wikipedia(language: str | None) -> HubDataset:
 
 
 def carrier_documents() -> list[str]:
-    """Model-written English sentences, in which a model that cannot write meets the listed words."""
+    """Model-written English sentences, in which a model that cannot generate meets the listed words."""
     sentences = [" ".join(parts) for parts in product(_OPENINGS, _ENDINGS)]
     random.Random(0).shuffle(sentences)
     return [" ".join(sentences[i : i + 3]) for i in range(0, len(sentences), 3)]

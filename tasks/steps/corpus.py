@@ -56,7 +56,7 @@ def corpus_steps(inputs: Inputs) -> TextSteps:
 
     def splits(name: str, build: Callable[[Job], Json], *keys: str, **parents: Parent) -> Step:
         return Step(
-            name, "corpus", build, inputs.select(*_SETTINGS), inputs.fingerprint(*keys, *labelled), parents, version=5
+            name, "corpus", build, inputs.select(*_SETTINGS), inputs.fingerprint(*keys, *labelled), parents, version=6
         )
 
     sources = [key for key in sources_of(corpus) if key != "corpus.retain"]
@@ -144,7 +144,7 @@ def _parallel_step(inputs: Inputs, tested: dict[str, Parent]) -> Step | None:
     settings = inputs.select("corpus.encoding", "corpus.skip_broken", "corpus.parallel.source", "seed")
     settings["corpus.parallel.target"] = parallel.target or inputs.workflow.language
     return Step(
-        "parallel", "corpus", _read_parallel, settings, inputs.fingerprint("corpus.parallel"), tested, version=4
+        "parallel", "corpus", _read_parallel, settings, inputs.fingerprint("corpus.parallel"), tested, version=5
     )
 
 

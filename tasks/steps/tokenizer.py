@@ -30,7 +30,7 @@ def tokenizer_step(inputs: Inputs, text: TextSteps) -> Step:
         parents["surprisal"] = _surprisal_parent(inputs, text, inputs.workflow.tokenizer.priced_tokens)
     settings = _settings(inputs, without=("tokenizer.from", "tokenizer.words_file"))
     read = inputs.fingerprint("model.tokenizer", "tokenizer.from.tokenizer", "tokenizer.words_file")
-    return Step("tokenizer", "tokenizer", _build, settings, read, parents, version=11)
+    return Step("tokenizer", "tokenizer", _build, settings, read, parents, version=12)
 
 
 def tokenizer_parent(target: Step) -> dict[str, Parent]:
@@ -61,7 +61,7 @@ def forecast_step(inputs: Inputs, text: TextSteps) -> Step | None:
         settings,
         inputs.fingerprint("model", "tokenizer.words_file"),
         parents,
-        version=6,
+        version=7,
     )
 
 

@@ -104,15 +104,18 @@ def separators_for(lines: list[str]) -> tuple[Sequence[str], list[str]]:
 
 
 def is_header(row: list[str], below: Sequence[list[str]], by_names: bool = True) -> bool:
-    """Whether the row differs from the data below it, and has words above numbers or else, `by_names`, only names."""
+    """Whether the row is unlike the data below it, and has words above numbers or else, `by_names`, only names."""
     columns = zip_longest(*(other for other in below if other != row), fillvalue="")
-    heads_numbers = False
+    above_numbers = set()
     for shape, column in zip(map(_shape, row), columns, strict=False):
         shapes = [found for found in map(_shape, column) if found != "empty"]
         if shape != "words" and shape in shapes:
             return False
-        heads_numbers |= shape not in ("empty", *_NUMBERS) and bool(shapes) and mode(shapes) in _NUMBERS
-    return heads_numbers or (by_names and _are_names(row) and any(_NAME.fullmatch(cell.strip()) for cell in row))
+        if shape not in ("empty", *_NUMBERS) and shapes and mode(shapes) in _NUMBERS:
+            above_numbers.add(shape)
+    if _are_names(row) and any(_NAME.fullmatch(cell.strip()) for cell in row):
+        return by_names or bool(above_numbers)
+    return not above_numbers.isdisjoint(("words", "signs"))
 
 
 def _shape(cell: str) -> str:
@@ -192,8 +195,8 @@ def _rows(path: Path, encoding: str, table: _Table, quoted: bool) -> Iterator[tu
             written.append(line)
             yield line
 
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines(), delimiter=table.separator, quoting=quoting, skipinitialspace=table.padded, strict=True)
+    quote = '"' if quoted else None
+    reader = csv.reader(lines(), delimiter=table.separator, quotechar=quote, skipinitialspace=table.padded, strict=True)
     while True:
         number = table.first_line + reader.line_num
         written.clear()

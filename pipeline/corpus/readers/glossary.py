@@ -50,7 +50,7 @@ def read_glossary(path: Path, encoding: str = "utf-8") -> list[str]:
     require_decoded(path, "".join(lines))
     is_table = kind_of(path) == "table"
     parting = [one for one in separators if _parts_cells(lines, one, is_table)]
-    # Prose in a cell may hold another separator, so one that gives a header comes first.
+    # Prose in a cell may hold another separator, above all a comma, so one that gives a header comes first.
     separator = max(parting, key=lambda one: (_is_headed(_rows(lines, one)), one != ","), default=ONE_COLUMN)
     is_table = is_table or separator not in ("\t", ONE_COLUMN)
     rows = _rows(lines, separator, quoted=is_table or separator != ONE_COLUMN)
@@ -117,29 +117,33 @@ def _term_cells(path: Path, rows: list[_Row], separator: str, is_table: bool) ->
 
 
 def _header_place(rows: list[_Row], is_table: bool) -> int | None:
-    """`word` may be a term and `Wort;word` a row, so a header counts only if what is above it may be a title."""
-    cells, title = [row for _, row in rows[:MOST_TITLE_ROWS]], " ".join(rows[0][1]).strip() if rows else ""
-    first_wide = next((i for i, row in enumerate(cells) if _is_wide(row)), None)
-    first_gap = next((i for i in range(len(cells)) if _follows_gap(rows, i)), None)
-    places = []
-    for i, row in enumerate(cells):
-        is_sure = any(_HEADS_A_LIST.match(cell) and _HEADS_A_COLUMN.fullmatch(cell) for cell in row)
-        is_named = is_sure or ((is_table or _is_wide(row)) and any(map(_HEADS_A_COLUMN.fullmatch, row)))
-        is_near = i <= (_MOST_NOTES if is_sure or (_is_wide(row) and is_header(row, cells[i + 1 :])) else 1)
-        is_titled = is_near and _TITLE.search(title) and (is_sure or " " in title or _GLOSSARY.match(title))
-        # Under a title that does not call itself one.
-        stands_out = is_sure and (_is_wide(row) or (i == 1 and " " in title and _first(row)[0].isupper()))
-        is_last = i == len(rows) - 1 and not _is_wide(row)
-        if is_named and not is_last and (i in (0, first_gap, first_wide) or is_titled or stands_out):
-            places.append(i)
-    if first_wide is not None and not any(_is_wide(cells[i]) for i in places):
-        heads_numbers = is_header(cells[first_wide], cells[first_wide + 1 :], by_names=False)
-        return first_wide if heads_numbers else next(iter(places), None)
-    places = [i for i in places if first_wide is None or _is_wide(cells[i])]
-    # As `Glossary;Version 3` is over `Term;Definition`, the first may be a title.
-    if len(places) > 1 and (any(map(_GLOSSARY.fullmatch, cells[places[0]])) or places[1] == first_gap == places[0] + 1):
-        return places[1]
+    """A row that names the terms' column, or else one with words above numbers. Above columns, it has several cells."""
+    cells = [row for _, row in rows[:MOST_TITLE_ROWS]]
+    places = [i for i in range(len(cells)) if _names_terms(rows, i, is_table)]
+    if wide := [i for i, row in enumerate(cells) if _is_wide(row)]:
+        heads_numbers = is_header(cells[wide[0]], cells[wide[0] + 1 :], by_names=False)
+        places = [i for i in places if i in wide] or (wide if heads_numbers else places)[:1]
+    if len(places) > 1:  # the first may be a title, as `Glossary;Version 3` is over `Term;Definition`
+        first, second = places[:2]
+        if any(map(_GLOSSARY.fullmatch, cells[first])) or (second == first + 1 and _follows_gap(rows, second)):
+            return second
     return next(iter(places), None)
+
+
+def _names_terms(rows: list[_Row], place: int, is_table: bool) -> bool:
+    """`word` may be a term and `Wort;word` a row, so they count only if what is above them may be a title."""
+    row, title = rows[place][1], " ".join(rows[0][1]).strip()
+    names, is_wide = list(filter(_HEADS_A_COLUMN.fullmatch, row)), _is_wide(row)
+    is_sure = any(map(_HEADS_A_LIST.match, names))
+    if not (names and (is_sure or is_table or is_wide)) or (place == len(rows) - 1 and not is_wide):
+        return False
+    opens = place == 0 or [i for i in range(place + 1) if _follows_gap(rows, i)] == [place]
+    if is_wide and (is_sure or not any(_is_wide(above) for _, above in rows[:place])):
+        return True
+    if _TITLE.search(title) and (is_sure or " " in title or _GLOSSARY.match(title)):
+        is_clear = is_sure or (is_wide and is_header(row, [below for _, below in rows[place + 1 :]]))
+        return opens or place <= (_MOST_NOTES if is_clear else 1)
+    return opens or (is_sure and place == 1 and " " in title and names[0][0].isupper())
 
 
 def _title_length(rows: list[_Row]) -> int:
@@ -185,9 +189,7 @@ def _follows_gap(rows: list[_Row], place: int) -> bool:
 
 def _rows(lines: list[str], separator: str, quoted: bool = True) -> list[_Row]:
     """Those that are neither blank nor comments."""
-    reader = csv.reader(
-        lines, delimiter=separator, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE, skipinitialspace=True
-    )
+    reader = csv.reader(lines, delimiter=separator, quotechar='"' if quoted else None, skipinitialspace=True)
     rows = ((reader.line_num, list(map(_tidied, row))) for row in reader)
     return [(number, row) for number, row in rows if any(row) and not _COMMENT.fullmatch(_first(row))]
 

@@ -43,7 +43,7 @@ class _Number(str):
 _DECODER = json.JSONDecoder(strict=False, parse_float=_Number, parse_int=_Number, parse_constant=lambda name: None)
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")
 # The punctuation that may come at each place in a file. Except after an item, a value may come too.
-_OUTSIDE_ARRAY, _BEFORE_ITEM, _AFTER_ITEM = ("[",), ("]",), (",", "]")
+_OUTSIDE_ARRAY, _BEFORE_ITEM, _AFTER_ITEM = {"["}, {"]"}, {",", "]"}
 _CHUNK = 1 << 20
 _TOO_DEEP = "is nested too deeply for JSON; flatten it"
 

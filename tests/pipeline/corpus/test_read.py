@@ -174,6 +174,7 @@ def test_a_json_array_is_streamed_across_chunks(saved, monkeypatch, chunk):
         ("groups.csv", "Who,What,\n" + table_text([("id", "review", "stars"), *((1, t, 5) for t in PLAIN)]), PLAIN),
         ("ids.csv", table_text(zip(("s1", "s2", "s3"), SHORT_FIRST, strict=True)), SHORT_FIRST),
         ("years.csv", table_text(zip((2024, 2023, 1999), SHORT_FIRST, strict=True)), SHORT_FIRST),
+        ("error.csv", table_text(zip(("#DIV/0!", 2, 3), PLAIN, strict=True)), PLAIN),
         ("pandas.csv", table_text([("", "review"), *enumerate(PLAIN)]), PLAIN),
         ("padded.csv", 'id, text\n1, "One, two"\n,\n\n2, Three\nid, text\n3, Four', ["One, two", "Three", "Four"]),
         ("usual.jsonl", json_lines({"title": "A title of some length", "body": text} for text in PLAIN), PLAIN),
