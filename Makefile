@@ -35,7 +35,7 @@ test-all: $(VENV)/.dev $(LLAMA_CPP)/bin/llama-tokenize $(OLLAMA)/bin/ollama  ## 
 test-lowest: $(LOWEST)/constraints.txt  ## The quick tests, with every library at its declared lower bound
 	ATEN_CPU_CAPABILITY=default ONEDNN_MAX_CPU_ISA=AVX2 MKL_CBWR=COMPATIBLE $(ONE_THREAD) $(LOWEST)/bin/$(PYTEST) -m "not slow"
 
-test-gpu: $(VENV)/.demo  ## Every stage on CUDA against the CPU, kill and resume, the estimate and a step's overhead
+test-gpu: $(VENV)/.demo  ## Every stage on CUDA against the CPU, kill and resume, and the memory estimate
 	$(BIN)/python benchmarks/device.py --device $(DEVICE)
 
 lint: $(VENV)/.dev
@@ -47,9 +47,10 @@ hooks: $(VENV)/.dev  ## Lint before each commit
 	$(BIN)/pre-commit install
 
 # The demo's extra holds the Ukrainian text.
-benchmarks: $(VENV)/.demo  ## Build the corpora in BENCH from their public sources, then measure the defaults and methods
+benchmarks: $(VENV)/.demo  ## Build the corpora in BENCH from their public sources, then measure every mode and method, which takes hours on a CPU
 	$(BIN)/python benchmarks/prepare.py $(BENCH)
 	$(BIN)/python benchmarks/quality.py $(BENCH)
+	$(BIN)/python benchmarks/results.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

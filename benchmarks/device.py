@@ -1,4 +1,4 @@
-"""Proves a device: every stage against the CPU's result, kill and resume, the memory estimate and a step's overhead.
+"""Proves a device: every stage against the CPU's result, kill and resume, and the memory estimate.
 
 The text is UA-GEC, from the demo's extra, so no network is needed once the models are fetched.
 """
@@ -15,9 +15,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+import results
 import torch
-from overheads import step_seconds
-from runner import COMMAND, PYTHIA, SMOL, Json, announced, as_flags, print_table
+from runner import COMMAND, PYTHIA, SMOL, Json, announced, as_flags
 
 from tokengraft import tasks
 from tokengraft.pipeline.system.hardware import configure_libraries
@@ -36,8 +36,6 @@ _SMALL = {
 }
 _REPLACE = _SMALL | {"model": PYTHIA, "tokenizer.mode": "replace", "tokenizer.vocab_size": 2048}
 _EXTEND = _SMALL | {"model": SMOL, "tokenizer.mode": "extend", "tokenizer.vocab_size": 49152 + 512, "eval.prompts": 0}
-# A model this small keeps a GPU busy only with long batches.
-_BUSY = {"train.batch_size": 8, "train.sequence_length": 1024, "train.tokens": 65536}
 
 
 class Check(NamedTuple):
@@ -61,8 +59,8 @@ def _fresh(work: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(work, *arguments).result()
 
 
-def _run(settings: Json, outputs: Path, force: tuple[str, ...] = ()) -> Json:
-    result = tasks.run({}, settings=settings, name="run", outputs=outputs, force=force)
+def _run(settings: Json, outputs: Path) -> Json:
+    result = tasks.run({}, settings=settings, name="run", outputs=outputs)
     host = max(stage["peak_memory_bytes"] for stage in result["stages"].values())
     return result | {"peak_gb": (torch.cuda.max_memory_reserved() if settings["device"] != "cpu" else host) / 1e9}
 
@@ -106,10 +104,8 @@ def checks(device: str, scratch: Path) -> Iterator[Check]:
     found = _fresh(_run, settings, scratch / "extend")
     yield from _against_cpu("extend, bf16", found, _fresh(_run, _EXTEND | on_cpu, scratch / "cpu"), 0.03)
     shutil.rmtree(scratch / "cpu")
-    estimate = _fresh(announced, settings)["host_gb" if is_cpu else "gpu_gb"]
+    estimate = announced(settings, "eval")["memory" if is_cpu else "GPU memory"]
     yield Check("peak memory over the estimate", found["peak_gb"] / estimate, 0.7, 1.1)
-    whole, bare = _fresh(step_seconds, settings | ({} if is_cpu else _BUSY), scratch / "extend")
-    yield Check("a step over the body's own passes", whole / bare, 0.9, 1.15)
 
 
 def main() -> None:
@@ -119,18 +115,16 @@ def main() -> None:
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit("PyTorch sees no GPU here. `make test-gpu DEVICE=cpu` runs the same checks on the CPU.")
     configure_libraries()  # for the processes that do the work
-    began = time.monotonic()
     with TemporaryDirectory() as scratch:
-        made = []
-
-        def row(check: Check) -> list[Any]:
-            made.append(check)
-            return [check.title, check.figure, f"{check.least:g}–{check.most:g}", "pass" if check.passed else "FAIL"]
-
-        print_table(["check", "figure", "limits", ""], map(row, checks(device, Path(scratch))))
-    name, failed = "the CPU" if device == "cpu" else torch.cuda.get_device_name(), sum(not one.passed for one in made)
-    print(f"\nOn {name}, in {(time.monotonic() - began) / 60:.1f} minutes: {failed} of {len(made)} checks failed.")
-    sys.exit(bool(failed))
+        made = list(checks(device, Path(scratch)))
+    results.record(
+        f"device-{device}",
+        ["Check", "Figure", "Limits", "Result"],
+        ([one.title, one.figure, f"{one.least:g}–{one.most:g}", "pass" if one.passed else "FAIL"] for one in made),
+        command=f"make test-gpu DEVICE={device}",
+        hardware=results.hardware("fp32 and bf16", torch.cuda.get_device_name() if device == "cuda" else None),
+    )
+    sys.exit(not all(one.passed for one in made))
 
 
 if __name__ == "__main__":

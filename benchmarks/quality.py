@@ -1,123 +1,186 @@
-"""Bits per byte, time and memory of the defaults and of every method: the tables of docs/benchmarks.md."""
+"""What each mode and method saves and loses, and what it takes. Scores are bits per byte, as source → result."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from runner import NO_GRADIENT, PYTHIA, SMOL, Bench, main, print_table
+from runner import (
+    GPT2,
+    GRANITE,
+    INSTRUCT,
+    PYTHIA,
+    SMOL,
+    Bench,
+    Benchmark,
+    Case,
+    Finished,
+    Measured,
+    main,
+    read_documents,
+)
+from scoring import Scores, passages_of
 
-COLUMNS = [(SMOL, "de"), (SMOL, "python"), (SMOL, "uk"), (SMOL, "hi"), (PYTHIA, "de")]
-METHODS = [
-    "fitted",
-    "retok",
-    "vipi",
-    "morphological",
-    "tokenadapt",
-    "focus",
-    "tokalign",
-    "transtokenizer",
-    "mean",
-    "random",
+from tokengraft.pipeline.evaluate.score import bigram_costs
+
+_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+_TOKENS = {GRANITE: 100_352, SMOL: 49_152}
+_ADDED_TOKENS = 4096
+_KEEP_ENGLISH = {"corpus.retain": "{bench}/corpora/en/train.jsonl"}
+_NO_GRADIENT = {"train.tokens": 0}
+_COST = ["CPU minutes", "Peak GB"]
+
+
+def _extending(model: str, language: str, read_only: bool = False) -> Case:
+    sized = {"tokenizer.mode": "extend", "tokenizer.vocab_size": _TOKENS[model] + _ADDED_TOKENS}
+    return Case(model, language, sized | _KEEP_ENGLISH | ({"tokenizer.read_only": True} if read_only else {}))
+
+
+def _pruning(size: int | str) -> Case:
+    return Case(GRANITE, "de", {"tokenizer.mode": "prune", "tokenizer.vocab_size": size} | _KEEP_ENGLISH | _NO_GRADIENT)
+
+
+def _adopting(model: str, language: str) -> Case:
+    """A fixed tokenizer, so that a change to how tokengraft learns one does not move the target."""
+    tokenizer = GPT2 if language == "en" else f"{{bench}}/tokenizers/{language}"
+    return Case(model, language, {"tokenizer.mode": "adopt", "tokenizer.from": tokenizer})
+
+
+def _initializing(method: str) -> Case:
+    case = _adopting(SMOL, "de")
+    parallel = {"corpus.parallel": "{bench}/corpora/ntrex.jsonl"} if method == "transtokenizer" else {}
+    return replace(case, settings=case.settings | {"init.method": method} | parallel | _NO_GRADIENT)
+
+
+def _change(measure: Callable[[Scores, Path], float], text: Path, *models: Scores, digits: int = 3) -> str:
+    """Not every language has another domain."""
+    return " → ".join(f"{measure(model, text):.{digits}f}" for model in models) if text.exists() else ""
+
+
+def _cost(run: Finished) -> list[str]:
+    cost = run.cost()
+    return [f"{cost.cpu_seconds / 60:.1f}", f"{cost.peak_gb:.1f}"]
+
+
+def _against_source(bench: Bench, case: Case) -> Measured:
+    run, source, test = bench.run(case), Scores.of_source(bench, case), bench.text(case.language)
+    result = source.of(run.model)
+    texts = test, bench.text(case.language, "other"), bench.text("en")
+    cells = [
+        f"{len(source.vocabulary):,} → {len(result.vocabulary):,}",
+        f"{1 - source.bytes_per_token(test) / result.bytes_per_token(test):.1%}",
+        *(_change(Scores.bits_per_byte, text, source, result) for text in texts),
+        *(_change(measure, test, source, result, digits=2) for measure in (Scores.echo, Scores.answering)),
+    ]
+    return Measured([*cells, *_cost(run)], run.hardware)
+
+
+def _replaced(bench: Bench, case: Case) -> Measured:
+    run, source, test = bench.run(case), Scores.of_source(bench, case), bench.text(case.language)
+    initialized, trained = source.of(run.folder / "init"), source.of(run.model)
+    bigrams = bigram_costs(trained.vocabulary, read_documents(bench.text(case.language, "train")), passages_of(test))
+    cells = [
+        _change(Scores.bytes_per_token, test, source, trained, digits=2),
+        source.bits_per_byte(test),
+        bigrams.bits_per_byte,
+        initialized.bits_per_byte(test),
+        trained.bits_per_byte(test),
+        _change(Scores.bits_per_byte, bench.text(case.language, "other"), source, trained),
+        _change(Scores.bits_per_byte, bench.text("en"), source, trained),
+        _change(Scores.echo, test, source, trained, digits=2),
+    ]
+    return Measured([*cells, *_cost(run)], run.hardware)
+
+
+def _method(bench: Bench, case: Case) -> Measured:
+    run = bench.run(case, "init")
+    score = Scores.of_source(bench, case).of(run.model).bits_per_byte(bench.text(case.language))
+    cost = run.cost("align", "init")
+    return Measured([score, round(cost.cpu_seconds), f"{cost.peak_gb:.1f}"], run.hardware)
+
+
+def _encoder(bench: Bench, case: Case) -> Measured:
+    """By `eval`, on the sentences of FLORES: a domain that the run did not learn from."""
+    flores = bench.outputs / f"flores-{case.language}.jsonl"
+    sentences = map(json.loads, (bench.folder / "corpora/flores.jsonl").read_bytes().splitlines())
+    bench.outputs.mkdir(parents=True, exist_ok=True)
+    flores.write_text("".join(json.dumps({"text": row[case.language]}) + "\n" for row in sentences))
+    run = bench.run(replace(case, settings=case.settings | {"corpus.test": str(flores)}), "eval")
+    source, initialized, trained = map(run.read("eval/metrics.json").get, ("source", "init", "trained"))
+    cells = [
+        f"{source['parameters'] / 1e6:.0f}M → {trained['parameters'] / 1e6:.0f}M",
+        f"{source['bytes_per_token']:.2f} → {trained['bytes_per_token']:.2f}",
+        initialized["agreement"]["cosine"],
+        trained["agreement"]["cosine"],
+    ]
+    return Measured([*cells, *_cost(run)], run.hardware)
+
+
+_AGAINST_SOURCE = [
+    "Vocabulary",
+    "Tokens saved",
+    "Bits per byte",
+    "Other domain",
+    "English",
+    "Echo",
+    "Answering",
+    *_COST,
 ]
-BUDGET, STRETCH = 16384, 100_000
-PLOT = Path(__file__).parent.parent / "docs/methods.png"
-_LABEL_HEIGHT = 0.06
-_MEASURES = ["bytes_per_token", "bits_per_byte", "echo", "context_gain"]
-
-
-def defaults(bench: Bench) -> None:
-    def rows() -> Iterator[list[Any]]:
-        for model, language in COLUMNS:
-            start, result = (bench.run(bench.adopting(model, language) | {"train.tokens": n}) for n in (0, BUDGET))
-            other, costs = bench.text(language, "other"), {"init": start, "trained": result}
-            for name in ("source", "bigram", "init", "trained"):
-                scores = [result.metrics[name].get(measure, "") for measure in _MEASURES]
-                cost = [round(costs[name].seconds), f"{costs[name].gigabytes:.1f}"] if name in costs else ["", ""]
-                yield [model, language, name, *scores, bench.bits_per_byte(result, other, name), *cost]
-
-    print_table(["model", "text", "", *_MEASURES, "other domain", "seconds", "GB"], rows())
-
-
-def evidence(bench: Bench) -> None:
-    """All that `eval` measures of the German run, with its control."""
-    metrics = bench.run(bench.adopting(SMOL, "de") | {"eval.control": True, "eval.long_context": 2000}).metrics
-    names = ["source", "init", "trained", "control", "bigram"]
-    measures = [*_MEASURES, "bits_per_byte_interval", "name_recall", "name_unseen", "long_context", "speed"]
-    rows = [[measure, *(metrics[name].get(measure, "") for name in names)] for measure in measures]
-    rows.append(["retained", *(metrics[name]["retain"]["bits_per_byte"] for name in names)])
-    print_table(["", *names], rows)
-
-
-def methods(bench: Bench) -> None:
-    points = {}
-
-    def rows() -> Iterator[list[Any]]:
-        for method in METHODS:
-            settings = bench.adopting(SMOL, "de") | NO_GRADIENT | {"init.method": method}
-            if method == "transtokenizer":
-                settings["corpus.parallel"] = str(bench.folder / "corpora/ntrex.jsonl")
-            result = bench.run(settings)
-            points[method] = result.seconds, result.scores["bits_per_byte"]
-            yield [method, result.scores["bits_per_byte"], f"{result.seconds:.1f}", f"{result.gigabytes:.1f}"]
-
-    print_table(["method", "bits per byte", "seconds", "GB"], rows())
-    del points["random"]  # far off the scale
-    trained = bench.run(bench.adopting(SMOL, "de") | {"train.tokens": BUDGET})
-    points["fitted, trained"] = trained.seconds, trained.scores["bits_per_byte"]
-    _plot(points, trained.metrics["source"]["bits_per_byte"])
-
-
-def _plot(points: dict[str, tuple[float, float]], source: float) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure((6.4, 4.2), layout="constrained")
-    axes = figure.subplots()
-    labels: list[tuple[float, float]] = []
-    for name, (seconds, score) in sorted(points.items(), key=lambda item: -item[1][1]):
-        axes.scatter(seconds, score, color="tab:red" if name.startswith("fitted") else "tab:blue", s=22)
-        # A label goes below those of nearby points.
-        height = min([score, *(y - _LABEL_HEIGHT for x, y in labels if 1 / 2 < x / seconds < 2)])
-        labels.append((seconds, height))
-        line = {"arrowstyle": "-", "color": "lightgrey"}
-        axes.annotate(name, (seconds, score), (seconds * 1.2, height), va="center", fontsize=8, arrowprops=line)
-    axes.axhline(source, color="grey", linestyle="--")
-    axes.text(0.02, source + 0.02, "the source, with its own tokenizer", transform=axes.get_yaxis_transform(), size=8)
-    axes.set(xscale="log", xlabel="seconds", ylabel="bits per byte", title="SmolLM2-135M on German")
-    axes.margins(x=0.28, y=0.08)
-    figure.savefig(PLOT, dpi=110)
-
-
-def adopt(bench: Bench) -> None:
-    def row(method: str) -> list[Any]:
-        result = bench.run(bench.adopting(SMOL, "en") | NO_GRADIENT | {"init.method": method})
-        scores = (result.metrics[name]["bits_per_byte"] for name in ("source", "init"))
-        return [method, *scores, round(result.seconds)]
-
-    header = ["adopting GPT-2's tokenizer", "the source", "bits per byte", "seconds"]
-    print_table(header, map(row, ("fitted", "omp", "retok")))
-
-
-def tokalign(bench: Bench) -> None:
-    """How its alignment and its score change with the amount of text."""
-
-    def row(megabytes: float, assignment: str) -> list[Any]:
-        settings = {"align.sample_mb": megabytes, "align.cooccurrence.assignment": assignment}
-        result = bench.run(bench.adopting(SMOL, "de") | NO_GRADIENT | {"init.method": "tokalign"} | settings)
-        report = bench.command("inspect", result.name, "align")["report"]["cooccurrence"]
-        mapped = report["mapped_tokens"] / (report["mapped_tokens"] + report["unmapped_tokens"])
-        return [f"{megabytes:g}", assignment, f"{mapped:.0%}", report["bleu_1"], result.scores["bits_per_byte"]]
-
-    rows = (row(megabytes, assignment) for megabytes in (0.5, 2, 8) for assignment in ("nearest", "one_to_one"))
-    print_table(["text, MB", "assignment", "new tokens mapped", "BLEU-1", "bits per byte"], rows)
-
-
-def stretch(bench: Bench) -> None:
-    def row(model: str, language: str) -> list[Any]:
-        result = bench.run(bench.adopting(model, language) | {"train.tokens": STRETCH})
-        return [model, language, *map(result.scores.get, _MEASURES), round(result.seconds)]
-
-    print_table(["model", "text", *_MEASURES, "seconds"], (row(*column) for column in reversed(COLUMNS)))
-
+_REPLACED = ["Bytes per token", "Source", "Bigram table", "No gradient", "Trained", "Other domain", "English", "Echo"]
+_METHODS = ["fitted", "retok", "vipi", "morphological", "tokenadapt", "focus", "tokalign", "transtokenizer"]
+TABLES = {
+    "plain": Benchmark(
+        ["No setting", *_AGAINST_SOURCE],
+        {
+            "Granite on German": Case(GRANITE, "de", {}),
+            "Granite on Japanese": Case(GRANITE, "ja", {}),
+            "SmolLM2 on Ukrainian": Case(SMOL, "uk", {}),
+            "SmolLM2-Instruct on Ukrainian": Case(INSTRUCT, "uk", {}),
+        },
+        _against_source,
+    ),
+    "extend": Benchmark(
+        ["`extend`", *_AGAINST_SOURCE],
+        {
+            "Granite on German": _extending(GRANITE, "de"),
+            "Granite on German (read-only)": _extending(GRANITE, "de", read_only=True),
+            "Granite on Japanese": _extending(GRANITE, "ja"),
+            "Granite on Japanese (read-only)": _extending(GRANITE, "ja", read_only=True),
+            "SmolLM2 on Ukrainian": _extending(SMOL, "uk"),
+        },
+        _against_source,
+    ),
+    "prune": Benchmark(
+        ["`prune`", *_AGAINST_SOURCE],
+        {"Granite on German": _pruning(40_960), "Granite on German (auto)": _pruning("auto")},
+        _against_source,
+    ),
+    "replace": Benchmark(
+        ["A new tokenizer", *_REPLACED, *_COST],
+        {
+            "SmolLM2 on Python": _adopting(SMOL, "python"),
+            "SmolLM2 on German": _adopting(SMOL, "de"),
+            "SmolLM2 on Ukrainian": _adopting(SMOL, "uk"),
+            "SmolLM2 on Hindi": _adopting(SMOL, "hi"),
+            "SmolLM2 on English (GPT-2's)": _adopting(SMOL, "en"),
+            "Pythia on German": _adopting(PYTHIA, "de"),
+        },
+        _replaced,
+    ),
+    "methods": Benchmark(
+        ["SmolLM2 on German", "Bits per byte", "CPU seconds", "Peak GB"],
+        {method: _initializing(method) for method in (*_METHODS, "mean", "random")},
+        _method,
+    ),
+    "encoder": Benchmark(
+        ["MiniLM on German", "Parameters", "Bytes per token", "Cosine, no gradient", "Cosine, trained", *_COST],
+        {
+            mode: Case(_ENCODER, "de", {"tokenizer.mode": mode, "tokenizer.vocab_size": 16_384, "eval.passages": "all"})
+            for mode in ("prune", "replace")
+        },
+        _encoder,
+    ),
+}
 
 if __name__ == "__main__":
-    main(__doc__, defaults, evidence, methods, adopt, tokalign, stretch)
+    main(__doc__, TABLES)

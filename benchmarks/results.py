@@ -43,8 +43,9 @@ def _git(*words: str) -> str:
     return subprocess.run(["git", *words], cwd=ROOT, capture_output=True, text=True).stdout.strip()
 
 
-# Asked on import, since work may go on in the checkout while a benchmark runs.
-_COMMIT = _git("rev-parse", "--short", "HEAD") + "-dirty" * bool(_git("status", "-s", "cli", "tasks", "pipeline"))
+_CODE = ("cli", "pipeline", "tasks", "benchmarks/*.py")
+COMMIT = _git("log", "-1", "--format=%h", "--", *_CODE) + "-dirty" * bool(_git("status", "--short", "--", *_CODE))
+"""The last to change the code. It is asked on import, since work may go on in the checkout while a benchmark runs."""
 
 
 def hardware(precision: str, gpu: str | None = None) -> str:
@@ -65,7 +66,7 @@ def record(
 
     To measure rows one at a time, name all of the table's rows, in order, in `among`. Those that are not given stay.
     """
-    measured = [Row(cells=list(map(_cell, cells)), commit=_COMMIT, hardware=hardware) for cells in rows]
+    measured = [Row(cells=list(map(_cell, cells)), commit=COMMIT, hardware=hardware) for cells in rows]
     if any(len(row["cells"]) != len(header) for row in measured):
         raise ValueError(f"Each row of {name} needs a cell for each of {header}, but they are {measured}.")
     with FileLock(RESULTS.with_suffix(".lock")):  # rows may be measured side by side

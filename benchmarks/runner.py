@@ -1,53 +1,79 @@
-"""What the benchmarks share: the folder that prepare.py builds, and runs of the command, scored by its `eval`."""
+"""What the benchmarks share: the folder that prepare.py builds, runs of the command, and measuring row by row."""
 
 import argparse
 import hashlib
 import json
+import re
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
-from tokengraft.tasks.plan.preflight import preflight
-from tokengraft.tasks.plan.request import read_request
-from tokengraft.tasks.runs.run import Run
-from tokengraft.tasks.store.artifacts import Store
+import results
 
 Json = dict[str, Any]
 SMOL, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PYTHIA, GPT2 = "EleutherAI/pythia-70m", "openai-community/gpt2"
 GRANITE = "ibm-granite/granite-4.0-350m"
-SIZES = {GRANITE: 100352, SMOL: 49152, PYTHIA: 50277}
-NO_GRADIENT = {"train.tokens": 0}
 COMMAND = [sys.executable, "-m", "tokengraft.cli"]
+_ESTIMATE = re.compile(r"([\d.]+) GB (memory|GPU memory)|about ([\d.]+) (s|min|h)\b")
+_SECONDS = {"s": 1, "min": 60, "h": 3600}
 
 
 @dataclass(frozen=True)
-class Result:
-    name: str
+class Case:
+    """A run on one of the benchmarks' corpora. In a setting, `{bench}` stands for their folder."""
+
+    model: str
+    language: str
     settings: Json
-    model: Path
-    stages: Json
-    metrics: Json
+
+    def workflow(self, bench: Path) -> Json:
+        files = {f"corpus.{split}": f"{{bench}}/corpora/{self.language}/{split}.jsonl" for split in ("train", "test")}
+        given = {"model": self.model, "language": self.language} | files | self.settings
+        return {key: one.format(bench=bench) if isinstance(one, str) else one for key, one in given.items()}
+
+
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    peak_gb: float
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A run's folder."""
+
+    folder: Path
 
     @property
-    def scores(self) -> Json:
-        """Of `model`, whether or not it was trained."""
-        return self.metrics["trained"]
+    def model(self) -> Path:
+        return (self.folder / "model").resolve()
 
-    @property
-    def seconds(self) -> float:
-        """Of align, init and train, when they were built."""
-        return sum(self.stages[stage]["seconds"] for stage in ("align", "init", "train"))
+    @cached_property
+    def hardware(self) -> str:
+        import torch
 
-    @property
-    def gigabytes(self) -> float:
-        """The peak of making the model."""
-        return max(state["peak_memory_bytes"] for stage, state in self.stages.items() if stage != "eval") / 1e9
+        precision = self.read("run.json")["inputs"]["precision"]
+        return results.hardware(precision, torch.cuda.get_device_name() if torch.cuda.is_available() else None)
+
+    def read(self, name: str) -> Json:
+        return json.loads((self.folder / name).read_bytes())
+
+    def cost(self, *stages: str) -> Cost:
+        """Of these stages, or of all. A cached step counts for what it cost when it was built."""
+        paths = {
+            path.resolve() for pattern in ("*", "steps/*") for path in self.folder.glob(f"{pattern}/manifest.json")
+        }
+        manifests = [json.loads(path.read_bytes()) for path in paths]
+        # The copy of the source's tokenizer has a manifest too, but is no step.
+        steps = [one for one in manifests if "seconds" in one and (not stages or one["stage"] in stages)]
+        seconds = (sum(step[key] for step in steps) for key in ("seconds", "cpu_seconds"))
+        return Cost(*seconds, max(step["peak_memory_bytes"] for step in steps) / 1e9)
 
 
 @dataclass(frozen=True)
@@ -58,77 +84,79 @@ class Bench:
     def text(self, language: str, split: str = "test") -> Path:
         return self.folder / "corpora" / language / f"{split}.jsonl"
 
-    def tokenizer(self, language: str) -> str:
-        return GPT2 if language == "en" else str(self.folder / "tokenizers" / language)
-
-    def adopting(self, model: str, language: str) -> Json:
-        """Settings for the fixed tokenizer of a language; for English that is GPT-2's."""
-        return self.learning(model, language) | {"tokenizer.mode": "adopt", "tokenizer.from": self.tokenizer(language)}
-
-    def learning(self, model: str, language: str) -> Json:
-        files = {"corpus.train": str(self.text(language, "train")), "corpus.test": str(self.text(language))}
-        return {"model": model, "language": language, "tokenizer.mode": "replace", "eval.samples": 0} | files
-
-    def command(self, *words: Any) -> Json:
-        line = [*COMMAND, *map(str, words), "--outputs", str(self.outputs), "--json"]
-        return json.loads(subprocess.run(line, stdout=subprocess.PIPE, check=True).stdout)
-
-    def run(self, settings: Json) -> Result:
-        name = f"{Path(settings['model']).name}-{settings['language']}-{digest(settings)}"
-        described = self.command("run", *as_flags(settings), "--name", name)
-        return Result(name, settings, Path(described["model"]).resolve(), described["stages"], described["metrics"])
-
-    def bits_per_byte(self, result: Result, text: Path, model: str = "trained") -> float | str:
-        """Of one of a run's models on other text, if there is any. Only `corpus` and `eval` run again."""
-        if not text.exists():
-            return ""
-        return self.run(result.settings | {"corpus.test": str(text)}).metrics[model]["bits_per_byte"]
+    def run(self, case: Case, until: str = "train") -> Finished:
+        """`eval` takes half as long as all that comes before it, so by default it is left out."""
+        settings = case.workflow(self.folder)
+        name = f"{Path(case.model).name}-{case.language}-{digest(settings, until)}"
+        command("run", *as_flags(settings), "--until", until, "--name", name, "--outputs", self.outputs)
+        return Finished(self.outputs / "runs" / name)
 
 
-def announced(settings: Json) -> Json:
-    """The estimate that a run would give with nothing cached."""
+def command(*words: object) -> None:
+    """In a process of its own, so that its peak memory is its own."""
+    subprocess.run([*COMMAND, *map(str, words)], stdout=sys.stderr, check=True)
+
+
+def announced(settings: Json, until: str) -> dict[str, float]:
+    """The estimate that a run gives with nothing cached: GB of `memory` and of `GPU memory`, and `seconds`."""
     with TemporaryDirectory() as outputs:
-        (workflow,) = read_request(None, settings, "estimated").cells.values()
-        return preflight(Run(Store(Path(outputs)), "estimated", workflow).plan, None)
+        line = [*COMMAND, "run", *as_flags(settings), "--until", until, "--dry-run", "--outputs", outputs]
+        said = subprocess.run(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=True).stdout
+    found = _ESTIMATE.findall(" ".join(said.partition("Estimate:")[2].split()))
+    # The first of each is the estimate's.
+    return {kind or "seconds": float(size or time) * _SECONDS.get(unit, 1) for size, kind, time, unit in found[::-1]}
 
 
 def as_flags(settings: Json) -> list[str]:
     return [word for key, value in settings.items() for word in ("--set", f"{key}={json.dumps(value)}")]
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+def digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:12]
 
 
 def read_documents(path: Path) -> list[str]:
     return [json.loads(line)["text"] for line in path.read_bytes().splitlines()]
 
 
-def best_seconds(work: Callable[[], object], repeats: int) -> float:
-    def timed() -> float:
-        began = time.perf_counter()
-        work()
-        return time.perf_counter() - began
-
-    return min(timed() for _ in range(repeats))
+class Measured(NamedTuple):
+    cells: results.Cells
+    hardware: str
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """As Markdown, each row as soon as it is measured."""
-    print("\n| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|", flush=True)
-    for row in rows:
-        cells = (f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row)
-        print("| " + " | ".join(cells) + " |", flush=True)
+@dataclass(frozen=True)
+class Benchmark:
+    """A table. Its first column names the rows, and `measure` fills the others from what `rows` holds for one."""
+
+    header: Sequence[str]
+    rows: Mapping[str, Any]
+    measure: Callable[[Bench, Any], Measured]
 
 
-def main(description: str | None, *parts: Callable[[Bench], None]) -> None:
-    by_name = {part.__name__: part for part in parts}
-    parser = argparse.ArgumentParser(description=description)
+def main(description: str | None, tables: Mapping[str, Benchmark]) -> None:
+    listed = (f"  {name}: {', '.join(map(repr, table.rows))}" for name, table in tables.items())
+    parser = argparse.ArgumentParser(
+        description=description,
+        epilog="\n".join(["tables and their rows:", *listed]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("bench", type=Path, help="the folder that prepare.py builds")
-    parser.add_argument("--only", nargs="+", choices=by_name, default=list(by_name))
-    parser.add_argument("--outputs", type=Path, default=Path("outputs/benchmarks"))
-    arguments = parser.parse_args()
-    if not (arguments.bench / "corpora").is_dir():
-        parser.error(f"{arguments.bench} has no corpora; run `python benchmarks/prepare.py {arguments.bench}` first")
-    for name in arguments.only:
-        by_name[name](Bench(arguments.bench.resolve(), arguments.outputs.resolve()))
+    parser.add_argument("table", nargs="?", choices=tables, help="by default, all")
+    parser.add_argument("rows", nargs="*", help="by default, all")
+    parser.add_argument(
+        "--outputs",
+        type=Path,
+        default=results.ROOT / "outputs/benchmarks" / results.COMMIT,
+        help="where rows share their runs; by default a folder for each commit, so that no cached step is older code's",
+    )
+    given = parser.parse_args()
+    if not (given.bench / "corpora").is_dir():
+        parser.error(f"{given.bench} has no corpora; run `python benchmarks/prepare.py {given.bench}` first")
+    if unknown := [row for row in given.rows if row not in tables[given.table].rows]:
+        parser.error(f"{given.table} has no row {unknown[0]!r}; --help lists them")
+    bench = Bench(given.bench.resolve(), given.outputs.resolve())
+    for name in [given.table] if given.table else tables:
+        table, line = tables[name], f"python benchmarks/{parser.prog} BENCH {name}"
+        for row in given.rows or table.rows:
+            cells, hardware = table.measure(bench, table.rows[row])
+            results.record(name, table.header, [[row, *cells]], command=line, hardware=hardware, among=list(table.rows))

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import os
 import re
 import shutil
 import sys
@@ -90,6 +91,7 @@ _SAMPLES_PER_CENSUS = 20
 class Observed:
     notes: list[str] = field(default_factory=list)
     seconds: float = 0.0
+    cpu_seconds: float = 0.0
     peak_memory_bytes: int = 0
 
 
@@ -113,7 +115,7 @@ def monitor(log: Path) -> Iterator[Observed]:
     watcher = threading.Thread(target=_watch_memory, args=(observed, finished), daemon=True)
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
-    began = time.perf_counter()
+    began, cpu_before = time.perf_counter(), _cpu_seconds()
     watcher.start()
     try:
         with warnings.catch_warnings():
@@ -122,10 +124,16 @@ def monitor(log: Path) -> Iterator[Observed]:
             yield observed
     finally:
         observed.seconds = round(time.perf_counter() - began, 2)
+        observed.cpu_seconds = round(_cpu_seconds() - cpu_before, 2)
         finished.set()
         watcher.join()
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+def _cpu_seconds() -> float:
+    """User and system time, with that of the child processes that have ended."""
+    return sum(os.times()[:4])
 
 
 def _watch_memory(observed: Observed, finished: threading.Event) -> None:
@@ -204,6 +212,7 @@ def _make(plan: Plan, step: Step, work: WorkFolder, run: str) -> Json:
         "ingredients": plan.ingredients(step),
         "notes": observed.notes,
         "seconds": observed.seconds,
+        "cpu_seconds": observed.cpu_seconds,
         "peak_memory_bytes": observed.peak_memory_bytes,
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "libraries": _library_versions(),

@@ -110,6 +110,7 @@ def test_chinese_keeps_spaces_only_between_latin_words(github, tmp_path):
     assert sources.chinese(tmp_path) == {"Hill": ["山高300米。"], "河": ["河叫Long River。", "水很冷。"]}
 
 
+@pytest.mark.slow
 def test_ukrainian_has_each_document_once(tmp_path):
     works = sources.ukrainian(tmp_path)
     assert 4e6 < sum(len(paragraph.encode()) for work in works.values() for paragraph in work) < 5e6

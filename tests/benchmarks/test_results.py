@@ -30,7 +30,7 @@ def test_rows_measured_one_at_a_time_keep_the_others_until_the_header_changes(no
 
 
 def test_a_page_gets_the_rows_and_columns_that_it_picks_with_their_hardware(no_results, monkeypatch):
-    monkeypatch.setattr(results, "_COMMIT", "abc")
+    monkeypatch.setattr(results, "COMMIT", "abc")
     record(["a", 1.0, 1], ["b", 2.0, 2])
     record(["c", 3.0, 3], hardware="a GPU", among="abc")
     opening = "Before\n<!-- table: scores; rows: c | a; columns: Tokens -->\n"

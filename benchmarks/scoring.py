@@ -1,0 +1,81 @@
+"""Language models on the benchmarks' texts, by the product's own scorer. Each score is computed once."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+from runner import Bench, Case, digest, read_documents
+
+from tokengraft.pipeline.evaluate.passages import choose_passages
+from tokengraft.pipeline.evaluate.score import score_passages
+from tokengraft.pipeline.evaluate.scorer import Scorer, answering, echo
+from tokengraft.pipeline.hub.repository import fetch, pin_model
+from tokengraft.pipeline.model.loading import load_model
+from tokengraft.pipeline.system.runtime import Runtime
+from tokengraft.pipeline.teacher.surprisal import choose_start
+from tokengraft.pipeline.vocab.files import read_vocabulary
+from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+
+_PASSAGES = 24
+Value = TypeVar("Value")
+
+
+def passages_of(text: Path) -> list[str]:
+    return choose_passages(read_documents(text), _PASSAGES)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Of one model, in fp32. It is loaded only for a score that is not in `cache`."""
+
+    folder: Path
+    cache: Path
+    start: str | None = None
+    """What text is read after, if not the start token."""
+    unmerged: Path | None = None
+    """For read-only tokens, the source. A passage's first half is then the prompt, and only the second is scored."""
+
+    @classmethod
+    def of_source(cls, bench: Bench, case: Case) -> "Scores":
+        folder = fetch(pin_model(case.model, "model"), "weights")
+        plain, text = cls(folder, bench.outputs / "scores"), bench.text(case.language, "train")
+        start = plain._once("start", text, lambda own: choose_start(plain._scorer.model, plain.vocabulary, own)["text"])
+        return replace(plain, start=start, unmerged=folder if case.settings.get("tokenizer.read_only") else None)
+
+    def of(self, folder: Path) -> "Scores":
+        """Of another model, which reads text as this one does."""
+        return replace(self, folder=folder.resolve())
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return read_vocabulary(self.folder).starting_with(self.start)
+
+    def bytes_per_token(self, text: Path) -> float:
+        passages = passages_of(text)
+        return len("".join(passages).encode()) / sum(map(len, self.vocabulary.encode(passages)))
+
+    def bits_per_byte(self, text: Path) -> float:
+        return self._once("text", text, lambda own: score_passages(self._scorer, own)["bits_per_byte"])
+
+    def echo(self, text: Path) -> float:
+        return self._once("echo", text, lambda own: echo(self._scorer, own[::3]).bits_per_byte)
+
+    def answering(self, text: Path) -> float:
+        return self._once("answering", text, lambda own: answering(self._scorer, own).bits_per_byte)
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        model = load_model(self.folder, Runtime.choose("auto", "fp32"))
+        return Scorer(model, self.vocabulary, self.unmerged and read_vocabulary(self.unmerged))
+
+    def _once(self, name: str, text: Path, measure: Callable[[list[str]], Value]) -> Value:
+        """The folder of a run's model, and of a Hub revision, is named by its content."""
+        passages = passages_of(text)
+        path = self.cache / f"{digest(name, self.folder, self.start, self.unmerged, passages)}.json"
+        if not path.exists():
+            self.cache.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(measure(passages)))
+        return json.loads(path.read_text())
