@@ -29,7 +29,7 @@ def _estimate(bench: Bench, case: Case) -> Measured:
     """Through `train`. The runs are those of quality.py, and are reused."""
     run, estimate = bench.run(case), announced(case.workflow(bench.folder), "train")
     cost = run.cost()
-    figures = estimate["memory"], cost.peak_gb, estimate["seconds"] / 60, cost.seconds / 60
+    figures = estimate["memory"], cost.peak_gb, estimate.get("seconds", 0) / 60, cost.seconds / 60
     return Measured([f"{figure:.1f}" for figure in figures], run.hardware)
 
 

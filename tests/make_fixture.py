@@ -114,7 +114,6 @@ def make(commit, fixture, scratch):
     with tarfile.open(scratch / "release.tar") as archive:
         archive.extractall(scratch, filter="data")
     sys.path[:0] = [str(scratch / "release" / folder) for folder in (".typing", "tests", "tests/helpers")]
-    from interface import interface
     from running import invoke_json
 
     from tokengraft import pipeline
@@ -130,7 +129,6 @@ def make(commit, fixture, scratch):
         with tarfile.open(fixture / "project.tar.xz", "w:xz") as archive:
             archive.add(".", filter=anonymous)
         (fixture / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
-        (fixture / "interface.txt").write_text("".join(f"{line}\n" for line in sorted(interface())))
         runpy.run_path(str(fixture / "program.py"), run_name="__main__")
 
 

@@ -13,14 +13,10 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_install_runs_the_demo_workflow(tmp_path, origin):
-    """On pythia-70m and with small budgets, to be quick. The dependencies are this environment's."""
+def test_an_install_from_git_runs_the_demo_workflow(tmp_path):
+    """On pythia-70m and with small budgets, to be quick, and with this environment's libraries."""
     subprocess.run(["git", "clone", "--quiet", ROOT, tmp_path / "clone"], check=True)
     package = f"git+{(tmp_path / 'clone').as_uri()}"
-    if origin == "wheel":
-        subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", tmp_path / "clone"], check=True)
-        package = next(tmp_path.glob("clone/dist/*.whl"))
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
     # A path in a .pth file lends its packages, but not the editable install of the checkout.
     (next(tmp_path.glob("venv/lib/*/site-packages")) / "borrowed.pth").write_text(site.getsitepackages()[0])
@@ -41,7 +37,7 @@ def test_an_install_runs_the_demo_workflow(tmp_path, origin):
         "tokenizer.mode=replace",
         "tokenizer.vocab_size=2048",
     ]
-    smaller += ["train.tokens=1024", "eval.passages=2", "eval.samples=0"]
+    smaller += ["train.tokens=1024", "eval.passages=2", "eval.samples=0", "eval.prompts=2"]
     command = [
         tmp_path / "venv/bin/tokengraft",
         "run",

@@ -1,7 +1,9 @@
-"""The manual's commands, run as written on a tiny model."""
+"""What the manual shows exists: its names, flags and keys, and its commands, which are run as written."""
 
 import re
 import shlex
+from fnmatch import fnmatchcase
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -9,10 +11,13 @@ import task_models
 import tiny
 import typer.main
 from running import invoke
+from workflow_keys import workflow_keys
 
 from tokengraft.cli.main import app
 
 ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FOR_USERS = "\n".join(page.read_text() for page in PAGES if page.name != "architecture.md")
 # What makes a recipe quick on a tiny model.
 SMALL = [
     "train.tokens=512",
@@ -30,12 +35,35 @@ def commands(page):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("tokengraft ")]
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
-def test_every_command_parses(page):
-    for name, *words in commands(page):
-        typer.main.get_command(app).commands[name].make_context(
-            name, words[: words.index(">")] if ">" in words else words
-        )
+def test_every_command_parses():
+    known, shown = typer.main.get_command(app).commands, [words for page in PAGES for words in commands(page)]
+    assert shown
+    for name, *words in shown:
+        known[name].make_context(name, words[: words.index(">")] if ">" in words else words)
+
+
+def test_every_flag_that_the_text_names_is_its_commands():
+    known = typer.main.get_command(app).commands
+    flags = {name: {flag for one in command.params for flag in one.opts} for name, command in known.items()}
+    spans = re.findall(rf"`(?:tokengraft )?({'|'.join(known)}) ([^`\n]*)`", FOR_USERS)
+    shown = {(name, flag) for name, rest in spans for flag in re.findall(r"--[a-z-]+", rest)}
+    assert shown and not [(name, flag) for name, flag in shown if flag not in flags[name]]
+
+
+def test_every_workflow_key_that_is_shown_exists():
+    keys = {line for line in workflow_keys() if ": " not in line}
+    dotted = re.findall(r"(?:`|--set '?)((?:corpus|tokenizer|align|init|train|eval)(?:\.\w+)+)", FOR_USERS)
+    shown = {name for name in dotted if not re.search(r"\.(jsonl?|log|model|parquet)\b", name)}  # not files
+    assert len(shown) > 50 and not [name for name in shown if not any(fnmatchcase(name, key) for key in keys)]
+
+
+def test_every_python_name_that_is_shown_is_public():
+    imported = re.findall(r"^from (tokengraft\.\w+) import (.*)", FOR_USERS, re.MULTILINE)
+    shown = {(module, name) for module, names in imported for name in names.split(", ")}
+    shown |= set(re.findall(r"`(tokengraft\.(?:pipeline|tasks))\.(\w+)[`(]", FOR_USERS))
+    assert shown
+    for module, name in shown:
+        assert name in import_module(module).__all__ and getattr(import_module(module), name)
 
 
 @pytest.mark.slow

@@ -34,6 +34,7 @@ from tokengraft.pipeline.train.spec import TrainingSpec
 from tokengraft.pipeline.train.trainer import Trainer
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
 
+pytestmark = pytest.mark.slow  # the stand-in has a process of its own, and runs every operation through Python
 ENGLISH, UKRAINIAN = tiny.documents(tiny.ENGLISH), tiny.documents(tiny.UKRAINIAN)
 TOLERANCE = {"fp32": 1e-3, "bf16": 0.03}
 
@@ -78,8 +79,8 @@ def test_the_stand_in_allows_what_an_accelerator_allows(stand_in, expression):
     assert stand_in(_evaluate, expression) == (NAME, [0, 1, 2])
 
 
-def case(*values, quick=False):
-    return pytest.param(*values, marks=() if quick else pytest.mark.slow, id=" ".join(map(str, values)))
+def case(*values):
+    return pytest.param(*values, id=" ".join(map(str, values)))
 
 
 @pytest.fixture(scope="module")
@@ -154,7 +155,7 @@ def _fitted(folder, architecture, variant, precision):
 @pytest.mark.parametrize(
     ("architecture", "variant", "precision"),
     [
-        case("llama", "donor", "fp32", quick=True),
+        case("llama", "donor", "fp32"),
         case("llama", "tied", "bf16"),
         *(case("llama", variant, "fp32") for variant in ("untied", "tied", "extend", "signals", "chat")),
         *(case("phi", variant, "fp32") for variant in ("untied", "extend", "chat")),
@@ -207,7 +208,7 @@ TRAININGS = {
 @pytest.mark.parametrize(
     ("architecture", "variant", "precision"),
     [
-        case("llama", "lora", "bf16", quick=True),
+        case("llama", "lora", "bf16"),
         *(case("llama", variant, "fp32") for variant in TRAININGS),
         *(case("llama", variant, "bf16") for variant in ("frozen", "full", "teacher")),
         *(case(architecture, "frozen", "fp32") for architecture in ("phi", "gemma2", "roberta")),
@@ -263,8 +264,8 @@ def _score(folder, precision):
 @pytest.mark.parametrize(
     ("architecture", "precision"),
     [
-        case("llama", "fp32", quick=True),
-        case("bert", "bf16", quick=True),
+        case("llama", "fp32"),
+        case("bert", "bf16"),
         case("llama", "bf16"),
         *(case(architecture, "fp32") for architecture in ("bert", "roberta", "gemma2", "gpt2")),
     ],
@@ -313,7 +314,6 @@ def _whole_run(workflow, outputs):
     return tasks.run(workflow, outputs=outputs)["metrics"]
 
 
-@pytest.mark.slow
 def test_a_whole_run(stand_in, workflow, tmp_path):
     metrics, expected = stand_in(_whole_run, workflow, tmp_path / "other"), _whole_run(workflow, tmp_path / "cpu")
     for name in ("source", "init", "trained"):

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from interface import interface
 from running import invoke, invoke_json, same_weights, weights
 
 RELEASES = sorted(path.parent for path in Path(__file__).parents[1].glob("fixtures/*/project.tar.xz"))
+STORED_WORKFLOW = ["outputs/runs/extend/workflow.yaml", "--model=source", "--corpus=uk.jsonl"]
+STORED_WORKFLOW += ["--set=corpus.retain=en.jsonl"]
 WORDED = {"README.md", "Modelfile"}
 """A later release may word these better. Every other file of an export keeps its bytes."""
 
@@ -22,11 +23,19 @@ def release(request):
     return request.param
 
 
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    folders = {release: tmp_path_factory.mktemp("release") for release in RELEASES}
+    for release, folder in folders.items():
+        with tarfile.open(release / "project.tar.xz") as archive:
+            archive.extractall(folder, filter="tar")
+    return folders
+
+
 @pytest.fixture
-def expected(release, tmp_path, monkeypatch):
+def expected(release, unpacked, tmp_path, monkeypatch):
     """With the release's project as the working folder. It has moved, so the inputs that its runs name are gone."""
-    with tarfile.open(release / "project.tar.xz") as archive:
-        archive.extractall(tmp_path / "project", filter="tar")
+    shutil.copytree(unpacked[release], tmp_path / "project", symlinks=True)
     monkeypatch.chdir(tmp_path / "project")
     return json.loads((release / "expected.json").read_text())
 
@@ -48,10 +57,7 @@ def test_every_release_has_its_fixture():
     assert {"0.1.0", "0.1.0-55cf9f3"} <= {folder.name for folder in RELEASES}
 
 
-def test_no_released_name_flag_or_workflow_key_is_gone(release):
-    assert set((release / "interface.txt").read_text().splitlines()) - interface() == set()
-
-
+@pytest.mark.slow
 def test_its_program_runs(release, expected):
     runpy.run_path(str(release / "program.py"), run_name="__main__")
     assert Path("outputs/runs/mine/model/model.safetensors").exists()
@@ -68,22 +74,21 @@ def test_its_runs_export_the_same_bytes_even_after_status_and_gc(expected):
             assert all(now[file] == files[file] for file in set(files) - WORDED), name
 
 
-def test_its_runs_compare_and_report_as_they_did(expected):
-    names = ("replace", "extend", "sweep", "auto")
-    for now, then in zip(invoke_json("compare", *names)["runs"], expected["compare"], strict=True):
+def test_its_runs_compare_as_they_did(expected):
+    compared = invoke_json("compare", "replace", "extend", "sweep", "auto")["runs"]
+    for now, then in zip(compared, expected["compare"], strict=True):
         assert [now[key] for key in ("name", "state", "rank")] == [then[key] for key in ("name", "state", "rank")]
         assert now["scores"].items() >= then["scores"].items() and now["settings"] == then["settings"]
-    pages = invoke_json("report", *names, "untrained")["runs"]
-    for run in expected["compare"]:
-        assert f"{run['scores']['bits_per_byte']:.3f} bits per byte" in Path(pages[run["name"]]).read_text()
-        assert invoke("inspect", run["name"]).exit_code == 0
+        assert invoke("inspect", then["name"]).exit_code == 0
     assert len(invoke_json("inspect", "replace", "--token", "а")["tokens"][0]["pieces"]) == 2
 
 
-def test_every_run_is_checked_and_reported(expected):
-    pages = invoke_json("report", *expected["runs"])["runs"]
+def test_every_run_is_checked_and_reported_with_its_score(expected):
+    pages = {name: Path(page).read_text() for name, page in invoke_json("report", *expected["runs"])["runs"].items()}
+    for run in expected["compare"]:
+        assert f"{run['scores']['bits_per_byte']:.3f} bits per byte" in pages[run["name"]]
     for name, run in expected["runs"].items():
-        assert name in Path(pages[name]).read_text()
+        assert name in pages[name]
         checked = invoke("check", name, "--json")
         if "eval" in run["stages"]:
             verdict = json.loads(checked.stdout)
@@ -92,8 +97,8 @@ def test_every_run_is_checked_and_reported(expected):
             assert checked.exit_code == 2 and "is not done" in checked.stderr, name
 
 
-@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda folder: folder.name)
-def test_its_hypernetwork_gives_the_rows_that_it_gave(expected):
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda folder: folder.name, indirect=True)
+def test_its_hypernetwork_gives_the_embeddings_that_it_gave(expected):
     stored = Path("outputs/runs/composed")
     settings = ("tokenizer={mode: adopt}", f"tokenizer.from={stored}/tokenizer", "init.hypernetwork=network")
     result = invoke_json("run", "replace.yaml", *(f"--set={one}" for one in settings), "--name=new", "--until=init")
@@ -121,17 +126,20 @@ def test_a_run_that_was_fetched_alone_with_its_links_followed_opens_and_keeps_it
     assert {path.name for path in Path("laptop/kept").rglob("*.*")} == {"corpus.log", "report.html", "workflow.yaml"}
 
 
-@pytest.mark.parametrize("file", ["model.safetensors", "manifest.json"])
-def test_damage_to_its_runs_is_refused(expected, file):
-    Path("outputs/runs/replace/train", file).unlink()
-    assert file in invoke_json("export", "replace", "out", status=2)["error"]
+def test_damage_to_its_runs_is_refused(expected):
+    for name, file in {"replace": "model.safetensors", "extend": "manifest.json"}.items():
+        Path("outputs/runs", name, "train", file).unlink()
+        assert file in invoke_json("export", name, "out", status=2)["error"]
 
 
-def test_its_workflow_files_run_and_keep_the_model_that_it_trained(expected):
+def test_its_workflow_files_are_planned(expected):
+    for words in (["replace.yaml"], ["sweep.yaml"], STORED_WORKFLOW):
+        invoke_json("run", *words, "--dry-run")
+
+
+@pytest.mark.slow
+def test_a_stored_workflow_runs_and_keeps_the_model_that_it_trained(expected):
     trained = Path("outputs/runs/extend/model").resolve()
-    for name in ("replace", "sweep"):
-        invoke_json("run", f"{name}.yaml", "--dry-run")
-    stored = ("outputs/runs/extend/workflow.yaml", "--model", "source", "--corpus", "uk.jsonl")
-    result = invoke_json("run", *stored, "--set", "corpus.retain=en.jsonl", "--name", "extend", "--until", "train")
+    result = invoke_json("run", *STORED_WORKFLOW, "--name", "extend", "--until", "train")
     invoke_json("gc")
     assert any(same_weights(Path(model), trained) for model in (result["model"], *result.get("earlier_models", [])))

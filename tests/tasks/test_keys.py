@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import pytest
 import tiny
-from interface import interface
 from running import write_jsonl
+from workflow_keys import workflow_keys
 
 from tokengraft.pipeline import InputError
 from tokengraft.tasks.plan.request import read_request
@@ -63,7 +63,7 @@ def plan_of(tmp_path, monkeypatch, source_folder, source_tokenizer):
 
 def keys_and_choices():
     """Of the keys that have none inside them. Those of a Hub dataset are tried under corpus.train alone."""
-    lines = [line.removeprefix("workflow ").replace("*", "uk") for line in interface() if line.startswith("workflow ")]
+    lines = [line.replace("*", "uk") for line in workflow_keys()]
     lines = [
         line
         for line in lines
