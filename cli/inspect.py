@@ -54,7 +54,7 @@ def _describe_stage(record: Record, stage: str) -> Json:
         "folder": str(artifact.folder),
         "report": report,
         "manifest": artifact.manifest,
-        "steps": {name: str(found.folder) for name, found in steps.items() if name != record.step_of(stage)},
+        "steps": {name: str(found.folder) for name, found in steps.items() if found.key != artifact.key},
     }
 
 

@@ -6,9 +6,7 @@ from typing import Annotated
 import typer
 
 from tokengraft.pipeline.config.workflow import STAGES
-from tokengraft.pipeline.config.workflow_file import parse_yaml
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.files import Json
 from tokengraft.tasks.store.artifacts import SWEEP, Store
 
 OUTPUTS = Path("outputs")
@@ -35,13 +33,3 @@ Corpus = Annotated[list[str] | None, typer.Option(metavar="PATH", help="A file, 
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any dotted workflow key; repeatable.")
 ]
-
-
-def parse_settings(settings: list[str] | None) -> Json:
-    parsed = {}
-    for setting in settings or ():
-        key, equals, value = setting.partition("=")
-        if not equals or not key.strip():
-            raise InputError(f"--set {setting} is not KEY=VALUE; write it like --set train.tokens=100000.")
-        parsed[key.strip()] = parse_yaml(value, f"The value of --set {key}")
-    return parsed

@@ -14,13 +14,14 @@ from rich.text import Text
 
 from tokengraft.cli.options import OUTPUTS, AsJson, Names, Outputs, RunName
 from tokengraft.cli.summary import print_metrics
-from tokengraft.cli.terminal import FAILED, print_json, print_table, say, short, show_step, visible, warn
+from tokengraft.cli.terminal import print_json, print_table, say, short, show_step, visible, warn
 from tokengraft.pipeline.config.catalog import EXPORTERS
 from tokengraft.pipeline.evaluate.checks import Check, check_run, describe_checks, failures, outcome
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json
 from tokengraft.tasks.report.files import write_comparison
 from tokengraft.tasks.results import export_run, score_folder
+from tokengraft.tasks.runs.building import FAILED
 from tokengraft.tasks.runs.records import Record, find_records
 from tokengraft.tasks.runs.states import Invocation
 from tokengraft.tasks.store.artifacts import Store

@@ -10,13 +10,13 @@ from tokengraft.pipeline.config.workflow import dotted
 from tokengraft.pipeline.evaluate import measures
 from tokengraft.pipeline.evaluate.measures import TITLES, headline, is_task, task_table
 from tokengraft.pipeline.system.files import Json
-from tokengraft.tasks.runs.states import format_bytes, format_seconds
+from tokengraft.tasks.runs.states import RunState, StageState, format_bytes, format_seconds
 
 _COLOURS = {"done": "green", "failed": "red", "stale": "yellow", "running": "cyan", "pending": "dim"}
 _MODELS = ("source", "init", "trained", "control", "bigram")
 
 
-def print_summary(description: Json) -> None:
+def print_summary(description: RunState) -> None:
     if "runs" in description:
         _print_runs(list(description["runs"].values()))
         return
@@ -47,8 +47,8 @@ def print_summary(description: Json) -> None:
         say(f"Next: {verdict['next']}")
 
 
-def _print_runs(runs: list[Json]) -> None:
-    def row(run: Json) -> tuple[Any, ...]:
+def _print_runs(runs: list[RunState]) -> None:
+    def row(run: RunState) -> tuple[Any, ...]:
         stopped = [(name, stage) for name, stage in run["stages"].items() if stage["state"] == run["state"] != "done"]
         metrics = run.get("metrics", {})
         score = metrics.get("trained", {}).get("bits_per_byte")
@@ -66,7 +66,7 @@ def _state(state: str) -> Text:
     return Text(state, _COLOURS[state])
 
 
-def _stage_row(name: str, stage: Json) -> tuple[Any, ...]:
+def _stage_row(name: str, stage: StageState) -> tuple[Any, ...]:
     details = [
         "skipped" if stage.get("skipped") else "cached" if stage["cached"] else None,
         stage.get("reason"),
@@ -75,7 +75,7 @@ def _stage_row(name: str, stage: Json) -> tuple[Any, ...]:
     ]
     memory = stage.get("peak_memory_bytes")
     cost = (format_seconds(stage["seconds"]), format_bytes(memory)) if memory else ("", "")
-    return name, _state(stage["state"]), *cost, "; ".join(filter(None, details))
+    return name, _state(stage["state"]), *cost, "; ".join(str(one) for one in details if one)
 
 
 def print_metrics(metrics: Json, titles: dict[str, str] | None = None) -> None:

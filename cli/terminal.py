@@ -16,20 +16,20 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.progress import Listener, listener
-from tokengraft.tasks.runs.building import explain, is_system_fault
+from tokengraft.tasks.runs.building import INTERRUPTED, exit_status, explain
 from tokengraft.tasks.runs.states import format_seconds
 from tokengraft.tasks.steps.step import Step
-
-# Printing. Users' text is never read as markup, and its control characters never reach the terminal.
 
 # Controls, and the marks that reorder the text around them.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PIPED_WIDTH = 10_000
+_SECONDS_BETWEEN_LINES = 20
+_TELLING_SHARE = 0.1
+"""Less of a step says little about its pace."""
 
 
-def visible(value: Any) -> str:
+def visible(value: object) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(value))
 
 
@@ -39,9 +39,9 @@ def console(stderr: bool = False) -> Console:
     return Console(file=stream, width=width, markup=False, emoji=False, highlight=False)
 
 
-def short(path: Any) -> str:
+def short(path: object) -> str:
     """The path as given, or from the working folder if that is shorter."""
-    return min(str(path), os.path.relpath(path), key=len)
+    return min(str(path), os.path.relpath(str(path)), key=len)
 
 
 def say(text: str = "", style: str = "") -> None:
@@ -52,12 +52,12 @@ def warn(text: str) -> None:
     console(stderr=True).print(Text(visible(text)), soft_wrap=True)
 
 
-def print_json(document: Any) -> None:
+def print_json(document: object) -> None:
     # ASCII, so that it is safe in any terminal and any locale.
     sys.stdout.write(json.dumps(document, indent=2) + "\n")
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], right: Iterable[int] = ()) -> None:
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: Iterable[int] = ()) -> None:
     """`right` numbers the columns that are aligned to the right. A cell that is a rich Text keeps its style."""
     table, right = Table(box=None, pad_edge=False, header_style="bold", show_header=any(header)), set(right)
     for i, title in enumerate(header):
@@ -70,11 +70,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], right: Ite
     sys.stdout.write("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))
 
 
-# From errors to one sentence and an exit status.
-
-FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
-
-
 def with_exit_statuses(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def guarded(**arguments: Any) -> None:
@@ -85,7 +80,7 @@ def with_exit_statuses(command: Callable[..., None]) -> Callable[..., None]:
         except (Exception, KeyboardInterrupt) as error:
             if os.environ.get("TOKENGRAFT_TRACEBACK"):
                 raise
-            message, status = explain(error), _status_of(error)
+            message, status = explain(error), exit_status(error)
             if status == INTERRUPTED:
                 message = "Interrupted. Finished stages are kept, and the same command goes on from them."
             warn(message if status == INTERRUPTED else f"Error: {message}")
@@ -96,22 +91,12 @@ def with_exit_statuses(command: Callable[..., None]) -> Callable[..., None]:
     return guarded
 
 
-def _status_of(error: BaseException) -> int:
-    if isinstance(error, KeyboardInterrupt):
-        return INTERRUPTED
-    return BAD_INPUT if isinstance(error, InputError | OSError) and not is_system_fault(error) else FAILED
-
-
-# Progress on stderr: one bar for each step on a terminal, and an occasional line in a log.
-
-_SECONDS_BETWEEN_LINES = 20
-_TELLING_SHARE = 0.1
-"""Less of a step says little about its pace."""
-
-
 @contextmanager
 def show_step(name: str, workers: int, run: str, step: Step) -> Iterator[None]:
-    """`name` is what the command was given: that of `run`, or of its sweep."""
+    """A bar on a terminal, and an occasional line in a log.
+
+    `name` is what the command was given: that of `run`, or of its sweep.
+    """
     label = step.stage if step.name == step.stage else f"{step.stage} ({step.name})"
     label, began = visible(label if run == name else f"{run}: {label}"), time.monotonic()
     with _bar(label) if sys.stderr.isatty() and workers == 1 else _lines(label) as report:

@@ -19,24 +19,20 @@ from tokengraft.pipeline.config.workflow_file import build_workflow, parse_yaml
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json, json_bytes
 
-# `schema`: the JSON Schema of a workflow file, for editors.
-# It is pydantic's schema of the models, widened to what people may type: `16k`, `yes`, one value for a list, dotted
-# keys. Rules that span keys are left to `run`.
-
 MEANINGS = {
     "model": "a Hub id or a folder",
     "language": "a language code, or a label for a domain",
     "corpus.train": "files, folders, globs or {dataset: OWNER/NAME}; if blank, the language's Wikipedia",
     "corpus.test": "if blank, it is split off from train",
-    "corpus.retain": "what the model must not forget; if blank, the model writes some",
+    "corpus.retain": "what the model must not forget; if blank, the model generates some",
     "corpus.retain_share": "the retained text's share of what is learned from",
     "tokenizer.mode": "auto | replace | extend | prune | adopt",
     "tokenizer.vocab_size": "the final size; auto reads it off the compression curve",
     "tokenizer.from": "for adopt: a Hub id or a folder",
     "tokenizer.supertokens": "let tokens span words",
-    "init.method": "how the new rows start; auto tries several and keeps the best",
+    "init.method": "how the new embeddings start; auto tries several and keeps the best",
     "train.tokens": "the budget in new tokens, such as 100k; 0 skips training",
-    "train.body": "frozen | lora | full: what is trained besides the embeddings and head",
+    "train.body": "frozen | lora | full: what is trained besides the embeddings and LM head",
     "eval.passages": "how many test passages are scored, or all",
     "eval.control": "also train the source with its own tokenizer",
     "export": "formats that the result must suit, such as [gguf]",
@@ -45,6 +41,51 @@ MEANINGS = {
 """Of the keys that `new` writes, in its order."""
 _QUANTITY = r"^\s*\+?[0-9.][0-9.,_' \u00a0\u202f]*([eE][+-]?[0-9]+)? ?([kKmMgGtTbB][iIbB]?|%)?\s*$"
 _NULL = {"type": "null"}
+SCHEMA_FILE = "workflow.schema.json"
+_MODEL = "HuggingFaceTB/SmolLM2-135M"
+_COMMENT_COLUMN = 34
+_HEAD = f"""\
+# yaml-language-server: $schema=./{SCHEMA_FILE}
+# A tokengraft workflow. Paths are relative to this file, and a key that is left blank keeps its default.
+"""
+_TAIL = """\
+# A sweep makes a run for each combination, and `tokengraft compare` puts them side by side:
+# matrix:
+#   init.method: [fitted, retok]
+#   tokenizer.vocab_size: [4096, 8192]
+"""
+
+
+def new(
+    file: Annotated[Path, typer.Argument(help="The file to write; it must not exist.")] = Path("workflow.yaml"),
+    model: Annotated[str, typer.Option(metavar="M", help="A Hub id or a folder.")] = _MODEL,
+    language: Language = None,
+    corpus: Corpus = None,
+    outputs: Outputs = OUTPUTS,
+    as_json: AsJson = False,
+) -> None:
+    """Write a commented workflow, and beside it the schema that gives editors completion."""
+    file = file.expanduser().absolute()
+    file = file if file.suffix or file.is_dir() else file.with_suffix(".yaml")
+    if os.path.lexists(file) or file.name == SCHEMA_FILE:
+        raise InputError(f"{short(file)} is taken; name a file that does not exist yet.")
+    values = build_workflow({"model": model, "language": language, "corpus.train": corpus}, {}).select(*MEANINGS)
+    values["model"] = _seen_from(file, model) if Path(model).is_dir() else model
+    values["corpus.train"] = [_seen_from(file, path) for path in corpus or []]
+    file.parent.mkdir(parents=True, exist_ok=True)
+    schema, content = file.with_name(SCHEMA_FILE), json_bytes(workflow_schema())
+    if not os.path.lexists(schema):
+        schema.write_bytes(content)
+    elif not (schema.is_file() and schema.read_bytes() == content):
+        warn(f"Note: {short(schema)} is not this release's, and stays as it is; `tokengraft schema` prints today's.")
+    with file.open("x", encoding="utf-8") as opened:
+        opened.write(_commented(values))
+    if as_json:
+        print_json({"workflow": str(file), "schema": str(schema)})
+        return
+    say(f"Wrote {short(file)}. {SCHEMA_FILE}, beside it, is for your editor.")
+    first = "Run it with" if language or corpus else "Fill in language or corpus.train, then run"
+    say(f"{first} `tokengraft run {shlex.quote(short(file))}`.")
 
 
 def schema(outputs: Outputs = OUTPUTS, as_json: AsJson = False) -> None:
@@ -53,6 +94,10 @@ def schema(outputs: Outputs = OUTPUTS, as_json: AsJson = False) -> None:
 
 
 def workflow_schema() -> Json:
+    """pydantic's, widened to what people may type: `16k`, `yes`, one value for a list, dotted keys.
+
+    Rules that span keys are left to `run`.
+    """
     definitions = models_json_schema([(Workflow, "validation")], schema_generator=_AsTyped)[1]["$defs"]
     objects = {section: definitions[section.__name__]["anyOf"][0] for section in Section.__subclasses__()}
     for section, model in objects.items():
@@ -69,7 +114,7 @@ def workflow_schema() -> Json:
 
 
 class _AsTyped(GenerateJsonSchema):
-    """Each value as `typed.coerce` takes it. The strict form comes first, where `_keys` points."""
+    """Each value as a `Section` takes it. The strict form comes first, where `_keys` points."""
 
     def int_schema(self, schema: Any) -> Json:
         return _any_of(super().int_schema(schema), {"type": "string", "pattern": _QUANTITY})
@@ -146,55 +191,6 @@ def _pattern(dotted: str) -> str:
     parts = dotted.split(".")
     own_name = ".+" if "overrides" in parts else "[^.]+"  # a token may hold dots
     return "^" + r"\.".join(own_name if part == "_" else part for part in parts) + "$"
-
-
-# `new`: a commented workflow to start from.
-
-SCHEMA_FILE = "workflow.schema.json"
-_MODEL = "HuggingFaceTB/SmolLM2-135M"
-_COMMENT_COLUMN = 34
-_HEAD = f"""\
-# yaml-language-server: $schema=./{SCHEMA_FILE}
-# A tokengraft workflow. Paths are relative to this file, and a key that is left blank keeps its default.
-"""
-_TAIL = """\
-# A sweep makes a run for each combination, and `tokengraft compare` puts them side by side:
-# matrix:
-#   init.method: [fitted, retok]
-#   tokenizer.vocab_size: [4096, 8192]
-"""
-
-
-def new(
-    file: Annotated[Path, typer.Argument(help="The file to write; it must not exist.")] = Path("workflow.yaml"),
-    model: Annotated[str, typer.Option(metavar="M", help="A Hub id or a folder.")] = _MODEL,
-    language: Language = None,
-    corpus: Corpus = None,
-    outputs: Outputs = OUTPUTS,
-    as_json: AsJson = False,
-) -> None:
-    """Write a commented workflow, and beside it the schema that gives editors completion."""
-    file = file.expanduser().absolute()
-    file = file if file.suffix or file.is_dir() else file.with_suffix(".yaml")
-    if os.path.lexists(file) or file.name == SCHEMA_FILE:
-        raise InputError(f"{short(file)} is taken; name a file that does not exist yet.")
-    values = build_workflow({"model": model, "language": language, "corpus.train": corpus}, {}).select(*MEANINGS)
-    values["model"] = _seen_from(file, model) if Path(model).is_dir() else model
-    values["corpus.train"] = [_seen_from(file, path) for path in corpus or []]
-    file.parent.mkdir(parents=True, exist_ok=True)
-    schema, content = file.with_name(SCHEMA_FILE), json_bytes(workflow_schema())
-    if not os.path.lexists(schema):
-        schema.write_bytes(content)
-    elif not (schema.is_file() and schema.read_bytes() == content):
-        warn(f"Note: {short(schema)} is not this release's, and stays as it is; `tokengraft schema` prints today's.")
-    with file.open("x", encoding="utf-8") as opened:
-        opened.write(_commented(values))
-    if as_json:
-        print_json({"workflow": str(file), "schema": str(schema)})
-        return
-    say(f"Wrote {short(file)}. {SCHEMA_FILE}, beside it, is for your editor.")
-    first = "Run it with" if language or corpus else "Fill in language or corpus.train, then run"
-    say(f"{first} `tokengraft run {shlex.quote(short(file))}`.")
 
 
 def _seen_from(file: Path, path: str) -> str:

@@ -13,14 +13,16 @@ from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.system.memory import keeping
 from tokengraft.tasks.plan.keys import FORECAST
-from tokengraft.tasks.plan.preflight import describe_outlook, preflight
-from tokengraft.tasks.plan.request import Given, Request, read_request
+from tokengraft.tasks.plan.outlook import describe_outlook
+from tokengraft.tasks.plan.preflight import preflight
+from tokengraft.tasks.plan.request import Given, RunRequest, read_request
 from tokengraft.tasks.report.files import attach_reports
 from tokengraft.tasks.report.findings import judge
 from tokengraft.tasks.runs.building import explain
 from tokengraft.tasks.runs.run import Run, check_name_is_free, save_sweep, stored_cells
 from tokengraft.tasks.runs.states import (
     Invocation,
+    RunState,
     describe_refusal,
     describe_run,
     describe_sweep,
@@ -35,7 +37,7 @@ _ESTIMATED = {"host_gb": "memory", "gpu_gb": "GPU memory", "disk_gb": "disk", "d
 class StageFailed(RuntimeError):
     """`result` is what `run` would have returned. Run again to redo only what failed."""
 
-    def __init__(self, message: str, result: Json) -> None:
+    def __init__(self, message: str, result: RunState) -> None:
         super().__init__(message)
         self.result = result
 
@@ -51,7 +53,7 @@ def run(
     dry_run: bool = False,
     workers: int = 1,
     scheduler: str | None = None,
-) -> Json:
+) -> RunState:
     """Run what is not cached, write report.html, and describe the run as `tokengraft run --json` does.
 
     Args:
@@ -74,16 +76,16 @@ def run(
     return result
 
 
-def start(store: Store, request: Request, invocation: Invocation) -> Json:
+def start(store: Store, request: RunRequest, invocation: Invocation) -> RunState:
     check_name_is_free(store, request)
     return _proceed(store, request.name, request.cells, invocation, request)
 
 
-def rerun(store: Store, name: str, invocation: Invocation) -> Json:
+def rerun(store: Store, name: str, invocation: Invocation) -> RunState:
     return _proceed(store, name, stored_cells(store, name), invocation)
 
 
-def status(store: Store, name: str | None) -> Json:
+def status(store: Store, name: str | None) -> RunState:
     """Of a run, of a sweep, or with no name, of every run."""
     cells = dict.fromkeys(store.names()) if name is None else stored_cells(store, name)
     described = {}
@@ -100,8 +102,8 @@ def status(store: Store, name: str | None) -> Json:
 
 
 def _proceed(
-    store: Store, name: str, cells: Mapping[str, Workflow | None], invocation: Invocation, new: Request | None = None
-) -> Json:
+    store: Store, name: str, cells: Mapping[str, Workflow | None], invocation: Invocation, new: RunRequest | None = None
+) -> RunState:
     for cell in (name, *cells):
         store.run_folder(cell)  # refuses a bad name before any cell runs
     runs, refused = [], {}
@@ -152,7 +154,7 @@ def _verdict(run: Run, metrics: Json) -> Json:
     return described | {"next": f"{reason[0].lower()}{reason[1:-1]}, with {again}."}
 
 
-def _build(runs: list[Run], invocation: Invocation, alone: bool) -> Json:
+def _build(runs: list[Run], invocation: Invocation, alone: bool) -> dict[str, RunState]:
     """Returns the cells that turn out not to work in the mode that was chosen for them."""
     unfinished = [run for run in runs if run.plan.unbuilt(invocation.until)]
     for run in unfinished:
@@ -162,7 +164,6 @@ def _build(runs: list[Run], invocation: Invocation, alone: bool) -> Json:
         for run in runs:
             if run in unfinished or not run.is_saved() or run.has_leftovers():
                 active.enter_context(run.activate())
-                active.callback(run.keep_source)
         if not (unfinished := [run for run in runs if run.plan.unbuilt(invocation.until)]):
             return {}
         from tokengraft.tasks.runs.scheduling import schedule

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.hardware import configure_libraries
-from tokengraft.tasks.runs.building import build_step, explain, job_for
+from tokengraft.tasks.runs.building import build_step, exit_status, explain, job_for
 from tokengraft.tasks.runs.run import Run
 from tokengraft.tasks.store.artifacts import Store
 
@@ -46,7 +46,7 @@ def main() -> int:
         train_as_rank(Run(Store(arguments.outputs), arguments.name), int(os.environ.get("RANK", "0")))
     except (Exception, KeyboardInterrupt) as error:
         sys.stderr.write(f"Error: {explain(error)}\n")
-        return 130 if isinstance(error, KeyboardInterrupt) else 2 if isinstance(error, InputError) else 1
+        return exit_status(error)
     return 0
 
 

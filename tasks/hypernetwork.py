@@ -20,6 +20,7 @@ from tokengraft.tasks.steps.inputs import Inputs, read_inputs
 from tokengraft.tasks.steps.step import Step
 from tokengraft.tasks.store.artifacts import Store
 from tokengraft.tasks.store.destination import drafting, new_folder
+from tokengraft.tasks.store.run_record import RunRecord
 
 NAME = "hypernetwork"
 
@@ -34,7 +35,7 @@ def train_hypernetwork(store: Store, model: str, settings: Json, out: Path, invo
     (workflow,) = read_request(None, DEFAULTS | settings | {"model": model}, NAME).cells.values()
     if not workflow.train.tokens:
         raise InputError("train.tokens is 0, so the hypernetwork would learn nothing; raise it.")
-    plan = HypernetworkPlan(read_inputs(workflow, store.hashes, {}, None), store, {})
+    plan = HypernetworkPlan(read_inputs(workflow, store.hashes, RunRecord.blank(workflow).inputs, None), store, {})
     is_there = _holds(out := out.expanduser().absolute(), plan)
     out = out if is_there else new_folder(out)
     unbuilt = plan.unbuilt(None)
@@ -50,9 +51,7 @@ def train_hypernetwork(store: Store, model: str, settings: Json, out: Path, invo
     if not is_there:
         _publish(store, trained.folder, plan.inputs, out)
     store.ownership.note(out / WEIGHTS)  # so that `gc` knows of this copy
-    manifests = [found.manifest for step in plan.steps.values() if (found := plan.artifact(step))]
-    built_now = [manifest for manifest in manifests if manifest["built_by"]["invocation"] == invocation.id]
-    return {"folder": str(out), "cached": not built_now} | cost_of(manifests, built_now) | trained.report
+    return {"folder": str(out), **cost_of(plan.built().values(), NAME, invocation.id), **trained.report}
 
 
 def _holds(out: Path, plan: Plan) -> bool:

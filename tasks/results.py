@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from tokengraft.pipeline.config.catalog import EXPORTERS, load_exporter
 from tokengraft.pipeline.evaluate.checks import check_run, failures
 from tokengraft.pipeline.hub.model_config import folder_kind
-from tokengraft.pipeline.hub.repository import fetch, pin_model, stored_pin
+from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json, read_json
 from tokengraft.pipeline.system.memory import keeping
@@ -126,7 +126,7 @@ def _model(run: Record) -> Path:
     if trained := run.artifact("train"):
         return trained.folder
     initialized = run.finished("init")
-    if not run.content["stops_before_train"]:
+    if not run.outcome.stops_before_train:
         raise InputError(
             f"The training of {run.name} has not finished; finish it with {run.rerun()}, "
             f"or settle for the untrained model with {run.rerun('--until', 'init')}.{run.earlier_model()}"
@@ -154,7 +154,7 @@ def _card_facts(run: Record, model: Path) -> "CardFacts":
 
 def _source_weights(run: Record) -> Path:
     """A folder is judged against these. A sibling, or an adapter's embeddings, is carried over as its difference."""
-    pin, fingerprint = run.source_pin, run.content["inputs"]["fingerprints"]["model"]
+    pin, fingerprint = run.source_pin, run.outcome.inputs.fingerprints["model"]
     if pin.revision:
         return fetch(pin, "weights")
     if not has_fingerprint(run.store, Path(pin.reference), fingerprint, with_weights=True):
@@ -179,10 +179,9 @@ def _adapt_sibling(run: Record, model: Path, sibling: str, out: Path, facts: "Ca
 
 
 def _recorded_inputs(run: Record) -> Inputs:
-    recorded = run.content["inputs"]
-    pins = {name: stored_pin(pin) for name, pin in recorded["pins"].items()}
+    recorded = run.outcome.inputs
     workflow = run.workflow.model_copy(update={"eval": run.workflow.eval.model_copy(update={"control": False})})
-    return Inputs(workflow, recorded["precision"], recorded["scoring_precision"], pins, recorded["fingerprints"])
+    return Inputs(workflow, recorded.precision, recorded.scoring_precision, recorded.pins, recorded.fingerprints)
 
 
 def _model_folder(run: Record, reference: str) -> Path:

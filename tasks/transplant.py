@@ -7,7 +7,7 @@ import luigi
 
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.tasks import api
-from tokengraft.tasks.plan.request import Request, read_request
+from tokengraft.tasks.plan.request import RunRequest, read_request
 from tokengraft.tasks.runs.run import Run
 from tokengraft.tasks.store.artifacts import Store
 
@@ -23,7 +23,7 @@ class Transplant(luigi.Task):
     until = luigi.OptionalParameter(default=None)
 
     @cached_property
-    def _request(self) -> Request:
+    def _request(self) -> RunRequest:
         request = read_request(self.workflow or None, luigi.freezing.recursively_unfreeze(self.settings), self.name)
         if list(request.cells) != [request.name]:
             raise InputError("A Transplant task is one run; remove the matrix, and require a task for each cell.")

@@ -101,3 +101,12 @@ def finished_outputs(tmp_path_factory, source_folder, ukrainian):
 def outputs(tmp_path, finished_outputs):
     """A copy of an outputs folder in which `workflow` has been run under the name `first`."""
     return shutil.copytree(finished_outputs, tmp_path / "outputs", symlinks=True)
+
+
+@pytest.fixture
+def without_pages():
+    """A finished run's page is not written, since drawing it costs more than a tiny run's steps."""
+    with pytest.MonkeyPatch.context() as patches:
+        for name in ("write_run_page", "write_comparison_page"):
+            patches.setattr(f"tokengraft.tasks.report.pages.{name}", lambda *_: None)
+        yield patches

@@ -1,1 +1,1 @@
-"""The workflow schema, one module a section. docs/workflow.md describes every key."""
+"""The workflow: its keys, and reading it from a file. docs/workflow.md describes every key."""

@@ -4,8 +4,9 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from tokengraft.pipeline.config.workflow import within
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.files import Json, read_json
+from tokengraft.pipeline.system.files import Json, check_format, read_json
 
 FORMAT = 1
 CONFIG, WEIGHTS, WORDS = "hypernetwork.json", "hypernetwork.safetensors", "word_counts.json"
@@ -23,14 +24,13 @@ _UNUSED_IN_TRAINING = ("read_tokens", "from", "rows", "body", "body_start", "bod
 def check_keys(keys: list[str]) -> None:
     unused = (*_UNUSED, *(f"train.{key}" for key in (*_UNUSED_IN_TRAINING, "teacher", "teacher_weight")))
     for key in keys:
-        if any(key == name or key.startswith(f"{name}.") for name in unused):
+        if within(key, unused):
             raise InputError(f"{key} does nothing for a hypernetwork; remove it, or give it to the run that uses one.")
 
 
 def read_config(folder: Path) -> Json:
     config = read_json(folder / CONFIG) if folder.is_dir() else {}
-    if isinstance(config, dict) and isinstance(found := config.get("format"), int) and found > FORMAT:
-        raise InputError(f"{folder} has format {found}, but this tokengraft reads up to {FORMAT}; upgrade tokengraft.")
+    check_format(config, FORMAT, folder)
     if not isinstance(config, dict) or not {"format", "source", "kind", "tokens", "tokens_sha256"} <= config.keys():
         raise InputError(f"{folder} holds no hypernetwork; name a folder that `tokengraft hypernetwork` wrote.")
     return config

@@ -8,8 +8,6 @@ from tokengraft.pipeline.config.catalog import METHODS
 from tokengraft.pipeline.config.section import Count, Name, Positive, Section, Share
 from tokengraft.pipeline.system.errors import InputError
 
-# The `corpus` keys.
-
 
 def _no_address(path: str, otherwise: str = ", or name a Hub dataset as {dataset: OWNER/NAME}") -> str:
     if "://" in path:
@@ -81,6 +79,10 @@ class CorpusSettings(Section):
     def columns(self) -> list[str]:
         return [self.column] if isinstance(self.column, str) else self.column or []
 
+    @property
+    def has_training_text(self) -> bool:
+        return bool(self.train or self.languages)
+
     @field_validator("column")
     @classmethod
     def _one_spelling(cls, given: str | list[str] | None) -> str | list[str] | None:
@@ -104,9 +106,6 @@ class CorpusSettings(Section):
         return self
 
 
-# The `align` keys.
-
-
 class CooccurrenceSettings(Section):
     assignment: Literal["nearest", "one_to_one"] = "nearest"
     dimensions: Count = 300
@@ -124,9 +123,6 @@ class AlignSettings(Section):
     cooccurrence: CooccurrenceSettings = CooccurrenceSettings()
     translations: TranslationSettings = TranslationSettings()
     sample_mb: Positive = 64
-
-
-# The `init` keys.
 
 
 class TokenAdaptSettings(Section):
@@ -174,8 +170,6 @@ class InitSettings(Section):
         return given
 
 
-# The `train` keys.
-
 READ_PER_TRAINED = 3
 _MOST_READ = 1 << 18
 
@@ -217,14 +211,11 @@ class TrainSettings(Section):
         return min(READ_PER_TRAINED * self.tokens, _MOST_READ) if self.read_tokens is None else self.read_tokens
 
 
-# The `eval` keys.
-
-
 class EvalSettings(Section):
     passages: Count | Literal["all"] = 24
     samples: Annotated[int, Field(ge=0)] = 3
     prompts: Annotated[int, Field(ge=0)] = 15
-    """How many texts each model writes, to measure generation. With 0 it is not measured."""
+    """How many texts each model generates. With 0, generation is not measured."""
     control: bool = False
     long_context: Annotated[int, Field(ge=64)] | None = None
     tasks: list[Name] = []

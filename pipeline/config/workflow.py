@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -17,8 +18,17 @@ from tokengraft.pipeline.system.files import read_json
 log = logging.getLogger(__name__)
 
 STAGES = ("corpus", "tokenizer", "align", "init", "train", "eval")
-
-# A whole workflow.
+MODEL_KEYS = ("model", "tokenizer.from", "align.encoder", "train.teacher", "train.from")
+"""Each names a folder or a Hub id."""
+FILE_KEYS = ("tokenizer.words_file", "init.hypernetwork", "eval.labelled")
+"""Each names one path. The corpus's keys, and eval.tasks, name several."""
+_MENDS = {
+    "corpus": "text in the new language; give --corpus",
+    "parallel": "parallel text; set corpus.parallel",
+    "donor": "a donor; adopt the tokenizer of a causal model with weights (tokenizer.from), with init.use_donor on",
+    "hypernetwork": "one; train it with `tokengraft hypernetwork` and set init.hypernetwork to its folder",
+}
+_BASELINES = ("random", "mean")
 
 
 class Workflow(Section):
@@ -37,7 +47,7 @@ class Workflow(Section):
 
     @property
     def unties(self) -> bool:
-        """Whether `fitted` gives a tied model a head of its own, which `keep_size` rules out."""
+        """Whether `fitted` gives a tied model an LM head of its own, which `keep_size` rules out."""
         return self.init.untie and not self.tokenizer.keep_size
 
     @property
@@ -57,11 +67,7 @@ class Workflow(Section):
 
     def select(self, *keys: str) -> dict[str, Any]:
         """The values at these dotted keys; a section's key stands for every key inside it."""
-        return {
-            name: value
-            for name, value in dotted(self.model_dump(mode="json")).items()
-            if any(name == key or name.startswith(f"{key}.") for key in keys)
-        }
+        return {key: value for key, value in dotted(self.model_dump(mode="json")).items() if within(key, keys)}
 
 
 def check_stage(stage: str) -> None:
@@ -69,22 +75,20 @@ def check_stage(stage: str) -> None:
         raise InputError(f"There is no stage {stage!r}; choose from {', '.join(STAGES)}.")
 
 
+def stages_until(last: str | None) -> tuple[str, ...]:
+    return STAGES[: STAGES.index(last) + 1] if last else STAGES
+
+
+def within(key: str, sections: Iterable[str]) -> bool:
+    """Whether this dotted key is one of them, or lies inside one."""
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
+
+
 def dotted(section: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in section.items():
         flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
-
-
-# Which initializers a workflow runs, given the inputs that it has.
-
-_MENDS = {
-    "corpus": "text in the new language; give --corpus",
-    "parallel": "parallel text; set corpus.parallel",
-    "donor": "a donor; adopt the tokenizer of a causal model with weights (tokenizer.from), with init.use_donor on",
-    "hypernetwork": "one; train it with `tokengraft hypernetwork` and set init.hypernetwork to its folder",
-}
-_BASELINES = ("random", "mean")
 
 
 def methods_to_run(settings: InitSettings, present: set[str]) -> list[str]:
@@ -102,9 +106,6 @@ def methods_to_run(settings: InitSettings, present: set[str]) -> list[str]:
     return named
 
 
-# How many rows the new embedding has.
-
-
 def embedding_rows(tokens: int, settings: InitSettings, adopted: Path | None = None) -> int:
     """An adopted model's padded size is kept, since a draft model's logits must be as wide as its target's."""
     if settings.embedding_rows is not None and settings.embedding_rows < tokens:
@@ -112,8 +113,10 @@ def embedding_rows(tokens: int, settings: InitSettings, adopted: Path | None = N
             f"init.embedding_rows is {settings.embedding_rows}, but the tokenizer has {tokens} tokens; raise it."
         )
     config = read_json(adopted / "config.json") if adopted else {}
-    theirs = (config.get("text_config") or config).get("vocab_size", tokens)
-    if theirs < tokens:
-        log.warning("The adopted model has %d rows for %d tokens, so the result cannot draft for it.", theirs, tokens)
-    rows = settings.embedding_rows or max(tokens, theirs)
+    padded = (config.get("text_config") or config).get("vocab_size", tokens)
+    if padded < tokens:
+        log.warning(
+            "The adopted model has %d embeddings for %d tokens, so the result cannot draft for it.", padded, tokens
+        )
+    rows = settings.embedding_rows or max(tokens, padded)
     return math.ceil(rows / settings.pad_to_multiple) * settings.pad_to_multiple

@@ -1,4 +1,4 @@
-"""From a YAML file and dotted overrides to a checked workflow."""
+"""From YAML as people type it, and dotted overrides, to a checked workflow; or to a mistake and its line."""
 
 import difflib
 import json
@@ -15,11 +15,10 @@ from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.system.errors import InputError, redact
 from tokengraft.pipeline.system.files import Json
 
-# YAML as people type it, within limits that no workflow comes near.
-
-LARGEST_BYTES = 1_000_000
-DEEPEST = 32
-MOST_VALUES = 100_000
+# Limits that no workflow comes near.
+_LARGEST_BYTES = 1_000_000
+_DEEPEST = 32
+_MOST_VALUES = 100_000
 """With aliases expanded."""
 
 _WORDS = {"": None, "~": None, "null": None, "Null": None, "NULL": None, "true": True, "false": False}
@@ -29,34 +28,30 @@ _CODE_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 _SINGLE_BACKSLASHES = re.compile(r'"((?:[^"\\\n]*\\(?![\\"]))+[^"\\\n]*)"')
 _WINDOWS_PATH = re.compile(r"([A-Za-z]:|\.\.?)\\.*|[^\\].*\\.*\.[A-Za-z]\w{0,7}")
 _UNICODE_ESCAPE = re.compile(r"\\u[0-9a-fA-F]{4}")
+_LONGEST_QUOTE = 80
 
 
-class Key(str):
-    """A mapping's key that knows where it was typed, however the mapping is later copied or edited."""
+def read_workflow_file(path: Path) -> Json:
+    try:
+        with path.open("rb") as file:
+            content = parse_yaml(file.read(_LARGEST_BYTES + 1), str(path))
+    except OSError as error:
+        raise InputError(f"The workflow {path} cannot be read ({error.strerror}); check the path.") from error
+    if not isinstance(content, dict | None):
+        raise InputError(f"{path} is not a workflow; it should hold keys such as `model: NAME`, with the space.")
+    return content or {}
 
-    place = ""
 
-    def part(self, name: str) -> "Key":
-        key = Key(name)
-        key.place = self.place
-        return key
-
-
-class _Composer(yaml.BaseLoader):
-    """Stops at the limits while parsing, before a huge or deep file has used up the time or the stack."""
-
-    depth = values = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self.depth += 1
-        if self.depth > DEEPEST:
-            raise _problem(f"it is nested more than {DEEPEST} deep", self.get_mark())
-        self.values += 1
-        if self.values > MOST_VALUES:
-            raise _problem(f"it holds more than {MOST_VALUES:,} values", self.get_mark())
-        node = super().compose_node(parent, index)
-        self.depth -= 1
-        return node
+def build_workflow(content: Json, overrides: Json) -> Workflow:
+    """Both may have dotted keys, and `overrides` beats `content`. Neither is changed."""
+    nested = _nested(content, Workflow)
+    for dotted, value in overrides.items():
+        _put(nested, Workflow, dotted, value, replace=True)
+    try:
+        return Workflow.model_validate(nested)
+    except ValidationError as error:
+        # Not chained: pydantic's message quotes the input.
+        raise InputError(redact(_explain(error, nested))) from None
 
 
 def parse_yaml(text: str | bytes, origin: str) -> Any:
@@ -64,11 +59,11 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
 
     What they stand for is settled later, by the type of the key that they are given to.
     """
-    if len(text) > LARGEST_BYTES:
-        raise InputError(f"{origin} is over {LARGEST_BYTES // 10**6} MB, too large for a workflow; check the path.")
+    if len(text) > _LARGEST_BYTES:
+        raise InputError(f"{origin} is over {_LARGEST_BYTES // 10**6} MB, too large for a workflow; check the path.")
     try:
         text = text.decode(json.detect_encoding(text)) if isinstance(text, bytes) else text
-        documents = [_Builder(origin).build(node) for node in _compose(_tidied(text))]
+        documents = [_ValueBuilder(origin).build(node) for node in _compose(_tidied(text))]
     except UnicodeError as error:
         raise InputError(f"{origin} is not UTF-8 text; save it as UTF-8.") from error
     except yaml.MarkedYAMLError as error:
@@ -85,6 +80,34 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
     if len(documents) > 1:
         raise InputError(f"{origin} holds several YAML documents; remove the `---` between them.")
     return documents[0] if documents else None
+
+
+class _Key(str):
+    """A mapping's key that knows where it was typed, however the mapping is later copied or edited."""
+
+    place = ""
+
+    def part(self, name: str) -> "_Key":
+        key = _Key(name)
+        key.place = self.place
+        return key
+
+
+class _LimitedLoader(yaml.BaseLoader):
+    """Stops at the limits while parsing, before a huge or deep file has used up the time or the stack."""
+
+    depth = values = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > _DEEPEST:
+            raise _problem(f"it is nested more than {_DEEPEST} deep", self.get_mark())
+        self.values += 1
+        if self.values > _MOST_VALUES:
+            raise _problem(f"it holds more than {_MOST_VALUES:,} values", self.get_mark())
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
 
 
 def _tidied(text: str) -> str:
@@ -107,7 +130,7 @@ def _compose(text: str) -> list[yaml.Node]:
     errors = []
     for width in [None, *widths]:
         try:
-            return list(yaml.compose_all(text.expandtabs(width) if width else text, _Composer))
+            return list(yaml.compose_all(text.expandtabs(width) if width else text, _LimitedLoader))
         except yaml.MarkedYAMLError as error:
             if error.note:  # a limit of ours
                 raise
@@ -119,7 +142,7 @@ def _problem(cause: str, mark: Any, fix: str = "simplify it") -> yaml.MarkedYAML
     return yaml.MarkedYAMLError(problem=cause, problem_mark=mark, note=fix)
 
 
-class _Builder:
+class _ValueBuilder:
     """Values from PyYAML's nodes. Its own constructors keep no lines, and take the last of a repeated key."""
 
     def __init__(self, origin: str) -> None:
@@ -128,10 +151,10 @@ class _Builder:
     def build(self, node: yaml.Node, depth: int = 1) -> Any:
         # A long text counts as several values, or aliases of it could fill the memory when it is stored.
         self.values += 1 + (len(node.value) // 100 if isinstance(node, yaml.ScalarNode) else 0)
-        if self.values > MOST_VALUES:
-            raise _problem(f"it expands to more than {MOST_VALUES:,} values", node.start_mark)
-        if depth > DEEPEST:
-            raise _problem(f"it is nested more than {DEEPEST} deep, or an alias holds itself", node.start_mark)
+        if self.values > _MOST_VALUES:
+            raise _problem(f"it expands to more than {_MOST_VALUES:,} values", node.start_mark)
+        if depth > _DEEPEST:
+            raise _problem(f"it is nested more than {_DEEPEST} deep, or an alias holds itself", node.start_mark)
         if node.tag not in _TAGS:
             raise _problem(f"the tag {node.tag} is not read", node.start_mark, "remove it, or quote the value")
         if isinstance(node, yaml.ScalarNode):
@@ -155,7 +178,7 @@ class _Builder:
                 continue
             if name.value in own:
                 raise _problem(f"{name.value} is given twice", name.start_mark, "keep one")
-            key = Key(name.value)
+            key = _Key(name.value)
             key.place = f"{self.origin}, line {name.start_mark.line + 1}"
             own[key] = value
         return {key: value for key, value in merged.items() if key not in own} | own
@@ -170,34 +193,6 @@ def _plain(text: str) -> Any:
         return float(text)
     # A word processor's quotes.
     return text[1:-1] if len(text) > 2 and text[0] + text[-1] in ("“”", "‘’") else text
-
-
-# From a YAML file and dotted overrides to a checked workflow.
-
-_LONGEST_QUOTE = 80
-
-
-def read_workflow_file(path: Path) -> Json:
-    try:
-        with path.open("rb") as file:
-            content = parse_yaml(file.read(LARGEST_BYTES + 1), str(path))
-    except OSError as error:
-        raise InputError(f"The workflow {path} cannot be read ({error.strerror}); check the path.") from error
-    if not isinstance(content, dict | None):
-        raise InputError(f"{path} is not a workflow; it should hold keys such as `model: NAME`, with the space.")
-    return content or {}
-
-
-def build_workflow(content: Json, overrides: Json) -> Workflow:
-    """Both may have dotted keys, and `overrides` beats `content`. Neither is changed."""
-    nested = _nested(content, Workflow)
-    for dotted, value in overrides.items():
-        _put(nested, Workflow, dotted, value, replace=True)
-    try:
-        return Workflow.model_validate(nested)
-    except ValidationError as error:
-        # Not chained: pydantic's message quotes the input.
-        raise InputError(redact(_explain(error, nested))) from None
 
 
 def _type_under(annotation: Any, key: str) -> Any:
@@ -224,7 +219,7 @@ def _put(holder: Json, annotation: Any, key: str, value: Any, replace: bool) -> 
     inner = _type_under(annotation, first)
     # In a mapping of the user's own, such as init.overrides, a dot is part of the key.
     if rest and (section_in(inner) or _type_under(inner, rest)):
-        first, rest = (key.part(first), key.part(rest)) if isinstance(key, Key) else (first, rest)
+        first, rest = (key.part(first), key.part(rest)) if isinstance(key, _Key) else (first, rest)
         if not isinstance(holder.get(first), dict):
             holder[first] = {}
         _put(holder[first], inner, rest, value, replace)
@@ -241,7 +236,7 @@ def _put(holder: Json, annotation: Any, key: str, value: Any, replace: bool) -> 
 
 
 def _where(key: object) -> str:
-    return f" ({key.place})" if isinstance(key, Key) else ""
+    return f" ({key.place})" if isinstance(key, _Key) else ""
 
 
 def _explain(error: ValidationError, content: Json) -> str:

@@ -9,8 +9,6 @@ from pathlib import Path
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json, read_json
 
-# The files that sentence-transformers keeps beside a model.
-
 MODULE_FILES = (
     "modules.json",
     "sentence_bert_config.json",
@@ -19,43 +17,8 @@ MODULE_FILES = (
     "[0-9]_*/model.safetensors",
     "[0-9]_*/pytorch_model.bin",
 )
-_KNOWN = ("Transformer", "Pooling", "Dense", "Normalize", "Dropout")
-
-
-def modules_of(folder: Path) -> list[tuple[str, Path]]:
-    """Each module's class and folder, in the order that they run."""
-    path = folder / "modules.json"
-    try:
-        listed = json.loads(path.read_bytes()) if path.exists() else []
-        return [(module["type"].rpartition(".")[2], folder / module["path"]) for module in listed]
-    except (ValueError, TypeError, KeyError, AttributeError):
-        raise InputError(f"{path} is no list of modules; download or save the model again.") from None
-
-
-def is_sentence_encoder(folder: Path) -> bool:
-    return any(name == "Pooling" for name, _ in modules_of(folder))
-
-
-def modules_problem(folder: Path) -> str | None:
-    for name, place in modules_of(folder):
-        if name not in _KNOWN:
-            return f"has a {name} module; only Transformer, Pooling, Dense and Normalize are carried over"
-        if name == "Transformer" and place != folder:
-            return f"keeps its transformer in {place.name}; load it with sentence-transformers and save it again"
-        if name in ("Pooling", "Dense") and not (place.parent == folder and place.match("[0-9]_*")):
-            return f"keeps its {name} module in {place}; load it with sentence-transformers and save it again"
-        if name in ("Pooling", "Dense") and not (place / "config.json").exists():
-            return f"lacks {place.name}/config.json; download or copy the model again"
-    return None
-
-
-def sentence_settings(folder: Path) -> Json:
-    """`max_seq_length`, `do_lower_case`, `prompts` and `default_prompt_name`, where they are set."""
-    return read_json(folder / "config_sentence_transformers.json") | read_json(folder / "sentence_bert_config.json")
-
-
-# What a config.json says a model is. Planning imports this, so it must stay free of torch.
-
+"""Those that sentence-transformers keeps beside a model."""
+_KNOWN_MODULES = ("Transformer", "Pooling", "Dense", "Normalize", "Dropout")
 _ENCODERS = {"albert", "bert", "camembert", "distilbert", "electra", "modernbert", "roberta", "xlm-roberta"}
 _TRANSLATORS = {"fsmt", "m2m_100", "marian", "nllb-moe", "seamless_m4t", "seamless_m4t_v2"}
 # These classes choose the language in their own code, which a tokenizer.json cannot hold.
@@ -69,6 +32,8 @@ LANGUAGE_MODELS = ("causal", "masked")
 """The kinds that are judged by how they predict text. The others are judged by whether their outputs stay the same."""
 CANDIDATES = 4
 """How many passages a reranker is given for each query."""
+# As vLLM 0.36 and llama.cpp 9222 have them. Each of Cohere's and LFM2's variants has a name that begins so.
+_ALWAYS_TIED = re.compile(r"cohere.*|lfm2.*|gemma2?|zamba2")
 
 
 @dataclass(frozen=True)
@@ -141,11 +106,26 @@ def model_kind(config: Json) -> str | None:
 
 def folder_kind(folder: Path) -> str | None:
     """A sentence encoder's config may still name the language model that it began as."""
-    return "embedding" if is_sentence_encoder(folder) else model_kind(read_json(folder / "config.json"))
+    return "embedding" if _is_sentence_encoder(folder) else model_kind(read_json(folder / "config.json"))
 
 
 def kind_entry(folder: Path) -> KindEntry:
     return KINDS[folder_kind(folder) or "causal"]
+
+
+def modules_of(folder: Path) -> list[tuple[str, Path]]:
+    """Each module's class and folder, in the order that they run."""
+    path = folder / "modules.json"
+    try:
+        listed = json.loads(path.read_bytes()) if path.exists() else []
+        return [(module["type"].rpartition(".")[2], folder / module["path"]) for module in listed]
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise InputError(f"{path} is no list of modules; download or save the model again.") from None
+
+
+def sentence_settings(folder: Path) -> Json:
+    """`max_seq_length`, `do_lower_case`, `prompts` and `default_prompt_name`, where they are set."""
+    return read_json(folder / "config_sentence_transformers.json") | read_json(folder / "sentence_bert_config.json")
 
 
 def prompts_of(folder: Path) -> list[str]:
@@ -171,7 +151,7 @@ def translator_problem(folder: Path) -> str | None:
 def folder_problem(folder: Path) -> str | None:
     """Why no transplant is possible, as the end of a sentence about the model."""
     config = read_json(folder / "config.json")
-    return translator_problem(folder) or modules_problem(folder) or config_problem(config, folder_kind(folder))
+    return translator_problem(folder) or _modules_problem(folder) or config_problem(config, folder_kind(folder))
 
 
 def config_problem(config: Json, kind: str | None) -> str | None:
@@ -192,22 +172,33 @@ def config_problem(config: Json, kind: str | None) -> str | None:
     return None
 
 
-# Which models must keep one matrix for the embedding and the head. Planning imports this, so it needs no torch.
-
-# As vLLM 0.36 and llama.cpp 9222 have them. Each of Cohere's and LFM2's variants has a name that begins so.
-_ALWAYS_TIED = re.compile(r"cohere.*|lfm2.*|gemma2?|zamba2")
-
-
 def is_served_tied(config: Json) -> bool:
-    """Whether vLLM or llama.cpp would predict with this model's embedding even if it had a head, and not say so."""
+    """Whether vLLM or llama.cpp would predict with this model's embedding even if it had an LM head, and not say so."""
     return bool(_ALWAYS_TIED.fullmatch(str((config.get("text_config") or config).get("model_type"))))
 
 
 def check_read_only(config: Json, is_causal: bool) -> None:
     if not is_causal:
-        raise InputError("tokenizer.read_only is for a causal model, which writes text; remove it.")
+        raise InputError("tokenizer.read_only is for a causal model, which generates text; remove it.")
     if is_served_tied(config):
         raise InputError(
-            f"Engines write with a {config['model_type']} model's input rows, so none of its tokens can be only read; "
-            "remove tokenizer.read_only."
+            f"Engines generate with a {config['model_type']} model's input embeddings, so none of its tokens can be "
+            "only read; remove tokenizer.read_only."
         )
+
+
+def _is_sentence_encoder(folder: Path) -> bool:
+    return any(name == "Pooling" for name, _ in modules_of(folder))
+
+
+def _modules_problem(folder: Path) -> str | None:
+    for name, place in modules_of(folder):
+        if name not in _KNOWN_MODULES:
+            return f"has a {name} module; only Transformer, Pooling, Dense and Normalize are carried over"
+        if name == "Transformer" and place != folder:
+            return f"keeps its transformer in {place.name}; load it with sentence-transformers and save it again"
+        if name in ("Pooling", "Dense") and not (place.parent == folder and place.match("[0-9]_*")):
+            return f"keeps its {name} module in {place}; load it with sentence-transformers and save it again"
+        if name in ("Pooling", "Dense") and not (place / "config.json").exists():
+            return f"lacks {place.name}/config.json; download or copy the model again"
+    return None

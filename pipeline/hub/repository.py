@@ -14,82 +14,9 @@ from typing import Any, Literal, TypeVar
 
 from tokengraft.pipeline.hub.model_config import MODULE_FILES, folder_kind, folder_problem, is_bf16
 from tokengraft.pipeline.system.errors import InputError, Unavailable, redact
-from tokengraft.pipeline.system.files import Json, read_json
+from tokengraft.pipeline.system.files import read_json
 
 log = logging.getLogger(__name__)
-
-# What went wrong with the Hub, in our own words, and when to ask again. The client's messages can quote a secret.
-
-_Answer = TypeVar("_Answer")
-
-_BUSY = (429, 503)
-_WAITS_SECONDS = (1.0, 2.0, 4.0, 8.0)
-_LONGEST_WAIT_SECONDS = 60
-_LOG_IN = "log in with `hf auth login`"
-# By class name, because the client and its transport have moved and renamed their modules between versions.
-_FAULTS = {
-    "OfflineModeIsEnabled": "offline mode is on; unset HF_HUB_OFFLINE",
-    "GatedRepoError": f"it is gated; accept its terms on the Hub and {_LOG_IN}",
-    "RevisionNotFoundError": "the Hub has no such revision of it; check what follows the @",
-    "RepositoryNotFoundError": f"the Hub has no such repository, or it is private; check its spelling, or {_LOG_IN}",
-    "TimeoutException": "the Hub took too long to answer; try again later",
-    "TimeoutError": "the Hub took too long to answer; try again later",
-    "LocalProtocolError": f"the Hub token is malformed; correct HF_TOKEN, or {_LOG_IN}",
-    "TransportError": "the Hub cannot be reached; check your connection, proxy and HF_ENDPOINT",
-    "ConnectionError": "the Hub cannot be reached; check your connection, proxy and HF_ENDPOINT",
-}
-_STATUSES = {
-    401: f"the Hub refused the token (HTTP 401); {_LOG_IN}",
-    403: f"the Hub denies access to it (HTTP 403); ask for access, or {_LOG_IN}",
-    404: "the Hub does not have it (HTTP 404); check its spelling",
-    429: f"the Hub is limiting requests (HTTP 429); try again later, or {_LOG_IN}",
-}
-
-
-def retried(ask: Callable[[], _Answer], hurry: bool = False) -> _Answer:
-    """Asks again while the Hub is busy. With `hurry`, for an answer that the cache can stand in for, once and soon."""
-    waits = _WAITS_SECONDS[:1] if hurry else _WAITS_SECONDS
-    for wait in waits:
-        try:
-            return ask()
-        except Exception as error:  # the client's errors share no base class with those of its transport
-            if getattr(response := _response(error), "status_code", None) not in _BUSY:
-                raise
-            wait = max(wait, _seconds_asked(response.headers))
-            if wait > (waits[0] if hurry else _LONGEST_WAIT_SECONDS):
-                raise
-        time.sleep(wait)
-    return ask()
-
-
-def _seconds_asked(headers: Mapping[str, str]) -> int:
-    """The Hub itself says it in `RateLimit`: no requests remain, and the window ends in `t` seconds."""
-    asked = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
-    asked = asked or re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", ""))
-    return int(asked[1]) if asked else 0
-
-
-def _response(error: BaseException | None) -> Any:
-    while error is not None and getattr(error, "response", None) is None:
-        error = error.__cause__
-    return getattr(error, "response", None)
-
-
-def hub_fault(error: BaseException) -> str:
-    """The cause and the mend, as the end of a sentence."""
-    cause: BaseException | None = error
-    while cause is not None:
-        if fault := next((_FAULTS[kind.__name__] for kind in type(cause).__mro__ if kind.__name__ in _FAULTS), None):
-            return fault
-        if status := getattr(getattr(cause, "response", None), "status_code", None):
-            return _STATUSES.get(status, f"the Hub is failing (HTTP {status}); try again later")
-        if getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
-            return "the Hub's cache folder is full or read-only; free some space, or set HF_HOME to another folder"
-        cause = cause.__cause__
-    return f"the Hub's answer could not be used ({type(error).__name__}); check HF_ENDPOINT, or try again later"
-
-
-# Models and datasets by Hub id or folder, pinned to one revision.
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 SIDE_FILES = (*PROCESSOR_FILES, "video_preprocessor_config.json", "chat_template.json", *MODULE_FILES)
@@ -123,7 +50,31 @@ _TIMEOUT_SECONDS = 15
 _TIMEOUT_SECONDS_IF_CACHED = 3
 _PARALLEL_DOWNLOADS = 4
 
+_BUSY = (429, 503)
+_WAITS_SECONDS = (1.0, 2.0, 4.0, 8.0)
+_LONGEST_WAIT_SECONDS = 60
+_LOG_IN = "log in with `hf auth login`"
+# By class name, because the client and its transport have moved and renamed their modules between versions.
+_FAULTS = {
+    "OfflineModeIsEnabled": "offline mode is on; unset HF_HUB_OFFLINE",
+    "GatedRepoError": f"it is gated; accept its terms on the Hub and {_LOG_IN}",
+    "RevisionNotFoundError": "the Hub has no such revision of it; check what follows the @",
+    "RepositoryNotFoundError": f"the Hub has no such repository, or it is private; check its spelling, or {_LOG_IN}",
+    "TimeoutException": "the Hub took too long to answer; try again later",
+    "TimeoutError": "the Hub took too long to answer; try again later",
+    "LocalProtocolError": f"the Hub token is malformed; correct HF_TOKEN, or {_LOG_IN}",
+    "TransportError": "the Hub cannot be reached; check your connection, proxy and HF_ENDPOINT",
+    "ConnectionError": "the Hub cannot be reached; check your connection, proxy and HF_ENDPOINT",
+}
+_STATUSES = {
+    401: f"the Hub refused the token (HTTP 401); {_LOG_IN}",
+    403: f"the Hub denies access to it (HTTP 403); ask for access, or {_LOG_IN}",
+    404: "the Hub does not have it (HTTP 404); check its spelling",
+    429: f"the Hub is limiting requests (HTTP 429); try again later, or {_LOG_IN}",
+}
+
 Part = Literal["tokenizer", "embeddings", "weights"]
+_Answer = TypeVar("_Answer")
 
 
 @dataclass(frozen=True)
@@ -137,12 +88,10 @@ class Pin:
     is_masked: bool = False
     problem: str | None = None
     """Why it is no usable model, as the end of a sentence about it; its tokenizer may still serve."""
-    weight_bytes: int = field(default=0, compare=False)
-    """Zero if the Hub does not say."""
-    files: list[str] = field(default_factory=list, compare=False)
+    files: list[str] = field(default_factory=list)
     """Those of the repository's files that we read. Empty if the Hub could not be asked."""
-    is_bf16: bool = field(default=False, compare=False)
-    is_chat: bool = field(default=False, compare=False)
+    is_bf16: bool = False
+    is_chat: bool = False
     """Whether it is causal and has a chat template."""
 
     @property
@@ -159,49 +108,31 @@ class Pin:
 def pin_model(reference: str, key: str) -> Pin:
     """`reference` is a folder, a Hub id, or `id@revision`; `key` is the workflow key to blame."""
     no_weights = "has neither model.safetensors nor pytorch_model.bin; save its weights with save_pretrained"
-    listed: list[str] = []
     if Path(reference).is_dir():
-        folder = Path(reference).absolute()
-        reference, revision, sizes = str(folder), None, _sizes(folder)
-    else:
-        repository, _, wanted = reference.partition("@")
-        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", repository) or Path(reference).exists() or "hf_" in wanted:
-            raise InputError(f"{key} is {redact(reference)}, which is neither a folder nor a Hub id; check the path.")
-        reference, cached = repository, _cached_snapshot(repository, wanted or None)
-        try:
-            revision, sizes = _ask_hub(repository, wanted or None, hurry=cached is not None)
-        except Exception as error:  # the client's errors share no base class with those of its transport
-            if cached is None:
-                raise InputError(
-                    f"{key} is {redact(repository)}, which is no folder, and {hub_fault(error)}."
-                ) from None  # the client's own message may quote a URL with a password in it
-            log.info("Using the cached %s, because %s.", repository, hub_fault(error))
-            folder, revision, sizes = cached, cached.name, _sizes(cached)
-            no_weights = f"has no weights in the cache, and {hub_fault(error)}"
-        else:
-            listed = _ours(sizes)
-            folder = _download(repository, revision, [name for name in listed if _is_tokenizer_file(name)])
-            with suppress(InputError):  # only an export reads them, and it says so if it finds no licence
-                _download(repository, revision, [name for name in _CARD_FILES if name in sizes])
-            _remember(folder, wanted or "main")
-    if not any(fnmatch(name, pattern) for name in sizes for pattern in _VOCABULARY_FILES):
-        raise InputError(
-            f"{key} is {reference}, which holds no tokenizer; name a folder or Hub id with tokenizer.json."
-        )
-    config = read_json(folder / "config.json")
-    entry, problem = _entry(sizes), folder_problem(folder)
-    has_weights, kind = bool(config and entry), None if problem else folder_kind(folder)
-    shards = "*model*.bin" if ".bin" in entry else "*model*.safetensors"
-    weight_bytes = sizes.get(SINGLE_FILE) or sum(size for name, size in sizes.items() if fnmatch(name, shards))
-    problem = problem or (None if has_weights else no_weights)
-    kinds = kind == "causal", kind == "masked"
-    is_chat = kind == "causal" and _has_template(sizes, folder)
-    return Pin(reference, revision, has_weights, *kinds, problem, weight_bytes, listed, is_bf16(config), is_chat)
+        return _described(Pin(str(folder := Path(reference).absolute()), None), folder, key, no_weights)
+    repository, _, wanted = reference.partition("@")
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", repository) or Path(reference).exists() or "hf_" in wanted:
+        raise InputError(f"{key} is {redact(reference)}, which is neither a folder nor a Hub id; check the path.")
+    cached = _cached_snapshot(repository, wanted)
+    try:
+        revision, names = _ask_hub(repository, wanted, hurry=cached is not None)
+    except Exception as error:
+        fault = hub_fault(error)
+        if cached is None:  # not chained, since the client's own message may quote a URL with a password in it
+            raise InputError(f"{key} is {redact(repository)}, which is no folder, and {fault}.") from None
+        log.info("Using the cached %s, because %s.", repository, fault)
+        return _described(Pin(repository, cached.name), cached, key, f"has no weights in the cache, and {fault}")
+    pin = Pin(repository, revision, files=_files_read(names))
+    folder = _download(repository, revision, list(filter(_is_tokenizer_file, pin.files)))
+    with suppress(InputError):  # only an export reads them, and it says so if it finds no licence
+        _download(repository, revision, [name for name in _CARD_FILES if name in names])
+    _note_commit(_repository_cache(repository), wanted, revision)
+    return _described(pin, folder, key, no_weights)
 
 
-def _has_template(files: Collection[str], folder: Path) -> bool:
+def has_chat_template(folder: Path) -> bool:
     own = read_json(folder / "tokenizer_config.json").get("chat_template")
-    return "chat_template.jinja" in files or bool(own or processor_template(folder))
+    return (folder / "chat_template.jinja").is_file() or bool(own or processor_template(folder))
 
 
 def processor_template(folder: Path) -> str | None:
@@ -210,41 +141,31 @@ def processor_template(folder: Path) -> str | None:
     return next(filter(None, found), None)
 
 
-def stored_pin(stored: Json) -> Pin:
-    """One from an earlier release does not say whether it is a chat model."""
-    pin = Pin(**stored)
-    if "is_chat" in stored or not (pin.is_causal and (folder := folder_at_hand(pin))):
-        return pin
-    return replace(pin, is_chat=_has_template(pin.files, folder))
-
-
 def pin_dataset(name: str) -> Pin:
     if Path(name).is_dir():
         return Pin(str(Path(name).absolute()), None)
     from huggingface_hub import HfApi
 
     repository, _, revision = name.partition("@")
-    # Kept where the client keeps revisions, so that a corpus built earlier is found again offline.
-    known = _repository_cache(repository, "datasets") / "refs" / (revision or "main").replace("/", "--")
+    cache = _repository_cache(repository, "datasets")
+    known = _noted_commit(cache, branch := revision.replace("/", "--"))  # so that a corpus is found again offline
     try:
         info = retried(
             lambda: HfApi().dataset_info(repository, revision=revision or None, timeout=_TIMEOUT_SECONDS),
-            hurry=known.is_file(),
+            hurry=known is not None,
         )
     except Exception as error:
-        if known.is_file():
-            return Pin(repository, known.read_text())
+        if known:
+            return Pin(repository, known)
         raise InputError(
             f"The dataset {redact(name)} cannot be read: {hub_fault(error)}, or give local text with --corpus."
         ) from None
-    with suppress(OSError):
-        known.parent.mkdir(parents=True, exist_ok=True)
-        known.write_text(str(info.sha))
+    _note_commit(cache, branch, str(info.sha))
     return Pin(repository, info.sha)
 
 
 def fetch(pin: Pin, part: Part) -> Path:
-    """The folder, with the tokenizer and configs, and on request the embedding's shards or all the weights.
+    """The folder, with the tokenizer and configs, and on request the embeddings' shards or all the weights.
 
     The Hub is asked only for what the cache lacks.
     """
@@ -294,6 +215,69 @@ def weight_paths(folder: Path) -> list[Path]:
     return sorted(filter(Path.exists, {folder / INDEX, *_shards(folder, INDEX), *listed_files(folder)}))
 
 
+def retried(ask: Callable[[], _Answer], hurry: bool = False) -> _Answer:
+    """Asks again while the Hub is busy. With `hurry`, for an answer that the cache can stand in for, once and soon."""
+    waits = _WAITS_SECONDS[:1] if hurry else _WAITS_SECONDS
+    for wait in waits:
+        try:
+            return ask()
+        except Exception as error:  # the client's errors share no base class with those of its transport
+            if getattr(response := _response(error), "status_code", None) not in _BUSY:
+                raise
+            wait = max(wait, _seconds_asked(response.headers))
+            if wait > (waits[0] if hurry else _LONGEST_WAIT_SECONDS):
+                raise
+        time.sleep(wait)
+    return ask()
+
+
+def hub_fault(error: BaseException) -> str:
+    """The cause and the mend, as the end of a sentence. In our own words, since the client's can quote a secret."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if fault := next((_FAULTS[kind.__name__] for kind in type(cause).__mro__ if kind.__name__ in _FAULTS), None):
+            return fault
+        if status := getattr(getattr(cause, "response", None), "status_code", None):
+            return _STATUSES.get(status, f"the Hub is failing (HTTP {status}); try again later")
+        if getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+            return "the Hub's cache folder is full or read-only; free some space, or set HF_HOME to another folder"
+        cause = cause.__cause__
+    return f"the Hub's answer could not be used ({type(error).__name__}); check HF_ENDPOINT, or try again later"
+
+
+def _described(pin: Pin, folder: Path, key: str, no_weights: str) -> Pin:
+    """With what its small files, which are in `folder`, say of it."""
+    names = pin.files or _names_in(folder)
+    if not any(fnmatch(name, pattern) for name in names for pattern in _VOCABULARY_FILES):
+        raise InputError(
+            f"{key} is {pin.reference}, which holds no tokenizer; name a folder or Hub id with tokenizer.json."
+        )
+    config, problem = read_json(folder / "config.json"), folder_problem(folder)
+    has_weights, kind = bool(config and _entry(names)), None if problem else folder_kind(folder)
+    return replace(
+        pin,
+        has_weights=has_weights,
+        is_causal=kind == "causal",
+        is_masked=kind == "masked",
+        problem=problem or (None if has_weights else no_weights),
+        is_bf16=is_bf16(config),
+        is_chat=kind == "causal" and has_chat_template(folder),
+    )
+
+
+def _seconds_asked(headers: Mapping[str, str]) -> int:
+    """The Hub itself says it in `RateLimit`: no requests remain, and the window ends in `t` seconds."""
+    asked = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
+    asked = asked or re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", ""))
+    return int(asked[1]) if asked else 0
+
+
+def _response(error: BaseException | None) -> Any:
+    while error is not None and getattr(error, "response", None) is None:
+        error = error.__cause__
+    return getattr(error, "response", None)
+
+
 def _entry(names: Collection[str]) -> str:
     return next((name for name in _ENTRIES if name in names), "")
 
@@ -306,22 +290,20 @@ def _is_tokenizer_file(name: str) -> bool:
     return ".." not in name and any(fnmatch(name, pattern) for pattern in TOKENIZER_FILES)
 
 
-def _ask_hub(repository: str, revision: str | None, hurry: bool = False) -> tuple[str, dict[str, int]]:
+def _ask_hub(repository: str, revision: str, hurry: bool = False) -> tuple[str, list[str]]:
     from huggingface_hub import HfApi
 
     timeout = _TIMEOUT_SECONDS_IF_CACHED if hurry else _TIMEOUT_SECONDS
-    info = retried(
-        lambda: HfApi().model_info(repository, revision=revision, timeout=timeout, files_metadata=True), hurry
-    )
-    return str(info.sha), {file.rfilename: file.size or 0 for file in info.siblings or []}
+    info = retried(lambda: HfApi().model_info(repository, revision=revision or None, timeout=timeout), hurry)
+    return str(info.sha), [file.rfilename for file in info.siblings or []]
 
 
 def _list_again(repository: str, revision: str, needs_weights: bool) -> list[str]:
     cached = _cached_snapshot(repository, revision)
     if cached and (not needs_weights or listed_files(cached)):
-        return _ours(_sizes(cached))
+        return _files_read(_names_in(cached))
     try:
-        return _ours(_ask_hub(repository, revision)[1])
+        return _files_read(_ask_hub(repository, revision)[1])
     except Exception as error:
         raise Unavailable(f"{repository} is not in the cache, and {hub_fault(error)}.") from None
 
@@ -350,29 +332,31 @@ def _repository_cache(repository: str, kind: str = "models") -> Path:
     return Path(constants.HF_HUB_CACHE) / f"{kind}--{repository.replace('/', '--')}"
 
 
-def _cached_snapshot(repository: str, revision: str | None) -> Path | None:
-    cache, commit = _repository_cache(repository), revision or "main"
-    if (reference := cache / "refs" / commit).is_file():
-        commit = reference.read_text().strip()
-    snapshot = cache / "snapshots" / commit
+def _cached_snapshot(repository: str, revision: str) -> Path | None:
+    cache = _repository_cache(repository)
+    snapshot = cache / "snapshots" / (_noted_commit(cache, revision) or revision or "main")
     return snapshot if any(any(snapshot.glob(pattern)) for pattern in _VOCABULARY_FILES) else None
 
 
-def _remember(snapshot: Path, branch: str) -> None:
-    """Note the branch's commit for offline use, as the client does only for downloads by branch."""
-    if snapshot.is_dir() and not snapshot.name.startswith(branch) and ".." not in branch:
-        reference = snapshot.parent.parent / "refs" / branch
+def _noted_commit(cache: Path, branch: str) -> str | None:
+    note = cache / "refs" / (branch or "main")
+    return note.read_text().strip() if note.is_file() else None
+
+
+def _note_commit(cache: Path, branch: str, commit: str) -> None:
+    """For offline use. The client does so only where it can neither be given a time limit nor kept from logging."""
+    if not ((branch and commit.startswith(branch)) or ".." in branch):
         with suppress(OSError):  # a read-only cache
-            if not reference.exists() or reference.read_text() != snapshot.name:
-                reference.parent.mkdir(parents=True, exist_ok=True)
-                reference.write_text(snapshot.name)
+            if _noted_commit(cache, branch) != commit:
+                (note := cache / "refs" / (branch or "main")).parent.mkdir(parents=True, exist_ok=True)
+                note.write_text(commit)
 
 
-def _sizes(folder: Path) -> dict[str, int]:
-    paths = [*folder.iterdir(), *tokenizer_paths(folder)]
-    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths if path.is_file()}
+def _names_in(folder: Path) -> list[str]:
+    paths = [*folder.glob("*"), *tokenizer_paths(folder)]
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 
 
-def _ours(sizes: dict[str, int]) -> list[str]:
-    converted = {name.replace("model.safetensors", "pytorch_model.bin") for name in sizes if name.endswith(SINGLE_FILE)}
-    return sorted(name for name in sizes.keys() - converted if _is_tokenizer_file(name) or name == _entry(sizes))
+def _files_read(names: list[str]) -> list[str]:
+    converted = {name.replace("model.safetensors", "pytorch_model.bin") for name in names if name.endswith(SINGLE_FILE)}
+    return sorted(name for name in set(names) - converted if _is_tokenizer_file(name) or name == _entry(names))

@@ -3,14 +3,14 @@
 import json
 import os
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from tokengraft.pipeline.system.errors import InputError
 
-# Files and folders that appear whole or not at all.
+Json = dict[str, Any]
 
 
 @contextmanager
@@ -32,19 +32,6 @@ def publish_folder(draft: Path, destination: Path) -> None:
     _flush(destination.parent)
 
 
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-# JSON files, read with a clear error and written whole or not at all.
-
-Json = dict[str, Any]
-
-
 def read_json(path: Path) -> Json:
     """The file's object, or an empty one if there is no file."""
     try:
@@ -55,11 +42,32 @@ def read_json(path: Path) -> Json:
         raise InputError(f"{path} is not valid JSON ({error}); restore or delete it.") from error
 
 
-def json_bytes(content: Json) -> bytes:
+def read_dispensable(path: Path) -> Json:
+    """Empty if it is missing, unreadable or no object."""
+    with suppress(InputError, OSError):
+        if isinstance(content := read_json(path), dict):
+            return content
+    return {}
+
+
+def check_format(content: object, known: int, path: Path) -> None:
+    if isinstance(content, dict) and isinstance(found := content.get("format"), int) and found > known:
+        raise InputError(f"{path} has format {found}, but this tokengraft reads up to {known}; upgrade tokengraft.")
+
+
+def json_bytes(content: Mapping[str, object]) -> bytes:
     # backslashreplace spells the lone surrogates of undecodable file names as JSON escapes.
     return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode("utf-8", "backslashreplace")
 
 
-def write_json(path: Path, content: Json) -> None:
+def write_json(path: Path, content: Mapping[str, object]) -> None:
     with replacing(path) as draft:
         draft.write_bytes(json_bytes(content))
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,4 +1,7 @@
-"""The machine and the process: cores, devices, libraries and the parent's life."""
+"""The machine and the process: cores, devices, libraries and the parent's life.
+
+GPUs are asked of NVML: precision is part of cache keys, which cannot wait for torch to load.
+"""
 
 import os
 import runpy
@@ -14,15 +17,23 @@ from typing import Any, Literal, NamedTuple
 
 import psutil
 
-# What this machine has.
-# GPUs are asked of NVML: precision is part of cache keys, which cannot wait for torch to load, and a process that has
-# touched CUDA cannot fork workers that use it.
-
 Precision = Literal["fp32", "bf16"]
 
 _FIRST_BF16_CAPABILITY = 8
 _BF16_FLAGS = {"avx512_bf16", "amx_bf16"}
 _CPU_INFO = Path("/proc/cpuinfo")
+PARENT_VARIABLE = "TOKENGRAFT_PARENT"
+_POLL_SECONDS = 0.25
+# No progress bars or advice on the terminal, and large memory pages.
+_LIBRARY_SETTINGS = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "DATASETS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    # torch then faults a large tensor in with far fewer pages, which saves a tenth or more of a CPU's time.
+    "THP_MEM_ALLOC_ENABLE": "1",
+}
 
 
 def choose_precision(device: str, stored_in_bf16: bool = False) -> Precision:
@@ -36,12 +47,6 @@ def choose_precision(device: str, stored_in_bf16: bool = False) -> Precision:
 def prefers_onednn() -> bool:
     """MKL, which torch multiplies with by default, takes a slow path on AMD's processors."""
     return "AuthenticAMD" in _cpu_words()
-
-
-@cache
-def _cpu_words() -> frozenset[str]:
-    """The processor's maker and its instruction sets."""
-    return frozenset(_CPU_INFO.read_text().partition("\n\n")[0].split() if _CPU_INFO.exists() else ())
 
 
 def has_bf16_gpu(device: str) -> bool:
@@ -60,6 +65,18 @@ def visible_gpus(device: str) -> list[str]:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def configure_libraries() -> None:
+    """Call it before they are imported. What the user has set stays."""
+    for name, value in _LIBRARY_SETTINGS.items():
+        os.environ.setdefault(name, value)
+
+
+def die_with_parent() -> None:
+    """Ends a worker when the command is killed. Under a cluster's launcher the variable is unset, and it does this."""
+    if PARENT_VARIABLE in os.environ:
+        threading.Thread(target=_watch, args=(int(os.environ[PARENT_VARIABLE]),), daemon=True).start()
 
 
 class _Gpu(NamedTuple):
@@ -127,37 +144,6 @@ def _torch_has_cuda() -> bool:
     return bool(spec and spec.origin and runpy.run_path(str(Path(spec.origin).with_name("version.py"))).get("cuda"))
 
 
-# How libraries behave in our own processes: no progress bars or advice on the terminal, and large memory pages.
-
-_SETTINGS = {
-    "TRANSFORMERS_VERBOSITY": "error",
-    "DATASETS_VERBOSITY": "error",
-    "HF_HUB_VERBOSITY": "error",
-    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    # torch then faults a large tensor in with far fewer pages, which saves a tenth or more of a CPU's time.
-    "THP_MEM_ALLOC_ENABLE": "1",
-}
-
-
-def configure_libraries() -> None:
-    """Call it before they are imported. What the user has set stays."""
-    for name, value in _SETTINGS.items():
-        os.environ.setdefault(name, value)
-
-
-# Ending a worker process when the command that started it is killed.
-
-PARENT_VARIABLE = "TOKENGRAFT_PARENT"
-_POLL_SECONDS = 0.25
-
-
-def die_with_parent() -> None:
-    """Under a cluster's launcher the variable is unset, and the cluster does this."""
-    if PARENT_VARIABLE in os.environ:
-        threading.Thread(target=_watch, args=(int(os.environ[PARENT_VARIABLE]),), daemon=True).start()
-
-
 def _watch(pid: int) -> None:
     try:
         parent = psutil.Process(pid)
@@ -165,3 +151,9 @@ def _watch(pid: int) -> None:
             time.sleep(_POLL_SECONDS)
     finally:
         os._exit(1)
+
+
+@cache
+def _cpu_words() -> frozenset[str]:
+    """The processor's maker and its instruction sets."""
+    return frozenset(_CPU_INFO.read_text().partition("\n\n")[0].split() if _CPU_INFO.exists() else ())

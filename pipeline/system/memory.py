@@ -1,4 +1,4 @@
-"""Giving memory back, and the few large things that a process keeps between steps."""
+"""This process's memory: how much it may use, giving it back, and what one step keeps there for the next."""
 
 import ctypes
 import gc
@@ -10,9 +10,9 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
-# This process's memory: how much it may use, and giving back what it no longer does.
-
 _CGROUPS, _MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+Value = TypeVar("Value")
+_shelves: ContextVar[dict[str, dict[Hashable, Any]] | None] = ContextVar("shelves", default=None)
 
 
 def memory_limit() -> int:
@@ -43,12 +43,6 @@ def give_back_memory(cycles: bool = False) -> None:
     with suppress(AttributeError):  # another C library
         if sys.platform == "linux":
             ctypes.CDLL(None).malloc_trim(0)
-
-
-# What one step of a run leaves in memory for the next, so that it is not loaded again.
-
-Value = TypeVar("Value")
-_shelves: ContextVar[dict[str, dict[Hashable, Any]] | None] = ContextVar("shelves", default=None)
 
 
 @contextmanager

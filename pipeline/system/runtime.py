@@ -13,7 +13,7 @@ from tokengraft.pipeline.system.memory import free_host_memory
 class Runtime:
     device: torch.device
     dtype: torch.dtype
-    """For the model's body and large products. Trainable weights stay in fp32."""
+    """For the backbone and large matmuls. Trainable weights stay in fp32."""
 
     @classmethod
     def choose(cls, device: str = "auto", precision: str = "auto", stored_in_bf16: bool = False) -> "Runtime":
@@ -35,5 +35,5 @@ class Runtime:
         return torch.cuda.mem_get_info(self.device)[0] + cached
 
     def autocast(self) -> torch.autocast:
-        """For a body that may hold trainable weights in fp32."""
+        """For a backbone that may hold trainable weights in fp32."""
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)

@@ -1,37 +1,17 @@
 """From a run's steps to their keys and artifacts."""
 
 from functools import cache, cached_property
+from typing import cast
 
-from tokengraft.pipeline.config.workflow import STAGES
-from tokengraft.pipeline.system.files import Json
+from tokengraft.pipeline.config.workflow import stages_until
 from tokengraft.tasks.steps import corpus, evaluate, init, tokenizer, train
 from tokengraft.tasks.steps.inputs import Inputs
 from tokengraft.tasks.steps.step import Step
-from tokengraft.tasks.store.artifacts import Artifact, Store
+from tokengraft.tasks.store.artifacts import Artifact, Ingredients, Store, key_for
 from tokengraft.tasks.store.ownership import digest
 
 FORECAST = "forecast"
 """As an `until`: only as far as that step."""
-
-
-def _final_steps(inputs: Inputs, text: corpus.TextSteps) -> dict[str, Step]:
-    """The step whose artifact is each stage's folder."""
-    target = tokenizer.tokenizer_step(inputs, text)
-    plain, text = text, tokenizer.with_contexts(inputs, text, target)
-    signals = init.signal_steps(inputs, text, target)
-    tokens = train.tokens_step(inputs, text, target, "init" if inputs.workflow.init.method == "auto" else "train")
-    initialized = init.init_step(inputs, text, target, signals, tokens)
-    trained = (
-        train.train_step(inputs, text, target, initialized, tokens) if inputs.workflow.train.tokens else initialized
-    )
-    return {
-        "corpus": text.corpus,
-        "tokenizer": target,
-        "align": init.align_step(signals),
-        "init": initialized,
-        "train": trained,
-        "eval": evaluate.evaluate_step(inputs, plain, target, initialized, trained),
-    }
 
 
 class Plan:
@@ -57,8 +37,8 @@ class Plan:
 
     def _add(self, step: Step) -> None:
         if step.name not in self.steps:
-            for need in step.parents.values():
-                self._add(need.step)
+            for parent in step.parents.values():
+                self._add(parent.step)
             self.steps[step.name] = step
 
     @property
@@ -74,14 +54,11 @@ class Plan:
 
     def goals(self, until: str | None) -> list[Step]:
         if until == FORECAST:
-            return [*(need.step for need in self.forecast.parents.values()), self.forecast] if self.forecast else []
-        stages = STAGES[: STAGES.index(until or STAGES[-1]) + 1]
-        return sorted(
-            (step for step in self.steps.values() if step.stage in stages), key=lambda s: STAGES.index(s.stage)
-        )
+            return [*(parent.step for parent in self.forecast.parents.values()), self.forecast] if self.forecast else []
+        return [step for stage in stages_until(until) for step in self.steps_of(stage)]
 
     def _recipe(self, step: Step) -> str:
-        return digest([step.ingredients, {alias: self.identity(need.step) for alias, need in step.parents.items()}])
+        return digest([step.ingredients, {alias: self.identity(parent.step) for alias, parent in step.parents.items()}])
 
     def identity(self, step: Step) -> str:
         """Known before anything is built, and the same in every run that would share the step's artifact."""
@@ -91,20 +68,20 @@ class Plan:
     def identities(self) -> set[str]:
         return set(map(self.identity, self.steps.values()))
 
-    def ingredients(self, step: Step) -> Json | None:
+    def ingredients(self, step: Step) -> Ingredients | None:
         if step is self.finals.get("tokenizer") and not self.is_decided:
             return None
         parents = {}
-        for alias, need in step.parents.items():
-            if not (artifact := self.artifact(need.step)):
+        for alias, parent in step.parents.items():
+            if not (artifact := self.artifact(parent.step)):
                 return None
-            parents[alias] = artifact.content(need.files)
-        return step.ingredients | {"parents": parents}
+            parents[alias] = artifact.content(parent.files)
+        return cast(Ingredients, step.ingredients | {"parents": parents})
 
     def key(self, step: Step) -> str | None:
         if not (ingredients := self.ingredients(step)):
             return None
-        return f"{step.kind}-{digest(ingredients)}{self.generations.get(self.recipe(step), '')}"
+        return key_for(ingredients) + self.generations.get(self.recipe(step), "")
 
     def artifact(self, step: Step) -> Artifact | None:
         if step.name not in self._found and (key := self.key(step)) and (found := self.store.find(key)):
@@ -114,8 +91,32 @@ class Plan:
     def result(self, stage: str) -> Artifact | None:
         return self.artifact(self.finals[stage])
 
+    def built(self) -> dict[str, Artifact]:
+        """By step."""
+        return {name: found for name, step in self.steps.items() if (found := self.artifact(step))}
+
     def unbuilt(self, until: str | None) -> list[Step]:
         return [step for step in self.goals(until) if not self.artifact(step)]
 
     def forget(self) -> None:
         self._found.clear()
+
+
+def _final_steps(inputs: Inputs, text: corpus.TextSteps) -> dict[str, Step]:
+    """The step whose artifact is each stage's folder."""
+    target = tokenizer.tokenizer_step(inputs, text)
+    plain, text = text, tokenizer.with_contexts(inputs, text, target)
+    signals = init.signal_steps(inputs, text, target)
+    tokens = train.tokens_step(inputs, text, target, "init" if inputs.workflow.init.method == "auto" else "train")
+    initialized = init.init_step(inputs, text, target, signals, tokens)
+    trained = (
+        train.train_step(inputs, text, target, initialized, tokens) if inputs.workflow.train.tokens else initialized
+    )
+    return {
+        "corpus": text.corpus,
+        "tokenizer": target,
+        "align": init.align_step(signals),
+        "init": initialized,
+        "train": trained,
+        "eval": evaluate.evaluate_step(inputs, plain, target, initialized, trained),
+    }

@@ -9,9 +9,9 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from tokengraft.pipeline.config.workflow import Workflow, dotted
+from tokengraft.pipeline.config.workflow import FILE_KEYS, MODEL_KEYS, Workflow, dotted
 from tokengraft.pipeline.config.workflow_file import build_workflow, read_workflow_file
-from tokengraft.pipeline.corpus.paths import anchored, kind_of, sources_of
+from tokengraft.pipeline.corpus.paths import anchored, kind_of
 from tokengraft.pipeline.corpus.read import WIKIPEDIA_MB, wikipedia
 from tokengraft.pipeline.evaluate.harness import is_task_file
 from tokengraft.pipeline.system.errors import InputError
@@ -20,17 +20,16 @@ from tokengraft.pipeline.system.files import Json
 Given = str | Path | Mapping[str, Any] | None
 
 _MOST_CELLS = 1000
-_MODEL_KEYS = {"tokenizer": ("origin",), "align": ("encoder",), "train": ("teacher", "origin")}
 
 
 @dataclass(frozen=True)
-class Request:
+class RunRequest:
     name: str
     cells: dict[str, Workflow]
     """By run name: one of that `name`, or one for each cell of the workflow's `matrix`."""
 
 
-def read_request(given: Given, overrides: Json, name: str | None) -> Request:
+def read_request(given: Given, overrides: Json, name: str | None) -> RunRequest:
     """Paths in a file are relative to that file, and all others to the working folder."""
     path = _find_file(given) if isinstance(given, str | Path) else None
     content = read_workflow_file(path) if path else dict(given) if isinstance(given, Mapping) else {}
@@ -51,7 +50,7 @@ def read_request(given: Given, overrides: Json, name: str | None) -> Request:
     for cell, workflow in zip(cells, workflows, strict=True):
         label = "-".join([name, *map(_slug, cell.values())])
         named[f"{label}-{len(named)}" if label in named else label] = workflow
-    return Request(name, named)
+    return RunRequest(name, named)
 
 
 def _find_file(given: str | Path) -> Path:
@@ -92,7 +91,7 @@ def resolved(workflow: Workflow, file_folder: Path, overridden: set[str]) -> Wor
     """With absolute paths, placeholders filled in, and Wikipedia if it needs a corpus and names none."""
     if workflow.language:
         workflow = Workflow.model_validate(_filled(workflow.model_dump(mode="json"), workflow.language))
-    by_file, by_flag = (_anchored(workflow, folder).model_dump(mode="json") for folder in (file_folder, Path.cwd()))
+    by_file, by_flag = (_anchored(workflow, folder) for folder in (file_folder, Path.cwd()))
     for key in overridden:
         *sections, last = key.split(".")
         kept, taken = by_file, by_flag
@@ -102,7 +101,7 @@ def resolved(workflow: Workflow, file_folder: Path, overridden: set[str]) -> Wor
             kept[last] = taken[last]
     if workflow.train.teacher == "{tokenizer.from}" and workflow.tokenizer.origin:
         by_file["train"]["teacher"] = by_file["tokenizer"]["from"]
-    if workflow.tokenizer.needs_corpus and not any(key.endswith(".train") for key in sources_of(workflow.corpus)):
+    if workflow.tokenizer.needs_corpus and not workflow.corpus.has_training_text:
         by_file["corpus"]["train"] = [wikipedia(workflow.language).model_dump()]
         by_file["corpus"]["max_mb"] = workflow.corpus.max_mb or WIKIPEDIA_MB
     return Workflow.model_validate(by_file)
@@ -117,25 +116,15 @@ def _filled(value: Any, language: str) -> Any:
     return value.replace("{language}", language) if isinstance(value, str) else value
 
 
-def _anchored(workflow: Workflow, folder: Path) -> Workflow:
-    def place(reference: str | None) -> str | None:
-        """A name that is no folder is a Hub id."""
-        if reference is None or not (path := folder / Path(reference).expanduser()).exists():
-            return reference
-        return str(path.resolve())
-
-    changes: Json = {"model": place(workflow.model), "corpus": anchored(workflow.corpus, folder)}
-    for name, keys in _MODEL_KEYS.items():
-        section = getattr(workflow, name)
-        changes[name] = section.model_copy(update={key: place(getattr(section, key)) for key in keys})
-    glossary = workflow.tokenizer.words_file and str(folder / Path(workflow.tokenizer.words_file).expanduser())
-    changes["tokenizer"] = changes["tokenizer"].model_copy(update={"words_file": glossary})
-    network = workflow.init.hypernetwork and str(folder / Path(workflow.init.hypernetwork).expanduser())
-    changes["init"] = workflow.init.model_copy(update={"hypernetwork": network})
-    tasks = [str(folder / task) if is_task_file(task) else task for task in workflow.eval.tasks]
-    labelled = workflow.eval.labelled and str(folder / Path(workflow.eval.labelled).expanduser())
-    changes["eval"] = workflow.eval.model_copy(update={"tasks": tasks, "labelled": labelled})
-    return workflow.model_copy(update=changes)
+def _anchored(workflow: Workflow, folder: Path) -> Json:
+    content = workflow.model_copy(update={"corpus": anchored(workflow.corpus, folder)}).model_dump(mode="json")
+    for key, given in workflow.select(*FILE_KEYS, *MODEL_KEYS).items():
+        section, _, name = key.rpartition(".")
+        path = given and folder / Path(given).expanduser()
+        if path and (key in FILE_KEYS or path.exists()):  # a model that is no folder is a Hub id
+            (content[section] if section else content)[name] = str(path if key in FILE_KEYS else path.resolve())
+    content["eval"]["tasks"] = [str(folder / task) if is_task_file(task) else task for task in workflow.eval.tasks]
+    return content
 
 
 def _default_name(workflow: Workflow) -> str:

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tokengraft.pipeline.system.errors import first_line
-from tokengraft.pipeline.system.files import Json
 from tokengraft.tasks.runs.records import Record, find_records
-from tokengraft.tasks.runs.states import Invocation, runs_in
+from tokengraft.tasks.runs.states import Invocation, RunState, runs_in
 from tokengraft.tasks.store.artifacts import PAGE, SWEEP, Store
 from tokengraft.tasks.store.ownership import digest
 
@@ -27,7 +26,7 @@ def write_comparison(store: Store, names: Sequence[str], records: list[Record]) 
     return write_comparison_page(records, f"{len(records)} runs", store.outputs / "reports" / f"{stem}.html")
 
 
-def attach_reports(store: Store, result: Json, invocation: Invocation) -> None:
+def attach_reports(store: Store, result: RunState, invocation: Invocation) -> None:
     """Set `report` in each finished run's description, and in a sweep's. A page that is in place stays."""
     finished = [run for run in runs_in(result) if run["state"] == "done"]
     for described in [*finished, result] if finished and "runs" in result else finished:

@@ -1,4 +1,4 @@
-"""Making one artifact: under its lock, watched, in a work folder that is published when whole."""
+"""Making one artifact: under its lock and watched, in a work folder that is published or else records the failure."""
 
 import errno
 import logging
@@ -11,7 +11,6 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
@@ -20,18 +19,22 @@ from pathlib import Path
 import psutil
 
 from tokengraft.pipeline.system.errors import InputError, Unavailable, first_line, redact
-from tokengraft.pipeline.system.files import Json, write_json
+from tokengraft.pipeline.system.files import write_json
 from tokengraft.pipeline.system.memory import give_back_memory
 from tokengraft.pipeline.system.progress import listener
 from tokengraft.tasks.plan.keys import Plan
 from tokengraft.tasks.steps.inputs import check_unchanged
 from tokengraft.tasks.steps.step import Job, Step
-from tokengraft.tasks.store.artifacts import LOG, REPORT, WorkFolder
+from tokengraft.tasks.store.artifacts import LOG, REPORT, Failure, Manifest, WorkFolder
 
 log = logging.getLogger(__name__)
 
-# Errors as one sentence that names the cause and the mend, with no secret in it.
-
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+_OWN_MODELS = ("init", "probe", "train", "hypernetwork")
+"""The other steps share theirs."""
+_LIBRARIES = ("tokengraft", "torch", "transformers", "tokenizers", "datasets", "accelerate", "numpy")
+_SAMPLE_SECONDS = 0.05
+_SAMPLES_PER_CENSUS = 20
 # Libraries in Rust and C++ pass the system's errors on as text.
 _FULL = re.compile(r"No space left|Disk quota|File too large|file write failed|unexpected pos", re.IGNORECASE)
 _OUT_OF_MEMORY = re.compile(r"out of memory|can(no|')t allocate memory|bad_alloc|Unable to allocate", re.IGNORECASE)
@@ -45,54 +48,101 @@ _SAVES_MEMORY = {
 """By kind of step."""
 
 
+def build_step(plan: Plan, step: Step, run: str, invocation: str) -> None:
+    """The manifest names the run and the invocation that asked, so that each can tell what it found cached."""
+    key, ingredients = plan.key(step), plan.ingredients(step)
+    assert key and ingredients, "the scheduler runs parents first"
+    work = plan.store.work_folder(key)
+    with plan.store.locks.hold(work.lock, lambda: listener.get()("waiting for another run", 0, 1)):
+        if plan.artifact(step):
+            return
+        plan.store.free_work(work)
+        try:
+            work.failure.unlink(missing_ok=True)
+            made = Manifest(stage=step.stage, ingredients=ingredients, built_by={"run": run, "invocation": invocation})
+            plan.store.publish(key, made | _make(plan, step, work, run))
+        except BaseException as error:
+            shutil.rmtree(work.out, ignore_errors=True)  # first, since the disk may be full
+            with suppress(OSError):
+                write_json(work.failure, describe_failure(error, step) | {"left": work.left(plan.store.hashes)})
+            raise
+        finally:
+            give_back_memory(cycles=step.kind in _OWN_MODELS)
+
+
+def job_for(plan: Plan, step: Step, work: WorkFolder, run: str) -> Job:
+    parents = {alias: found.folder for alias, one in step.parents.items() if (found := plan.artifact(one.step))}
+    return Job(step, plan.inputs, parents, work.out, work.checkpoints, plan.store.runs / run)
+
+
+def describe_failure(error: BaseException, step: Step) -> Failure:
+    return Failure(
+        error=explain(error, step.kind),
+        bad_input=isinstance(error, InputError) and not (isinstance(error, Unavailable) or _system_fault(error)),
+        interrupted=isinstance(error, KeyboardInterrupt),
+        time=time.time(),
+    )
+
+
 def explain(error: BaseException, kind: str = "") -> str:
-    """`kind` is that of the step which failed."""
-    return redact(_explain(error, kind))
-
-
-def is_system_fault(error: BaseException) -> bool:
-    """The machine's fault and not the input's, even where a reader has reported it as bad input."""
-    return _system_cause(error) is not None
-
-
-def _explain(error: BaseException, kind: str) -> str:
+    """One sentence that names the cause and the mend, with no secret in it. `kind` is that of the step which failed."""
     if isinstance(error, KeyboardInterrupt):
         return "It was interrupted."
-    if cause := _system_cause(error, kind):
-        return cause
+    if fault := _system_fault(error, kind):
+        return redact(fault)
     if isinstance(error, InputError | FloatingPointError | ChildProcessError):
-        return str(error)
+        return redact(str(error))
     if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
-        return f"{error.filename} is read-only or not yours ({error.strerror}); allow writing, or set --outputs."
+        return redact(
+            f"{error.filename} is read-only or not yours ({error.strerror}); allow writing, or set --outputs."
+        )
     if isinstance(error, FileNotFoundError) and error.filename:
-        return f"{error.filename} or its folder does not exist; check the path."
-    return f"{type(error).__name__}: {first_line(error)}."
+        return redact(f"{error.filename} or its folder does not exist; check the path.")
+    return redact(f"{type(error).__name__}: {first_line(error)}.")
 
 
-def _system_cause(error: BaseException | None, kind: str = "") -> str | None:
+def exit_status(error: BaseException) -> int:
+    if isinstance(error, KeyboardInterrupt):
+        return INTERRUPTED
+    is_users = isinstance(error, InputError | OSError) and not isinstance(error, ChildProcessError)
+    return BAD_INPUT if is_users and not _system_fault(error) else FAILED
+
+
+def _system_fault(error: BaseException | None, kind: str = "") -> str | None:
+    """The machine's fault and not the input's, even where a reader has reported it as bad input."""
     while error:
         text = "" if isinstance(error, InputError) else str(error)
         if _FULL.search(text):
             return f"The disk is full ({first_line(error)}); free some space, perhaps with `tokengraft gc`."
         if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
-            mend = _SAVES_MEMORY.get(kind, "free some, or set precision to bf16")
-            return f"The machine ran out of memory; {mend}."
+            return f"The machine ran out of memory; {_SAVES_MEMORY.get(kind, 'free some, or set precision to bf16')}."
         error = error.__cause__
     return None
 
 
-# What is kept of a step as it runs: its log, its warnings, its time and its peak memory.
+def _make(plan: Plan, step: Step, work: WorkFolder, run: str) -> Manifest:
+    shutil.rmtree(work.out, ignore_errors=True)
+    work.out.mkdir()
+    with _watched(work.log) as observed:
+        log.info("%s began, with %s", step.name, step.ingredients["settings"])
+        try:
+            report = step.build(job_for(plan, step, work, run))
+        except BaseException:
+            log.exception("%s stopped", step.name)
+            raise
+        log.info("%s is done", step.name)
+    check_unchanged(plan.inputs, plan.store.hashes, step.inputs)
+    write_json(work.out / REPORT, report)
+    shutil.copyfile(work.log, work.out / LOG)
+    libraries = {name: version for name in _LIBRARIES if name in sys.modules and (version := _version(name))}
+    return observed | Manifest(created=datetime.now(UTC).isoformat(timespec="seconds"), libraries=libraries)
 
-_SAMPLE_SECONDS = 0.05
-_SAMPLES_PER_CENSUS = 20
 
-
-@dataclass
-class Observed:
-    notes: list[str] = field(default_factory=list)
-    seconds: float = 0.0
-    cpu_seconds: float = 0.0
-    peak_memory_bytes: int = 0
+@cache  # since it parses a package's whole description
+def _version(package: str) -> str | None:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None
 
 
 class _Log(logging.Handler):
@@ -109,9 +159,10 @@ class _Log(logging.Handler):
 
 
 @contextmanager
-def monitor(log: Path) -> Iterator[Observed]:
-    observed, logger = Observed(), logging.getLogger("tokengraft")
-    handler, level, finished = _Log(log, observed.notes), logger.level, threading.Event()
+def _watched(path: Path) -> Iterator[Manifest]:
+    """Logs to `path`, and fills in the warnings, the time and the peak memory."""
+    observed, logger = Manifest(notes=[], peak_memory_bytes=0), logging.getLogger("tokengraft")
+    handler, level, finished = _Log(path, observed["notes"]), logger.level, threading.Event()
     watcher = threading.Thread(target=_watch_memory, args=(observed, finished), daemon=True)
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
@@ -123,8 +174,8 @@ def monitor(log: Path) -> Iterator[Observed]:
             warnings.showwarning = lambda message, category, *_, **__: logger.info("%s: %s", category.__name__, message)
             yield observed
     finally:
-        observed.seconds = round(time.perf_counter() - began, 2)
-        observed.cpu_seconds = round(_cpu_seconds() - cpu_before, 2)
+        observed["seconds"] = round(time.perf_counter() - began, 2)
+        observed["cpu_seconds"] = round(_cpu_seconds() - cpu_before, 2)
         finished.set()
         watcher.join()
         logger.removeHandler(handler)
@@ -136,7 +187,7 @@ def _cpu_seconds() -> float:
     return sum(os.times()[:4])
 
 
-def _watch_memory(observed: Observed, finished: threading.Event) -> None:
+def _watch_memory(observed: Manifest, finished: threading.Event) -> None:
     """Sampled, because the system's own peak is the whole process's and never falls."""
     process = psutil.Process()
     while True:
@@ -144,85 +195,6 @@ def _watch_memory(observed: Observed, finished: threading.Event) -> None:
         for _ in range(_SAMPLES_PER_CENSUS):
             with suppress(psutil.Error):
                 used = sum(member.memory_info().rss for member in family)
-                observed.peak_memory_bytes = max(observed.peak_memory_bytes, used)
+                observed["peak_memory_bytes"] = max(observed["peak_memory_bytes"], used)
             if finished.wait(_SAMPLE_SECONDS):
                 return
-
-
-# Making one artifact: under its lock, in a work folder that is published when whole, or records the failure.
-
-_OWN_MODELS = ("init", "probe", "train", "hypernetwork")
-"""The other steps share theirs."""
-_LIBRARIES = ("tokengraft", "torch", "transformers", "tokenizers", "datasets", "accelerate", "numpy")
-_version = cache(metadata.version)  # which parses a package's whole description
-
-
-def build_step(plan: Plan, step: Step, run: str, invocation: str) -> None:
-    """The manifest names the run and the invocation that asked, so that each can tell what it found cached."""
-    key = plan.key(step)
-    assert key, "the scheduler runs parents first"
-    work = plan.store.work_folder(key)
-    with plan.store.locks.hold(work.lock, lambda: listener.get()("waiting for another run", 0, 1)):
-        if plan.artifact(step):
-            return
-        plan.store.free_work(work)
-        try:
-            work.failure.unlink(missing_ok=True)
-            manifest = _make(plan, step, work, run)
-            plan.store.publish(key, manifest | {"built_by": {"run": run, "invocation": invocation}})
-        except BaseException as error:
-            shutil.rmtree(work.out, ignore_errors=True)  # first, since the disk may be full
-            with suppress(OSError):
-                write_json(work.failure, describe_failure(error, step) | {"left": work.left(plan.store.hashes)})
-            raise
-        finally:
-            give_back_memory(cycles=step.kind in _OWN_MODELS)
-
-
-def describe_failure(error: BaseException, step: Step) -> Json:
-    return {
-        "error": explain(error, step.kind),
-        "bad_input": isinstance(error, InputError) and not (isinstance(error, Unavailable) or is_system_fault(error)),
-        "interrupted": isinstance(error, KeyboardInterrupt),
-        "time": time.time(),
-    }
-
-
-def job_for(plan: Plan, step: Step, work: WorkFolder, run: str) -> Job:
-    parents = {alias: found.folder for alias, need in step.parents.items() if (found := plan.artifact(need.step))}
-    return Job(step, plan.inputs, parents, work.out, work.checkpoints, plan.store.runs / run)
-
-
-def _make(plan: Plan, step: Step, work: WorkFolder, run: str) -> Json:
-    shutil.rmtree(work.out, ignore_errors=True)
-    work.out.mkdir()
-    with monitor(work.log) as observed:
-        log.info("%s began, with %s", step.name, step.settings)
-        try:
-            report = step.build(job_for(plan, step, work, run))
-        except BaseException:
-            log.exception("%s stopped", step.name)
-            raise
-        log.info("%s is done", step.name)
-    check_unchanged(plan.inputs, plan.store.hashes, step.inputs)
-    write_json(work.out / REPORT, report)
-    shutil.copyfile(work.log, work.out / LOG)
-    return {
-        "stage": step.stage,
-        "ingredients": plan.ingredients(step),
-        "notes": observed.notes,
-        "seconds": observed.seconds,
-        "cpu_seconds": observed.cpu_seconds,
-        "peak_memory_bytes": observed.peak_memory_bytes,
-        "created": datetime.now(UTC).isoformat(timespec="seconds"),
-        "libraries": _library_versions(),
-    }
-
-
-def _library_versions() -> dict[str, str]:
-    versions = {}
-    for name in _LIBRARIES:
-        if name in sys.modules:
-            with suppress(metadata.PackageNotFoundError):
-                versions[name] = _version(name)
-    return versions

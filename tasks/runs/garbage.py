@@ -10,9 +10,9 @@ from tokengraft.pipeline.config.hypernetwork import WEIGHTS
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.tasks.runs.run import Run
 from tokengraft.tasks.store.artifacts import KEY, WORKFLOW, Store, WorkFolder, read_manifest
-from tokengraft.tasks.store.migrations import read_record, standing
 from tokengraft.tasks.store.ownership import files_in, is_held
 from tokengraft.tasks.store.run_folder import RunFolder, keys_of_earlier
+from tokengraft.tasks.store.run_record import existing_record
 
 _BIN = re.compile(r"removed-[0-9a-f]{32}")
 # No run names these, but an unfinished hypernetwork goes on from them.
@@ -79,20 +79,18 @@ def _named_in_runs(store: Store) -> set[str]:
 def _unneeded(store: Store) -> list[Path]:
     folders, keys, kinds = _folders(store), _named_in_runs(store), set()
     for name in store.names():
-        record = read_record(store, name)
-        keys |= {key for one in (record, standing(record)) for key in (*one["artifacts"].values(), one["source"])}
-        keys |= set(RunFolder(store, name).copies(record).values())
+        named = existing_record(store, name).keys
+        keys |= {*named, *RunFolder(store, name).copies(named).values()}
         try:
-            run = Run(store, name)
+            plan = Run(store, name).plan
         except InputError as error:
             raise InputError(f"gc cannot tell what the run {name} needs: {error}") from error
-        plan = run.plan
         keys |= {key for step in plan.steps.values() if (key := plan.key(step))}
         # A model that a run starts from may itself be in the store.
         keys |= {Path(pin.reference).resolve().name for pin in plan.inputs.pins.values() if not pin.revision}
         # Some keys are not known yet. Checkpoints of those kinds may be this run's, and a running one may find
         # any artifact of those kinds to be the one it needs.
-        places = (store.work, store.artifacts) if store.processes_running(run.name) else (store.work,)
+        places = (store.work, store.artifacts) if store.processes_running(name) else (store.work,)
         kinds |= {(place, step.kind) for place in places for step in plan.steps.values() if not plan.key(step)}
     if any(folder.parent == store.work and folder.name.startswith("hypernetwork-") for folder in folders):
         kinds |= {(store.work, "hypernetwork"), *((store.artifacts, kind) for kind in _BEFORE_A_HYPERNETWORK)}

@@ -6,16 +6,15 @@ from functools import cached_property
 from pathlib import Path
 
 from tokengraft.pipeline.config.workflow import STAGES, Workflow, check_stage
-from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.hub.repository import Pin
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json, read_json
 from tokengraft.tasks.plan.preflight import refuse_missing
 from tokengraft.tasks.runs.run import Run, stored_cells
 from tokengraft.tasks.runs.source_copy import source_folder
-from tokengraft.tasks.runs.states import cost_of, describe_refusal, describe_run, worst
+from tokengraft.tasks.runs.states import RunState, StageState, cost_of, describe_refusal, describe_run, worst
 from tokengraft.tasks.store.artifacts import REPORT, Artifact, Store
-from tokengraft.tasks.store.migrations import existing_record, standing
+from tokengraft.tasks.store.run_record import RunRecord, existing_record
 
 log = logging.getLogger(__name__)
 
@@ -24,35 +23,29 @@ class Record:
     def __init__(self, store: Store, name: str, unbegun: Workflow | None = None) -> None:
         """`unbegun` is the workflow of a sweep's cell that has no folder. Such a run has made nothing."""
         self.store, self.name, self.folder, self.unbegun = store, name, store.run_folder(name), unbegun
-        self.content: Json = {"finals": {}, "made": {}} if unbegun else standing(existing_record(store, name))
-        if "previous" in self.content:
+        record = RunRecord.blank(unbegun) if unbegun else existing_record(store, name)
+        if record.previous:
             log.warning("The last rerun of %s has made no model, so this is the run as it was before.", name)
-        self.workflow = unbegun or build_workflow(self.content["workflow"], {})
-        if chosen := self.content.get("inputs", {}).get("mode"):
-            self.workflow = self.workflow.in_mode(chosen)
+        self.outcome = record.standing
+        self.workflow = record.workflow.in_mode(self.outcome.inputs.mode or record.workflow.tokenizer.mode)
         self._whole: dict[str, Artifact] = {}
 
     @property
     def source_pin(self) -> Pin:
-        return Pin(**self.content["inputs"]["pins"][self.workflow.model])
+        return self.outcome.inputs.pins[self.workflow.model]
 
     def source_folder(self) -> Path | None:
         """With the source's tokenizer and licence as the run saw them, if they are anywhere on this machine."""
-        fingerprint = self.content["inputs"]["fingerprints"]["model.tokenizer"]
-        return source_folder(self.store, self.content["source"], self.source_pin, fingerprint)
-
-    def step_of(self, name: str) -> str:
-        """The step whose artifact is this stage's folder. A step's name stands for itself."""
-        return self.content["finals"].get(name, name)
+        fingerprint = self.outcome.inputs.fingerprints["model.tokenizer"]
+        return source_folder(self.store, self.outcome.source, self.source_pin, fingerprint)
 
     def has(self, name: str) -> bool:
-        return self.step_of(name) in self.content["made"]
+        return self.outcome.key_of(name) is not None
 
     def artifact(self, name: str) -> Artifact | None:
         """Of a stage or a step. None if the run has not made it, and a refusal if it has been damaged since."""
-        if not self.has(name):
+        if not (key := self.outcome.key_of(name)):
             return None
-        key = self.content["artifacts"][self.step_of(name)]
         if key not in self._whole:
             if not (found := self.store.find(key)):
                 raise InputError(self._damage(key))
@@ -66,7 +59,7 @@ class Record:
         return artifact
 
     def steps_of(self, stage: str) -> dict[str, Artifact]:
-        names = [name for name, own in self.content["made"].items() if own == stage]
+        names = [name for name, own in self.outcome.made.items() if own == stage]
         return {name: found for name in names if (found := self.artifact(name))}
 
     def read(self, name: str, file: str = REPORT) -> Json:
@@ -78,17 +71,17 @@ class Record:
         return self.read("eval", "metrics.json")
 
     @cached_property
-    def description(self) -> Json:
+    def description(self) -> RunState:
         """As `status --json` gave it when the run last worked."""
-        costs = {stage: cost_of([found.manifest for found in self.steps_of(stage).values()]) for stage in STAGES}
-        present = {} if all(map(self.has, STAGES)) else self._present_states()
-        stages = {stage: self._state(stage, present.get(stage, {})) | costs[stage] for stage in STAGES}
-        return {"state": worst(stage["state"] for stage in stages.values()), "stages": stages}
-
-    def _state(self, stage: str, present: Json) -> Json:
-        if self.has(stage):
-            return {"state": "done", "skipped": not self.steps_of(stage)}
-        return present if present.get("state") in ("running", "failed") else {"state": "pending"}
+        present, stages = {} if all(map(self.has, STAGES)) else self._present_states(), {}
+        for stage in STAGES:
+            steps, state = self.steps_of(stage), present.get(stage, {})
+            if self.has(stage):
+                state = StageState(state="done", skipped=not steps)
+            elif state.get("state") not in ("running", "failed"):
+                state = StageState(state="pending")
+            stages[stage] = state | cost_of(steps.values())
+        return RunState(state=worst(stage["state"] for stage in stages.values()), stages=stages)
 
     def rerun(self, *flags: str) -> str:
         return self.store.command("rerun", self.name, *flags)
@@ -98,7 +91,7 @@ class Record:
         kept = sorted(self.folder.glob("earlier/*/model"), key=lambda link: link.lstat().st_mtime_ns)
         return f" An earlier model of this name is {kept[-1]}." if kept else ""
 
-    def _present_states(self) -> Json:
+    def _present_states(self) -> dict[str, StageState]:
         """Only the plan can tell why a stage is not made yet."""
         try:
             run = Run(self.store, self.name, self.unbegun)

@@ -1,12 +1,17 @@
-"""Handing the steps of one or many runs to Luigi, as one graph."""
+"""Handing the steps of one or many runs to Luigi as one graph, and with several workers, each step to a process."""
 
 import logging
+import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import cycle
+from pathlib import Path
 from typing import Any
 
 import luigi
@@ -17,14 +22,42 @@ import luigi.worker
 import psutil
 
 from tokengraft.pipeline.system.errors import InputError, redact
+from tokengraft.pipeline.system.files import write_json
+from tokengraft.pipeline.system.hardware import (
+    PARENT_VARIABLE,
+    configure_libraries,
+    die_with_parent,
+    usable_cores,
+    visible_gpus,
+)
 from tokengraft.tasks.runs.building import build_step, describe_failure
 from tokengraft.tasks.runs.run import Run
 from tokengraft.tasks.runs.states import Invocation, step_failure
-from tokengraft.tasks.runs.worker import build_in_own_process
 from tokengraft.tasks.steps.step import Step
+from tokengraft.tasks.store.artifacts import Store
+from tokengraft.tasks.store.ownership import is_held
 
 _WAIT_SECONDS = 1.0
 _STOP_SECONDS = 60
+_GPU_POLL_SECONDS = 0.1
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
+
+
+def schedule(runs: list[Run], invocation: Invocation, until: str | None) -> None:
+    """Until each run is done or has failed. Luigi's own verdict is never trusted."""
+    logging.getLogger("luigi-interface").addHandler(logging.NullHandler())
+    with _stoppable():
+        while tasks := [
+            BuildStep.of(run, step, invocation, runs)
+            for run in runs
+            if not _has_just_failed(run, invocation)
+            for step in run.plan.unbuilt(until)
+        ]:
+            _submit(tasks, invocation)
+            if not invocation.scheduler:
+                break
+            # A central scheduler lets go of a worker whose remaining tasks are running elsewhere.
+            time.sleep(_WAIT_SECONDS)
 
 
 class BuildStep(luigi.Task):
@@ -50,7 +83,7 @@ class BuildStep(luigi.Task):
         return task
 
     def requires(self) -> list["BuildStep"]:
-        return [self.of(self.owner_run, need.step, self.invocation, self.runs) for need in self.step.parents.values()]
+        return [self.of(self.owner_run, one.step, self.invocation, self.runs) for one in self.step.parents.values()]
 
     @property
     def priority(self) -> int:
@@ -68,7 +101,7 @@ class BuildStep(luigi.Task):
         try:
             with invocation.show_step(run.name, step):
                 if invocation.workers > 1:
-                    build_in_own_process(run, step, invocation)
+                    _build_in_own_process(run, step, invocation)
                 else:
                     build_step(run.plan, step, run.name, invocation.id)
         except (Exception, SystemExit) as error:
@@ -102,23 +135,6 @@ def _has_just_failed(run: Run, invocation: Invocation) -> bool:
     """Here or in another process, since the command began. Such a run goes no further."""
     failures = [step_failure(run, step) for step in run.plan.goals(invocation.until)]
     return any(one.get("time", 0) > invocation.began and not one.get("interrupted") for one in failures)
-
-
-def schedule(runs: list[Run], invocation: Invocation, until: str | None) -> None:
-    """Until each run is done or has failed. Luigi's own verdict is never trusted."""
-    logging.getLogger("luigi-interface").addHandler(logging.NullHandler())
-    with _stoppable():
-        while tasks := [
-            BuildStep.of(run, step, invocation, runs)
-            for run in runs
-            if not _has_just_failed(run, invocation)
-            for step in run.plan.unbuilt(until)
-        ]:
-            _submit(tasks, invocation)
-            if not invocation.scheduler:
-                break
-            # A central scheduler lets go of a worker whose remaining tasks are running elsewhere.
-            time.sleep(_WAIT_SECONDS)
 
 
 def _submit(tasks: list[BuildStep], invocation: Invocation) -> None:
@@ -176,3 +192,53 @@ def _leaving_no_process(invocation: Invocation) -> Iterator[None]:
         for child in psutil.wait_procs(ours, _STOP_SECONDS)[1]:
             child.kill()
         raise
+
+
+def _build_in_own_process(run: Run, step: Step, invocation: Invocation) -> None:
+    """A fresh one, with its share of the cores and one GPU."""
+    threads = str(max(1, usable_cores() // invocation.workers))
+    settings = dict.fromkeys(_THREAD_VARIABLES, threads) | {PARENT_VARIABLE: str(os.getpid())}
+    command = [sys.executable, "-m", __name__, str(run.store.outputs), run.name, step.name, invocation.id]
+    with _one_gpu(run) as gpu:
+        if invocation.stopping.is_set():
+            return
+        status = subprocess.run(command, env=os.environ | settings | gpu, stdout=sys.__stderr__).returncode
+    if run.plan.artifact(step) or invocation.stopping.is_set():
+        return
+    error = ChildProcessError(f"Its process was killed (status {status}), perhaps for lack of memory.")
+    if step_failure(run, step).get("time", 0) < invocation.began:
+        work = run.store.work_folder(str(run.plan.key(step)))
+        work.folder.mkdir(parents=True, exist_ok=True)
+        write_json(work.failure, describe_failure(error, step))
+    raise error
+
+
+@contextmanager
+def _one_gpu(run: Run) -> Iterator[dict[str, str]]:
+    """Waits for a GPU that no other worker of this command has."""
+    store = run.store
+    for gpu in cycle(visible_gpus(run.workflow.device)):
+        path = store.work / f"gpus-{os.getpid()}" / gpu.replace("/", "-")
+        if not is_held(path):
+            with store.locks.hold(path):
+                yield {"CUDA_VISIBLE_DEVICES": gpu}
+            return
+        time.sleep(_GPU_POLL_SECONDS)
+    yield {}
+
+
+def _work(outputs: str, name: str, step: str, invocation: str) -> int:
+    die_with_parent()
+    configure_libraries()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        run = Run(Store(Path(outputs)), name)
+        build_step(run.plan, run.plan.steps[step], name, invocation)
+        run.save()
+    except (Exception, KeyboardInterrupt):  # the step's folder holds the error and its log
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(_work(*sys.argv[1:]))

@@ -5,21 +5,13 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from tokengraft.pipeline.hub.repository import (
-    PROCESSOR_FILES,
-    Pin,
-    card_paths,
-    folder_at_hand,
-    side_paths,
-    tokenizer_paths,
-    weight_paths,
-)
+from tokengraft.pipeline.hub.repository import Pin, card_paths, folder_at_hand, tokenizer_paths, weight_paths
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.files import Json
 from tokengraft.tasks.steps.inputs import content_of
 from tokengraft.tasks.store.artifacts import KEY, Store, read_manifest
-from tokengraft.tasks.store.migrations import fingerprinted, read_record
+from tokengraft.tasks.store.migrations import fingerprinted_files
 from tokengraft.tasks.store.ownership import digest
+from tokengraft.tasks.store.run_record import read_record
 
 _IN_HUB_CACHE = re.compile(r"/models--([^/]+)/snapshots/[0-9a-f]{40}$")
 
@@ -36,18 +28,6 @@ def public_name(store: Store, reference: str) -> str:
     return "an earlier result of tokengraft" if KEY.fullmatch(folder.name) else folder.name
 
 
-def _maker(store: Store, folder: Path) -> tuple[str | None, str | None, Path | None]:
-    """Of a folder that a run made: that run's name and, while it has the same source, that and the copy of it."""
-    home = Store(folder.parent.parent) if folder.is_dir() and KEY.fullmatch(folder.name) else store
-    manifest: Json = read_manifest(folder) or store.manifest(folder.name)
-    run = manifest.get("built_by", {}).get("run")
-    with suppress(InputError):
-        record = read_record(home, run) if run else {}
-        if record and manifest["ingredients"]["inputs"].get("model") == record["inputs"]["fingerprints"]["model"]:
-            return run, record["workflow"]["model"], record["source"] and home.folder(record["source"])
-    return run, None, None
-
-
 def source_folder(store: Store, key: str | None, pin: Pin, fingerprint: str) -> Path | None:
     """The copy under `key`, or else the source itself, if its tokenizer still has this fingerprint."""
     if key and (copy := store.find(key)) and copy.manifest["fingerprint"] == fingerprint:
@@ -61,10 +41,8 @@ def source_folder(store: Store, key: str | None, pin: Pin, fingerprint: str) -> 
 
 def has_fingerprint(store: Store, folder: Path, fingerprint: str, with_weights: bool = False) -> bool:
     """Over the files that this release reads, or over those that an earlier one read."""
-    paths, weights = tokenizer_paths(folder), weight_paths(folder) if with_weights else []
-    without_sides = [path for path in paths if path.name in PROCESSOR_FILES or path not in side_paths(folder)]
-    readings = (paths, without_sides, fingerprinted(without_sides))
-    return any(content_of(read + weights, store.hashes.of) == fingerprint for read in readings)
+    weights = weight_paths(folder) if with_weights else []
+    return any(content_of(paths + weights, store.hashes.of) == fingerprint for paths in fingerprinted_files(folder))
 
 
 def copy_source(store: Store, pin: Pin, fingerprint: str) -> str | None:
@@ -84,3 +62,15 @@ def copy_source(store: Store, pin: Pin, fingerprint: str) -> str | None:
                 shutil.copyfile(path, copy)
             store.publish(key, {"fingerprint": fingerprint})
     return key
+
+
+def _maker(store: Store, folder: Path) -> tuple[str | None, str | None, Path | None]:
+    """Of a folder that a run made: that run's name and, while it has the same source, that and the copy of it."""
+    home = Store(folder.parent.parent) if folder.is_dir() and KEY.fullmatch(folder.name) else store
+    manifest = read_manifest(folder) or store.manifest(folder.name)
+    run = manifest.get("built_by", {}).get("run")
+    with suppress(InputError):
+        record = read_record(home, run) if run else None
+        if record and manifest["ingredients"]["inputs"].get("model") == record.inputs.fingerprints["model"]:
+            return run, record.workflow.model, home.folder(record.source) if record.source else None
+    return run, None, None

@@ -1,49 +1,32 @@
-"""Each stage's state and its cause, as `status`, `run` and `rerun` give them, and the options of such a call."""
+"""One command's options, and what `status`, `run` and `rerun` say of each stage: its state, the cause and the cost."""
 
 import json
 import logging
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypedDict
 
-from tokengraft.pipeline.config.workflow import STAGES, check_stage
+from tokengraft.pipeline.config.workflow import STAGES, check_stage, stages_until
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json, read_json
 from tokengraft.pipeline.train.resume_point import latest_checkpoint
 from tokengraft.tasks.runs.run import Run
 from tokengraft.tasks.steps.step import Step
+from tokengraft.tasks.store.artifacts import Artifact, Failure
 from tokengraft.tasks.store.ownership import is_held
 
-# Sizes, times and settings as the terminal, the pages and `status --json` all spell them.
-
-
-def format_value(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def format_bytes(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 1000:
-            return f"{size:.0f} {unit}" if unit == "B" or size >= 10 else f"{size:.1f} {unit}"
-        size /= 1000
-    return f"{size:.1f} TB"
-
-
-def format_seconds(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.1f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
-
-
-# One call of `run` or `rerun`: its options, and how it shows its progress.
+_WORST_FIRST = ("running", "failed", "stale", "pending", "done")
+_KILLED = "Its process was killed, perhaps for lack of memory."
 
 
 @dataclass(frozen=True)
 class Invocation:
+    """One call of `run` or `rerun`: its options, and how it shows its progress."""
+
     until: str | None = None
     force: Sequence[str] = ()
     dry_run: bool = False
@@ -63,155 +46,186 @@ class Invocation:
             raise InputError(f"workers is {self.workers}; set it to 1 or more.")
 
 
-# Each stage's state, and why: the JSON of `status`, `run` and `rerun`.
+class StageState(TypedDict, total=False):
+    state: str
+    reason: str
+    """Why it is stale or failed, or why this command built it again."""
+    cached: bool
+    skipped: bool
+    seconds: float
+    peak_memory_bytes: int
+    notes: list[str]
+    # Of one that failed:
+    error: str
+    bad_input: bool
+    log: str
+    # Of `train`:
+    resumed_from_step: int
+    checkpoint_step: int | None
 
-_WORST_FIRST = ("running", "failed", "stale", "pending", "done")
-_KILLED = "Its process was killed, perhaps for lack of memory."
+
+class RunState(TypedDict, total=False):
+    """The JSON of a run, which has `stages`, or of a sweep, which has `runs`."""
+
+    name: str
+    state: str
+    stages: dict[str, StageState]
+    runs: dict[str, "RunState"]
+    folder: str
+    model: str | None
+    training_is_unfinished: bool
+    earlier_models: list[str]
+    missing_inputs: dict[str, str]
+    metrics: Json
+    check: Json
+    report: str
 
 
-def describe_run(run: Run, invocation: str | None = None) -> Json:
+def describe_run(run: Run, invocation: str | None = None) -> RunState:
     """A stage is `cached` unless the command `invocation` built some of it for this run."""
     stages = {stage: _describe_stage(run, stage, invocation) for stage in STAGES}
-    states = {stage["state"] for stage in stages.values()}
-    if invocation is None and run.store.processes_running(run.name) and states != {"done"}:
-        states.add("running")
-    description: Json = {"name": run.name, "state": worst(states), "stages": stages}
-    description["folder"] = str(run.folder)
-    description["model"] = None
+    state = worst(stage["state"] for stage in stages.values())
+    if invocation is None and state != "done" and run.store.processes_running(run.name):
+        state = "running"
+    described = RunState(name=run.name, state=state, stages=stages, folder=str(run.folder), model=None)
     if model := run.model():  # if another run has made it, this one links to it only once it has run again
-        description["model"] = str(run.folder / "model" if run.files.holds("model", model.key) else model.folder)
-    description["training_is_unfinished"] = stages["train"]["state"] != "done"
+        described["model"] = str(run.folder / "model" if run.files.holds("model", model.key) else model.folder)
+    described["training_is_unfinished"] = stages["train"]["state"] != "done"
     if evaluation := run.plan.result("eval"):
-        description["metrics"] = read_json(evaluation.folder / "metrics.json")
+        described["metrics"] = read_json(evaluation.folder / "metrics.json")
     if earlier := sorted(map(str, run.folder.glob("earlier/*/model"))):
-        description["earlier_models"] = earlier
-    return description | ({"missing_inputs": run.plan.inputs.missing} if run.plan.inputs.missing else {})
+        described["earlier_models"] = earlier
+    if missing := run.plan.inputs.missing:
+        described["missing_inputs"] = missing
+    return described
+
+
+def describe_refusal(name: str, problem: str) -> RunState:
+    """A sweep's cell whose input is wrong."""
+    stages = {stage: StageState(state="pending", cached=False, seconds=0.0, notes=[]) for stage in STAGES}
+    stages[STAGES[0]] |= StageState(state="failed", reason=problem, error=problem, bad_input=True)
+    return RunState(name=name, state="failed", stages=stages)
+
+
+def describe_sweep(name: str, runs: dict[str, RunState]) -> RunState:
+    return RunState(name=name, state=worst(run["state"] for run in runs.values()), runs=runs)
 
 
 def worst(states: Iterable[str]) -> str:
     return min(states, key=_WORST_FIRST.index)
 
 
-def cost_of(manifests: list[Json], built_now: Sequence[Json] = ()) -> Json:
-    """Of the steps that this command built or, if it built none, of all."""
-    counted = built_now or manifests
-    return {
-        "seconds": round(sum((manifest["seconds"] for manifest in counted), 0.0), 2),
-        "peak_memory_bytes": max((manifest["peak_memory_bytes"] for manifest in counted), default=0),
-        "notes": list(dict.fromkeys(note for manifest in manifests for note in manifest["notes"])),
-    }
+def cost_of(artifacts: Iterable[Artifact], run: str = "", invocation: str | None = None) -> StageState:
+    """Of the steps that this command built for this run or, if it built none, of all."""
+    manifests = [artifact.manifest for artifact in artifacts]
+    built_now = [one for one in manifests if one["built_by"] == {"run": run, "invocation": invocation}]
+    return StageState(
+        cached=not built_now,
+        seconds=round(sum((one["seconds"] for one in built_now or manifests), 0.0), 2),
+        peak_memory_bytes=max((one["peak_memory_bytes"] for one in built_now or manifests), default=0),
+        notes=list(dict.fromkeys(note for one in manifests for note in one["notes"])),
+    )
 
 
-def describe_refusal(name: str, problem: str) -> Json:
-    """A sweep's cell whose input is wrong."""
-    stages: Json = {stage: {"state": "pending", "cached": False, "seconds": 0.0, "notes": []} for stage in STAGES}
-    stages[STAGES[0]] |= {"state": "failed", "reason": problem, "error": problem, "bad_input": True}
-    return {"name": name, "state": "failed", "stages": stages}
-
-
-def describe_sweep(name: str, runs: dict[str, Json]) -> Json:
-    return {"name": name, "state": worst(run["state"] for run in runs.values()), "runs": runs}
-
-
-def runs_in(description: Json) -> list[Json]:
+def runs_in(described: RunState) -> list[RunState]:
     """A sweep's cells, or the one run."""
-    return list(description["runs"].values()) if "runs" in description else [description]
+    return list(described["runs"].values()) if "runs" in described else [described]
 
 
-def failures_in(description: Json, invocation: Invocation) -> list[tuple[str, str, Json]]:
+def failures_in(described: RunState, invocation: Invocation) -> list[tuple[str, str, StageState]]:
     """Of each run that did not get as far as `until`: its name, the stage that stopped it, and that stage's state."""
-    failures, asked = [], STAGES[: STAGES.index(invocation.until or STAGES[-1]) + 1]
-    for run in () if invocation.dry_run else runs_in(description):
-        unfinished = [stage for stage in asked if run["stages"][stage]["state"] != "done"]
+    failures = []
+    for run in () if invocation.dry_run else runs_in(described):
+        unfinished = [stage for stage in stages_until(invocation.until) if run["stages"][stage]["state"] != "done"]
         if stopped := [stage for stage in unfinished if run["stages"][stage]["state"] == "failed"] or unfinished:
-            state = {"error": "It did not run.", "bad_input": False} | run["stages"][stopped[0]]
+            state = StageState(error="It did not run.", bad_input=False) | run["stages"][stopped[0]]
             failures.append((run["name"], stopped[0], state))
     return failures
 
 
-def step_failure(run: Run, step: Step) -> Json:
+def step_failure(run: Run, step: Step) -> Failure:
     """Empty unless the step's last attempt failed."""
-    key = run.plan.key(step)
-    if not key or run.plan.artifact(step):
+    if not (key := run.plan.key(step)) or run.plan.artifact(step):
         return {}
-    try:
-        return run.failures.get(step.name) or read_json(run.store.work_folder(key).failure)
-    except InputError:
-        return {}
+    return run.failures.get(step.name) or run.store.work_folder(key).last_failure()
 
 
-def _describe_stage(run: Run, stage: str, invocation: str | None) -> Json:
-    plan = run.plan
-    steps = plan.steps_of(stage) or [plan.finals[stage]]
-    described = [_describe_step(run, step) for step in steps]
-    state = min(described, key=lambda step: _WORST_FIRST.index(step["state"]))
-    if not plan.steps_of(stage):  # a skipped stage shares its parent's artifact, but not its parent's failure
-        state = {"state": "done", "skipped": True} if state["state"] == "done" else {"state": "pending"}
-    manifests = [found.manifest for step in plan.steps_of(stage) if (found := plan.artifact(step))]
-    built_now = [one for one in manifests if one["built_by"] == {"run": run.name, "invocation": invocation}]
-    state |= {"cached": state["state"] == "done" and not built_now} | cost_of(manifests, built_now)
-    if built_now and state["state"] == "done" and stage in run.reasons:
+def format_value(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.0f} {unit}" if unit == "B" or size >= 10 else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.1f} TB"
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def _describe_stage(run: Run, stage: str, invocation: str | None) -> StageState:
+    plan, final = run.plan, run.plan.finals[stage]
+    if steps := plan.steps_of(stage):
+        state = min((_describe_step(run, step) for step in steps), key=lambda one: _WORST_FIRST.index(one["state"]))
+    else:  # a skipped stage shares its parent's artifact, but not its parent's failure
+        state = StageState(state="done", skipped=True) if plan.artifact(final) else StageState(state="pending")
+    state |= cost_of(filter(None, map(plan.artifact, steps)), run.name, invocation)
+    if state["state"] != "done":
+        state["cached"] = False
+    elif not state["cached"] and stage in run.reasons:
         state["reason"] = run.reasons[stage].replace("it waits for", "it follows")
-    return _describe_training(run) | state if stage == "train" else state
+    if stage == "train":
+        key, found = plan.key(final), plan.artifact(final)
+        state["resumed_from_step"] = found.report.get("resumed_from_step", 0) if found else 0
+        state["checkpoint_step"] = latest_checkpoint(run.store.work_folder(key).checkpoints) if key else None
+    return state
 
 
-def _describe_training(run: Run) -> Json:
-    step = run.plan.finals["train"]
-    key, found = run.plan.key(step), run.plan.artifact(step)
-    return {
-        "resumed_from_step": found.report.get("resumed_from_step", 0) if found else 0,
-        "checkpoint_step": latest_checkpoint(run.store.work_folder(key).checkpoints) if key else None,
-    }
-
-
-def _describe_step(run: Run, step: Step) -> Json:
+def _describe_step(run: Run, step: Step) -> StageState:
     if run.plan.artifact(step):
-        return {"state": "done"}
-    key = run.plan.key(step)
-    if key:
+        return StageState(state="done")
+    if key := run.plan.key(step):
         work = run.store.work_folder(key)
         if is_held(work.lock):
-            return {"state": "running"}
+            return StageState(state="running")
         if run.plan.artifact(step):  # published a moment ago
-            return {"state": "done"}
-        if failure := step_failure(run, step) or (work.out.exists() and {"error": _KILLED}):
-            details = {"error": failure["error"], "bad_input": failure.get("bad_input", False), "log": str(work.log)}
-            return {"state": "failed", "reason": failure["error"]} | details
+            return StageState(state="done")
+        if (failure := step_failure(run, step)) or work.out.exists():
+            error, bad_input = failure.get("error", _KILLED), failure.get("bad_input", False)
+            return StageState(state="failed", reason=error, error=error, bad_input=bad_input, log=str(work.log))
         if damage := run.store.damage(run.store.folder(key)):
-            return {"state": "stale", "reason": damage}
-    if step.stage in run.forced:
-        return {"state": "stale", "reason": "forced"}
-    return _describe_change(run, step, key)
+            return StageState(state="stale", reason=damage)
+    reason = "forced" if step.stage in run.forced else _why_stale(run, step)
+    return StageState(state="stale", reason=reason) if reason else StageState(state="pending")
 
 
-def _describe_change(run: Run, step: Step, key: str | None) -> Json:
-    last = run.record.get("artifacts", {}).get(step.name)
-    if not last:
-        # A step that is new to a stage that was done, such as another method's signal.
-        was_done = run.plan.finals[step.stage].name in run.record.get("artifacts", {})
-        unbuilt = step is run.plan.finals[step.stage] or not was_done
-        return {"state": "pending"} if unbuilt else {"state": "stale", "reason": f"it now needs {step.name}"}
-    if not run.plan.is_decided and not key:
-        return {"state": "stale", "reason": "it waits for auto to choose a mode"}
-    if not (before := run.store.manifest(last).get("ingredients")):
-        return {"state": "stale", "reason": "its artifact was deleted"}
-    now = run.plan.ingredients(step) or step.ingredients
-    reasons = [
-        f"{name} {format_value(before['settings'].get(name))} → {format_value(now['settings'].get(name))}"
-        for name in _differing(before["settings"], now["settings"])
-        if name in before["settings"] and name in now["settings"]
-    ]
-    reasons += [f"{name} changed" for name in _differing(before["inputs"], now["inputs"])]
-    if before["version"] != now["version"] and not reasons:
-        reasons.append("this release makes it differently")
-    if key:
-        reasons += [f"{alias} changed" for alias in _differing(before["parents"], now["parents"]) if not reasons]
-    elif not reasons:
-        stage = next(need.step.stage for need in step.parents.values() if not run.plan.artifact(need.step))
-        reasons.append(f"it waits for {stage}")
-    changed = [f"{name} changed" for name in _differing(before["settings"], now["settings"])]
-    return {"state": "stale", "reason": ", ".join(reasons or changed or ["forced"])}
+def _why_stale(run: Run, step: Step) -> str | None:
+    """None if neither it nor its stage was ever made."""
+    plan, last = run.plan, run.record.artifacts
+    if step.name not in last:  # it may be new to a stage that was done, as another method's signal is
+        return f"it now needs {step.name}" if plan.finals[step.stage].name in last else None
+    now = plan.ingredients(step)
+    if not (now or plan.is_decided):
+        return "it waits for auto to choose a mode"
+    if not (before := run.store.manifest(last[step.name]).get("ingredients")):
+        return "its artifact was deleted"
+    old, new = before["settings"], step.ingredients["settings"]
+    both = [name for name in _differing(old, new) if name in old and name in new]
+    reasons = [f"{name} {format_value(old[name])} → {format_value(new[name])}" for name in both]
+    if reasons := reasons + [f"{name} changed" for name in _differing(before["inputs"], step.inputs)]:
+        return ", ".join(reasons)
+    if before["version"] != step.version:
+        return "this release makes it differently"
+    if not now:
+        return f"it waits for {next(one.step.stage for one in step.parents.values() if not plan.artifact(one.step))}"
+    changed = _differing(before["parents"], now["parents"]) or _differing(old, new)
+    return ", ".join(f"{name} changed" for name in changed) or "forced"
 
 
-def _differing(before: Json, now: Json) -> list[str]:
+def _differing(before: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
     return [name for name in {**now, **before} if before.get(name) != now.get(name)]

@@ -62,8 +62,8 @@ def corpus_steps(inputs: Inputs) -> TextSteps:
     sources = [key for key in sources_of(corpus) if key != "corpus.retain"]
     own = splits("corpus", _split_corpus, *sources) if inputs.has_corpus else None
     # Retained text must keep clear of the test, wherever that is.
-    keys, beside = ([], {"corpus": Parent(own, ("train*", "test*"))}) if own else (["corpus.test"], {})
-    retain = splits("retain", _split_retained, "corpus.retain", *keys, **beside) if corpus.retain else None
+    beside = {"corpus": Parent(own, ("train*", "test*"))} if own else {}
+    retain = splits("retain", _split_retained, "corpus.retain", *sources, **beside) if corpus.retain else None
     tested = {"retain": Parent(retain, ("test*",))} if retain else {}
     start = _start_step(inputs, own or retain) if inputs.pin("model").is_causal else None
     if start and not retain:

@@ -2,30 +2,23 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from tokengraft.pipeline.config.catalog import METHODS, needs_of
 from tokengraft.pipeline.config.hypernetwork import CONFIG, WEIGHTS, WORDS, read_config
 from tokengraft.pipeline.config.stages import HubDataset
-from tokengraft.pipeline.config.workflow import Workflow, methods_to_run
+from tokengraft.pipeline.config.workflow import FILE_KEYS, MODEL_KEYS, Workflow, methods_to_run, within
 from tokengraft.pipeline.corpus.paths import expand, kind_of, sources_of
 from tokengraft.pipeline.corpus.read import UA_GEC, ua_gec_version
 from tokengraft.pipeline.evaluate.harness import data_files, is_task_file
-from tokengraft.pipeline.hub.repository import (
-    Part,
-    Pin,
-    fetch,
-    pin_dataset,
-    pin_model,
-    stored_pin,
-    tokenizer_paths,
-    weight_paths,
-)
+from tokengraft.pipeline.hub.repository import Part, Pin, fetch, pin_dataset, pin_model, tokenizer_paths, weight_paths
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.system.hardware import choose_precision, has_bf16_gpu
 from tokengraft.tasks.store.ownership import FileHashes, digest
+from tokengraft.tasks.store.run_record import RecordedInputs
 
 _DECODED = ("tokenizer.words_file", "eval.labelled")
 """Their fingerprints cover corpus.encoding, which the corpus's own steps have among their settings."""
@@ -48,28 +41,33 @@ class Inputs:
     keeps_mode: bool = False
     """Whether that is the mode in which the stored run made its tokenizer, whatever `auto` would choose now."""
 
-    def select(self, *keys: str, without: tuple[str, ...] = ()) -> Json:
-        settings = self.workflow.select(*keys) | ({"precision": self.precision} if "precision" in keys else {})
-        return {key: value for key, value in settings.items() if key not in without}
+    @cached_property
+    def _values(self) -> Json:
+        return self.workflow.select(*Workflow.model_fields)
 
-    @property
-    def language_weights(self) -> Json:
-        """The settings that shape any sample of the corpus."""
-        return {f"corpus.languages.{name}.weight": one.weight for name, one in self.workflow.corpus.languages.items()}
+    def select(self, *keys: str, without: tuple[str, ...] = ()) -> Json:
+        """As `Workflow.select`, with the precision that was chosen."""
+        values = self._values | {"precision": self.precision}
+        return {key: value for key, value in values.items() if within(key, keys) and key not in without}
 
     def fingerprint(self, *keys: str) -> dict[str, str]:
         """Of the keys that the workflow sets."""
         return {key: self.fingerprints[key] for key in keys if key in self.fingerprints}
 
     def pin(self, key: str) -> Pin:
-        return self.pins[_models(self.workflow)[key]]
+        return self.pins[self._values[key]]
 
     def folder(self, key: str, part: Part) -> Path:
         return fetch(self.pin(key), part)
 
     @property
+    def language_weights(self) -> Json:
+        """The settings that shape any sample of the corpus."""
+        return {f"corpus.languages.{name}.weight": one.weight for name, one in self.workflow.corpus.languages.items()}
+
+    @property
     def has_corpus(self) -> bool:
-        return any(key.endswith(".train") for key in sources_of(self.workflow.corpus))
+        return self.workflow.corpus.has_training_text
 
     @property
     def has_donor(self) -> bool:
@@ -83,24 +81,26 @@ class Inputs:
         present["hypernetwork"] = self.workflow.init.hypernetwork
         return methods_to_run(self.workflow.init, {name for name, given in present.items() if given})
 
-    def record(self) -> Json:
-        return {
-            "precision": self.precision,
-            "scoring_precision": self.scoring_precision,
-            "pins": {name: asdict(pin) for name, pin in self.pins.items()},
-            "fingerprints": self.fingerprints,
-        } | ({"mode": self.workflow.tokenizer.mode} if self.is_auto else {})
+    def record(self) -> RecordedInputs:
+        return RecordedInputs(
+            precision=self.precision,
+            scoring_precision=self.scoring_precision,
+            pins=self.pins,
+            fingerprints=self.fingerprints,
+            mode=self.workflow.tokenizer.mode if self.is_auto else None,
+        )
 
 
-def read_inputs(workflow: Workflow, hashes: FileHashes, earlier: Json, recorded: Workflow | None) -> Inputs:
-    """`earlier` is the record of the run of this name, whose Hub revisions are kept.
+def read_inputs(workflow: Workflow, hashes: FileHashes, earlier: RecordedInputs, recorded: Workflow | None) -> Inputs:
+    """`earlier` is from the run of this name, whose Hub revisions are kept.
 
     A run that goes on from its `recorded` workflow also keeps its precision, and the fingerprints of what is gone.
     """
     inputs = Inputs(workflow, workflow.precision, "fp32")
-    pinned = {name: stored_pin(pin) for name, pin in earlier.get("pins", {}).items()}
     # A pin made offline knows only what the cache held, so a new start asks again.
-    lasting = {name: pin for name, pin in pinned.items() if pin.revision and (recorded or pin.files or not pin.problem)}
+    lasting = {
+        name: pin for name, pin in earlier.pins.items() if pin.revision and (recorded or pin.files or not pin.problem)
+    }
     reader, named_before = _Fingerprinter(inputs, hashes, lasting), _named(recorded) if recorded else {}
     for key, given in _named(workflow).items():
         try:
@@ -110,13 +110,13 @@ def read_inputs(workflow: Workflow, hashes: FileHashes, earlier: Json, recorded:
                 if key == "align.encoder" and workflow.init.method == "auto":
                     raise InputError(f"{error} Or list init.candidates without tokenadapt.") from None
                 raise
-            kept = earlier["fingerprints"]
+            kept = earlier.fingerprints
             inputs.missing[key] = str(error)
             inputs.fingerprints |= {name: kept[name] for name in (key, f"{key}.tokenizer") if name in kept}
-            inputs.pins |= {given: pinned[given]} if isinstance(given, str) else {}
+            inputs.pins |= {given: earlier.pins[given]} if isinstance(given, str) else {}
     _check_models(inputs)
     if recorded and (recorded.precision, recorded.device) == (workflow.precision, workflow.device):
-        inputs.precision, inputs.scoring_precision = earlier["precision"], earlier["scoring_precision"]
+        inputs.precision, inputs.scoring_precision = earlier.precision, earlier.scoring_precision
     else:
         if workflow.precision == "auto":
             inputs.precision = choose_precision(workflow.device, inputs.pin("model").is_bf16)
@@ -147,47 +147,27 @@ def content_of(paths: list[Path], hash_of: Callable[[Path], str]) -> str:
 
 
 def _named(workflow: Workflow) -> dict[str, str | list[str | HubDataset]]:
-    return {**_files(workflow), **_models(workflow)}
+    """By key: a list of files or datasets, or one model."""
+    values, init, parallel = workflow.select(*FILE_KEYS, *MODEL_KEYS), workflow.init, workflow.corpus.parallel
+    named: Json = {**sources_of(workflow.corpus), "corpus.parallel": parallel and [parallel.path]}
+    named |= {key: values[key] and [values[key]] for key in FILE_KEYS}
+    named["eval.tasks"] = list(filter(is_task_file, workflow.eval.tasks))
+    named |= {key: values[key] for key in MODEL_KEYS}
+    methods = (init.candidates or METHODS) if init.method == "auto" else [init.method]
+    if not any("encoder" in needs_of(method, init.signals) for method in methods):
+        del named["align.encoder"]
+    return {key: given for key, given in named.items() if given}
 
 
 def _check_models(inputs: Inputs) -> None:
     """Only what planning relies on; `preflight` checks the rest."""
-    for key in {"model", "train.teacher", "train.from"} & set(_models(inputs.workflow)):
+    for key in inputs.fingerprint("model", "train.teacher", "train.from"):
         inputs.pin(key).require_model(key)
-    if "align.encoder" in _models(inputs.workflow) and not inputs.pin("align.encoder").has_weights:
+    if "align.encoder" in inputs.fingerprints and not inputs.pin("align.encoder").has_weights:
         raise InputError("align.encoder has no config.json with weights; name a sentence encoder.")
     has_text = inputs.has_corpus or inputs.pin("model").is_causal or inputs.workflow.corpus.retain
     if not (has_text or inputs.workflow.tokenizer.only_listed):
-        raise InputError("This model cannot write text to stand in for a corpus; give --corpus.")
-
-
-def _files(workflow: Workflow) -> dict[str, list[str | HubDataset]]:
-    files = dict(sources_of(workflow.corpus))
-    if workflow.corpus.parallel:
-        files["corpus.parallel"] = [workflow.corpus.parallel.path]
-    if workflow.tokenizer.words_file:
-        files["tokenizer.words_file"] = [workflow.tokenizer.words_file]
-    if workflow.init.hypernetwork:
-        files["init.hypernetwork"] = [workflow.init.hypernetwork]
-    if workflow.eval.labelled:
-        files["eval.labelled"] = [workflow.eval.labelled]
-    if task_files := [task for task in workflow.eval.tasks if is_task_file(task)]:
-        files["eval.tasks"] = [*task_files]
-    return files
-
-
-def _models(workflow: Workflow) -> dict[str, str]:
-    methods = (workflow.init.candidates or METHODS) if workflow.init.method == "auto" else [workflow.init.method]
-    named = {
-        "model": workflow.model,
-        "tokenizer.from": workflow.tokenizer.origin,
-        "align.encoder": workflow.align.encoder
-        if any("encoder" in needs_of(name, workflow.init.signals) for name in methods)
-        else None,
-        "train.teacher": workflow.train.teacher,
-        "train.from": workflow.train.origin,
-    }
-    return {key: reference for key, reference in named.items() if reference}
+        raise InputError("This model cannot generate text to stand in for a corpus; give --corpus.")
 
 
 @dataclass

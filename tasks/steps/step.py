@@ -12,7 +12,7 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tokengraft.pipeline.config.section import HiddenKey, Section
-from tokengraft.pipeline.config.workflow import Workflow
+from tokengraft.pipeline.config.workflow import FILE_KEYS, Workflow, within
 from tokengraft.pipeline.hub.repository import Part, Pin, fetch
 from tokengraft.pipeline.system.files import Json
 from tokengraft.tasks.steps.inputs import Inputs, keys_behind
@@ -31,7 +31,7 @@ OPERATIONAL = (
 """These say where the work is done or how it is watched, and not what comes of it. Any step may read them."""
 _UNSET_UNLESS_HASHED = (
     *("corpus.train", "corpus.test", "corpus.retain", "corpus.parallel", "corpus.languages.*.test"),
-    *("tokenizer.from", "tokenizer.words_file", "init.hypernetwork", "train.from", "train.teacher", "eval.labelled"),
+    *("tokenizer.from", "train.from", "train.teacher", *FILE_KEYS),
     "tokenizer.read_only",
     "precision",  # which is then fp32
 )
@@ -128,6 +128,6 @@ def _narrowed(section: _Section, settings: Json, kept: Collection[str], prefix: 
             values[name] = {
                 entry: _narrowed(item, settings, kept, f"{key}.{entry}.") if isinstance(item, Section) else item
                 for entry, item in own.items()
-                if any(f"{other}.".startswith(f"{key}.{entry}.") for other in (*settings, *kept))
+                if any(within(other, [f"{key}.{entry}"]) for other in (*settings, *kept))
             }
     return section.with_only(values)

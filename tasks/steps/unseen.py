@@ -10,8 +10,7 @@ from tokengraft.pipeline.system.files import Json, read_json, write_json
 from tokengraft.tasks.steps.corpus import SPLITS_READ, TextSteps
 from tokengraft.tasks.steps.inputs import Inputs
 from tokengraft.tasks.steps.step import Job, Parent, Step
-from tokengraft.tasks.store.artifacts import RECORD, Artifact, read_manifest
-from tokengraft.tasks.store.ownership import digest
+from tokengraft.tasks.store.artifacts import RECORD, Artifact, Manifest, key_for, read_manifest
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +52,7 @@ def _check(job: Job) -> Json:
     return {"earlier_splits": len(earlier)}
 
 
-def _training_hash(manifest: Json) -> str:
+def _training_hash(manifest: Manifest) -> str:
     return manifest["files"][_TRAIN]["sha256"]
 
 
@@ -69,19 +68,19 @@ def _artifacts_near(model: Path, outputs: Path) -> list[Artifact]:
         for folder in sorted({folder.resolve() for folder in folders if os.access(folder, os.R_OK | os.X_OK)})
     )
     return [
-        Artifact(f"{manifest['ingredients']['kind']}-{digest(manifest['ingredients'])}", folder, manifest)
+        Artifact(key_for(manifest["ingredients"]), folder, manifest)
         for folder, manifest in found
         if "ingredients" in manifest
     ]
 
 
-def _splits_behind(model: Json, artifacts: list[Artifact]) -> tuple[list[str], bool]:
+def _splits_behind(model: Manifest, artifacts: list[Artifact]) -> tuple[list[str], bool]:
     """The keys of the splits that a model was trained on, and whether those are all. An export has no manifest."""
     are_found = [bool(model)]
 
-    def parents(child: Json, alias: str, kinds: tuple[str, ...], files: tuple[str, ...] = ("*",)) -> list[Artifact]:
+    def parents(child: Manifest, alias: str, kinds: tuple[str, ...], files: tuple[str, ...] = ("*",)) -> list[Artifact]:
         """A manifest knows a parent only by the content of the files that were read."""
-        wanted = child.get("ingredients", {}).get("parents", {}).get(alias)
+        wanted = child["ingredients"]["parents"].get(alias) if "ingredients" in child else None
         found = [one for one in artifacts if one.key.partition("-")[0] in kinds and one.content(files) == wanted]
         are_found.append(bool(found) or not wanted)
         return found

@@ -5,13 +5,13 @@ import re
 import shlex
 import shutil
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import TypedDict, cast
 
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.files import Json, publish_folder, read_json, write_json
+from tokengraft.pipeline.system.files import Json, check_format, publish_folder, read_dispensable, read_json, write_json
 from tokengraft.tasks.store.ownership import FileHashes, Locks, Ownership, digest, files_in, is_held
 
 FORMAT = 1
@@ -30,20 +30,59 @@ _RUN_NAME = re.compile(r"[^\x00-\x1f\x7f/\\.][^\x00-\x1f\x7f/\\]*")
 _LONGEST_NAME_BYTES = 200
 
 
-def check_format(record: Json, path: Path) -> None:
-    if isinstance(found := record.get("format"), int) and found > FORMAT:
-        raise InputError(f"{path} has format {found}, but this tokengraft reads up to {FORMAT}; upgrade tokengraft.")
+class Ingredients(TypedDict):
+    """What a key hashes."""
+
+    kind: str
+    version: int
+    settings: Json
+    inputs: dict[str, str]
+    parents: dict[str, str]
+    """By alias, a digest of the files that were read."""
 
 
-def read_manifest(folder: Path) -> Json:
+class StoredFile(TypedDict):
+    bytes: int
+    sha256: str
+
+
+class Manifest(TypedDict, total=False):
+    format: int
+    files: dict[str, StoredFile]
+    checksum: str
+    # Of a step's artifact:
+    stage: str
+    ingredients: Ingredients
+    built_by: dict[str, str]
+    """The `run` and the `invocation` that asked for it."""
+    notes: list[str]
+    seconds: float
+    cpu_seconds: float
+    peak_memory_bytes: int
+    created: str
+    libraries: dict[str, str]
+    # Of a source's copy:
+    fingerprint: str
+
+
+class Failure(TypedDict, total=False):
+    error: str
+    bad_input: bool
+    interrupted: bool
+    time: float
+    left: dict[str, str]
+    """The hash of each file that the step left in its work folder."""
+
+
+def key_for(ingredients: Ingredients) -> str:
+    """Without the mark of a forced step, which no manifest holds."""
+    return f"{ingredients['kind']}-{digest(ingredients)}"
+
+
+def read_manifest(folder: Path) -> Manifest:
     """Empty if it is missing, unreadable or edited."""
-    try:
-        manifest = read_json(folder / MANIFEST)
-    except (InputError, NotADirectoryError, IsADirectoryError):
-        return {}
-    if not isinstance(manifest, dict):
-        return {}
-    check_format(manifest, folder / MANIFEST)
+    manifest = cast(Manifest, read_dispensable(folder / MANIFEST))
+    check_format(manifest, FORMAT, folder / MANIFEST)
     return manifest if manifest.get("checksum") == _checksum(manifest) else {}
 
 
@@ -57,7 +96,7 @@ def copy_artifact(folder: Path, out: Path) -> Json:
 class Artifact:
     key: str
     folder: Path
-    manifest: Json
+    manifest: Manifest
 
     @property
     def report(self) -> Json:
@@ -85,11 +124,12 @@ class WorkFolder:
         self.log = folder / LOG
         self.failure = folder / "failure.json"
 
+    def last_failure(self) -> Failure:
+        return cast(Failure, read_dispensable(self.failure))
+
     def strangers(self, ownership: Ownership) -> list[str]:
         """A step that stops lists what it leaves. A killed one could not, so its two folders count as its own."""
-        left = None
-        with suppress(InputError, OSError, KeyError, TypeError, ValueError):
-            left = dict(read_json(self.failure)["left"])
+        left = listed if isinstance(listed := self.last_failure().get("left"), dict) else None
         own = dict.fromkeys((self.lock.name, self.log.name, self.failure.name)) | (left or {})
         scratch = (f"{self.out.name}/", f"{self.checkpoints.name}/") if left is None and self.log.exists() else ()
         changed = ownership.strangers(self.folder.resolve(), own) if self.folder.is_dir() else []
@@ -147,7 +187,7 @@ class Store:
     def folder(self, key: str) -> Path:
         return self.elsewhere.get(key, self.artifacts / key)
 
-    def manifest(self, key: str) -> Json:
+    def manifest(self, key: str) -> Manifest:
         return read_manifest(self.folder(key))
 
     def find(self, key: str) -> Artifact | None:
@@ -184,14 +224,14 @@ class Store:
             if name not in (REPORT, LOG) and (folder / name).exists()
         )
 
-    def publish(self, key: str, manifest: Json) -> None:
+    def publish(self, key: str, manifest: Manifest) -> None:
         """The caller holds the work folder's lock."""
         work = self.work_folder(key)
-        files = {}
-        for path in sorted(path for path in work.out.rglob("*") if path.is_file()):
-            entry = {"bytes": path.stat().st_size, "sha256": self.hashes.of(path)}
-            files[path.relative_to(work.out).as_posix()] = entry
-        manifest = {"format": FORMAT} | manifest | {"files": files}
+        paths = {path.relative_to(work.out).as_posix(): path for path in sorted(work.out.rglob("*")) if path.is_file()}
+        files = {
+            name: StoredFile(bytes=path.stat().st_size, sha256=self.hashes.of(path)) for name, path in paths.items()
+        }
+        manifest = Manifest(format=FORMAT) | manifest | Manifest(files=files)
         write_json(work.out / MANIFEST, manifest | {"checksum": _checksum(manifest)})
         self.install(work.out, key)
         self.clear_work(work)
@@ -207,9 +247,9 @@ class Store:
         self.elsewhere.pop(key, None)
 
 
-def _hashes(manifest: Json) -> dict[str, str | None]:
+def _hashes(manifest: Manifest) -> dict[str, str | None]:
     return {name: file["sha256"] for name, file in manifest["files"].items()}
 
 
-def _checksum(manifest: Json) -> str:
+def _checksum(manifest: Manifest) -> str:
     return digest({key: value for key, value in manifest.items() if key != "checksum"})

@@ -1,4 +1,8 @@
-"""Which files are ours to delete or replace: content hashes, locks, and the one rule that uses them."""
+"""The one rule for deleting and replacing, with the content hashes and the locks that it rests on.
+
+Only what a manifest shows that we wrote, and that is unchanged since, is ours. Anything else is the user's. It stays
+where it is or, if we need its place, moves to outputs/kept/.
+"""
 
 import fcntl
 import hashlib
@@ -12,27 +16,30 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
-from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.files import read_json, replacing, write_json
+from tokengraft.pipeline.system.files import read_dispensable, replacing, write_json
 
 log = logging.getLogger(__name__)
-
-# Content hashes, remembered so that unchanged files are read once.
 
 _REMEMBERED = 200_000
 # A file written again within one tick of the file system's clock would keep its times.
 _SETTLING_NANOSECONDS = 20_000_000
+_POLL_SECONDS = 0.2
+WRITTEN = ".written"
+"""The manifest of the files that belong to no artifact: in a run's folder its own, and in outputs/ the rest."""
+# 0.1.0 kept no such manifest, so its records are known by how they begin.
+_OF_FIRST_RELEASE = re.compile(rb'\{\n  "format": 1,\n  "(workflow|cells)": ')
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 class FileHashes:
+    """Remembered, so that an unchanged file is read once."""
+
     def __init__(self, memo: Path, trusting: bool = True) -> None:
         """`memo` is the file that remembers them. Unless `trusting`, every file is read again."""
         self.memo, self.trusting = memo, trusting
@@ -62,15 +69,7 @@ class FileHashes:
                 write_json(self.memo, self.remembered)
 
     def _stored(self) -> dict[str, str]:
-        with suppress(InputError, OSError):
-            if isinstance(stored := read_json(self.memo), dict):
-                return {stamp: known for stamp, known in stored.items() if isinstance(known, str)}
-        return {}
-
-
-# Locks that the system frees when their process dies, and whose files go when they are released.
-
-_POLL_SECONDS = 0.2
+        return {stamp: known for stamp, known in read_dispensable(self.memo).items() if isinstance(known, str)}
 
 
 def is_held(lock: Path) -> bool:
@@ -84,9 +83,10 @@ def is_held(lock: Path) -> bool:
 
 
 class Locks:
-    """Deleting a lock's file while another process opens it would give the lock two holders.
+    """The system frees them when their process dies, and their files go when they are released.
 
-    So locks are taken and deleted only under one guard, which is held for an instant and never deleted.
+    Deleting a lock's file while another process opens it would give the lock two holders. So locks are taken and
+    deleted only under one guard, which is held for an instant and never deleted.
     """
 
     def __init__(self, guard: Path) -> None:
@@ -121,15 +121,6 @@ class Locks:
         return lock.is_locked
 
 
-# The one rule for deleting and replacing: only what a manifest shows that we wrote, and that is unchanged since.
-# Anything else is the user's. It stays where it is or, if we need its place, moves to outputs/kept/.
-
-WRITTEN = ".written"
-"""The manifest of the files that belong to no artifact: in a run's folder its own, and in outputs/ the rest."""
-# 0.1.0 kept no such manifest, so its records are known by how they begin.
-_OF_FIRST_RELEASE = re.compile(rb'\{\n  "format": 1,\n  "(workflow|cells)": ')
-
-
 def files_in(folder: Path) -> list[str]:
     """At any depth. A link counts as a file, and is not followed."""
     paths = (Path(parent, name) for parent, folders, files in os.walk(folder) for name in (*folders, *files))
@@ -153,7 +144,7 @@ class Ownership:
     def wrote(self, path: Path) -> bool:
         """Whether it is a file that `write` or `note` listed, as it was then."""
         manifest, name = self._entry(path)
-        if known := self._listed(manifest).get(name):
+        if known := read_dispensable(manifest).get(name):
             return self._has(path, known)
         if not self._has(path, None):
             return False
@@ -162,7 +153,7 @@ class Ownership:
 
     def knows(self, sha256: str) -> bool:
         """Whether a file that we wrote outside the runs is still there with this content."""
-        names = (name for name, known in self._listed(self.outputs / WRITTEN).items() if known == sha256)
+        names = (name for name, known in read_dispensable(self.outputs / WRITTEN).items() if known == sha256)
         return any(self._has(Path(os.path.normpath(self.outputs / name)), sha256) for name in names)
 
     def write(self, path: Path, content: bytes) -> None:
@@ -178,7 +169,7 @@ class Ownership:
         """List a file as ours. If that fails, the worst outcome is that it will be kept."""
         manifest, name = self._entry(path)
         with suppress(OSError), self.locks.guard:
-            if not (listed := self._listed(manifest)):
+            if not (listed := read_dispensable(manifest)):
                 self.make_room(manifest)
             write_json(manifest, listed | {name: self.hashes.of(path)})
 
@@ -204,9 +195,3 @@ class Ownership:
     def _entry(self, path: Path) -> tuple[Path, str]:
         folder = next((above for above in path.parents if above.parent == self.outputs / "runs"), self.outputs)
         return folder / WRITTEN, os.path.relpath(path, folder)
-
-    def _listed(self, manifest: Path) -> dict[str, str]:
-        with suppress(InputError, OSError):
-            if isinstance(listed := read_json(manifest), dict):
-                return listed
-        return {}

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import yaml
 
-from tokengraft.pipeline.config.workflow import STAGES
+from tokengraft.pipeline.config.workflow import STAGES, Workflow
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.files import Json, replacing
-from tokengraft.tasks.store.artifacts import KEY, PAGE, RECORD, SWEEP, WORKFLOW, Artifact, Store, read_manifest
-from tokengraft.tasks.store.ownership import WRITTEN, digest, next_number
+from tokengraft.pipeline.system.files import replacing
+from tokengraft.tasks.store.artifacts import KEY, PAGE, RECORD, SWEEP, WORKFLOW, Artifact, Store, key_for, read_manifest
+from tokengraft.tasks.store.ownership import WRITTEN, next_number
 
 _LINKS = (*STAGES, "model")
 
@@ -41,7 +41,7 @@ class RunFolder:
             if os.path.lexists(path := self.folder / name):
                 raise InputError(f"tokengraft did not make {path}, and needs its place; set --name or --outputs.")
 
-    def write_workflow(self, workflow: Json) -> None:
+    def write_workflow(self, workflow: Workflow) -> None:
         self.ownership.write(self.folder / WORKFLOW, _as_yaml(workflow).encode())
 
     def join_logs(self, parts: list[Path], stage: str) -> None:
@@ -67,7 +67,7 @@ class RunFolder:
     def earlier_models(self) -> dict[str, Path]:
         return {key: link.parent for link in self.folder.glob("earlier/*/model") if (key := linked_key(link))}
 
-    def add_earlier_model(self, model: str, scores: str | None, workflow: Json) -> None:
+    def add_earlier_model(self, model: str, scores: str | None, workflow: Workflow) -> None:
         """Its workflow names the keys too, for a copy that has lost or followed its links."""
         place, links = next_number(self.folder / "earlier"), {"model": model} | ({"eval": scores} if scores else {})
         names = "".join(f"# Its {name} is store/{key}.\n" for name, key in links.items())
@@ -82,33 +82,31 @@ class RunFolder:
         with suppress(OSError):
             place.rmdir()
 
-    def copies(self, record: Json) -> dict[Path, str]:
-        """The artifacts that scp, zip or `cp -L` left in place of links, with their keys."""
-        named = [key for one in (record.get("previous", {}), record) for key in one.get("artifacts", {}).values()]
+    def copies(self, named: list[str]) -> dict[Path, str]:
+        """The artifacts that scp, zip or `cp -L` left in place of links, with their keys. The run `named` these."""
         copies = {}
         for path in (*self._places(), *self.folder.glob("earlier/*/model"), *self.folder.glob("earlier/*/eval")):
             manifest = {} if path.is_symlink() else read_manifest(path)
             if ingredients := manifest.get("ingredients"):
-                key = f"{ingredients['kind']}-{digest(ingredients)}"
-                # A manifest does not hold the mark of a forced step.
-                marked = keys_of_earlier(path.parent) if _is_earlier(path) else reversed(named)
+                key = key_for(ingredients)
+                marked = keys_of_earlier(path.parent) if _is_earlier(path) else named
                 copies[path] = next((one for one in marked if one.startswith(key)), key)
             elif manifest and KEY.fullmatch(path.name):
                 copies[path] = path.name
         return copies
 
-    def show_copies(self, record: Json) -> bool:
+    def show_copies(self, named: list[str]) -> bool:
         """Have the store read them where they are, unless it has the same. Returns whether there are any."""
-        for path, key in (copies := self.copies(record)).items():
+        for path, key in (copies := self.copies(named)).items():
             stored, own = self.store.manifest(key), Artifact(key, path, read_manifest(path))
             is_same = stored and Artifact(key, path, stored).content() == own.content()
             if not stored or not (is_same or _is_earlier(path)):
                 self.store.elsewhere.setdefault(key, path)
         return bool(copies)
 
-    def take_in_copies(self, record: Json) -> None:
+    def take_in_copies(self, named: list[str]) -> None:
         """Make each a link again. One that is not the store's to have or to delete stays, until its place is needed."""
-        copies = self.copies(record) | {path: key for key, path in self.store.elsewhere.items()}
+        copies = self.copies(named) | {path: key for key, path in self.store.elsewhere.items()}
         self.store.elsewhere.clear()
         for path, key in copies.items():
             stored = self.store.find(key)
@@ -137,8 +135,8 @@ def _is_earlier(path: Path) -> bool:
     return path.match("runs/*/earlier/*/*")
 
 
-def _as_yaml(workflow: Json) -> str:
-    return yaml.safe_dump(workflow, sort_keys=False, allow_unicode=True)
+def _as_yaml(workflow: Workflow) -> str:
+    return yaml.safe_dump(workflow.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
 def _read_if_there(path: Path) -> bytes:

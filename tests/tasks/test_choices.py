@@ -15,7 +15,15 @@ from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.tasks.runs.records import Record
 from tokengraft.tasks.store.artifacts import Store
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 AUTO = {"tokenizer.mode": "auto", "tokenizer.vocab_size": "auto", "train.tokens": 0}
+
+
+@pytest.fixture
+def workflow(workflow):
+    """Only the choice of mode is the subject here."""
+    return workflow | {"init": {"method": "retok"}, "corpus": workflow["corpus"] | {"generated_tokens": 256}}
 
 
 def run(workflow, folder, *flags, **settings):
@@ -32,6 +40,7 @@ def stranger(tmp_path_factory, source_tokenizer):
     return str(tiny.save(tmp_path_factory.mktemp("stranger"), source_tokenizer, tiny.model(source_tokenizer)))
 
 
+@pytest.mark.slow
 def test_with_no_mode_a_run_extends_and_says_what_it_expects_before_the_long_work(workflow, tmp_path, stranger):
     said, record = run(workflow | {"model": stranger, "tokenizer": {}}, tmp_path, **{"train.tokens": 0})
     assert said.index("Mode: extend, because it keeps") < said.index("Expect: about") < said.index("(generated)")
@@ -88,16 +97,19 @@ def test_a_stored_run_keeps_its_mode_when_auto_would_now_choose_another(workflow
     for until in ("corpus", "tokenizer"):
         invoke_json("rerun", "w", "--until", until, "--outputs", tmp_path / "out")
     assert Record(Store(tmp_path / "out"), "w").read("tokenizer")["mode"] == "replace"
-    assert run(smaller, tmp_path, "--until", "tokenizer")[1].read("tokenizer")["mode"] == "prune"
+    assert "Mode: prune, because this is a chat model" in run(smaller, tmp_path, "--until", "tokenizer")[0]
 
 
 def test_settings_that_no_mode_can_serve_are_refused_before_any_stage(workflow, tmp_path):
     content = workflow | {"tokenizer": {"supertokens": True}, "export": ["gguf"]}
     with pytest.raises(InputError, match="gguf"):
         tasks.run(content, outputs=tmp_path / "out", dry_run=True)
+    with pytest.raises(InputError, match="name a mode"):
+        tasks.run(workflow | {"tokenizer": {"words": ["собака"], "keep_characters": True}}, outputs=tmp_path / "out")
 
 
 @pytest.mark.parametrize("kind", ["causal", "embedding"])
+@pytest.mark.slow
 def test_words_alone_extend_and_need_no_corpus(source_folder, tmp_path, english, kind):
     model = source_folder if kind == "causal" else task_models.save(tmp_path / "encoder", kind, english)
     content = {"model": str(model), "corpus": {"generated_tokens": 1024}, "tokenizer": {"words": ["gazebo"]}}
@@ -133,16 +145,7 @@ def test_where_nothing_can_be_saved_auto_prunes_and_replace_warns(workflow, tmp_
     assert said.index("seldom worth") < said.index("init: done")
 
 
-def test_other_keys_narrow_the_choice(workflow, tmp_path, stranger):
-    settings = AUTO | {"tokenizer.words": ["собака"]}
-    assert (
-        run(workflow | {"model": stranger}, tmp_path, "--until", "tokenizer", **settings)[1].read("tokenizer")["mode"]
-        == "extend"
-    )
-    with pytest.raises(InputError, match="name a mode"):
-        tasks.run(workflow, settings=settings | {"tokenizer.keep_characters": True}, outputs=tmp_path / "out")
-
-
+@pytest.mark.slow
 def test_a_term_that_the_corpus_lacks_is_trained_on_what_the_source_writes(workflow, tmp_path):
     (tmp_path / "terms.txt").write_text("SARS-CoV-2\nстарий чоловік\n", "utf-8")
     settings = {"tokenizer.mode": "extend", "tokenizer.vocab_size": "auto"}
@@ -163,15 +166,9 @@ def test_a_term_that_the_corpus_lacks_is_trained_on_what_the_source_writes(workf
 
 def test_until_auto_has_chosen_it_takes_no_other_runs_model(workflow, tmp_path, chatty):
     workflow |= {"model": chatty}
-    run(workflow, tmp_path, "--until", "init", **AUTO | {"tokenizer.mode": "replace"})
+    run(workflow, tmp_path, "--until", "init", **AUTO | {"tokenizer.mode": "extend"})
     result = tasks.run(workflow, settings=AUTO, name="other", outputs=tmp_path / "out", until="corpus")
     assert (result["model"], result["stages"]["tokenizer"]["state"]) == (None, "pending")
-
-
-def test_with_a_smaller_size_auto_prunes_a_chat_model(workflow, tmp_path, chatty):
-    settings = AUTO | {"tokenizer.vocab_size": 300}
-    said, _ = run(workflow | {"model": chatty}, tmp_path, "--until", "tokenizer", **settings)
-    assert "Mode: prune, because this is a chat model" in said
 
 
 def test_terms_survive_a_model_type_that_forces_its_own_pretokenizer(workflow, tmp_path, source_tokenizer):

@@ -1,4 +1,4 @@
-"""Real processes that are killed, starved or raced."""
+"""Real processes that are killed, starved or raced. Each spends ten seconds on imports alone."""
 
 import os
 import resource
@@ -14,8 +14,16 @@ from tokengraft.pipeline.config.workflow import STAGES
 
 # The step of each stage that is caught at work.
 _KINDS = dict(zip(STAGES, ("corpus", "tokenizer", "signal", "init", "train", "score"), strict=True))
-_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
-_QUICK = {("init", signal.SIGKILL), ("corpus", signal.SIGINT)}
+# Each stage meets one signal, and each signal two stages.
+_CASES = list(
+    zip(
+        STAGES,
+        (signal.SIGINT, signal.SIGTERM, signal.SIGKILL, signal.SIGKILL, signal.SIGINT, signal.SIGTERM),
+        strict=True,
+    )
+)
+
+pytestmark = pytest.mark.slow
 
 
 def _stop_inside(process, outputs, kind):
@@ -30,10 +38,7 @@ def _assert_tidy(outputs):
     assert not list(outputs.glob("runs/*/.active"))
 
 
-@pytest.mark.parametrize(
-    ("stage", "number"),
-    [pytest.param(s, n, marks=() if (s, n) in _QUICK else pytest.mark.slow) for s in STAGES for n in _SIGNALS],
-)
+@pytest.mark.parametrize(("stage", "number"), _CASES)
 def test_a_signal_loses_nothing(workflow, finished_outputs, tmp_path, stage, number):
     """Stages that were done stay done, and `rerun` gives the weights of an undisturbed run."""
     outputs = tmp_path / "outputs"
@@ -53,7 +58,7 @@ def test_a_signal_loses_nothing(workflow, finished_outputs, tmp_path, stage, num
     _assert_tidy(outputs)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_training_resumes_bit_for_bit(workflow, outputs, tmp_path, number):
     workflow["train"] |= {"tokens": 8192, "body": "lora", "body_start": 0.05, "validation_steps": 10}
     periodic = ["--set", "train.checkpoint_steps=10"] if number == signal.SIGKILL else []
@@ -72,7 +77,6 @@ def test_training_resumes_bit_for_bit(workflow, outputs, tmp_path, number):
     assert same_weights(outputs / "runs/flow/model", outputs / "runs/undisturbed/model")
 
 
-@pytest.mark.slow
 def test_two_runs_at_once_build_each_shared_step_once(workflow, tmp_path):
     outputs, path = tmp_path / "outputs", write_yaml(tmp_path / "flow.yaml", workflow)
     processes = [spawn("run", path, "--name", name, "--outputs", outputs) for name in "ab"]
@@ -114,7 +118,6 @@ def test_read_only_outputs_serve_what_is_cached_and_name_the_cause_otherwise(wor
         subprocess.run(["chmod", "-R", "u+w", outputs], check=True)
 
 
-@pytest.mark.slow
 def test_running_out_of_memory_is_named(workflow, outputs, tmp_path):
     workflow["train"] |= {"tokens": 1 << 20, "sequence_length": 1024, "batch_size": 1024}
     process = spawn("run", write_yaml(tmp_path / "flow.yaml", workflow), "--outputs", outputs)

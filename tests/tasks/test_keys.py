@@ -1,28 +1,25 @@
-"""No stale cache: whatever can change a result is in some step's key."""
+"""No stale cache: every setting is in some step's key, and no step can read what is not in its own."""
 
 import json
 import shutil
 from contextlib import suppress
+from functools import partial
 
 import pytest
+import task_models
 import tiny
 from running import write_jsonl
 from workflow_keys import workflow_keys
 
+from tokengraft import tasks
 from tokengraft.pipeline import InputError
+from tokengraft.pipeline.config.catalog import METHODS
+from tokengraft.pipeline.config.section import HiddenKey
 from tokengraft.tasks.plan.request import read_request
 from tokengraft.tasks.runs.run import Run
+from tokengraft.tasks.steps.step import OPERATIONAL, Job, Step
 from tokengraft.tasks.store.artifacts import Store
 
-# They say where or how the work is done, or watched, and not what comes of it.
-OPERATIONAL = {
-    "device",
-    "train.checkpoint_steps",
-    "train.gradient_checkpointing",
-    "train.processes",
-    "train.strategy",
-    "train.tracker",
-}
 BASE = {"model": "a", "language": "uk", "device": "cpu", "precision": "fp32", "tokenizer.mode": "replace"}
 TEXT = {"corpus.train": "a.jsonl"}
 # Each key works in one of these at least.
@@ -102,3 +99,77 @@ def test_a_step_that_reads_text_has_its_encoding_in_its_own_key(plan_of):
     readers = [name for name, step in western.items() if files & set(step.inputs)]
     assert {"tokenizer", "score:source"} <= set(readers)
     assert not [name for name in readers if western[name].ingredients == cyrillic[name].ingredients]
+
+
+def job_of(plan, name):
+    return Job(plan.steps[name], plan.inputs, {}, None, None, None)
+
+
+def test_a_step_reads_its_own_settings_and_the_operational_ones_and_no_other(plan_of):
+    plan = plan_of(TEXT | {"train.batch_size": 7, "train.sequence_length": 64, "train.processes": 3})
+    train = job_of(plan, "reading").workflow.train
+    assert (train.sequence_length, train.processes) == (64, 3)
+    with pytest.raises(HiddenKey, match="batch_size"):
+        getattr(train, "batch_size", "a default does not hide it")
+    with pytest.raises(HiddenKey, match="untie"):
+        assert job_of(plan, "train").workflow.unties
+
+
+def test_a_step_reads_the_values_that_are_hashed_and_not_the_workflows(plan_of):
+    settings = {"init.method": "auto", "init.candidates": "retok", "init.probe_tokens": 77, "train.clip": 5}
+    plan = plan_of(TEXT | settings | {"precision": "auto"})
+    probe = job_of(plan, "probe:retok").workflow
+    assert (probe.train.tokens, probe.train.clip, probe.precision) == (77, 1, "fp32")
+    assert job_of(plan, "init:retok").workflow.init.method == "retok"
+
+
+def test_a_step_is_given_only_the_inputs_that_it_hashes(plan_of):
+    languages = {"uk": {"train": "a.jsonl", "weight": 3}}
+    plan = plan_of({"corpus": {"languages": languages, "retain": "b.jsonl"}, "train.teacher": "b"})
+    corpus, tokenizer = (job_of(plan, name) for name in ("corpus", "tokenizer"))
+    assert corpus.workflow.corpus.languages["uk"].train and not corpus.workflow.corpus.retain
+    assert tokenizer.workflow.corpus.languages["uk"].weight == 3 and not tokenizer.workflow.train.teacher
+    assert tokenizer.folder("model", "tokenizer").name == "a"
+    for read in (lambda: corpus.workflow.corpus.languages["uk"].weight, lambda: tokenizer.folder("model", "weights")):
+        with pytest.raises(HiddenKey):
+            read()
+
+
+def test_what_a_build_is_bound_to_is_hashed_or_refused():
+    def build(job, size):
+        return {"size": size}
+
+    assert Step("a", "corpus", partial(build, size=3), {"seed": 1}).ingredients["settings"] == {"seed": 1, "size": 3}
+    for knowing in (partial(build, 3), lambda job: build(job, 3)):
+        with pytest.raises(AssertionError, match="more than its key"):
+            Step("a", "corpus", knowing)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "rebuilt"),
+    [
+        ("train.learning_rate", 0.002, ["train", "eval"]),
+        ("init.method", "retok", ["init", "train", "eval"]),
+        ("eval.passages", 3, ["eval"]),
+        ("tokenizer.vocab_size", 320, ["tokenizer", "align", "init", "train", "eval"]),
+        ("train.checkpoint_steps", 3, []),
+    ],
+)
+def test_a_setting_makes_stale_only_what_depends_on_it(workflow, finished_outputs, key, value, rebuilt):
+    run = Run(Store(finished_outputs), "new", read_request(workflow, {key: value}, "new").cells["new"])
+    assert list(dict.fromkeys(step.stage for step in run.plan.unbuilt(None))) == rebuilt
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", sorted(set(METHODS) - {"hypernetwork"}))
+def test_each_method_declares_the_settings_that_it_reads(workflow, tmp_path, target_tokenizer, english, method):
+    pairs = zip(*(tiny.documents(grammar, 40, 1, seed=3) for grammar in (tiny.ENGLISH, tiny.UKRAINIAN)), strict=True)
+    (tmp_path / "pairs.jsonl").write_text("".join(json.dumps({"en": en, "uk": uk}) + "\n" for en, uk in pairs))
+    settings = {
+        "tokenizer": {"from": tiny.save(tmp_path / "donor", target_tokenizer, tiny.model(target_tokenizer))},
+        "init": {"method": method, "overrides": {"a": "b"}},
+        "align": {"encoder": task_models.save(tmp_path / "encoder", "embedding", english), "cooccurrence.epochs": 1},
+        "corpus.parallel": tmp_path / "pairs.jsonl",
+    }
+    result = tasks.run(workflow, settings=settings, outputs=tmp_path / "outputs", until="init")
+    assert result["stages"]["init"]["state"] == "done"

@@ -35,11 +35,11 @@ def source(workflow, source_folder, english, tmp_path, monkeypatch):
     return folder
 
 
-@pytest.mark.parametrize("flags", [(), ("--format", "gguf"), ("--sibling", "our-model")], ids=str)
-def test_no_export_holds_a_local_path(source, tmp_path, flags):
-    invoke_json("export", "first", "out", *flags)
-    assert not [path for path in Path("out").iterdir() if tmp_path.name.encode() in path.read_bytes()]
-    assert "gguf" in flags or "/arts/music" in Path("out/config.json").read_text()
+def test_no_export_holds_a_local_path(source, tmp_path):
+    for out, flags in {"hf": (), "gguf": ("--format", "gguf"), "sibling": ("--sibling", "our-model")}.items():
+        invoke_json("export", "first", out, *flags)
+        assert not [path for path in Path(out).iterdir() if tmp_path.name.encode() in path.read_bytes()]
+        assert out == "gguf" or "/arts/music" in Path(out, "config.json").read_text()
 
 
 def test_a_run_of_an_earlier_runs_model_names_that_run_and_keeps_its_licence(source, workflow):

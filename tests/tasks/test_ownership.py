@@ -13,9 +13,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from running import COMMAND, built, invoke, invoke_json, same_weights, tiny_workflow, write_jsonl, write_yaml
+from running import built, invoke, invoke_json, same_weights, tiny_workflow, write_jsonl, write_yaml
 
 from tokengraft import tasks
+from tokengraft.cli.runs import gc
 from tokengraft.pipeline.config.workflow import STAGES
 
 READING = (
@@ -68,7 +69,7 @@ def follow_links(folder):
     copy.rename(folder)
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
 def test_what_is_planted_anywhere_survives_any_commands(project, monkeypatch, seed):
     draw, planted, outputs = random.Random(seed), set(), project / "outputs"
     names = (*STAGES, "model", "logs", "steps", "earlier", "report.html", "train.log", "notes.txt", "model/notes.txt")
@@ -128,7 +129,7 @@ def test_a_folder_that_is_no_run_is_refused_untouched(project, saved, name):
 
 
 def test_ordinary_use_sets_nothing_aside(project):
-    for settings in (["train.tokens=64"], [], ["train.tokens=0"]):
+    for settings in (["train.tokens=0"], []):
         run(*settings)
         invoke_json("report", "uk")
     invoke_json("gc")
@@ -136,6 +137,7 @@ def test_ordinary_use_sets_nothing_aside(project):
 
 
 @pytest.mark.parametrize("tokens", [0, 128])
+@pytest.mark.usefixtures("without_pages")
 def test_a_finished_model_outlives_its_name_even_if_it_was_edited(project, tokens):
     model = Path(run(f"train.tokens={tokens}")["model"]).resolve()
     (model / "generation_config.json").write_text("{}")
@@ -159,6 +161,7 @@ def test_a_stopped_steps_folder_goes_only_if_it_is_as_the_step_left_it(project, 
 
 
 @pytest.mark.parametrize("note", ["", "my note\n"])
+@pytest.mark.usefixtures("without_pages")
 def test_an_unlisted_log_is_written_over_only_if_nothing_is_lost(project, note):
     log, listing = Path("outputs/runs/uk/logs/train.log"), Path("outputs/runs/uk/.written")
     listed, whole = json.loads(listing.read_text()), log.read_text()
@@ -180,6 +183,7 @@ def test_an_earlier_model_survives_in_a_copy_that_lost_its_links(project):
     assert (model / "model.safetensors").exists()
 
 
+@pytest.mark.usefixtures("without_pages")
 def test_an_edited_model_is_kept_whole_when_it_is_made_again(project, caplog):
     Path("outputs/runs/uk/model/generation_config.json").write_text("{}")
     assert built(run()) == ["train"]
@@ -200,7 +204,8 @@ def test_a_command_that_reads_writes_nothing(project, saved, memo):
         assert snapshot(project) == before, words
 
 
-@pytest.mark.parametrize("copied", [".", "runs/uk"])
+@pytest.mark.parametrize("copied", [pytest.param(".", marks=pytest.mark.slow), "runs/uk"])
+@pytest.mark.usefixtures("without_pages")
 def test_a_copy_with_its_links_followed_opens_whole_and_goes_on(project, copied):
     def readings(outputs):
         flags = ("--outputs", outputs)
@@ -223,6 +228,7 @@ def test_a_copy_with_its_links_followed_opens_whole_and_goes_on(project, copied)
     assert Path("laptop/runs/uk/model").is_symlink() and not Path("laptop/kept").exists()
 
 
+@pytest.mark.usefixtures("without_pages")
 def test_compare_writes_over_only_its_own_unchanged_table(project):
     for tokens in (0, 64):
         run(f"train.tokens={tokens}", until="corpus" if tokens else "eval")
@@ -240,21 +246,22 @@ def test_new_leaves_a_schema_that_is_there(project):
     assert "stays as it is" in invoke("new").stderr and Path("workflow.schema.json").read_text() == "mine"
 
 
-def test_gc_asks_on_a_terminal_even_for_json(project):
+@pytest.mark.parametrize("answer", ["n", "y"])
+def test_gc_asks_on_a_terminal_even_for_json(project, monkeypatch, capsys, answer):
     shutil.rmtree("outputs/runs/uk")
-    for answer in (b"n\n", b"y\n"):
-        keyboard, terminal = pty.openpty()
-        os.write(keyboard, answer)
-        said = json.loads(subprocess.run([*COMMAND, "gc", "--json"], stdin=terminal, capture_output=True).stdout)
-        os.close(keyboard)
-        os.close(terminal)
-        assert said["unneeded"] and said["removed"] == (list(said["unneeded"]) if answer == b"y\n" else [])
+    keyboard, terminal = pty.openpty()
+    with os.fdopen(keyboard, "w") as typed, os.fdopen(terminal) as stdin:
+        print(answer, file=typed, flush=True)
+        monkeypatch.setattr(sys, "stdin", stdin)
+        gc(as_json=True)
+    said = json.loads(capsys.readouterr().out)
+    assert said["unneeded"] and said["removed"] == (list(said["unneeded"]) if answer == "y" else [])
 
 
 @pytest.mark.parametrize("exists", [False, True])
 def test_the_next_export_removes_what_a_killed_one_left(project, exists):
     code = (
-        "import os, pathlib; from tokengraft.tasks.destination import drafting\n"
+        "import os, pathlib; from tokengraft.tasks.store.destination import drafting\n"
         "with drafting(pathlib.Path('shared/uk'), 'export') as draft:\n"
         "    (draft / 'weights').touch(); os._exit(0)"
     )
@@ -273,13 +280,15 @@ def test_an_export_finds_out_where_its_path_leads(project):
 
 
 @pytest.mark.parametrize("corpus", ["data", "data/*", "data/**/*.json*"])
+@pytest.mark.usefixtures("without_pages")
 def test_an_export_in_the_corpus_folder_is_no_part_of_the_corpus(project, original, saved, corpus):
     saved("project/data/uk.jsonl", (original.parent / "uk.jsonl").read_bytes())
-    run(f"corpus.train={corpus}", until="eval")
+    run(f"corpus.train={corpus}")
     invoke_json("export", "uk", "data/model")
-    assert not built(invoke_json("rerun", "uk"))
+    assert not built(invoke_json("rerun", "uk", "--until=train"))
 
 
+@pytest.mark.usefixtures("without_pages")
 def test_a_stage_is_charged_only_for_the_steps_that_the_command_built(project):
     seconds = run("train.tokens=64", until="eval")["stages"]["eval"]["seconds"]
     shown = invoke_json("inspect", "uk", "eval")

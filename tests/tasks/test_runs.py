@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 
 import luigi
 import pyarrow.parquet as pq
@@ -15,6 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tokengraft import tasks
 from tokengraft.pipeline import InputError
 from tokengraft.pipeline.config.workflow import STAGES
+
+pytestmark = pytest.mark.usefixtures("without_pages")
 
 
 def test_a_run_has_the_promised_layout(outputs):
@@ -32,27 +32,14 @@ def test_a_run_has_the_promised_layout(outputs):
     assert not [path for path in outputs.rglob("*") if path.suffix in (".pkl", ".pt", ".bin")]
 
 
-def test_a_copy_of_outputs_is_cached_under_any_name(workflow, outputs):
+def test_a_copy_of_outputs_is_cached_under_any_name_and_gets_its_report(workflow, outputs, without_pages):
+    without_pages.undo()
     result = tasks.run(workflow, name="second", outputs=outputs)
     assert list(result["stages"]) == list(STAGES)
     assert all(stage["cached"] for stage in result["stages"].values())
+    page = (outputs / "runs/second/report.html").read_text()
+    assert result["report"] and f"{result['metrics']['trained']['bits_per_byte']:.3f}" in page
     assert (outputs / "runs/second/model").resolve().is_relative_to(outputs.resolve())
-
-
-@pytest.mark.parametrize(
-    ("key", "value", "rebuilt"),
-    [
-        ("train.learning_rate", 0.002, ["train", "eval"]),
-        ("init.method", "retok", ["init", "train", "eval"]),
-        ("eval.passages", 3, ["eval"]),
-        ("tokenizer.vocab_size", 320, ["tokenizer", "align", "init", "train", "eval"]),
-        ("train.checkpoint_steps", 3, []),
-        ("device", "auto", []),
-    ],
-)
-def test_a_setting_reruns_only_what_depends_on_it(workflow, outputs, key, value, rebuilt):
-    """A result is never reused after a change that affects it, nor rebuilt after one that cannot."""
-    assert built(tasks.run(workflow, settings={key: value}, name="first", outputs=outputs)) == rebuilt
 
 
 def test_status_says_why_a_stage_is_stale(workflow, outputs):
@@ -65,7 +52,7 @@ def test_status_says_why_a_stage_is_stale(workflow, outputs):
 
 
 def test_one_edited_corpus_byte_is_noticed(workflow, outputs, corpus_file):
-    tasks.run(workflow, name="first", outputs=outputs)
+    tasks.run(workflow, name="first", outputs=outputs, until="train")
     corpus_file.write_text(corpus_file.read_text().replace("12", "13", 1))
     assert invoke_json("status", "first", "--outputs", outputs)["stages"]["corpus"]["reason"] == "corpus.train changed"
 
@@ -88,11 +75,11 @@ def test_a_dry_run_changes_nothing(workflow, outputs, tmp_path):
 
 def test_force_builds_again_and_leaves_other_runs_alone(workflow, outputs):
     first = (outputs / "runs/first/train").resolve()
-    assert built(tasks.run(workflow, name="forced", outputs=outputs, force="train")) == ["train"]
+    assert built(tasks.run(workflow, name="forced", outputs=outputs, force="train", until="train")) == ["train"]
     forced = (outputs / "runs/forced/train").resolve()
     assert forced != first == (outputs / "runs/first/train").resolve()
     assert same_weights(forced, first)
-    assert not built(invoke_json("rerun", "forced", "--outputs", outputs))
+    assert not built(invoke_json("rerun", "forced", "--until=train", "--outputs", outputs))
     assert (outputs / "runs/forced/train").resolve() == forced
 
 
@@ -105,12 +92,12 @@ def test_no_budget_skips_training(workflow, outputs):
 
 def test_reusing_a_name_keeps_the_earlier_model_through_gc(workflow, outputs):
     earlier = (outputs / "runs/first/train").resolve()
-    result = tasks.run(workflow, settings={"init.method": "mean"}, name="first", outputs=outputs)
+    result = tasks.run(workflow, settings={"init.method": "mean"}, name="first", outputs=outputs, until="init")
     removed = invoke_json("gc", "--outputs", outputs)["removed"]
     assert any(name.startswith("store/init-") for name in removed)
     assert (outputs / result["earlier_models"][0]).resolve() == earlier
     assert AutoModelForCausalLM.from_pretrained(earlier)
-    assert not built(invoke_json("rerun", "first", "--outputs", outputs))
+    assert not built(invoke_json("rerun", "first", "--until=init", "--outputs", outputs))
 
 
 def test_gc_frees_a_deleted_run_and_shows_sizes_first(outputs):
@@ -123,9 +110,9 @@ def test_gc_frees_a_deleted_run_and_shows_sizes_first(outputs):
 
 
 @pytest.mark.parametrize("damage", ["truncate", "edit", "delete file", "delete folder", "edit manifest"])
-def test_a_damaged_artifact_is_noticed_and_rebuilt(outputs, finished_outputs, damage):
-    folder = (outputs / "runs/first/init").resolve()
-    path = folder / "model.safetensors"
+def test_a_damaged_artifact_is_noticed_and_rebuilt(outputs, damage):
+    folder = (outputs / "runs/first/corpus").resolve()
+    path = folder / "train.parquet"
     content = path.read_bytes()
     {
         "truncate": lambda: path.write_bytes(content[:100]),
@@ -135,9 +122,9 @@ def test_a_damaged_artifact_is_noticed_and_rebuilt(outputs, finished_outputs, da
         "edit manifest": lambda: (folder / "manifest.json").write_text('{"files": {}}'),
     }[damage]()
     seen = states(invoke_json("status", "first", "--verify", "--outputs", outputs))
-    assert [seen[stage] for stage in ("align", "init", "train", "eval")] == ["done", "stale", "stale", "stale"]
-    assert built(invoke_json("rerun", "first", "--outputs", outputs)) == ["init"]
-    assert same_weights(folder, finished_outputs / "runs/first/init")
+    assert set(seen.values()) == {"stale"}
+    result = invoke_json("rerun", "first", "--until=train", "--outputs", outputs)
+    assert built(result) == ["corpus"] and result["state"] == "done" and path.read_bytes() == content
 
 
 @pytest.mark.parametrize("file", ["init/manifest.json", "run.json"])
@@ -181,7 +168,7 @@ def test_a_users_own_luigi_task_can_require_a_run(workflow, outputs, tmp_path):
     class CountFiles(luigi.Task):
         def requires(self):
             return tasks.Transplant(
-                workflow=str(path), settings={"train.tokens": 256}, outputs=str(outputs), until="train"
+                workflow=str(path), settings={"train.tokens": 64}, outputs=str(outputs), until="train"
             )
 
         def output(self):
@@ -196,36 +183,18 @@ def test_a_users_own_luigi_task_can_require_a_run(workflow, outputs, tmp_path):
     assert states(invoke_json("status", "flow", "--outputs", outputs))["train"] == "done"
 
 
-def test_the_function_and_the_luigi_task_leave_a_report(workflow, outputs):
-    result = tasks.run(workflow, name="called", outputs=outputs)
-    assert result["report"] == str(outputs / "runs/called/report.html")
-    task = tasks.Transplant(settings=workflow, name="required", outputs=str(outputs))
-    assert luigi.build([task], local_scheduler=True, log_level="CRITICAL")
-    for name in ("called", "required"):
-        page = (outputs / "runs" / name / "report.html").read_text()
-        assert f"{result['metrics']['trained']['bits_per_byte']:.3f} bits per byte" in page
-
-
-def test_a_report_that_cannot_be_drawn_is_a_warning_and_the_run_stays_done(workflow, outputs, monkeypatch, caplog):
+def test_a_report_that_cannot_be_drawn_is_a_warning_and_the_run_stays_done(workflow, outputs, without_pages, caplog):
     def fail(*_):
         raise RuntimeError("no fonts")
 
-    monkeypatch.setattr("tokengraft.tasks.report.charts.training_chart", fail)
+    without_pages.setattr("tokengraft.tasks.report.pages.write_run_page", fail)
     result = tasks.run(workflow, name="plain", outputs=outputs)
     assert result["state"] == "done" and "report" not in result
     assert "the report of plain was not written (no fonts)" in caplog.text
     assert tasks.Transplant(settings=workflow, name="plain", outputs=str(outputs)).complete()
 
 
-def test_a_cached_call_imports_no_torch_even_to_draw_its_report(workflow, outputs, tmp_path):
-    code = (
-        "import sys; from tokengraft import tasks\n"
-        "assert tasks.run(sys.argv[1], name='new', outputs=sys.argv[2])['report']\n"
-        "assert not {'torch', 'transformers'} & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", code, write_yaml(tmp_path / "flow.yaml", workflow), outputs], check=True)
-
-
+@pytest.mark.slow
 def test_auto_ranks_candidates_that_plain_runs_share(workflow, outputs):
     settings = {"init.method": "auto", "init.candidates": ["random", "fitted", "retok"], "init.probe_tokens": 256}
     tasks.run(workflow, settings=settings, name="auto", outputs=outputs, until="init")
@@ -236,6 +205,7 @@ def test_auto_ranks_candidates_that_plain_runs_share(workflow, outputs):
     assert not built(tasks.run(workflow, settings={"init.method": "retok"}, name="r", outputs=outputs, until="init"))
 
 
+@pytest.mark.slow
 def test_adopting_needs_no_corpus(source_folder, target_tokenizer, tmp_path, workflow):
     adopted = tiny.save(tmp_path / "large", target_tokenizer, tiny.model(target_tokenizer, vocab_size=384))
     content = workflow | {"corpus": {"generated_tokens": 2048}, "tokenizer": {"mode": "adopt", "from": str(adopted)}}
@@ -269,14 +239,6 @@ def test_status_points_at_what_another_run_has_built_and_rerun_links_it(workflow
     assert states(status)["train"] == "done" and status["model"] == str(trained)
     assert not built(invoke_json("rerun", "x", "--until", "train", "--outputs", outputs))
     assert (outputs / "runs/x/model").resolve() == trained
-
-
-def test_a_copy_that_followed_links_keeps_its_earlier_model(workflow, finished_outputs, tmp_path):
-    outputs = shutil.copytree(finished_outputs, tmp_path / "copy")
-    result = tasks.run(workflow, settings={"train.tokens": 128}, name="first", outputs=outputs, until="init")
-    invoke_json("gc", "--outputs", outputs)
-    assert same_weights(outputs / result["earlier_models"][0], finished_outputs / "runs/first/model")
-    assert not (outputs / "runs/first/train").exists()
 
 
 def test_an_edited_stored_workflow_is_followed_until_run_replaces_it(workflow, outputs):

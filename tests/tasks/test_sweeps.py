@@ -17,10 +17,12 @@ from running import built, invoke_json, same_weights, spawn, states, wait_for, w
 from tokengraft.pipeline import InputError
 from tokengraft.tasks.plan.request import read_request
 
+pytestmark = pytest.mark.usefixtures("without_pages")
+
 
 @pytest.fixture
 def sweep(workflow, tmp_path):
-    return write_yaml(tmp_path / "sweep.yaml", workflow | {"matrix": {"init.method": ["fitted", "retok", "mean"]}})
+    return write_yaml(tmp_path / "sweep.yaml", workflow | {"matrix": {"init.method": ["vipi", "retok", "mean"]}})
 
 
 def test_a_matrix_is_the_product_of_its_lists(workflow):
@@ -46,13 +48,13 @@ def test_failed_cells_stop_no_others_and_are_all_that_rerun_redoes(workflow, out
     write_jsonl(tmp_path / "blank.jsonl", [" "])
     workflow["corpus"]["train"] = "{language}.jsonl"
     path = write_yaml(tmp_path / "s.yaml", workflow | {"matrix": {"language": ["absent", "blank", "uk"]}})
-    runs = invoke_json("run", path, "--outputs", outputs, status=1)["runs"]
+    runs = invoke_json("run", path, "--until=corpus", "--outputs", outputs, status=1)["runs"]
     assert [run["state"] for run in runs.values()] == ["failed", "failed", "done"]
     assert invoke_json("status", "s", "--outputs", outputs)["state"] == "failed"
     write_jsonl(tmp_path / "absent.jsonl", ukrainian)
     write_jsonl(tmp_path / "blank.jsonl", ukrainian[:30])
-    runs = invoke_json("rerun", "s", "--outputs", outputs)["runs"]
-    assert [len(built(run)) for run in runs.values()] == [0, 6, 0]
+    runs = invoke_json("rerun", "s", "--until=corpus", "--outputs", outputs)["runs"]
+    assert [len(built(run)) for run in runs.values()] == [0, 1, 0]
 
 
 @pytest.mark.slow

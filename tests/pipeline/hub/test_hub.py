@@ -7,13 +7,12 @@ import subprocess
 import sys
 import threading
 import time
-from dataclasses import asdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from huggingface_hub import HfApi
 
-from tokengraft.pipeline.hub.repository import Pin, fetch, pin_model, retried, stored_pin
+from tokengraft.pipeline.hub.repository import Pin, fetch, pin_model, retried
 from tokengraft.pipeline.system.errors import InputError
 
 COMMIT = "c" * 40
@@ -129,7 +128,7 @@ def test_only_the_part_asked_for_is_downloaded(ask):
     assert parts[0]["present"] == ["README.md", "config.json", "tokenizer.json"]
     assert [name for name in parts[1]["present"] if name.endswith("safetensors")] == ["model-1.safetensors"]
     assert set(FILES) - set(parts[2]["present"]) == {"pytorch_model.bin"}
-    assert (parts[0]["revision"], parts[0]["weight_bytes"], parts[0]["is_causal"]) == (COMMIT, 150, True)
+    assert (parts[0]["revision"], parts[0]["is_causal"]) == (COMMIT, True)
 
 
 def test_a_cached_model_needs_no_hub(ask, server):
@@ -209,7 +208,7 @@ def test_a_pin_tells_what_kind_of_model_it_is(tmp_path, config, weights, kind, w
         with pytest.raises(InputError, match=words):
             pin.require_model("model")
     else:
-        assert (pin.problem, pin.weight_bytes) == (None, 5)
+        assert pin.problem is None
 
 
 def test_folders_that_will_not_do(tmp_path):
@@ -217,12 +216,3 @@ def test_folders_that_will_not_do(tmp_path):
         pin_model(str(tmp_path), "model")
     with pytest.raises(InputError, match="is gone"):
         fetch(Pin(str(tmp_path / "moved"), None), "weights")
-
-
-def test_a_pin_from_an_earlier_release_learns_that_it_is_a_chat_model(tmp_path):
-    files = {"config.json": '{"model_type": "llama"}', "tokenizer.json": "{}", "model.safetensors": "12345"}
-    for name, content in (files | {"tokenizer_config.json": '{"chat_template": "x"}'}).items():
-        (tmp_path / name).write_text(content)
-    stored = asdict(pin_model(str(tmp_path), "model"))
-    del stored["is_chat"]
-    assert stored_pin(stored).is_chat

@@ -1,0 +1,123 @@
+"""Before the long work: what a run will do, what it will need, and what it should save and lose."""
+
+from functools import partial
+
+from tokengraft.pipeline.config.workflow import embedding_rows
+from tokengraft.pipeline.corpus.paths import expand, sources_of
+from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.files import Json
+from tokengraft.tasks.plan.keys import Plan
+from tokengraft.tasks.steps.inputs import Inputs
+from tokengraft.tasks.steps.step import Step
+
+# `vocab_size: auto` learns about one token from so much text, and pruning keeps more than that.
+_BYTES_PER_LEARNED_TOKEN = 1024
+_FEWEST_LEARNED, _MOST_KEPT, _MOST_KEPT_SHARE = 1024, 60_000, 0.75
+
+
+def estimate(plan: Plan, steps: list[Step], source_size: int, target_size: int | None, workers: int) -> Json:
+    """Empty if no step needs the model's weights. Refuses a run that cannot fit."""
+    inputs, workflow, init = plan.inputs, plan.inputs.workflow, plan.inputs.workflow.init
+    work = {step.name if step.name == "generated" else step.stage for step in steps}
+    if any(step.kind == "surprisal" for step in steps):
+        work.add("generated")  # it too holds the model, and little else
+    if not work & {"generated", "init", "train", "eval"}:
+        return {}
+    from tokengraft.pipeline.resources.check import check_resources
+    from tokengraft.pipeline.resources.duration import multiply_adds_per_second
+    from tokengraft.pipeline.resources.machine import Machine
+    from tokengraft.pipeline.system.runtime import Runtime
+
+    # Workers are forked, which a process that has used its threads or its GPU must not be.
+    speed = multiply_adds_per_second(Runtime.choose(workflow.device, inputs.precision)) if workers == 1 else 0
+    check = partial(
+        check_resources,
+        inputs.folder("model", "tokenizer"),
+        workflow,
+        outputs=plan.store.outputs,
+        stages=work,
+        machine=Machine.here(workflow.device, plan.store.outputs, speed),
+        teacher_folder=inputs.folder("train.teacher", "tokenizer") if workflow.train.teacher else None,
+        steps=[step.name for step in steps],
+        text_bytes=(text_bytes := _text_bytes(inputs)),
+        is_chat=inputs.pin("model").is_chat,
+    )
+    tokens = target_size or workflow.tokenizer.size or _likely_size(plan, source_size, text_bytes)
+    rows = embedding_rows(init.embedding_rows or tokens, init)
+    try:
+        return check(rows)
+    except InputError as error:
+        check(min(tokens, rows))  # if that does not fit either, the padding is not the cause
+        key = "pad_to_multiple" if rows > (init.embedding_rows or tokens) else "embedding_rows"
+        raise InputError(
+            f"{str(error).partition(';')[0]}; lower init.{key}, which makes {rows:,} embeddings."
+        ) from None
+
+
+def describe_outlook(plan: Plan) -> list[str]:
+    inputs, mode = plan.inputs, plan.inputs.workflow.tokenizer.mode
+    if not plan.is_decided:
+        return [f"Mode: {_depends_on(inputs)}."]
+    if not (plan.forecast and (found := plan.artifact(plan.forecast)) and mode in found.report["modes"]):
+        reason = "this run began in it" if inputs.keeps_mode else "the other tokenizer keys work in no other"
+        return [f"Mode: {mode}, because {reason}."] if inputs.is_auto else []
+
+    report, workflow, trial = found.report, inputs.workflow, found.report["modes"][mode]
+    reason = report["reason"] if report["best"] == mode else "this run began in it"
+    lines = [f"Mode: {mode}, because {reason}."] if inputs.is_auto else []
+    training = f"train on {workflow.train.tokens:,} tokens" if workflow.train.tokens else "no training"
+    lines.append(
+        f"Plan: {mode} the {report['source_size']:,} tokens, to about {trial['vocab_size']:,}; "
+        f"initialize with {workflow.init.method}; {training}."
+    )
+    expected = f"Expect: about {abs(trial['saved']):.0%} {'fewer' if trial['saved'] >= 0 else 'more'} tokens"
+    if (loss := trial["loss"]) is not None:
+        expected += (
+            f", and roughly {abs(loss):.0%} {'more' if loss >= 0 else 'fewer'} bits per byte with default training"
+        )
+    lines.append(f"{expected}.")
+    return lines + [f"Note: {note}" for note in found.manifest["notes"]]
+
+
+def _depends_on(inputs: Inputs) -> str:
+    """What `auto` will choose, as far as that is known before the corpus is read."""
+    from tokengraft.pipeline.tokenizer.plan import usable_modes
+    from tokengraft.pipeline.tokenizer.statistics import WORTHWHILE_SAVING
+    from tokengraft.pipeline.vocab.files import load_vocabulary
+
+    settings, source = inputs.workflow.tokenizer, inputs.pin("model")
+    vocabulary = load_vocabulary(inputs.folder("model", "tokenizer"))
+    modes = usable_modes(settings.modes, vocabulary, None, settings, inputs.workflow.for_llama_cpp)
+    if "extend" in modes and settings.size is None:
+        saves = f" if new tokens save {WORTHWHILE_SAVING:.0%} of the corpus's, and otherwise prune"
+        return f"extend{saves if 'prune' in modes else ''}, sized so that the result passes its checks"
+    if "extend" in modes:
+        return f"extend, because tokenizer.vocab_size is above the source's {len(vocabulary):,}"
+    otherwise = "prune" if "prune" in modes else "none, unless you name one"
+    if source.is_chat or source.is_task_model:
+        return f"{otherwise}, because these settings rule out extend, and this model needs its own tokens"
+    return f"replace if the model hardly knows the corpus's language, and otherwise {otherwise}"
+
+
+def _text_bytes(inputs: Inputs) -> float:
+    """As stored. A dataset is taken to fill the tokenizer's sample."""
+    workflow, total = inputs.workflow, 0.0
+    for key, sources in sources_of(workflow.corpus).items():
+        for source in sources if key.endswith(".train") else ():
+            if isinstance(source, str) and key not in inputs.missing:
+                total += sum(path.stat().st_size for path in expand(source, key))
+            else:
+                total += workflow.tokenizer.sample_mb * 1e6
+    return min(total, workflow.corpus.max_mb * 1e6) if workflow.corpus.max_mb else total
+
+
+def _likely_size(plan: Plan, source_size: int, text_bytes: float) -> int:
+    settings, forecast = plan.inputs.workflow.tokenizer, plan.forecast and plan.artifact(plan.forecast)
+    if forecast and (trial := forecast.report["modes"].get(settings.mode)):
+        return trial["vocab_size"]
+    learned = max(_FEWEST_LEARNED, min(text_bytes, settings.sample_mb * 1e6) / _BYTES_PER_LEARNED_TOKEN)
+    if settings.mode == "extend":
+        return source_size + (0 if settings.keep_size else round(learned))
+    if settings.mode == "prune":
+        return round(min(source_size * _MOST_KEPT_SHARE, _MOST_KEPT))
+    return round(min(source_size, learned))
