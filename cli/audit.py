@@ -13,7 +13,7 @@ from tokengraft.pipeline.system.files import Json
 _SCRIPTS_SHOWN = 6
 _EXAMPLES_SHOWN = 5
 _LONGEST_EXAMPLE = 24
-_PRICES_SHOWN = 10
+_TRADE_POINTS_SHOWN = 10
 _PAIRS_SHOWN = 15
 _LONGEST_BAR = 40
 
@@ -79,15 +79,15 @@ def _findings(reports: dict[str, Json]) -> Iterator[str]:
             yield "  Some characters cannot be written in this vocabulary, and are lost."
         yield f"  {report['recommendation']['text']}"
         if report.get("prices"):
-            yield from _price_curve(report["prices"], report["vocab_size"])
-        elif report["recommendation"]["mode"] == "extend" and "corpus" in report:
-            yield "  --price runs the model, and draws what each saving would cost it."
+            yield from _trade_curve(report["prices"], report["vocab_size"])
+        elif report["recommendation"]["mode"] == "extend":
+            yield "  A run also weighs what merges cost a causal model, and may save less; --price does so too."
 
 
-def _price_curve(points: list[Json], vocab_size: int) -> Iterator[str]:
+def _trade_curve(points: list[Json], vocab_size: int) -> Iterator[str]:
     highest = max(point["loss"] for point in points)
     yield "  new tokens  tokens saved  expected rise in bits per byte"
-    for point in points[:: -(len(points) // _PRICES_SHOWN + 1)][::-1]:
+    for point in points[:: -(len(points) // _TRADE_POINTS_SHOWN + 1)][::-1]:
         bar = "#" * round(_LONGEST_BAR * point["loss"] / highest) if highest > 0 else ""
         yield f"  {point['vocab_size'] - vocab_size:10,}  {point['saved']:12.1%}  {point['loss']:6.1%} {bar}".rstrip()
 

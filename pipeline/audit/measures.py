@@ -11,66 +11,18 @@ import numpy as np
 from scipy.spatial.distance import jensenshannon
 
 from tokengraft.pipeline.system.files import Json
-from tokengraft.pipeline.tokenizer.mixture import count_tokens, token_costs, unknown_share
-from tokengraft.pipeline.tokenizer.statistics import bytes_per_token, count_lossy
+from tokengraft.pipeline.tokenizer.statistics import (
+    bytes_per_token,
+    count_lossy,
+    count_tokens,
+    token_weights,
+    unknown_share,
+)
 from tokengraft.pipeline.vocab.editing import unreachable
 from tokengraft.pipeline.vocab.spelling import NEVER_IN_UTF8
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-# How well a tokenizer fits a text, and what it charges for the same meaning in several languages.
-
-RENYI_ORDER = 2.5
-
-
-def measure_fit(vocabulary: Vocabulary, texts: Sequence[str]) -> Json:
-    word = _word_pattern(texts)
-    encodings = vocabulary.tokenizer.encode_batch(list(texts), add_special_tokens=False)
-    ids = np.concatenate([np.array(encoding.ids, np.int64) for encoding in encodings])
-    counts = np.bincount(ids[ids != vocabulary.unknown], minlength=len(vocabulary))
-    spans = ([found.span() for found in word.finditer(text)] for text in texts)
-    offsets, costs = (encoding.offsets for encoding in encodings), (token_costs(vocabulary, text) for text in texts)
-    per_word = np.concatenate(list(map(_tokens_per_word, spans, offsets, costs)))
-    return {
-        "bytes_per_token": round(bytes_per_token(vocabulary, texts), 3),
-        "unknown": round(unknown_share(vocabulary, texts), 4),
-        "fertility": round(float(per_word.mean()), 3) if len(per_word) else None,
-        "whole_words": round(float((per_word == 1).mean()), 4) if len(per_word) else None,
-        "renyi_efficiency": round(renyi_efficiency(counts), 4),
-        "vocabulary_used": round(float((counts > 0).mean()), 4),
-        "lossy_documents": count_lossy(vocabulary, texts),
-    }
-
-
-def renyi_efficiency(counts: np.ndarray) -> float:
-    """The Rényi entropy of the tokens' frequencies, as a share of the most that the vocabulary allows."""
-    if not counts.any() or len(counts) < 2:
-        return 0.0
-    return float(np.log(((counts / counts.sum()) ** RENYI_ORDER).sum()) / (1 - RENYI_ORDER) / np.log(len(counts)))
-
-
-def token_premiums(vocabulary: Vocabulary, parallel: Mapping[str, Sequence[str]]) -> dict[str, float]:
-    """Each language's tokens, as a multiple of the first language's for the same sentences."""
-    tokens = {name: count_tokens(vocabulary, sentences) for name, sentences in parallel.items()}
-    reference = max(1, next(iter(tokens.values())))
-    return {name: round(count / reference, 3) for name, count in tokens.items()}
-
-
-def _word_pattern(texts: Sequence[str]) -> re.Pattern[str]:
-    """A word is a run of letters and marks; Python's own word class leaves marks out."""
-    marks = "".join(c for c in sorted(set("".join(texts))) if unicodedata.category(c).startswith("M"))
-    return re.compile(rf"[^\W\d_](?:[^\W\d_]|[{marks}\u200c\u200d])*")
-
-
-def _tokens_per_word(words: list[tuple[int, int]], offsets: list[tuple[int, int]], costs: np.ndarray) -> np.ndarray:
-    """The cost of the tokens that overlap each word."""
-    spans, tokens = np.array(words, np.int64).reshape(-1, 2), np.array(offsets, np.int64).reshape(-1, 2)
-    spent = np.concatenate([[0], costs.cumsum()])
-    first, end = np.searchsorted(tokens[:, 1], spans[:, 0], "right"), np.searchsorted(tokens[:, 0], spans[:, 1])
-    return spent[end] - spent[first]
-
-
-# What a vocabulary holds, whatever the text.
-
+_RENYI_ORDER = 2.5
 _EXAMPLES = 10
 _SCRIPT_NAMES = {"Cjk": "Han", "Ideographic": "Han", "Katakana-Hiragana": "Katakana"}
 _NO_SCRIPT = {"Modifier", "Feminine", "Masculine", "Micro", "Mathematical", "Superscript", "Script", "Double-Struck"}
@@ -93,32 +45,38 @@ def describe_vocabulary(vocabulary: Vocabulary) -> Json:
     }
 
 
-def listing(vocabulary: Vocabulary, ids: Sequence[int]) -> Json:
-    spread = ids[:: max(1, len(ids) // _EXAMPLES)][:_EXAMPLES]
-    return {"count": len(ids), "examples": [vocabulary.label(i) for i in spread]}
+def measure_fit(vocabulary: Vocabulary, texts: Sequence[str]) -> Json:
+    word = _word_pattern(texts)
+    encodings = vocabulary.tokenizer.encode_batch(list(texts), add_special_tokens=False)
+    ids = np.concatenate([np.array(encoding.ids, np.int64) for encoding in encodings])
+    counts = np.bincount(ids[ids != vocabulary.unknown], minlength=len(vocabulary))
+    spans = ([found.span() for found in word.finditer(text)] for text in texts)
+    offsets = (encoding.offsets for encoding in encodings)
+    weights = (token_weights(vocabulary, text) for text in texts)
+    per_word = np.concatenate(list(map(_tokens_per_word, spans, offsets, weights)))
+    return {
+        "bytes_per_token": round(bytes_per_token(vocabulary, texts), 3),
+        "unknown": round(unknown_share(vocabulary, texts), 4),
+        "fertility": round(float(per_word.mean()), 3) if len(per_word) else None,
+        "whole_words": round(float((per_word == 1).mean()), 4) if len(per_word) else None,
+        "renyi_efficiency": round(renyi_efficiency(counts), 4),
+        "vocabulary_used": round(float((counts > 0).mean()), 4),
+        "lossy_documents": count_lossy(vocabulary, texts),
+    }
 
 
-def script_of(text: str) -> str:
-    """The script of its letters: `mixed` for several, `none` for digits, punctuation and space."""
-    scripts = set(map(_script_of_character, text)) - {""}
-    return scripts.pop() if len(scripts) == 1 else "mixed" if scripts else "none"
-
-
-@cache
-def _script_of_character(character: str) -> str:
-    # The standard library has no script property, but a letter's name begins with its script.
-    if not unicodedata.category(character).startswith(("L", "M")):
-        return ""
-    name = unicodedata.name(character, "").removeprefix("FULLWIDTH ").removeprefix("HALFWIDTH ")
-    script = name.partition(" ")[0].title()
-    return "" if script in _NO_SCRIPT or script in ("Combining", "Variation") else _SCRIPT_NAMES.get(script, script)
-
-
-# Vocabulary allocation and overlap among languages (Limisiewicz et al., 2023).
+def token_premiums(vocabulary: Vocabulary, parallel: Mapping[str, Sequence[str]]) -> dict[str, float]:
+    """Each language's tokens, as a multiple of the first language's for the same sentences."""
+    tokens = {name: count_tokens(vocabulary, sentences) for name, sentences in parallel.items()}
+    reference = max(1, next(iter(tokens.values())))
+    return {name: round(count / reference, 3) for name, count in tokens.items()}
 
 
 def compare_languages(vocabulary: Vocabulary, languages: Mapping[str, Sequence[str]]) -> Json:
-    """`overlap` holds Jensen-Shannon divergences in bits: 0 for the same tokens as often, and 1 for none in common."""
+    """Vocabulary allocation and overlap (Limisiewicz et al., 2023).
+
+    `overlap` holds Jensen-Shannon divergences in bits: 0 for the same tokens as often, and 1 for none in common.
+    """
     counts = {
         name: np.bincount(np.concatenate(vocabulary.encode(texts)), minlength=len(vocabulary))
         for name, texts in languages.items()
@@ -139,3 +97,45 @@ def compare_languages(vocabulary: Vocabulary, languages: Mapping[str, Sequence[s
             for a, b in combinations(counts, 2)
         ],
     }
+
+
+def listing(vocabulary: Vocabulary, ids: Sequence[int]) -> Json:
+    spread = ids[:: max(1, len(ids) // _EXAMPLES)][:_EXAMPLES]
+    return {"count": len(ids), "examples": [vocabulary.label(i) for i in spread]}
+
+
+def renyi_efficiency(counts: np.ndarray) -> float:
+    """The Rényi entropy of the tokens' frequencies, as a share of the most that the vocabulary allows."""
+    if not counts.any() or len(counts) < 2:
+        return 0.0
+    return float(np.log(((counts / counts.sum()) ** _RENYI_ORDER).sum()) / (1 - _RENYI_ORDER) / np.log(len(counts)))
+
+
+def script_of(text: str) -> str:
+    """The script of its letters: `mixed` for several, `none` for digits, punctuation and space."""
+    scripts = set(map(_script_of_character, text)) - {""}
+    return scripts.pop() if len(scripts) == 1 else "mixed" if scripts else "none"
+
+
+@cache
+def _script_of_character(character: str) -> str:
+    # The standard library has no script property, but a letter's name begins with its script.
+    if not unicodedata.category(character).startswith(("L", "M")):
+        return ""
+    name = unicodedata.name(character, "").removeprefix("FULLWIDTH ").removeprefix("HALFWIDTH ")
+    script = name.partition(" ")[0].title()
+    return "" if script in _NO_SCRIPT or script in ("Combining", "Variation") else _SCRIPT_NAMES.get(script, script)
+
+
+def _word_pattern(texts: Sequence[str]) -> re.Pattern[str]:
+    """A word is a run of letters and marks; Python's own word class leaves marks out."""
+    marks = "".join(c for c in sorted(set("".join(texts))) if unicodedata.category(c).startswith("M"))
+    return re.compile(rf"[^\W\d_](?:[^\W\d_]|[{marks}\u200c\u200d])*")
+
+
+def _tokens_per_word(words: list[tuple[int, int]], offsets: list[tuple[int, int]], weights: np.ndarray) -> np.ndarray:
+    """What the tokens that overlap each word count for."""
+    spans, tokens = np.array(words, np.int64).reshape(-1, 2), np.array(offsets, np.int64).reshape(-1, 2)
+    spent = np.concatenate([[0], weights.cumsum()])
+    first, end = np.searchsorted(tokens[:, 1], spans[:, 0], "right"), np.searchsorted(tokens[:, 0], spans[:, 1])
+    return spent[end] - spent[first]

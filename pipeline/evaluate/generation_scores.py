@@ -9,7 +9,7 @@ import regex
 
 from tokengraft.pipeline.evaluate.passages import Costs, summary
 from tokengraft.pipeline.system.files import Json
-from tokengraft.pipeline.tokenizer.mixture import within_budget
+from tokengraft.pipeline.tokenizer.statistics import within_budget
 
 # Has a text left its prompt's language? Judged by the corpus's own commonest runs of four bytes.
 

@@ -12,11 +12,11 @@ import regex
 
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
 from tokengraft.pipeline.corpus.folder import FEWEST_HOLDERS
-from tokengraft.pipeline.tokenizer.build import MODES
 from tokengraft.pipeline.tokenizer.extend import EXTENDABLE
-from tokengraft.pipeline.tokenizer.mixture import within_budget
+from tokengraft.pipeline.tokenizer.merges import PairTable, Spelled
+from tokengraft.pipeline.tokenizer.modes import MODES
 from tokengraft.pipeline.tokenizer.request import Request
-from tokengraft.pipeline.tokenizer.words import PairTable, Spelled
+from tokengraft.pipeline.tokenizer.statistics import within_budget
 from tokengraft.pipeline.vocab.alignment import Alignment
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 

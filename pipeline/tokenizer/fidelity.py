@@ -12,25 +12,46 @@ from tokengraft.pipeline.config.tokenizer import TokenizerSettings
 from tokengraft.pipeline.tokenizer.adopt import MODEL_OPTIONS, frames, translated_frames
 from tokengraft.pipeline.tokenizer.replace import carried_markers
 from tokengraft.pipeline.vocab.chat import template_markers
-from tokengraft.pipeline.vocab.files import as_vocabulary, load_tokenizer, with_implied_roles
+from tokengraft.pipeline.vocab.files import load_tokenizer, load_vocabulary
 from tokengraft.pipeline.vocab.gguf_pretokenizers import llama_cpp_pretokenizer
 
-# Comparing what two tokenizers make of a text in transformers, however each cuts it into tokens.
-
-Segments = list[tuple[Any, ...]]
+_Finding = tuple[str, object, object]
+"""What was compared, what it should be, and what the result gives."""
+_Segments = list[tuple[object, ...]]
 """An input's parts in order: a marker's name or a stretch of text's bytes, then its mask and type id if returned."""
+_UNFRAMED = {"add_special_tokens": False, "return_token_type_ids": False, "return_attention_mask": True}
+_MOST_MARKERS = 64
+_SHOWN_CHARACTERS = 60
 
 
-class Loaded:
-    """A folder's tokenizer, as AutoTokenizer gives it to a user."""
+class Unfaithful(RuntimeError):
+    """The new tokenizer differs from the source's in a way that its mode does not explain."""
+
+
+def check_fidelity(source_folder: Path, adopted_folder: Path | None, out: Path, settings: TokenizerSettings) -> None:
+    """Loads all sides as a user would, and raises at the first difference."""
+    source, result = _Loaded(source_folder), _Loaded(out)
+    if adopted_folder:
+        findings = _adopted(source, _Loaded(adopted_folder), result)
+    else:
+        findings = _derived(source, result, settings)
+    for subject, expected, found in findings:
+        if expected != found:
+            raise Unfaithful(
+                f"The new tokenizer differs in {subject}: {_short(found)} where {_short(expected)} is expected; "
+                "report this bug in tokengraft"
+            )
+
+
+class _Loaded:
+    """A folder's tokenizer as AutoTokenizer gives it to a user, with `vocabulary` to tell what its ids spell."""
 
     def __init__(self, folder: Path) -> None:
-        self.tokenizer = load_tokenizer(folder)[0]
-        self.vocabulary = with_implied_roles(as_vocabulary(self.tokenizer), folder)
+        self.tokenizer, self.vocabulary = load_tokenizer(folder)[0], load_vocabulary(folder)
         self.ids: dict[str, int] = self.tokenizer.get_vocab()
-        added = self.vocabulary.added.values()
-        self.markers: list[str] = [token["content"] for token in added]
-        self.special: set[str] = {token["content"] for token in added if token["special"]}
+        added = [token for _, token in sorted(self.tokenizer.added_tokens_decoder.items())]
+        self.markers: list[str] = [token.content for token in added]
+        self.special: set[str] = {token.content for token in added if token.special}
         self.unknown = None if self.vocabulary.unknown is None else self.vocabulary.names[self.vocabulary.unknown]
 
     @cached_property
@@ -92,8 +113,8 @@ class Loaded:
         return self.tokenizer.decode([self.ids[name] for name in names], skip_special_tokens=skip_special_tokens)
 
     def compare(
-        self, other: "Loaded", markers: Collection[str], exact: bool, *texts: list[str], **options: Any
-    ) -> tuple[list[Segments], list[Segments]]:
+        self, other: "_Loaded", markers: Collection[str], exact: bool, *texts: list[str], **options: Any
+    ) -> tuple[list[_Segments], list[_Segments]]:
         """Both tokenizers' segments of a batch. Unless `exact`, any stretch of text is like any other."""
         sides = [(side, side.tokenizer(*texts, verbose=False, **options)) for side in (self, other)]
         unknown = {self.unknown, other.unknown}
@@ -101,17 +122,17 @@ class Loaded:
         # The other may have gained the bytes and characters that this one drops.
         exact = exact and not unknown & used and self._keeps("".join(text for part in texts for text in part), other)
         named = (set(markers) - unknown) & used
-        ours, theirs = ([side._segments(row, named, exact) for row in _rows(batch)] for side, batch in sides)
-        return ours, theirs
+        expected, found = ([side._segments(row, named, exact) for row in _rows(batch)] for side, batch in sides)
+        return expected, found
 
-    def _keeps(self, text: str, other: "Loaded") -> bool:
+    def _keeps(self, text: str, other: "_Loaded") -> bool:
         spelled = set(self.vocabulary.spelling.to_name(text.encode()))
         return not any(name in other.ids and name not in self.ids for name in spelled)
 
-    def _segments(self, columns: Sequence[Sequence[int]], markers: Collection[str], exact: bool) -> Segments:
+    def _segments(self, columns: Sequence[Sequence[int]], markers: Collection[str], exact: bool) -> _Segments:
         names, tokens = self.vocabulary.names, self.vocabulary.tokens
         has_mask = "attention_mask" in self.tokenizer.model_input_names
-        segments: Segments = []
+        segments: _Segments = []
         for (is_marker, *rest), run in groupby(zip(*columns, strict=True), lambda t: (names[t[0]] in markers, *t[1:])):
             ids = [token[0] for token in run]
             text = b"".join(tokens[i] for i in ids)
@@ -123,40 +144,7 @@ class Loaded:
         return segments
 
 
-def _rows(batch: Any) -> Iterator[tuple[list[int], ...]]:
-    """Each input's ids, then its mask and type ids where the batch has them."""
-    return zip(batch["input_ids"], *(batch[key] for key in sorted(batch) if key != "input_ids"), strict=True)
-
-
-# The tokenizer stage's check of its own result against what AutoTokenizer gives for the source.
-
-Finding = tuple[str, Any, Any]
-"""What was compared, what it should be, and what the result gives."""
-_UNFRAMED = {"add_special_tokens": False, "return_token_type_ids": False, "return_attention_mask": True}
-_MOST_MARKERS = 64
-_SHOWN_CHARACTERS = 60
-
-
-class Unfaithful(RuntimeError):
-    """The new tokenizer differs from the source's in a way that its mode does not explain."""
-
-
-def check_fidelity(source_folder: Path, adopted_folder: Path | None, out: Path, settings: TokenizerSettings) -> None:
-    """Loads all sides as a user would, and raises at the first difference."""
-    source, result = Loaded(source_folder), Loaded(out)
-    if adopted_folder:
-        findings = _adopted(source, Loaded(adopted_folder), result)
-    else:
-        findings = _derived(source, result, settings)
-    for subject, expected, found in findings:
-        if expected != found:
-            raise Unfaithful(
-                f"The new tokenizer differs in {subject}: {_short(found)} where {_short(expected)} is expected; "
-                "report this bug in tokengraft"
-            )
-
-
-def _derived(source: Loaded, result: Loaded, settings: TokenizerSettings) -> Iterator[Finding]:
+def _derived(source: _Loaded, result: _Loaded, settings: TokenizerSettings) -> Iterator[_Finding]:
     replaced = settings.mode == "replace"
     markers = source.markers
     if replaced:  # whitespace and accented words are learned again
@@ -187,13 +175,14 @@ def _derived(source: Loaded, result: Loaded, settings: TokenizerSettings) -> Ite
                 yield "decoding", text.lstrip(" "), back.lstrip(" ")
 
 
-def _adopted(source: Loaded, adopted: Loaded, result: Loaded) -> Iterator[Finding]:
+def _adopted(source: _Loaded, adopted: _Loaded, result: _Loaded) -> Iterator[_Finding]:
     """The tokens are the adopted tokenizer's, and what surrounds them is the source's."""
     yield from _settings(source, result, MODEL_OPTIONS)
     yield from _settings(adopted, result, ("split_special_tokens",))
     yield from _tokens(adopted, result, adopted.markers)
     yield from _ids(adopted, result, every=True)
-    yield "the tokens around a text", translated_frames(source.vocabulary, result.vocabulary), frames(result.vocabulary)
+    framed = translated_frames(source.vocabulary, result.vocabulary)
+    yield "the tokens around a text", framed, frames(result.tokenizer.backend_tokenizer)
     mask = result.tokenizer.mask_token
     yield from _encodings(adopted, result, [name for name in adopted.markers if name != mask], True, framed=False)
     if mask and (own := source.tokenizer.mask_token) and not source.reads_space_before(own):
@@ -204,25 +193,27 @@ def _adopted(source: Loaded, adopted: Loaded, result: Loaded) -> Iterator[Findin
     yield from _decodings(adopted, result)
 
 
-def _settings(source: Loaded, result: Loaded, keys: Sequence[str]) -> Iterator[Finding]:
+def _settings(source: _Loaded, result: _Loaded, keys: Sequence[str]) -> Iterator[_Finding]:
     for key in keys:
         yield key, getattr(source.tokenizer, key), getattr(result.tokenizer, key)
 
 
-def _tokens(source: Loaded, result: Loaded, markers: Sequence[str]) -> Iterator[Finding]:
+def _tokens(source: _Loaded, result: _Loaded, markers: Sequence[str]) -> Iterator[_Finding]:
     yield "the added tokens that it lacks", [], sorted(set(markers) - set(result.markers))
     yield "the special tokens that it lacks", [], sorted(source.special - result.special)
     unlisted = set(source.tokenizer.all_special_tokens) - {"", *result.tokenizer.all_special_tokens}
     yield "the listed special tokens that it lacks", [], sorted(unlisted)
 
 
-def _ids(source: Loaded, result: Loaded, every: bool) -> Iterator[Finding]:
+def _ids(source: _Loaded, result: _Loaded, every: bool) -> Iterator[_Finding]:
     for name in {name for name, _ in source.ids.items() - result.ids.items()}:
         if every or name in result.ids:
             yield f"the id of {name!r}", source.ids[name], result.ids.get(name)
 
 
-def _encodings(source: Loaded, result: Loaded, markers: Sequence[str], exact: bool, framed: bool) -> Iterator[Finding]:
+def _encodings(
+    source: _Loaded, result: _Loaded, markers: Sequence[str], exact: bool, framed: bool
+) -> Iterator[_Finding]:
     a, b = source.words
     texts = [a, f"{a} {b}", f" {a}", f"{a} {b} {a} {b}.", *(PROBES if exact else ())]
     marked = [
@@ -248,7 +239,7 @@ def _encodings(source: Loaded, result: Loaded, markers: Sequence[str], exact: bo
                 yield f"reading a space before {name}", False, result.reads_space_before(name)
 
 
-def _chats(source: Loaded, result: Loaded, markers: Sequence[str], exact: bool) -> Iterator[Finding]:
+def _chats(source: _Loaded, result: _Loaded, markers: Sequence[str], exact: bool) -> Iterator[_Finding]:
     yield "the chat template", source.tokenizer.chat_template, result.tokenizer.chat_template
     for name, text in source.chats().items():
         yield f"rendering the {name} chat template", text, result.chats().get(name)
@@ -258,7 +249,7 @@ def _chats(source: Loaded, result: Loaded, markers: Sequence[str], exact: bool) 
             yield "a chat's markers", source.markers_in(text, markers), result.markers_in(text, markers)
 
 
-def _decodings(source: Loaded, result: Loaded) -> Iterator[Finding]:
+def _decodings(source: _Loaded, result: _Loaded) -> Iterator[_Finding]:
     """The same tokens through both decoders, so that it does not matter which of them encoding would choose."""
     a, b = source.words
     marked = (f"{a} {name} {b}" for name in source.sample(sorted(source.special), _MOST_MARKERS))
@@ -270,6 +261,11 @@ def _decodings(source: Loaded, result: Loaded) -> Iterator[Finding]:
                 yield f"decoding {text!r}", source.decode(names, skip), result.decode(names, skip)
 
 
-def _short(value: Any) -> str:
+def _rows(batch: Any) -> Iterator[tuple[list[int], ...]]:
+    """Each input's ids, then its mask and type ids where the batch has them."""
+    return zip(batch["input_ids"], *(batch[key] for key in sorted(batch) if key != "input_ids"), strict=True)
+
+
+def _short(value: object) -> str:
     text = repr(value)
     return text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "…"

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tokenizers import Tokenizer
+from tokenizers.pre_tokenizers import PreTokenizer
 
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json
@@ -85,6 +86,11 @@ def sparing(pretokenizer: Json | None, term: str) -> Json:
     return _opening_like(pretokenizer, [*steps[:place], _split(apart), *steps[place:]])
 
 
+def parsed(pretokenizer: Json | None) -> PreTokenizer:
+    definition = {"pre_tokenizer": pretokenizer, "model": {"type": "BPE", "vocab": {}, "merges": []}}
+    return Tokenizer.from_str(json.dumps(definition)).pre_tokenizer
+
+
 def is_mark_heavy(texts: Sequence[str]) -> bool:
     """Whether combining marks are part of this text's everyday spelling."""
     counts = Counter("".join(text[:500] for text in texts[:: max(1, len(texts) // 500)]))
@@ -151,10 +157,7 @@ def _is_sound(pretokenizer: Json) -> bool:
 
 
 def _cut(pretokenizer: Json | None, text: str) -> list[str]:
-    if pretokenizer is None:
-        return [text]
-    definition = {"pre_tokenizer": pretokenizer, "model": {"type": "BPE", "vocab": {}, "merges": []}}
-    return [part for part, _ in Tokenizer.from_str(json.dumps(definition)).pre_tokenizer.pre_tokenize_str(text)]
+    return [part for part, _ in parsed(pretokenizer).pre_tokenize_str(text)] if pretokenizer else [text]
 
 
 def _split(pattern: str) -> Json:

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from tokengraft.pipeline.system.errors import InputError, first_line
 from tokengraft.pipeline.system.files import Json
@@ -15,6 +14,8 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 Conversation = list[dict[str, str]]
 """Messages, each with a `role` and a `content`."""
+EMPTY_TURNS: Conversation = [{"role": "user", "content": ""}, {"role": "assistant", "content": ""}]
+"""What renders as a template's own words alone."""
 # Noncharacters, which no template holds, stand in for a marker's spelling inside a message.
 _ESCAPE = "\ufdd0"
 
@@ -39,12 +40,11 @@ class ChatEncoder:
     def _renderer(self) -> Any:
         from transformers import PreTrainedTokenizerFast
 
-        vocabulary = self.vocabulary
-        roles = {f"{role}_token": vocabulary.names[i] for role, i in vocabulary.roles.items()}
-        template = vocabulary.options["chat_template"]
-        backend = Tokenizer.from_str(vocabulary.tokenizer.to_str())
         return PreTrainedTokenizerFast(
-            tokenizer_object=backend, chat_template=template, extra_special_tokens=vocabulary.named_tokens, **roles
+            tokenizer_object=self.vocabulary.marker_reader(),
+            chat_template=self.vocabulary.options["chat_template"],
+            extra_special_tokens=self.vocabulary.named_tokens,
+            **{f"{role}_token": name for role, name in self.vocabulary.role_names.items()},
         )
 
     @cached_property

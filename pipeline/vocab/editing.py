@@ -1,7 +1,6 @@
-"""A BPE's merge graph, and changing its tokens while everything that names an id stays true."""
+"""A BPE's merge graph, and changing a tokenizer's tokens while everything that names an id stays true."""
 
 import copy
-import json
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.vocab.spelling import Spelling, components
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-# Which tokens a tokenizer can produce, and what BPE builds each from.
+_MERGE_BONUS = 1e-4
 
 
 def unreachable(vocabulary: Vocabulary) -> np.ndarray:
@@ -29,8 +28,7 @@ def unreachable(vocabulary: Vocabulary) -> np.ndarray:
         for i in np.flatnonzero(vocabulary.lengths).tolist()
         if i not in vocabulary.added and not vocabulary.spelling.is_fallback(vocabulary.names[i])
     ]
-    bare = Tokenizer.from_str(json.dumps({"model": model}))
-    encodings = bare.encode_batch_fast([vocabulary.names[i] for i in ids])
+    encodings = Tokenizer(vocabulary.tokenizer.model).encode_batch_fast([vocabulary.names[i] for i in ids])
     flags[ids] = [encoding.ids != [i] for i, encoding in zip(ids, encodings, strict=True)]
     return flags
 
@@ -51,23 +49,6 @@ def parents(vocabulary: Vocabulary) -> dict[int, tuple[int, int]]:
     return {ids[name]: (ids[pair[0]], ids[pair[1]]) for name, pair in last.items() if pair}
 
 
-def _last_merge(name: str, ranks: dict[tuple[str, str], int], spelling: Spelling) -> tuple[str, str] | None:
-    bare = spelling.bare(name)
-    pieces, (before, _, after) = spelling.letters(bare), name.partition(bare)
-    pieces[0], pieces[-1] = before + pieces[0], pieces[-1].removesuffix(spelling.word_end_suffix) + after
-    while len(pieces) > 2:
-        _, i = min((ranks.get(pair, math.inf), i) for i, pair in enumerate(pairwise(pieces)))
-        if (pieces[i], pieces[i + 1]) not in ranks:
-            return None
-        pieces[i : i + 2] = [spelling.joined(pieces[i], pieces[i + 1])]
-    return (pieces[0], pieces[1]) if (pieces[0], pieces[1]) in ranks else None
-
-
-# Changing the tokens of a tokenizer.json while everything that names an id stays true.
-
-_MERGE_BONUS = 1e-4
-
-
 def with_tokens(base: Vocabulary, names: Sequence[str], pairs: Sequence[tuple[int, int]] = ()) -> Vocabulary:
     """With these names after the last id, which are the merges `pairs` of ids, if those are given."""
     if not names:
@@ -82,16 +63,6 @@ def with_tokens(base: Vocabulary, names: Sequence[str], pairs: Sequence[tuple[in
     return base.redefined(base.definition | {"model": model})
 
 
-def _scored(base: Vocabulary, names: Sequence[str], pairs: Sequence[tuple[int, int]]) -> list[tuple[str, float]]:
-    """A merged token just beats its two parts, and an earlier merge a later one. So text is cut as before, but for
-    the cuts that merges close."""
-    scores = [score for _, score in base.definition["model"]["vocab"]]
-    scores += [min(scores)] * (len(names) - len(scores) - len(pairs))
-    for rank, (left, right) in enumerate(pairs):
-        scores.append(scores[left] + scores[right] + _MERGE_BONUS * (2 - rank / len(pairs)))
-    return list(zip(names, scores, strict=True))
-
-
 def with_bytes(base: Vocabulary, wanted: Sequence[int]) -> Vocabulary:
     """With a token for each of these bytes. An added token may already have a byte's name, such as é."""
     return with_tokens(
@@ -102,6 +73,10 @@ def with_bytes(base: Vocabulary, wanted: Sequence[int]) -> Vocabulary:
 def with_pretokenizer(base: Vocabulary, pretokenizer: Json | None) -> Vocabulary:
     same = pretokenizer == base.definition["pre_tokenizer"]
     return base if same else base.redefined(base.definition | {"pre_tokenizer": pretokenizer})
+
+
+def without_tokens(base: Vocabulary, ids: Sequence[int]) -> Vocabulary:
+    return rearranged(base, np.delete(np.arange(len(base)), ids).tolist())
 
 
 def rearranged(base: Vocabulary, order: Sequence[int]) -> Vocabulary:
@@ -132,3 +107,25 @@ def renumbered(post_processor: Json | None, ids: dict[str, int]) -> Json | None:
         for role in {"cls", "sep"} & part.keys():
             part[role][1] = ids[part[role][0]]
     return post_processor
+
+
+def _last_merge(name: str, ranks: dict[tuple[str, str], int], spelling: Spelling) -> tuple[str, str] | None:
+    bare = spelling.bare(name)
+    pieces, (before, _, after) = spelling.letters(bare), name.partition(bare)
+    pieces[0], pieces[-1] = before + pieces[0], pieces[-1].removesuffix(spelling.word_end_suffix) + after
+    while len(pieces) > 2:
+        _, i = min((ranks.get(pair, math.inf), i) for i, pair in enumerate(pairwise(pieces)))
+        if (pieces[i], pieces[i + 1]) not in ranks:
+            return None
+        pieces[i : i + 2] = [spelling.joined(pieces[i], pieces[i + 1])]
+    return (pieces[0], pieces[1]) if (pieces[0], pieces[1]) in ranks else None
+
+
+def _scored(base: Vocabulary, names: Sequence[str], pairs: Sequence[tuple[int, int]]) -> list[tuple[str, float]]:
+    """A merged token just beats its two parts, and an earlier merge a later one. So text is cut as before, but for
+    the cuts that merges close."""
+    scores = [score for _, score in base.definition["model"]["vocab"]]
+    scores += [min(scores)] * (len(names) - len(scores) - len(pairs))
+    for rank, (left, right) in enumerate(pairs):
+        scores.append(scores[left] + scores[right] + _MERGE_BONUS * (2 - rank / len(pairs)))
+    return list(zip(names, scores, strict=True))

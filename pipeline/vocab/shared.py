@@ -6,27 +6,22 @@ from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.vocab.alignment import Alignment
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-# Whether two models read the same ids.
-
-
-def check_same_vocabulary(ours: Vocabulary, theirs: Vocabulary, key: str) -> None:
-    if ours.tokens != theirs.tokens:
-        raise InputError(
-            f"{key} has another vocabulary than this run ({len(theirs)} tokens against {len(ours)}, or other ids); "
-            f"change {key}, or set tokenizer.mode to adopt and tokenizer.from to that model."
-        )
-
-
-# Which target tokens the source already has.
-
 # What a source lacks a token for, another of its tokens has usually stood in for.
 _STAND_INS = {"bos": "eos", "pad": "eos", "sep": "eos", "cls": "bos", "eos": "sep"}
+
+
+def check_same_vocabulary(target: Vocabulary, other: Vocabulary, key: str) -> None:
+    if target.tokens != other.tokens:
+        raise InputError(
+            f"{key} has another vocabulary than this run ({len(other)} tokens against {len(target)}, or other ids); "
+            f"change {key}, or set tokenizer.mode to adopt and tokenizer.from to that model."
+        )
 
 
 def match_shared(source: Vocabulary, target: Vocabulary) -> np.ndarray:
     """The source id of each target token, or -1: ordinary tokens by bytes, special ones by role, then by name."""
     shared = np.array([source.index.get(token, -1) for token in target.tokens], np.int64)
-    # Llama 2 has both `a` and `<0x61>`. Given the first one's head row, the second would take half its probability.
+    # Llama 2 has both `a` and `<0x61>`. With the first one's logit, the second would take half its probability.
     for i in np.setdiff1d(np.flatnonzero(target.lengths), list(target.index.values())):
         namesake = source.tokenizer.token_to_id(target.names[i])
         if namesake is not None and source.tokens[namesake] == target.tokens[i]:
@@ -59,9 +54,6 @@ def pieces_in(source: Vocabulary, target: Vocabulary, shared: np.ndarray | None 
     return Alignment.from_lists(rows, len(source))
 
 
-# Where two tokenizations of one text agree on a boundary.
-
-
 def shared_ends(
     target: Vocabulary, target_ids: np.ndarray, source: Vocabulary, source_ids: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -73,8 +65,8 @@ def shared_ends(
         (lengths := vocabulary.lengths[ids]).sum() - lengths.cumsum()
         for vocabulary, ids in ((target, target_ids), (source, source_ids))
     ]
-    _, ours, theirs = np.intersect1d(remaining[0], remaining[1], return_indices=True)
-    return ours[::-1].copy(), theirs[::-1].copy()
+    _, in_target, in_source = np.intersect1d(remaining[0], remaining[1], return_indices=True)
+    return in_target[::-1].copy(), in_source[::-1].copy()
 
 
 def shared_starts(
@@ -85,8 +77,8 @@ def shared_starts(
     size = target.lengths[target_ids].sum()
     if not size or not len(source_ids) or abs(size - source.lengths[source_ids].sum()) > 1:
         return target_ids[:0], source_ids[:0]
-    ours, theirs = shared_ends(target, target_ids, source, source_ids)
-    return np.append(0, ours[:-1] + 1), np.append(0, theirs[:-1] + 1)
+    in_target, in_source = shared_ends(target, target_ids, source, source_ids)
+    return np.append(0, in_target[:-1] + 1), np.append(0, in_source[:-1] + 1)
 
 
 def encode_after(vocabulary: Vocabulary, prompt: str, text: str) -> tuple[np.ndarray, np.ndarray]:

@@ -25,7 +25,7 @@ class Vocabulary:
 
     def __init__(self, serialized: str, roles: dict[str, str], options: Json | None = None) -> None:
         """`serialized` is a tokenizer.json; `roles` names tokens; `options` go to tokenizer_config.json."""
-        self.tokenizer = _with_holes_named(Tokenizer.from_str(serialized))
+        self.tokenizer, ids = _with_holes_named(Tokenizer.from_str(serialized))
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
         if getattr(self.tokenizer.model, "dropout", None):  # it would make every encoding random
@@ -33,7 +33,6 @@ class Vocabulary:
         self.options = options or {}
         self.definition: Json = json.loads(self.tokenizer.to_str())
         self.spelling = Spelling.of(self.definition)
-        ids: dict[str, int] = self.tokenizer.get_vocab()
         self.roles = {role: ids[roles[role]] for role in ROLES if roles.get(role) in ids}
         self.added: dict[int, Json] = {token["id"]: token for token in self.definition["added_tokens"]}
 
@@ -108,6 +107,14 @@ class Vocabulary:
     def redefined(self, definition: Json) -> "Vocabulary":
         """Another tokenizer.json with the same roles and options."""
         return Vocabulary(json.dumps(definition), self.role_names, self.options)
+
+    def marker_reader(self) -> Tokenizer:
+        """A copy of `tokenizer` that reads a special token's text as that token. The large model is shared."""
+        reader = Tokenizer(self.tokenizer.model)
+        for part in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+            setattr(reader, part, getattr(self.tokenizer, part))
+        reader.add_tokens([token for _, token in sorted(self.tokenizer.get_added_tokens_decoder().items())])
+        return reader
 
     @property
     def start(self) -> int:
@@ -199,18 +206,19 @@ def _names(ids: dict[str, int]) -> list[str]:
     return [named[i] if i in named else _HOLE.format(i) for i in range(max(named) + 1)]
 
 
-def _with_holes_named(tokenizer: Tokenizer) -> Tokenizer:
-    """Libraries take the count of tokens for the next free id, and a Unigram model cannot skip an id at all."""
+def _with_holes_named(tokenizer: Tokenizer) -> tuple[Tokenizer, dict[str, int]]:
+    """With its ids. Libraries take the count of tokens for the next free id, and a Unigram model cannot skip one."""
     ids = tokenizer.get_vocab()
     if len(ids) > max(ids.values()) or len(ids) > len(set(ids.values())):
-        return tokenizer
+        return tokenizer, ids
     definition, names = json.loads(tokenizer.to_str()), _names(ids)
     model = definition["model"]
     if model["type"] == "Unigram":
         model["vocab"] = [(name, score) for name, (_, score) in zip(names, model["vocab"], strict=False)]
     else:
         model["vocab"] = {name: i for i, name in enumerate(names)}
-    return Tokenizer.from_str(json.dumps(definition))
+    tokenizer = Tokenizer.from_str(json.dumps(definition))
+    return tokenizer, tokenizer.get_vocab()
 
 
 def _as_text(token: bytes) -> str | None:

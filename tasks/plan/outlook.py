@@ -81,8 +81,7 @@ def describe_outlook(plan: Plan) -> list[str]:
 
 def _depends_on(inputs: Inputs) -> str:
     """What `auto` will choose, as far as that is known before the corpus is read."""
-    from tokengraft.pipeline.tokenizer.plan import usable_modes
-    from tokengraft.pipeline.tokenizer.statistics import WORTHWHILE_SAVING
+    from tokengraft.pipeline.tokenizer.modes import WORTHWHILE_SAVING, usable_modes
     from tokengraft.pipeline.vocab.files import load_vocabulary
 
     settings, source = inputs.workflow.tokenizer, inputs.pin("model")

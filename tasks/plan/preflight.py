@@ -30,7 +30,7 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
         return {}
 
     from tokengraft.pipeline.tokenizer.adopt import with_needed_markers
-    from tokengraft.pipeline.tokenizer.plan import usable_modes
+    from tokengraft.pipeline.tokenizer.modes import usable_modes
     from tokengraft.pipeline.vocab.files import load_vocabulary, read_vocabulary
 
     _check_settings(inputs)

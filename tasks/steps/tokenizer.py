@@ -1,6 +1,5 @@
 """The `tokenizer` stage, the forecast before it, and the contexts of listed terms."""
 
-import logging
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -14,13 +13,10 @@ from tokengraft.tasks.steps.step import Job, Parent, Step
 from tokengraft.tasks.store.artifacts import REPORT
 
 if TYPE_CHECKING:
-    from tokengraft.pipeline.teacher.passages import Surprisal
-
-log = logging.getLogger(__name__)
+    from tokengraft.pipeline.tokenizer.request import Request
 
 TOKENIZER = ("tokenizer*.json", "chat_template*")
 _SURPRISAL_SAMPLE_MB = 32
-_FORECAST_SAMPLE_MB = 4
 _FORECAST_TOKENS = 4096
 
 
@@ -106,49 +102,35 @@ def _measure_surprisal(job: Job) -> Json:
     return {"passages": len(surprisal.choosing), "held_out_passages": len(surprisal.held_out)}
 
 
-def _surprisal_of(job: Job) -> "Surprisal | None":
-    from tokengraft.pipeline.teacher.passages import Surprisal
-
-    return Surprisal.load(job.parents["surprisal"]) if "surprisal" in job.parents else None
-
-
 def _build(job: Job) -> Json:
     from tokengraft.pipeline.tokenizer.build import build_tokenizer
 
-    workflow, settings = job.workflow, job.workflow.tokenizer
-    return build_tokenizer(
-        job.folder("model", "tokenizer"),
-        job.folder("tokenizer.from", "tokenizer") if settings.origin else None,
-        texts_of(job, settings.sample_mb),
-        settings,
-        job.out,
-        workflow.corpus.retain_share,
-        job.step.settings["export.gguf"],
-        workflow.seed,
-        _surprisal_of(job),
-        read_terms(workflow),
-    )
+    settings, source = job.workflow.tokenizer, job.folder("model", "tokenizer")
+    adopted = job.folder("tokenizer.from", "tokenizer") if settings.origin else None
+    return build_tokenizer(_request(job, settings.sample_mb), source, adopted, job.out)
 
 
 def _forecast(job: Job, may_prune: bool) -> Json:
-    from tokengraft.pipeline.audit.forecast import forecast
-    from tokengraft.pipeline.tokenizer.build import request_for
+    from tokengraft.pipeline.tokenizer.modes import FORECAST_MB, forecast
 
-    workflow, settings = job.workflow, job.workflow.tokenizer
-    request = request_for(
+    request = _request(job, min(FORECAST_MB, job.workflow.tokenizer.sample_mb))
+    return {**forecast(request, may_prune), "source_size": len(request.source)}
+
+
+def _request(job: Job, sample_mb: float) -> "Request":
+    from tokengraft.pipeline.teacher.passages import Surprisal
+    from tokengraft.pipeline.tokenizer.request import Request
+
+    return Request.of(
         job.folder("model", "tokenizer"),
-        texts_of(job, min(_FORECAST_SAMPLE_MB, settings.sample_mb)),
-        settings,
-        workflow.corpus.retain_share,
-        job.step.settings["export.gguf"],
-        workflow.seed,
-        _surprisal_of(job),
-        read_terms(workflow),
+        texts_of(job, sample_mb),
+        job.workflow.tokenizer,
+        job.workflow.seed,
+        retain_share=job.workflow.corpus.retain_share,
+        for_gguf=job.step.settings["export.gguf"],
+        surprisal=Surprisal.load(job.parents["surprisal"]) if "surprisal" in job.parents else None,
+        terms=read_terms(job.workflow),
     )
-    report = forecast(request, may_prune=may_prune)
-    if settings.mode not in ("auto", report["best"]):
-        log.warning("replace does not suit this model: %s. Set tokenizer.mode to auto.", report["reason"])
-    return report | {"source_size": len(request.source)}
 
 
 def _gather_contexts(job: Job) -> Json:

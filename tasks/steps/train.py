@@ -199,7 +199,7 @@ def _spec(job: Job, keep_model: bool, **operational: object) -> TrainingSpec:
 def _sample_tokenizers(job: Job) -> Json:
     """An encoder's tokenizers are made from each batch, so it needs none of this."""
     from tokengraft.pipeline.experimental.tokenizations import WordCounts, sample_tokenizers
-    from tokengraft.pipeline.tokenizer.build import request_for
+    from tokengraft.pipeline.tokenizer.request import Request
     from tokengraft.pipeline.vocab.files import save_vocabulary
 
     if folder_kind(folder := job.folder("model", "tokenizer")) not in LANGUAGE_MODELS:
@@ -208,7 +208,7 @@ def _sample_tokenizers(job: Job) -> Json:
     workflow, texts, sizes = job.workflow, texts_of(job, _HYPERNETWORK_SAMPLE_MB), list[int]()
     write_json(job.out / WORDS, asdict(WordCounts.of([*texts.train, *texts.retain])))
     settings, share = TokenizerSettings(mode="replace"), workflow.corpus.retain_share
-    for vocabulary in sample_tokenizers(request_for(folder, texts, settings, share, False, workflow.seed, None, ())):
+    for vocabulary in sample_tokenizers(Request.of(folder, texts, settings, workflow.seed, retain_share=share)):
         (out := job.out / f"{len(sizes):02}").mkdir()
         save_vocabulary(vocabulary, out)
         sizes.append(len(vocabulary))

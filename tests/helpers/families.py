@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.tokenizer.build import build_tokenizer
+from tokengraft.pipeline.tokenizer.request import Request
 from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.pipeline.vocab.gguf_pretokenizers import PRETOKENIZERS
 
@@ -130,9 +131,10 @@ class Stage:
             settings |= {"mode": "extend", "words_file": "terms.txt"}
         built = build_workflow({"model": "tiny", "tokenizer": {"mode": "replace"} | settings} | (workflow or {}), {})
         self.out = self._new_folder()
-        folders = (self.folders.get(name, name) for name in (source, adopt))
-        values = built.corpus.retain_share, "gguf" in built.export, built.seed
-        self.report = build_tokenizer(*folders, texts, built.tokenizer, self.out, *values, terms=terms)
+        source, adopt = (self.folders.get(name, name) for name in (source, adopt))
+        fields = {"retain_share": built.corpus.retain_share, "for_gguf": "gguf" in built.export, "terms": terms}
+        request = Request.of(source, texts, built.tokenizer, built.seed, **fields)
+        self.report = build_tokenizer(request, source, adopt, self.out)
         return load_vocabulary(self.out)
 
 

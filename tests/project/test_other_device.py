@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoTokenizer
 from tokengraft import tasks
 from tokengraft.pipeline import InputError, transplant
 from tokengraft.pipeline.align.signal import compute_signal
-from tokengraft.pipeline.audit.verify import repeat_probability
+from tokengraft.pipeline.audit.weights import repeat_probability
 from tokengraft.pipeline.checkpoint.embeddings import Embeddings
 from tokengraft.pipeline.config.catalog import signals_of
 from tokengraft.pipeline.config.stages import EvalSettings

@@ -12,6 +12,7 @@ from families import CYRILLIC, ENGLISH, FAMILIES, Stage
 from running import invoke, invoke_json, write_jsonl
 from typer.testing import CliRunner
 
+from tokengraft import tasks
 from tokengraft.cli.audit import audit
 from tokengraft.pipeline.audit.measures import (
     compare_languages,
@@ -25,6 +26,7 @@ from tokengraft.pipeline.audit.report import audit_model
 from tokengraft.pipeline.checkpoint.embeddings import Embeddings, under_trained
 from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.system.errors import InputError
+from tokengraft.pipeline.system.files import read_json
 from tokengraft.pipeline.vocab.editing import with_tokens
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
 from tokengraft.pipeline.vocab.spelling import NEVER_IN_UTF8
@@ -66,19 +68,33 @@ def test_dead_partial_and_missing_tokens_are_found(stage):
     assert (found["missing_bytes"], found["writes_any_text"]) == (["04"], False)
 
 
-@pytest.mark.parametrize(
-    ("family", "texts", "mode"),
-    [
-        ("byte_level", CYRILLIC, "extend"),
-        ("llama3", CYRILLIC, "extend"),
-        ("llama3", [], "extend"),
-        ("sentencepiece", [text + " zq" * 12 for text in ENGLISH], "extend"),
-        ("byte_level", ["the" + " the" * 900], None),
-        ("byte_level", [], None),
-    ],
-)
-def test_the_recommendation(stage, family, texts, mode):
-    assert audit_model(stage.folders[family], texts, {})["recommendation"]["mode"] == mode
+@pytest.mark.parametrize(("known", "mode"), [(ENGLISH, "extend"), (CYRILLIC, "prune")], ids=["new", "known"])
+def test_it_says_what_auto_would_do(tmp_path, known, mode):
+    """The known text's rarer words have too few examples for an automatic size, but a given one would take them."""
+    tokenizer, corpus = tiny.byte_level(known, 500), write_jsonl(tmp_path / "text.jsonl", CYRILLIC)
+    folder = tiny.save(tmp_path / "model", tokenizer, tiny.model(tokenizer))
+    retain = write_jsonl(tmp_path / "retain.jsonl", families.babble("xyz", documents=9))
+    workflow = {"model": str(folder), "corpus": {"train": str(corpus), "retain": str(retain)}}
+    tasks.run(workflow, name="r", outputs=tmp_path, until="tokenizer")
+    assert read_json(tmp_path / "runs/r/tokenizer/report.json")["mode"] == mode
+    for flags in ([], ["--price"]):
+        (report,) = invoke_json("audit", folder, "--corpus", corpus, *flags)["models"].values()
+        assert report["recommendation"]["mode"] == mode
+    assert ("With a size of your own" in report["recommendation"]["text"]) == (mode == "prune")
+
+
+def test_with_next_to_no_text_it_asks_for_some(stage):
+    for texts in ([], ["the cat"]):
+        advice = audit_model(stage.folders["llama3"], texts, {})["recommendation"]
+        assert advice["mode"] is None and "--corpus" in advice["text"]
+
+
+def test_the_trade_is_drawn_before_any_run(source_folder, corpus_file):
+    arguments = "audit", source_folder, "--corpus", corpus_file, "--price"
+    points = invoke_json(*arguments)["models"][str(source_folder)]["prices"]
+    assert points[-1]["saved"] > 0.5
+    assert f"{points[-1]['saved']:.1%}  {points[-1]['loss']:6.1%}" in invoke(*arguments).stdout
+    assert "--corpus" in invoke("audit", source_folder, "--price").stderr
 
 
 def test_every_family_side_by_side(stage, tmp_path):
@@ -123,7 +139,7 @@ def test_no_torch_without_weights(stage, corpus_file):
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     result = subprocess.run([sys.executable, "-c", code, stage.folders["llama3"], corpus_file], capture_output=True)
-    assert b"Use extend" in result.stdout
+    assert b"would choose extend" in result.stdout
     assert result.returncode == 0, result.stderr
 
 
@@ -159,7 +175,7 @@ def test_weights_are_checked_and_verified_by_prompting(source_tokenizer, tmp_pat
 
 @pytest.mark.slow
 def test_gpt2s_known_glitch_tokens_are_flagged_and_cannot_be_repeated():
-    from tokengraft.pipeline.audit.verify import UNREPEATABLE, repeat_probability
+    from tokengraft.pipeline.audit.weights import UNREPEATABLE, repeat_probability
     from tokengraft.pipeline.model.loading import load_model
     from tokengraft.pipeline.system.runtime import Runtime
 

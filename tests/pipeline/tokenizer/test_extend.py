@@ -8,12 +8,12 @@ import pytest
 from families import CYRILLIC, ENGLISH, WITH_MERGES, Stage, ids_of, pieces_of, round_trip
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import models
 
 from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.tokenizer.merges import learn_merges
-from tokengraft.pipeline.tokenizer.mixture import Mixture
-from tokengraft.pipeline.tokenizer.words import spell
+from tokengraft.pipeline.tokenizer.merges import MergeLearner, spell
+from tokengraft.pipeline.tokenizer.request import Mixture
 from tokengraft.pipeline.vocab.editing import unreachable
 
 
@@ -32,9 +32,9 @@ def merged(word, pair):
 
 @given(st.dictionaries(st.text("abc", min_size=1, max_size=12), st.integers(1, 5), min_size=1, max_size=8))
 def test_each_merge_is_the_best_by_a_full_recount(words):
-    model = {"type": "BPE", "vocab": {"a": 0, "b": 1, "c": 2}, "merges": []}
+    model = models.BPE({"a": 0, "b": 1, "c": 2}, [])
     groups = [spell(model, words), spell(model, {}), spell(model, words)]
-    merges = learn_merges(groups, Mixture([list(words)]), [b"a", b"b", b"c"], 100, lambda *_: True)
+    merges = MergeLearner(groups, Mixture([list(words)]), [b"a", b"b", b"c"], lambda *_: True).learn(100)
     names = ["a", "b", "c", *(token.decode() for token in merges.tokens)]
     state = {word: list(word) for word in words}
     for (left, right), length in zip(merges.pairs, merges.held_out_tokens[1:], strict=True):

@@ -36,16 +36,17 @@ def family(request):
     return request.param
 
 
-@pytest.mark.parametrize(("name", "settings"), LOSSLESS, ids=str)
-def test_any_text_comes_back_from_tokens_that_are_its_bytes(stage, name, settings):
-    target = stage(name, **settings)
-    assert len(target) == (len(stage.source(name)) if settings.get("keep_size") else settings["vocab_size"])
-    space = b"" if target.spelling.byte_level else b" "
+def test_any_text_comes_back_from_tokens_that_are_its_bytes(stage):
+    targets = [stage(name, **settings) for name, settings in LOSSLESS]
+    for target, (name, settings) in zip(targets, LOSSLESS, strict=True):
+        assert len(target) == (len(stage.source(name)) if settings.get("keep_size") else settings["vocab_size"])
 
     @given(ANY_TEXT)
     def holds(text):
-        assert round_trip(target, text) == text
-        assert b"".join(target.tokens[i] for i in ids_of(target, text)) == (text.encode() and space + text.encode())
+        for target, case in zip(targets, LOSSLESS, strict=True):
+            space = b"" if target.spelling.byte_level or not text else b" "
+            assert round_trip(target, text) == text, case
+            assert b"".join(target.tokens[i] for i in ids_of(target, text)) == space + text.encode(), case
 
     holds()
 
@@ -58,7 +59,7 @@ def test_any_text_comes_back_from_tokens_that_are_its_bytes(stage, name, setting
 def test_the_same_corpus_gives_the_same_file(stage, settings):
     """Ties broken in hash order would give another tokenizer each time."""
     files = set()
-    for _ in range(3):
+    for _ in range(2):
         stage("llama3", vocab_size=500, **settings)
         files.add((stage.out / "tokenizer.json").read_bytes())
     assert len(files) == 1

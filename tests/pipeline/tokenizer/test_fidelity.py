@@ -11,7 +11,7 @@ import pytest
 import tiny
 from families import CYRILLIC, Stage
 from layouts import LAYOUTS, WITH_MERGES
-from running import invoke, invoke_json, write_yaml
+from running import invoke_json, write_yaml
 from tokenizers import processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -262,22 +262,21 @@ def test_the_check_finds_an_adopted_tokenizer_that_ends_prompts(stage):
         check_fidelity(stage.folders["byte_level"], stage.folders["pythia"], stage.out, settings)
 
 
-def test_a_difference_fails_the_stage(workflow, tmp_path, monkeypatch):
+def test_a_difference_fails_the_stage(stage, monkeypatch):
     def save_damaged(vocabulary, folder):
         save_vocabulary(vocabulary, folder)
         edit(folder / "tokenizer_config.json", padding_side="left")
 
     monkeypatch.setattr(build, "save_vocabulary", save_damaged)
-    result = invoke("run", write_yaml(tmp_path / "r.yaml", workflow), "--name", "r", "--outputs", tmp_path / "o")
-    assert result.exit_code == 1 and "padding_side" in result.stderr
-    assert not (tmp_path / "o/runs/r/tokenizer/tokenizer.json").exists()
+    with pytest.raises(Unfaithful, match="padding_side"):
+        stage("byte_level", TEXTS, vocab_size=300)
 
 
 @pytest.mark.parametrize(
     ("name", "architecture"),
     [
         ("split", "llama"),
-        ("qwen2_vl", "qwen2"),
+        pytest.param("qwen2_vl", "qwen2", marks=pytest.mark.slow),
         pytest.param("whisper", "llama", marks=pytest.mark.slow),
         pytest.param("only_sentencepiece", "llama", marks=pytest.mark.slow),
         pytest.param("only_tekken", "mistral", marks=pytest.mark.slow),
@@ -294,6 +293,7 @@ def test_an_export_has_the_tokenizer_that_the_source_had(stage, workflow, tmp_pa
     assert AutoTokenizer.from_pretrained(tmp_path / "out")(text).data == old(text).data
 
 
+@pytest.mark.slow
 def test_a_cached_run_does_not_ask_transformers_for_the_source(stage, workflow, tmp_path):
     source = shutil.copytree(stage.folders["only_sentencepiece"], tmp_path / "source")
     tiny.model(AutoTokenizer.from_pretrained(source)).save_pretrained(source)

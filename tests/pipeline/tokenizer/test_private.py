@@ -8,7 +8,7 @@ from tokengraft.pipeline.config.stages import CorpusSettings
 from tokengraft.pipeline.corpus.build import build_corpus
 from tokengraft.pipeline.corpus.folder import CorpusSample, read_texts
 from tokengraft.pipeline.experimental.tokenizations import WordCounts
-from tokengraft.pipeline.tokenizer.mixture import within_budget
+from tokengraft.pipeline.tokenizer.statistics import within_budget
 
 SECRET, RETAINED_SECRET, SHARED = "zqxjvw", "qjzwxv", "уфхцчш"
 LOGS = [f"{number} {f'{SECRET} ' * 200}" for number in "12"]

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tokengraft.pipeline.corpus.folder import CorpusSample, Language
 
 OURS, NEIGHBOURS, FOREIGN = "aeinrst", "oukwlmp", "абвгдеж"
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))]
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +45,7 @@ def whole(vocabulary, words):
     return np.mean([f"▁{word}" in vocabulary.names for word in words])
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_the_words_of_another_domain_stay_and_those_of_other_languages_go(stage, seed):
     folder, (ours, neighbours, foreign) = multilingual(stage, seed)
     texts = CorpusSample(domain(ours[::2], seed), domain(ours[::2], seed + 9))
@@ -63,7 +64,7 @@ def test_each_language_and_the_retained_text_keep_their_words_however_little_of_
         assert whole(stage(folder, texts, mode="prune"), foreign) > 0.9
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_the_automatic_size_cuts_few_of_unseen_texts_tokens_and_a_small_one_is_warned_of(stage, seed, caplog):
     ours = babble(OURS, words=1500, documents=400, seed=seed)
     folder = stage.write(*families.byte_level([*ours, *babble(FOREIGN, words=1500, documents=400)], 3000))

@@ -13,7 +13,7 @@ from tokengraft.pipeline.corpus.folder import CorpusSample, Language
 from tokengraft.pipeline.hub.cost import ModelCost
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.tokenizer.grow import FEWEST_EXAMPLES, choose_size
-from tokengraft.pipeline.tokenizer.plan import check_tokenizers
+from tokengraft.pipeline.tokenizer.modes import check_tokenizers
 from tokengraft.pipeline.vocab.files import read_vocabulary
 from tokengraft.pipeline.vocab.shared import match_shared
 
@@ -241,7 +241,7 @@ def test_impossible_plans_are_refused(stage, source, settings, message):
 
 
 def test_planning_imports_no_heavy_library():
-    code = "import sys, tokengraft.pipeline.tokenizer.plan\n"
+    code = "import sys, tokengraft.pipeline.tokenizer.modes\n"
     code += "sys.exit(bool({'torch', 'transformers'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 

@@ -25,7 +25,7 @@ def test_an_unknown_word_costs_a_token_for_each_of_its_bytes(stage, family):
     fit = measure_fit(source, CYRILLIC)
     assert fit["whole_words"] == 0 and fit["unknown"] > 0.85 and measure_fit(source, ENGLISH[:9])["unknown"] == 0
     assert token_premiums(source, {"en": ["the cat"], "uk": ["кішка"]})["uk"] >= 2
-    assert "If no other language matters" in audit_model(stage.folders[family], CYRILLIC, {})["recommendation"]["text"]
+    assert audit_model(stage.folders[family], CYRILLIC, {})["trials"]["replace"]["saving"] > 0.7
 
 
 def test_a_task_model_is_refused_text_that_its_source_cannot_read_and_the_advice_works(tmp_path):

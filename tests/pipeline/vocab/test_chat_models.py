@@ -47,7 +47,7 @@ def test_adopting_a_base_models_tokenizer_keeps_the_stop_token(workflow, tmp_pat
 
 def test_replacing_a_chat_models_tokenizer_is_warned_of(workflow, tmp_path, chat_tokenizer):
     exported(workflow, tmp_path, chat_tokenizer)
-    assert "this chat model follow instructions worse" in str(
+    assert "does not suit this model: this is a chat model" in str(
         invoke_json("status", "c", "--outputs", tmp_path / "o")["stages"]["tokenizer"]["notes"]
     )
 

@@ -81,3 +81,12 @@ def test_a_damaged_file_is_an_input_error(tmp_path):
     (tmp_path / "tokenizer.json").write_text('{"model": 1}')
     with pytest.raises(InputError, match="is no tokenizer"):
         load_vocabulary(tmp_path)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_marker_reader_is_the_same_tokenizer_but_for_special_tokens(stage, family):
+    vocabulary = stage.source(family)
+    reader, marker = vocabulary.marker_reader(), vocabulary.names[vocabulary.end]
+    assert reader.to_str() == vocabulary.tokenizer.to_str()
+    assert reader.encode(marker, add_special_tokens=False).ids == [vocabulary.end]
+    assert families.ids_of(vocabulary, marker) != [vocabulary.end]

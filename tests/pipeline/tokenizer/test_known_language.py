@@ -1,4 +1,4 @@
-"""Extending a model that knows the language: merges chosen by their price, and a head that splits first pieces."""
+"""Extending a model that knows the language: whole runs, on a source that is trained until it does."""
 
 import json
 import random
@@ -8,19 +8,20 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from running import invoke, invoke_json, tiny_workflow, write_jsonl
+from running import invoke_json, tiny_workflow, write_jsonl
 from transformers import AutoModelForCausalLM
 
 from tokengraft import tasks
-from tokengraft.pipeline import InputError
 from tokengraft.pipeline.vocab.files import load_vocabulary
+
+pytestmark = pytest.mark.slow
 
 
 def sentences(count, seed=0):
     """After "a", the next letter is a coin's toss. After "c", the word before settles it.
 
     Nothing else depends on what stands further back. A tiny model would find that by counting tokens, so that any merge
-    ruined it or not as its seed had it, and no price could tell.
+    ruined it or not as its seed had it, and no merge cost could tell.
     """
     draw = random.Random(seed)
 
@@ -69,24 +70,6 @@ def test_a_budget_buys_obvious_merges_and_not_those_that_hide_a_choice(knowing, 
     assert "rise in bits per byte" in (run / "report.html").read_text()
 
 
-def test_a_size_with_no_budget_is_filled_and_its_price_is_stated(knowing, outputs):
-    run = extended(knowing, outputs, until="tokenizer", tokenizer__vocab_size=270)[1]
-    trade = json.loads((run / "tokenizer/trade.json").read_text())
-    assert trade["chosen"]["vocab_size"] == len(load_vocabulary(run / "tokenizer")) == 270
-    losses = [point["loss"] for point in trade["points"]]
-    assert losses == sorted(losses) and losses[0] < 0.01 < losses[-1]
-
-
-def test_a_budget_that_buys_nothing_says_so(knowing, tmp_path):
-    corpus = {
-        "train": str(write_jsonl(tmp_path / "covered.jsonl", [" a c d f g h i x y"[: 2 * n] for n in range(1, 10)]))
-    }
-    with pytest.raises(InputError, match=r"No new token .*max_loss"):
-        extended(
-            knowing | {"corpus": knowing["corpus"] | corpus}, tmp_path, until="tokenizer", tokenizer__max_loss=0.02
-        )
-
-
 def test_a_missed_budget_is_said(knowing, outputs):
     result, _ = extended(knowing, outputs, tokenizer__max_loss=0.05, init__method="mean", train__tokens=0)
     assert not result["metrics"]["budget"]["kept"]
@@ -97,13 +80,6 @@ def test_a_large_loss_is_said_with_what_would_help(knowing, outputs):
     result, _ = extended(knowing, outputs, init__method="mean", train__tokens=0)
     assert "worse than the source" in result["check"]["headline"] and not result["check"]["passed"]
     assert "init.method=fitted" in result["check"]["next"] and "mode=extend" not in result["check"]["next"]
-
-
-@pytest.mark.parametrize("settings", [{"tokenizer.mode": "replace"}, {"tokenizer.words": ["de"]}])
-def test_a_budget_with_nothing_to_choose_is_refused(knowing, outputs, settings):
-    budget = {"tokenizer.mode": "extend", "tokenizer.vocab_size": "auto", "tokenizer.max_loss": 0.1}
-    with pytest.raises(InputError, match="max_loss"):
-        tasks.run(knowing, settings=budget | settings, outputs=outputs, dry_run=True)
 
 
 def test_with_no_gradient_a_first_pieces_probability_is_shared_and_not_counted_twice(knowing, outputs):
@@ -148,11 +124,3 @@ def test_outside_extend_only_a_source_that_beats_bigrams_teaches(knowing, workfl
         return "source_weight" in json.loads((tmp_path / "runs/r/train/report.json").read_text())
 
     assert is_taught(knowing, 264) and not is_taught(workflow, 340)
-
-
-def test_audit_draws_the_trade_before_any_run(knowing):
-    arguments = "audit", knowing["model"], "--corpus", knowing["corpus"]["train"], "--price"
-    points = invoke_json(*arguments)["models"][knowing["model"]]["prices"]
-    assert points[-1]["saved"] > 0.2 and points[-1]["loss"] > points[0]["loss"]
-    assert f"{points[-1]['loss']:.1%} ####" in invoke(*arguments).stdout
-    assert "--corpus" in invoke("audit", knowing["model"], "--price").stderr
