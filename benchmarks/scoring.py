@@ -42,7 +42,7 @@ class Scores:
     def of_source(cls, bench: Bench, case: Case) -> "Scores":
         folder = fetch(pin_model(case.model, "model"), "weights")
         plain, text = cls(folder, bench.outputs / "scores"), bench.text(case.language, "train")
-        start = plain._once("start", text, lambda own: choose_start(plain._scorer.model, plain.vocabulary, own)["text"])
+        start = plain._once("start", text, lambda own: choose_start(plain.scorer.model, plain.vocabulary, own)["text"])
         return replace(plain, start=start, unmerged=folder if case.settings.get("tokenizer.read_only") else None)
 
     def of(self, folder: Path) -> "Scores":
@@ -58,16 +58,16 @@ class Scores:
         return len("".join(passages).encode()) / sum(map(len, self.vocabulary.encode(passages)))
 
     def bits_per_byte(self, text: Path) -> float:
-        return self._once("text", text, lambda own: score_passages(self._scorer, own)["bits_per_byte"])
+        return self._once("text", text, lambda own: score_passages(self.scorer, own)["bits_per_byte"])
 
     def echo(self, text: Path) -> float:
-        return self._once("echo", text, lambda own: echo(self._scorer, own[::3]).bits_per_byte)
+        return self._once("echo", text, lambda own: echo(self.scorer, own[::3]).bits_per_byte)
 
     def answering(self, text: Path) -> float:
-        return self._once("answering", text, lambda own: answering(self._scorer, own).bits_per_byte)
+        return self._once("answering", text, lambda own: answering(self.scorer, own).bits_per_byte)
 
     @cached_property
-    def _scorer(self) -> Scorer:
+    def scorer(self) -> Scorer:
         model = load_model(self.folder, Runtime.choose("auto", "fp32"))
         return Scorer(model, self.vocabulary, self.unmerged and read_vocabulary(self.unmerged))
 

@@ -18,7 +18,7 @@ DEFAULTS: Json = {
 }
 """Where they differ from a run's."""
 _UNUSED = ("tokenizer", "align", "init", "eval", "export", "matrix", "model", "corpus.parallel")
-_UNUSED_IN_TRAINING = ("read_tokens", "from", "rows", "body", "body_start", "body_learning_rate", "lora_rank")
+_UNUSED_IN_TRAINING = ("read_tokens", "from", "rows", "body", "blocks", "body_start", "body_learning_rate", "lora_rank")
 
 
 def check_keys(keys: list[str]) -> None:

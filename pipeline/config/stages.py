@@ -188,6 +188,8 @@ class TrainSettings(Section):
     clip: Positive | None = 1.0
     rows: Literal["auto", "all", "new"] = "auto"
     body: Literal["frozen", "lora", "full"] = "frozen"
+    blocks: list[int] | None = None
+    """Which blocks `body` applies to, counted from 0, or from the end if negative. All by default."""
     body_start: Annotated[float, Field(ge=0, lt=1)] = 0.5
     body_learning_rate: Positive | None = None
     lora_rank: Count = 16

@@ -37,6 +37,10 @@ class TokenFiles:
         """As much of the corpus as is worth counting."""
         return [np.asarray(stream[: _COUNTED_TOKENS // len(self.corpus)], np.int64) for stream in self.corpus]
 
+    def counts(self, tokens: int) -> np.ndarray:
+        """Of each token, in the corpus's openings and in the replayed text's."""
+        return np.bincount(np.concatenate([*self.openings(), self.retain[:_COUNTED_TOKENS]]), minlength=tokens)
+
     @classmethod
     def open(cls, folder: Path) -> "TokenFiles":
         def stream(name: str) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Training windows. Each is a function of the seed and its number, so resuming needs no sampler state."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -87,7 +88,11 @@ class Windows:
         count = min(count, self.drilling.until)
         return int((count - self.replayed(count) - self.chats(count)) * self.drilling.share)
 
-    def training(self, numbers: range) -> np.ndarray:
+    def is_prose(self, number: int) -> bool:
+        """Whether that window is the corpus's own text."""
+        return all(count(number + 1) == count(number) for count in (self.replayed, self.chats, self.drills))
+
+    def training(self, numbers: Iterable[int]) -> np.ndarray:
         return np.stack([self._training_window(number) for number in numbers])
 
     def validation(self, tokens: int) -> np.ndarray:

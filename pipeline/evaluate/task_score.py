@@ -221,8 +221,8 @@ def _decoder_scores(task: Seq2Seq, sentences: Sequence[str]) -> Json:
     inputs = [Input(before, reply=text) for before, text in zip([sentences[-1], *sentences], sentences, strict=False)]
     nats, tokens = [0.0] * len(inputs), 0
     for places in track(by_length(inputs), "scoring"):
-        reply = task.batch([Input(sentences[i]) for i in places])
-        chances = task.chances(task.decode(task.batch([inputs[i] for i in places]), reply), reply)
+        reply = task.encode([Input(sentences[i]) for i in places])
+        chances = task.log_probabilities(task.decode(task.encode([inputs[i] for i in places]), reply), reply)
         tokens += int(reply.mask.sum())
         for i, total in zip(places, chances.sum(1).tolist(), strict=True):
             nats[i] = -total

@@ -1,7 +1,8 @@
-"""A model's blocks, and the states between them."""
+"""A backbone's blocks, and the hidden states between them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tokengraft.pipeline.checkpoint.architecture import language_part
-from tokengraft.pipeline.model.loading import final_hidden
+from tokengraft.pipeline.model.loading import final_hidden, scale_of
 
+FINAL = -1
+"""The depth of the hidden states that reach the LM head."""
 _STATES_PER_BLOCK = 17
 
 
@@ -34,37 +37,41 @@ def early_depth(model: PreTrainedModel) -> int:
 
 
 @contextmanager
-def watching(model: PreTrainedModel, depths: Sequence[int]) -> Iterator[dict[int, Tensor]]:
-    """By depth, the states after that many blocks, once the model has run."""
-    blocks, states = blocks_of(model), {}
-
-    def watch(depth: int) -> Any:
-        def keep(block: nn.Module, inputs: Any, output: Any) -> None:
-            states[depth] = output[0] if isinstance(output, tuple) else output
-
-        return blocks[depth - 1].register_forward_hook(keep)
-
-    with ExitStack() as hooks:
-        for depth in depths:
-            hooks.enter_context(watch(depth))
-        yield states
+def replaced_embeddings(model: PreTrainedModel, embeddings: Tensor) -> Iterator[None]:
+    """The model reads these, whatever ids it is given."""
+    table = model.get_input_embeddings()
+    scale = scale_of(table)
+    with table.register_forward_hook(lambda *call: (scale * embeddings.float()).to(call[2].dtype)):
+        yield
 
 
 class _DeepEnough(Exception):
     """Leaves the forward pass, which no architecture offers a way to end early."""
 
 
-def early_states(model: PreTrainedModel, ids: Tensor, depths: Sequence[int]) -> list[Tensor]:
-    """The blocks above the greatest depth are not run."""
+def hidden_states(model: PreTrainedModel, inputs: Tensor, depths: Collection[int]) -> dict[int, Tensor]:
+    """After each of these numbers of blocks. Those above the greatest depth are not run.
 
-    def leave(*_: Any) -> None:
-        if not hasattr(model, "reshard"):  # FSDP's root must see the end of every pass that it began
+    `inputs` are windows of ids, or of embeddings as the model's table would hold them.
+    """
+    blocks, states = blocks_of(model), {}
+
+    def keep(depth: int, block: nn.Module, given: Any, output: Any) -> None:
+        states[depth] = output[0] if isinstance(output, tuple) else output
+        # FSDP's root must see the end of every pass that it began.
+        if FINAL not in depths and depth == max(depths) and not hasattr(model, "reshard"):
             raise _DeepEnough
 
-    deepest = blocks_of(model)[max(depths) - 1]
-    with watching(model, depths) as states, deepest.register_forward_hook(leave), suppress(_DeepEnough):
-        final_hidden(model, input_ids=ids)
-    return [states[depth] for depth in depths]
+    with ExitStack() as hooks, suppress(_DeepEnough):
+        for depth in set(depths) - {FINAL}:
+            hooks.enter_context(blocks[depth - 1].register_forward_hook(partial(keep, depth)))
+        if inputs.is_floating_point():
+            hooks.enter_context(replaced_embeddings(model, inputs))
+            # No id is the pad id, from which some models count positions.
+            blank = int(getattr(model.config, "pad_token_id", None) == 0)
+            inputs = torch.full(inputs.shape[:2], blank, device=inputs.device)
+        states[FINAL] = final_hidden(model, input_ids=inputs)
+    return states
 
 
 def state_distance(states: Tensor, wanted: Tensor) -> Tensor:

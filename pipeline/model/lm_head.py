@@ -100,7 +100,10 @@ class LMHead:
         if stored:
             self.weight, self.bias = stored.head.to(model.device), stored.bias
 
-    def __call__(self, hidden: Tensor) -> Tensor:
+    def __call__(self, hidden: Tensor, ids: np.ndarray | None = None) -> Tensor:
+        """The logits of these tokens, or of all."""
+        if ids is not None:
+            return self.over(ids)(hidden) if 2 * len(ids) < len(self.weight) else self(hidden)[:, ids]
         # Scaling the states is far cheaper than scaling a logit for every token.
         scale, bias = self.rule.scale, self.bias
         bias = None if bias is None else bias.to(self.weight.device, torch.float32) * scale

@@ -15,7 +15,7 @@ from tokengraft.pipeline.model.lm_head import positions_per_block
 from tokengraft.pipeline.model.loading import context_limit
 from tokengraft.pipeline.resources.machine import Machine
 from tokengraft.pipeline.system.hardware import choose_precision, has_bf16_gpu
-from tokengraft.pipeline.train.loss import LOGITS_PER_CHUNK
+from tokengraft.pipeline.train.student import LOGITS_PER_BLOCK
 
 # From default runs of models with 50,000 to 250,000 tokens; `benchmarks/scale.py` compares them with real peaks.
 _LIBRARIES = 1.05e9
@@ -160,7 +160,7 @@ class Sizes:
         rows = changed * _BYTES_PER_TRAINED_ROW_VALUE + self.target * self.width + maps * _BYTES_PER_TRAINED_WEIGHT
         length, windows = min(settings.sequence_length, context_limit(self.model)), -(-settings.batch_size // processes)
         window = length * activation_values(self.model.config, settings.gradient_checkpointing) * self.width
-        logits = min(windows * length * self.target_rows, LOGITS_PER_CHUNK * (8 if self.on_gpu else 1))
+        logits = min(windows * length * self.target_rows, LOGITS_PER_BLOCK * (8 if self.on_gpu else 1))
         working = windows * window + (0 if self.is_task else 4 * 4 * logits)
         # The last checkpoint stays until the next one is whole.
         disk = self.folder_bytes + 2 * (2 * changed + maps + trained) * _BYTES_PER_CHECKPOINTED_WEIGHT

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import scipy.sparse as sp
@@ -11,11 +12,11 @@ from tokengraft.pipeline.data.bigrams import count_pairs
 from tokengraft.pipeline.vocab.shared import match_shared, shared_ends
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-# A stretch of target tokens as the source would have been given it.
-
 # What decoding leaves of bytes that are no whole character. A window may begin, end or be spliced inside one.
 _LOOSE_BYTES = re.compile("([\udc80-\udcff]+)")
 _SPACE_BEFORE_WORD = re.compile(r" (?=\S)")
+_STRETCH, _COUNTED_TOKENS = 4096, 1 << 20
+_SMOOTHING = 0.3
 
 
 @dataclass(frozen=True)
@@ -27,18 +28,21 @@ class Retokenized:
 
 
 class Retokenizer:
+    """Gives a stretch of target tokens as the source would have been given it."""
+
     def __init__(self, source: Vocabulary, target: Vocabulary) -> None:
-        self.source, self.target = source, target
-        shared = match_shared(source, target)
-        self.markers = np.where(shared >= 0, shared, source.end)
+        self.source, self.target, self.shared = source, target, match_shared(source, target)
+        self.markers = np.where(self.shared >= 0, self.shared, source.end)
 
     def __call__(self, ids: np.ndarray) -> Retokenized:
+        if self.source is self.target:  # so that a stretch that no tokenizer would give stays as it is
+            return Retokenized(ids, 1 + np.arange(len(ids)))
         parts, ends, length = [ids[:0]], np.full(len(ids), -1), 0
         marks = np.flatnonzero(self.target.special[ids]).tolist()
         for first, end in zip([0, *(mark + 1 for mark in marks)], [*marks, len(ids)], strict=True):
             if end > first:
-                spelled, ours, theirs = self._text(ids[first:end])
-                ends[first + ours] = length + theirs + 1
+                spelled, in_target, in_source = self._text(ids[first:end])
+                ends[first + in_target] = length + in_source + 1
                 parts.append(spelled)
                 length += len(spelled)
             if end < len(ids):
@@ -75,63 +79,62 @@ class Retokenizer:
         return b"".join(self.source.tokens[i] for i in ids.astype(int).tolist())
 
 
-# How the source's next token bears on the target's, counted on text in both tokenizations.
-
-_STRETCH = 4096
-_MOST_TOKENS = 1 << 20
-_SMOOTHING = 0.3
-
-
 @dataclass(frozen=True)
 class VocabularyProjection:
-    starts: sp.csr_array
-    """Target × source: how often both tokens begin at the same byte."""
-    pairs: sp.csr_array
-    """Source × source: how often one follows the other."""
-    kept_pairs: sp.csr_array
-    """Those of `pairs` between which the target has a boundary too."""
+    """From a distribution over the target's next token to one over the source's."""
+
+    matrix: sp.csr_array
+    """Target × source: the probability of each source token where a target token begins."""
+    cuts: sp.csr_array
+    """Source × source: the log-probability that the target has a boundary between the two.
+
+    Once a target token has ended, whatever would have been merged into it cannot come next. The source, which does not
+    know that, still gives it probability.
+    """
+
+    def save(self, folder: Path) -> None:
+        for name, matrix in vars(self).items():
+            sp.save_npz(folder / f"{name}.npz", matrix)
+
+    @classmethod
+    def load(cls, folder: Path) -> "VocabularyProjection":
+        return cls(*(sp.csr_array(sp.load_npz(folder / f"{name}.npz")) for name in ("matrix", "cuts")))
 
     @classmethod
     def count(cls, retokenize: Retokenizer, streams: Sequence[np.ndarray]) -> "VocabularyProjection":
+        """On text in both tokenizations."""
         columns: list[list[np.ndarray]] = [[np.zeros(0, np.int64)] for _ in range(5)]
         for stream in streams:
-            for first in range(0, min(len(stream), _MOST_TOKENS), _STRETCH):
+            for first in range(0, min(len(stream), _COUNTED_TOKENS), _STRETCH):
                 ids = np.asarray(stream[first : first + _STRETCH], np.int64)
                 read = retokenize(ids)
-                ours = np.flatnonzero((read.ends[:-1] > 0) & (read.ends[:-1] < len(read.ids)))
-                theirs = read.ends[ours]
-                found = ids[ours + 1], read.ids[theirs], read.ids[theirs - 1], read.ids[:-1], read.ids[1:]
+                before = np.flatnonzero((read.ends[:-1] > 0) & (read.ends[:-1] < len(read.ids)))
+                cut = read.ends[before]
+                found = ids[before + 1], read.ids[cut], read.ids[cut - 1], read.ids[:-1], read.ids[1:]
                 for column, part in zip(columns, found, strict=True):
                     column.append(part)
-        token, beside, before, left, right = map(np.concatenate, columns)
+        token, beside, previous, left, right = map(np.concatenate, columns)
         target, source = len(retokenize.target), len(retokenize.source)
-        square = source, source
-        return cls(
-            count_pairs(token, beside, (target, source)),
-            count_pairs(left, right, square),
-            count_pairs(before, beside, square),
+        starts = count_pairs(token, beside, (target, source))
+        tokens, pieces = _first_pieces(retokenize)
+        starts += _SMOOTHING * count_pairs(tokens, pieces, (target, source))
+        kept, pairs = (
+            count_pairs(*pair, (source, source)) / _SMOOTHING for pair in ((previous, beside), (left, right))
         )
+        matrix = sp.diags_array(1 / starts.sum(1).clip(min=_SMOOTHING)) @ starts
+        return cls(sp.csr_array(matrix, dtype=np.float32), sp.csr_array(kept.log1p() - pairs.log1p(), dtype=np.float32))
 
-    def kept(self, previous: np.ndarray, following: np.ndarray) -> np.ndarray:
-        """The chance that the target cuts between these source tokens.
 
-        Once a target token has ended, whatever would have been merged into it cannot come next. The source, which does
-        not know that, still gives it probability.
-        """
-        return (self.kept_pairs[previous, following] + _SMOOTHING) / (self.pairs[previous, following] + _SMOOTHING)
+def _first_pieces(retokenize: Retokenizer) -> np.ndarray:
+    """Pairs of a target and a source token that can begin on the same byte, even if no count shows it.
 
-    def matrix(self, retokenize: Retokenizer, predicted: np.ndarray) -> sp.csr_array:
-        """Target × source: the chance of each source token where a target token begins.
-
-        A new token leads to its first piece, and a dropped one of those `predicted` is reached from the first piece
-        of its new spelling, even if the counts never show it.
-        """
-        source, target = retokenize.source, retokenize.target
-        ordinary, marks = np.flatnonzero(target.lengths).tolist(), np.flatnonzero(target.special).tolist()
-        links = [(i, piece) for i in ordinary for piece in source.split(target.tokens[i])[:1]]
-        links += [(i, retokenize.markers[i]) for i in marks]
-        dropped = [j for j in predicted.tolist() if source.lengths[j] and source.tokens[j] not in target.index]
-        links += [(piece, j) for j in dropped for piece in target.split(source.tokens[j])[:1]]
-        rows, columns = np.array(links, np.int64).T
-        counts = self.starts + _SMOOTHING * count_pairs(rows, columns, self.starts.shape)
-        return sp.csr_array(sp.diags_array(1 / counts.sum(1).clip(min=_SMOOTHING)) @ counts)
+    A new token leads to its first piece, and a dropped one is reached from the first piece of its new spelling.
+    """
+    source, target, shared = retokenize.source, retokenize.target, retokenize.shared
+    is_known = (shared >= 0) | target.special
+    new = np.flatnonzero(~is_known & (target.lengths > 0)).tolist()
+    dropped = np.setdiff1d(np.flatnonzero(source.lengths), shared).tolist()
+    spelled = [(i, piece) for i in new for piece in source.split(target.tokens[i])[:1]]
+    spelled += [(piece, j) for j in dropped for piece in target.split(source.tokens[j])[:1]]
+    known = np.stack([np.flatnonzero(is_known), retokenize.markers[is_known]])
+    return np.concatenate([known, np.array(spelled, np.int64).reshape(-1, 2).T], 1)

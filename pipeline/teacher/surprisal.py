@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tokengraft.pipeline.model.blocks import early_depth, early_states
+from tokengraft.pipeline.model.blocks import early_depth, hidden_states
 from tokengraft.pipeline.model.lm_head import LMHead
 from tokengraft.pipeline.model.loading import context_limit, final_hidden, map_over_devices
 from tokengraft.pipeline.system.errors import InputError
@@ -157,6 +157,6 @@ def read_alone(model: PreTrainedModel, start: int, pieces: np.ndarray, counts: n
     ]
     for batch in track(batches, "reading new tokens"):
         ids = np.insert(pieces[ends[batch, None] + np.arange(-lengths[batch[0]], 0)], 0, start, axis=1)
-        found = early_states(model, torch.from_numpy(ids).to(model.device), depths)
-        states[:, batch] = torch.stack([part[:, -1].to("cpu", torch.float32) for part in found])
+        found = hidden_states(model, torch.from_numpy(ids).to(model.device), depths)
+        states[:, batch] = torch.stack([found[depth][:, -1].to("cpu", torch.float32) for depth in depths])
     return states

@@ -1,7 +1,7 @@
 """Checkpoints of what is trained and of its optimizer state, each published by a rename.
 
 Every rank writes its own part, through torch.distributed.checkpoint, and any number of ranks can read them. A frozen
-body is not in them. The parts are safetensors, so a format 1 checkpoint is simply one with a single part.
+backbone is not in them. The parts are safetensors.
 """
 
 import logging
@@ -17,8 +17,8 @@ import torch.distributed.checkpoint as sharded
 from torch import Tensor
 
 from tokengraft.pipeline.system.files import Json, publish_folder, read_json, write_json
-from tokengraft.pipeline.train.ranks import Ranks
-from tokengraft.pipeline.train.resume_point import latest_checkpoint
+from tokengraft.pipeline.train.distributed import Ranks
+from tokengraft.pipeline.train.spec import latest_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -27,21 +27,34 @@ _BYTES_PER_FILE = 1 << 27
 
 
 @dataclass
-class History:
+class TrainLog:
     step: int = 0
+    """Of the budget. A warm start's steps count only in `phase_step`."""
+    tokens: int = 0
+    phase: int = 0
+    phase_step: int = 0
     losses: list[float] = field(default_factory=list)
-    """Each step's next-token loss, in nats per token."""
-    bits_per_byte: list[float] = field(default_factory=list)
-    """Or a task model's divergence."""
+    """Each step's, for each label."""
+    scores: list[float] = field(default_factory=list)
     validation: list[Json] = field(default_factory=list)
+    phases: list[Json] = field(default_factory=list)
+
+    def add_step(self, loss: float, score: float, tokens: int) -> None:
+        self.step, self.tokens = self.step + 1, self.tokens + tokens
+        self.losses.append(loss)
+        self.scores.append(score)
 
 
 class Checkpoints:
-    def __init__(
-        self, folder: Path, ranks: Ranks, trained: Mapping[str, Tensor], optimizer: torch.optim.Optimizer
-    ) -> None:
-        self.folder, self.ranks, self.trained, self.optimizer = folder, ranks, trained, optimizer
+    def __init__(self, folder: Path, ranks: Ranks, trained: Mapping[str, Tensor]) -> None:
+        self.folder, self.ranks, self.trained = folder, ranks, trained
         self.best: dict[str, Tensor] = {}
+        self._resumed: dict[Tensor, dict[str, Tensor]] = {}
+
+    def take_optimizer_state(self) -> dict[Tensor, dict[str, Tensor]]:
+        """That of the phase that was resumed. Every later one starts afresh."""
+        state, self._resumed = self._resumed, {}
+        return state
 
     def mark_best(self) -> None:
         # A sharded weight keeps only its own slice, where it is.
@@ -55,14 +68,18 @@ class Checkpoints:
         for key, part in self.trained.items():
             part.copy_(self.best[key])
 
-    def save(self, history: History) -> None:
+    def save(self, history: TrainLog, optimizer: torch.optim.Optimizer) -> None:
         draft, ranks = self.folder / "draft", self.ranks
         if ranks.is_first:
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir(parents=True)
         ranks.accelerator.wait_for_everyone()
         with _unwrapped_errors():
-            state = self._state()
+            state = {
+                f"{key}.{name}": values.detach()
+                for key, part in self.trained.items()
+                for name, values in {"weight": part, "best": self.best[key], **optimizer.state.get(part, {})}.items()
+            }
             ends = accumulate(part.nbytes for part in state.values())
             files = {name: 1 + end // _BYTES_PER_FILE for name, end in zip(state, ends, strict=True)}
             writer = sharded.HuggingFaceStorageWriter(str(draft), files, save_distributed=True)
@@ -76,35 +93,26 @@ class Checkpoints:
             for path in set(older) - {destination}:
                 shutil.rmtree(path)
 
-    def _state(self) -> dict[str, Tensor]:
-        return {
-            f"{key}.{name}": values.detach()
-            for key, part in self.trained.items()
-            for name, values in {"weight": part, "best": self.best[key], **self.optimizer.state.get(part, {})}.items()
-        }
-
     @torch.no_grad()
-    def resume(self) -> History:
+    def resume(self) -> TrainLog:
         if (step := latest_checkpoint(self.folder)) is None:
-            return History()
+            return TrainLog()
         latest = self.folder / f"step-{step}"
         self.mark_best()
         try:
-            history = History(**read_json(latest / "history.json"))
+            history = TrainLog(**read_json(latest / "history.json"))
             state = self._read(latest)
         except Exception as error:  # a damaged file fails in any way
             log.info("%s could not be read: %r", latest, error)
-            history = History()
+            history = TrainLog()
         if self.ranks.sum(history.step != step)[0]:
             log.warning("The checkpoint of step %d is damaged, so training starts again.", step)
-            return History()
+            return TrainLog()
         for key, part in self.trained.items():
             part.copy_(state[f"{key}.weight"])
             self.best[key] = state[f"{key}.best"]
             if f"{key}.step" in state:
-                self.optimizer.state[part] = {
-                    name: state[f"{key}.{name}"] for name in ("exp_avg", "exp_avg_sq", "step")
-                }
+                self._resumed[part] = {name: state[f"{key}.{name}"] for name in ("exp_avg", "exp_avg_sq", "step")}
         return history
 
     def _read(self, folder: Path) -> dict[str, Tensor]:
@@ -119,9 +127,7 @@ class Checkpoints:
             if f"{key}.step" in stored:
                 state |= {f"{key}.{name}": torch.empty_like(part) for name in ("exp_avg", "exp_avg_sq")}
                 # A fused optimizer counts its steps on the device.
-                state[f"{key}.step"] = torch.zeros(
-                    (), device=part.device if self.optimizer.defaults["fused"] else "cpu"
-                )
+                state[f"{key}.step"] = torch.zeros((), device="cpu" if self.ranks.shards else part.device)
         with _unwrapped_errors():
             sharded.load(state, storage_reader=reader, no_dist=True)
         return state

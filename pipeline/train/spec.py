@@ -1,4 +1,4 @@
-"""What one training run starts from and where it writes. It travels to worker processes as JSON."""
+"""What one training run starts from and where it writes. It travels to worker processes as JSON, and needs no torch."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -26,6 +26,11 @@ def plain_score(point: Json) -> float:
     return point["divergence" if "divergence" in point else "bits_per_byte"]
 
 
+def latest_checkpoint(folder: Path) -> int | None:
+    """The step at which training would resume."""
+    return max((int(path.name.removeprefix("step-")) for path in folder.glob("step-*")), default=None)
+
+
 class TrainingSpec(BaseModel):
     settings: TrainSettings
     mode: str
@@ -46,10 +51,10 @@ class TrainingSpec(BaseModel):
     earlier: Path | None = None
     """A trained model with `start`'s vocabulary, to go on from instead."""
     earlier_seed: int = 0
-    """From its weights' fingerprint, which the reading's key holds too."""
+    """From its weights' fingerprint, which the teacher cache's key holds too."""
     teacher: Path | None = None
-    reading: Path | None = None
-    """The source's, of the first windows."""
+    teacher_cache: Path | None = None
+    """The source's. Without it, the source does not teach."""
     sampled: Path | None = None
     """Tokenizers and word counts. With them, a hypernetwork is trained and not a model."""
     read_only: bool = False
@@ -58,7 +63,7 @@ class TrainingSpec(BaseModel):
     keep_model: bool = True
     """If not, only the losses are written."""
 
-    def pairing(self) -> "TokenizerPair":
+    def tokenizer_pair(self) -> "TokenizerPair":
         from tokengraft.pipeline.align.signal import TokenizerPair
         from tokengraft.pipeline.vocab.files import load_vocabulary
 
@@ -80,7 +85,7 @@ class TrainingSpec(BaseModel):
         # A head that is fitted anew must learn again to take turns and stop.
         chat_share = 0.4 if self.mode in ("replace", "adopt") else 0.2
         seed = self.seed + self.earlier_seed
-        # A drill is no text to learn from, so there are none past what the source is sure to have read.
+        # A drill is no text to learn from, so there are none past what the teacher cache is sure to hold.
         drilled = min(self.settings.reading_size // READ_PER_TRAINED, _MOST_DRILLED)
         spare = 1 - _TOKENS_PER_ADDED * added / max(1, drilled)
         most = _CHAT_DRILLS if vocabulary.is_chat else _BASE_DRILLS

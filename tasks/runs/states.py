@@ -13,7 +13,7 @@ from typing import TypedDict
 from tokengraft.pipeline.config.workflow import STAGES, check_stage, stages_until
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json, read_json
-from tokengraft.pipeline.train.resume_point import latest_checkpoint
+from tokengraft.pipeline.train.spec import latest_checkpoint
 from tokengraft.tasks.runs.run import Run
 from tokengraft.tasks.steps.step import Step
 from tokengraft.tasks.store.artifacts import Artifact, Failure

@@ -20,7 +20,7 @@ from tokengraft.tasks.steps.unseen import unseen_parent
 from tokengraft.tasks.store.artifacts import REPORT
 
 MODEL = ("*.safetensors*", "config.json", "generation_config.json", *TOKENIZER)
-_VERSION = 6
+_VERSION = 7
 _FEWEST_TOKENS = 1 << 24
 _TOKENS_PER_MB = 1 << 18
 _REPLIES = "replies.json"
@@ -125,14 +125,14 @@ def _teacher_cache_step(inputs: Inputs, text: TextSteps, target: Step, tokens: S
     settings = inputs.select(*_SHAPE_WINDOWS, "train.tokens", "train.read_tokens", "tokenizer.mode", "precision")
     parents = {"tokens": Parent(tokens)} | tokenizer_parent(target) | text.parents("start")
     return Step(
-        "reading", "train", _cache_teacher, settings, inputs.fingerprint("model", "train.from"), parents, version=7
+        "reading", "train", _cache_teacher, settings, inputs.fingerprint("model", "train.from"), parents, version=8
     )
 
 
 def _cache_teacher(job: Job) -> Json:
-    from tokengraft.pipeline.train.source_reading import read_as_teacher
+    from tokengraft.pipeline.train.language import cache_teacher
 
-    return read_as_teacher(_spec(job, keep_model=False))
+    return cache_teacher(_spec(job, keep_model=False))
 
 
 def _training_step(
@@ -185,7 +185,7 @@ def _spec(job: Job, keep_model: bool, **operational: object) -> TrainingSpec:
         earlier=job.folder("train.from", "weights") if workflow.train.origin else None,
         earlier_seed=int(earlier[:8], 16),
         teacher=job.folder("train.teacher", "weights") if workflow.train.teacher else None,
-        reading=cache if cache and read_json(cache / REPORT)["windows"] else None,
+        teacher_cache=cache if cache and read_json(cache / REPORT)["windows"] else None,
         read_only=workflow.tokenizer.read_only,
         sampled=job.parents.get("sampled"),
         start_text=start_text_of(job),

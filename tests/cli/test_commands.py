@@ -77,7 +77,7 @@ def test_a_failed_stage_exits_1_keeps_its_error_and_is_all_that_rerun_redoes(flo
         raise RuntimeError("the cable came out")
 
     with monkeypatch.context() as broken:
-        broken.setattr("tokengraft.pipeline.train.trainer.write_trained", write_half)
+        broken.setattr("tokengraft.pipeline.train.context.write_trained", write_half)
         arguments = ("--set", "train.tokens=512", "--set", "train.checkpoint_steps=3", "--outputs", outputs)
         assert states(invoke_json("run", flow, *arguments, status=1))["train"] == "failed"
     train = invoke_json("status", "flow", "--outputs", outputs)["stages"]["train"]
@@ -162,7 +162,7 @@ def test_secrets_reach_no_log_or_record(flow, outputs, monkeypatch):
     def leak(*_, **__):
         raise RuntimeError(f"401 for https://me:pa55word@example.org/x with {secret}")
 
-    monkeypatch.setattr("tokengraft.pipeline.train.trainer.write_trained", leak)
+    monkeypatch.setattr("tokengraft.pipeline.train.context.write_trained", leak)
     result = invoke("run", flow, "--set", "train.tokens=64", "--outputs", outputs)
     written = result.output.encode() + b"".join(path.read_bytes() for path in outputs.rglob("*") if path.is_file())
     assert b"example.org" in written and secret.encode() not in written

@@ -29,9 +29,9 @@ from tokengraft.pipeline.system.files import read_json
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.teacher.generate import generate_documents
 from tokengraft.pipeline.train import launch
-from tokengraft.pipeline.train.ranks import fast_products
+from tokengraft.pipeline.train.distributed import fast_matmul
+from tokengraft.pipeline.train.engine import Engine
 from tokengraft.pipeline.train.spec import TrainingSpec
-from tokengraft.pipeline.train.trainer import Trainer
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
 
 pytestmark = pytest.mark.slow  # the stand-in has a process of its own, and runs every operation through Python
@@ -175,18 +175,18 @@ def test_fitted(stand_in, folder_of, architecture, variant, precision):
 
 def _train(workflow, outputs, settings, stop_at=None):
     """The losses and the weights. With `stop_at`, training fails at that step and is resumed."""
-    step = Trainer.step
+    step = Engine.step
 
-    def failing(trainer, number):
-        assert number != stop_at
-        return step(trainer, number)
+    def failing(engine, phase, optimizer, number):
+        assert phase.is_warm_start or number != stop_at
+        return step(engine, phase, optimizer, number)
 
     def run():
-        with mock.patch("tokengraft.pipeline.train.loss.LOGITS_PER_CHUNK", 1 << 14):
+        with mock.patch("tokengraft.pipeline.train.student.LOGITS_PER_BLOCK", 1 << 14):
             return tasks.run(workflow, settings=settings, name="t", outputs=outputs, until="train")
 
     if stop_at:
-        with mock.patch.object(Trainer, "step", failing), pytest.raises(tasks.StageFailed, match="AssertionError"):
+        with mock.patch.object(Engine, "step", failing), pytest.raises(tasks.StageFailed, match="AssertionError"):
             run()
     assert run()["stages"]["train"]["resumed_from_step"] == (stop_at or 0)
     losses, weights = read_json(outputs / "runs/t/train/losses.json"), running.weights(outputs / "runs/t/train")
@@ -342,7 +342,7 @@ def test_cached_memory_does_not_spread_a_model(two_gpus, tmp_path):
 
 
 def test_tf32_ends_with_the_training(two_gpus):
-    with pytest.raises(KeyboardInterrupt), fast_products(Runtime.choose("cuda", "bf16")):
+    with pytest.raises(KeyboardInterrupt), fast_matmul(Runtime.choose("cuda", "bf16")):
         assert torch.get_float32_matmul_precision() == "high"
         raise KeyboardInterrupt
     assert torch.get_float32_matmul_precision() == "highest"
@@ -358,7 +358,7 @@ def spec_for_two(device, folder):
 def test_cached_memory_is_freed_for_the_ranks(two_gpus, tmp_path, monkeypatch, is_rank):
     if is_rank:
         monkeypatch.setenv("LOCAL_RANK", "0")
-    starter = "loop.train" if is_rank else "launch._torchrun"
+    starter = "launch.train" if is_rank else "launch._torchrun"
     monkeypatch.setattr(f"tokengraft.pipeline.train.{starter}", mock.Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         launch.launch_training(spec_for_two("cuda", tmp_path))

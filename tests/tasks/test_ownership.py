@@ -90,7 +90,7 @@ def test_what_is_planted_anywhere_survives_any_commands(project, monkeypatch, se
 
     def interrupted():
         with monkeypatch.context() as broken:
-            broken.setattr("tokengraft.pipeline.train.trainer.write_trained", lambda *_, **__: 1 / 0)
+            broken.setattr("tokengraft.pipeline.train.context.write_trained", lambda *_, **__: 1 / 0)
             command("run", "flow.yaml", "--name=uk", "--force=train", "--set=train.checkpoint_steps=1")
 
     def command(*words):

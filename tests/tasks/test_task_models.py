@@ -21,7 +21,7 @@ from tokengraft.pipeline.model.adapters.task import Input, task_adapter
 from tokengraft.pipeline.model.loading import load_model
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.runtime import Runtime
-from tokengraft.pipeline.train.validation import is_clearly_lower
+from tokengraft.pipeline.train.task import is_clearly_lower
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
 
 KNOWN = [*tiny.documents(tiny.ENGLISH, 20), *families.babble("abcdefghiklmnoprstuvy", documents=10)]
@@ -117,7 +117,8 @@ def test_in_memory_a_model_answers_as_before_on_text_that_is_cut_as_before(name,
     inputs = before.inputs(KNOWN[0].split(". ")[:4])
     inputs = [one._replace(reply=one.text) for one in inputs]
     with torch.no_grad():
-        divergence, distance = after.distances(after.read(inputs), before.read(inputs))
+        output, wanted = after.read(inputs), before.read(inputs)
+    divergence, distance = after.distance(output.values, wanted.values, wanted.is_read), output.state_distance(wanted)
     # A decoder's softmax has lost the pruned tokens.
     assert distance < 1e-6 and divergence < (1 if model.config.is_encoder_decoder else 1e-6)
 

@@ -42,8 +42,11 @@ def fit_task_rows(graft: Graft, as_task: Callable[[PreTrainedModel, Vocabulary],
             update_configs(model, TokenIds(graft.source, graft.target), rows)
             move_pad(model, graft.target.roles.get("pad"))
         task = as_task(model, graft.target)
-        distances = (task.distances(task.read(inputs), output) for inputs, output in zip(batches, wanted, strict=True))
-        losses[name] = round(sum(float(sum(pair)) for pair in distances) / len(held), 4)
+        total = sum(
+            task.distance(own.values, aim.values, own.is_read & aim.is_read) + own.state_distance(aim)
+            for own, aim in zip(map(task.read, batches), wanted, strict=True)
+        )
+        losses[name] = round(float(total) / len(held), 4)
     best = min(losses, key=losses.__getitem__)
     return replace(result(blends[best]), report={"blend": best, "held_out_loss": losses})
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import kl_div
 
 from tokengraft.pipeline.hub.model_config import CANDIDATES
 from tokengraft.pipeline.model.adapters.task import (
-    Batch,
+    Encoded,
     Input,
     TaskAdapter,
     query_from,
-    softmax_divergence,
     word_spans,
 )
 
@@ -20,6 +20,11 @@ from tokengraft.pipeline.model.adapters.task import (
 
 # A confident model's probabilities hide how near it came to another label.
 TEMPERATURE = 2.0
+
+
+def _kl(student: Tensor, teacher: Tensor) -> Tensor:
+    """KL(teacher ‖ student) of logits in the last dimension, summed."""
+    return kl_div(student.log_softmax(-1), teacher.log_softmax(-1), reduction="sum", log_target=True)
 
 
 class Classifier(TaskAdapter):
@@ -32,10 +37,10 @@ class Classifier(TaskAdapter):
     def has_one_label(self) -> bool:
         return self.model.config.problem_type not in ("multi_label_classification", "regression")
 
-    def divergence(self, ours: Tensor, theirs: Tensor, is_read: Tensor) -> Tensor:
+    def distance(self, student: Tensor, teacher: Tensor, is_read: Tensor) -> Tensor:
         if not self.has_one_label:  # each logit stands against zero
-            ours, theirs = (torch.stack([part, torch.zeros_like(part)], -1) for part in (ours, theirs))
-        return softmax_divergence(ours / TEMPERATURE, theirs / TEMPERATURE).sum()
+            student, teacher = (torch.stack([part, torch.zeros_like(part)], -1) for part in (student, teacher))
+        return _kl(student / TEMPERATURE, teacher / TEMPERATURE)
 
     def answers(self, inputs: Sequence[Input]) -> list[Any]:
         logits, names = self.read(inputs).values, self.model.config.id2label
@@ -51,11 +56,11 @@ _WORDS_PER_INPUT = 4
 
 
 class Tagger(TaskAdapter):
-    def values(self, inputs: Sequence[Input], batch: Batch, result: Any) -> Tensor:
-        return batch.at_edge(result.logits)
+    def values(self, inputs: Sequence[Input], encoded: Encoded, result: Any) -> Tensor:
+        return encoded.at_edge(result.logits)
 
-    def divergence(self, ours: Tensor, theirs: Tensor, is_read: Tensor) -> Tensor:
-        return softmax_divergence(ours[is_read] / TEMPERATURE, theirs[is_read] / TEMPERATURE).sum() / _WORDS_PER_INPUT
+    def distance(self, student: Tensor, teacher: Tensor, is_read: Tensor) -> Tensor:
+        return _kl(student[is_read] / TEMPERATURE, teacher[is_read] / TEMPERATURE) / _WORDS_PER_INPUT
 
     def answers(self, inputs: Sequence[Input]) -> list[Any]:
         """None for a word that was not read."""
@@ -76,11 +81,11 @@ class Reranker(TaskAdapter):
         groups = [sentences[first : first + CANDIDATES] for first in range(0, len(sentences), CANDIDATES)]
         return [Input(" ".join(map(query_from, group[:2])), passage) for group in groups for passage in group]
 
-    def values(self, inputs: Sequence[Input], batch: Batch, result: Any) -> Tensor:
+    def values(self, inputs: Sequence[Input], encoded: Encoded, result: Any) -> Tensor:
         return result.logits[:, 0].float()
 
-    def divergence(self, ours: Tensor, theirs: Tensor, is_read: Tensor) -> Tensor:
-        return ((ours - theirs) / _TYPICAL_SCORE).square().log1p().sum()
+    def distance(self, student: Tensor, teacher: Tensor, is_read: Tensor) -> Tensor:
+        return ((student - teacher) / _TYPICAL_SCORE).square().log1p().sum()
 
 
 # Extractive question answering: the words of a passage that answer a question.
@@ -93,15 +98,18 @@ class Spans(TaskAdapter):
     def inputs(self, sentences: Sequence[str]) -> list[Input]:
         return [Input(f"{query_from(sentence)}?", sentence) for sentence in sentences]
 
-    def values(self, inputs: Sequence[Input], batch: Batch, result: Any) -> Tensor:
+    def values(self, inputs: Sequence[Input], encoded: Encoded, result: Any) -> Tensor:
         """Inputs × (start, end) × words. A span starts on a word's first token, and ends on a word's last."""
-        starts, ends = batch.at_edge(result.start_logits[..., None]), batch.at_edge(result.end_logits[..., None], True)
+        starts, ends = (
+            encoded.at_edge(result.start_logits[..., None]),
+            encoded.at_edge(result.end_logits[..., None], True),
+        )
         asked = torch.tensor([len(word_spans(one.text)) for one in inputs], device=starts.device)
-        in_passage = batch.is_read & (torch.arange(starts.shape[1], device=starts.device) >= asked[:, None])
+        in_passage = encoded.is_read & (torch.arange(starts.shape[1], device=starts.device) >= asked[:, None])
         return torch.cat([starts, ends], 2).mT.masked_fill(~in_passage[:, None], _NEVER)
 
-    def divergence(self, ours: Tensor, theirs: Tensor, is_read: Tensor) -> Tensor:
-        return softmax_divergence(*(part.masked_fill(~is_read[:, None], _NEVER) for part in (ours, theirs))).sum() / 2
+    def distance(self, student: Tensor, teacher: Tensor, is_read: Tensor) -> Tensor:
+        return _kl(*(part.masked_fill(~is_read[:, None], _NEVER) for part in (student, teacher))) / 2
 
     def answers(self, inputs: Sequence[Input]) -> list[Any]:
         found = []

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from tokengraft.pipeline.checkpoint.layout import read_header
 from tokengraft.pipeline.hub.model_config import modules_of
 from tokengraft.pipeline.hub.repository import listed_files
-from tokengraft.pipeline.model.adapters.task import Batch, Input, TaskAdapter
+from tokengraft.pipeline.model.adapters.task import Encoded, Input, TaskAdapter
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import read_json
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
@@ -100,18 +100,18 @@ class Embedding(TaskAdapter):
         """Its prompts take turns."""
         return [Input(self.prompts[i % len(self.prompts)] + sentence) for i, sentence in enumerate(sentences)]
 
-    def batch(self, inputs: Sequence[Input]) -> Batch:
+    def encode(self, inputs: Sequence[Input]) -> Encoded:
         lowers = self.settings.get("do_lower_case")
-        return super().batch([Input(one.text.lower()) for one in inputs] if lowers else inputs)
+        return super().encode([Input(one.text.lower()) for one in inputs] if lowers else inputs)
 
-    def values(self, inputs: Sequence[Input], batch: Batch, result: Any) -> Tensor:
-        mask = batch.mask.clone()
+    def values(self, inputs: Sequence[Input], encoded: Encoded, result: Any) -> Tensor:
+        mask = encoded.mask.clone()
         for row, one in () if self.head.includes_prompt else zip(mask, inputs, strict=True):
             if prompt := max(filter(one.text.startswith, ["", *self.prompts]), key=len):
-                ids = self.batch([Input(prompt)]).ids[0].tolist()
+                ids = self.encode([Input(prompt)]).ids[0].tolist()
                 row[: len(ids) - int(self.vocabulary.special[ids[-1]])] = 0
         return self.head(result.last_hidden_state.to(mask.device, torch.float32), mask)
 
-    def divergence(self, ours: Tensor, theirs: Tensor, is_read: Tensor) -> Tensor:
+    def distance(self, student: Tensor, teacher: Tensor, is_read: Tensor) -> Tensor:
         """One minus the cosine, for vectors of one length. Lengths matter where similarity is a dot product."""
-        return ((ours - theirs).square().sum(1) / (2 * theirs.square().sum(1) + 1e-12)).sum()
+        return ((student - teacher).square().sum(1) / (2 * teacher.square().sum(1) + 1e-12)).sum()

@@ -47,7 +47,7 @@ def word_spans(text: str) -> list[tuple[int, int]]:
 
 
 @dataclass(frozen=True)
-class Batch:
+class Encoded:
     ids: Tensor
     mask: Tensor
     types: Tensor
@@ -55,7 +55,9 @@ class Batch:
     """Inputs × words × tokens: which tokens spell each word of the text, and then of its pair."""
 
     @classmethod
-    def of(cls, inputs: Sequence[Input], vocabulary: Vocabulary, limit: int, pad: int, device: torch.device) -> "Batch":
+    def of(
+        cls, inputs: Sequence[Input], vocabulary: Vocabulary, limit: int, pad: int, device: torch.device
+    ) -> "Encoded":
         vocabulary.tokenizer.enable_truncation(limit, direction=vocabulary.options.get("truncation_side", "right"))
         try:
             encodings = vocabulary.tokenizer.encode_batch([one.text if one.pair is None else one[:2] for one in inputs])
@@ -114,9 +116,17 @@ class Output:
     is_read: Tensor
     """Inputs × words."""
 
+    def state_distance(self, teacher: "Output") -> Tensor:
+        """The mean over the words that both have read, for each input."""
+        is_read = self.is_read & teacher.is_read
+        total = state_distance(self.states[is_read].flatten(0, 1), teacher.states[is_read].flatten(0, 1))
+        return total / (is_read.sum() * self.states.shape[2]).clamp(min=1) * len(is_read)
+
 
 class TaskAdapter(ABC):
     """A model with its tokenizer. Each kind says what it is asked, what it gives, and how two answers differ."""
+
+    generates = False
 
     def __init__(self, model: PreTrainedModel, vocabulary: Vocabulary, folder: Path | None = None) -> None:
         """`folder` holds the files of sentence-transformers, if there are any."""
@@ -139,36 +149,29 @@ class TaskAdapter(ABC):
         """With whatever the source must add before it can teach."""
         return inputs
 
-    def values(self, inputs: Sequence[Input], batch: Batch, result: Any) -> Tensor:
+    def values(self, inputs: Sequence[Input], encoded: Encoded, result: Any) -> Tensor:
         """From what the model returned."""
         return result.logits.float()
 
     @abstractmethod
-    def divergence(self, ours: Tensor, theirs: Tensor, is_read: Tensor) -> Tensor:
+    def distance(self, student: Tensor, teacher: Tensor, is_read: Tensor) -> Tensor:
         """Of two models' values, summed over the inputs."""
 
     def answers(self, inputs: Sequence[Input]) -> list[Any]:
         """For each input, what a user of the model would get, as JSON."""
         return self.read(inputs).values.tolist()
 
-    def batch(self, inputs: Sequence[Input]) -> Batch:
-        return Batch.of(inputs, self.vocabulary, self.limit, self.pad, self.model.device)
+    def encode(self, inputs: Sequence[Input]) -> Encoded:
+        return Encoded.of(inputs, self.vocabulary, self.limit, self.pad, self.model.device)
 
-    def run(self, batch: Batch, **more: Any) -> Any:
-        more |= {"token_type_ids": batch.types} if self.has_types else {}
-        return self.model(input_ids=batch.ids, attention_mask=batch.mask, output_hidden_states=True, **more)
+    def run(self, encoded: Encoded, **more: Any) -> Any:
+        more |= {"token_type_ids": encoded.types} if self.has_types else {}
+        return self.model(input_ids=encoded.ids, attention_mask=encoded.mask, output_hidden_states=True, **more)
 
-    def read(self, inputs: Sequence[Input], batch: Batch | None = None) -> Output:
-        batch = batch or self.batch(inputs)
-        result = self.run(batch)
-        return Output(self.values(inputs, batch, result), word_states(batch, result), batch.is_read)
-
-    def distances(self, ours: Output, theirs: Output) -> tuple[Tensor, Tensor]:
-        """Between the outputs, and between the words' states; both summed over the inputs."""
-        is_read = ours.is_read & theirs.is_read
-        states = state_distance(ours.states[is_read].flatten(0, 1), theirs.states[is_read].flatten(0, 1))
-        per_word = states / (is_read.sum() * ours.states.shape[2]).clamp(min=1)
-        return self.divergence(ours.values, theirs.values, is_read), per_word * len(is_read)
+    def read(self, inputs: Sequence[Input], encoded: Encoded | None = None) -> Output:
+        encoded = encoded or self.encode(inputs)
+        result = self.run(encoded)
+        return Output(self.values(inputs, encoded, result), word_states(encoded, result), encoded.is_read)
 
     @torch.no_grad()
     def answer_all(self, inputs: Sequence[Input], activity: str) -> list[Any]:
@@ -178,10 +181,10 @@ class TaskAdapter(ABC):
         return [found[i] for i in range(len(inputs))]
 
 
-def word_states(batch: Batch, result: Any) -> Tensor:
+def word_states(encoded: Encoded, result: Any) -> Tensor:
     """Halfway up and at the top."""
     layers = result.get("encoder_hidden_states") or result["hidden_states"]
-    return torch.stack([batch.means(layers[depth]) for depth in (len(layers) // 2, -1)], 2)
+    return torch.stack([encoded.means(layers[depth]) for depth in (len(layers) // 2, -1)], 2)
 
 
 def by_length(inputs: Sequence[Input]) -> list[list[int]]:
@@ -199,12 +202,6 @@ def query_from(sentence: str) -> str:
     spans = word_spans(sentence) or [(0, len(sentence))]
     first = random.Random(sentence).randrange(max(1, len(spans) - _QUERY_WORDS))
     return sentence[spans[first][0] : spans[min(first + _QUERY_WORDS, len(spans)) - 1][1]]
-
-
-def softmax_divergence(ours: Tensor, theirs: Tensor) -> Tensor:
-    """KL(theirs ‖ ours) of logits in the last dimension, which is summed away."""
-    wanted = theirs.log_softmax(-1)
-    return (wanted.exp() * (wanted - ours.log_softmax(-1))).sum(-1)
 
 
 def task_adapter(model: PreTrainedModel, vocabulary: Vocabulary, folder: Path | None = None) -> TaskAdapter:

@@ -17,7 +17,7 @@ from tokengraft.pipeline.checkpoint.surgery import write_grafted, write_trained
 from tokengraft.pipeline.config.stages import TrainSettings
 from tokengraft.pipeline.model.loading import final_hidden
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.train.body import prepare_body, trained_parameters
+from tokengraft.pipeline.train.context import prepare_backbone
 from tokengraft.pipeline.vocab.files import load_vocabulary
 
 TEXT = architectures.CAUSAL["qwen3"] | {"max_position_embeddings": 512}
@@ -143,9 +143,9 @@ def test_the_export_of_a_wrapper_loads_with_its_processor(tmp_path, english, tar
 )
 def test_lora_reaches_state_space_layers(name, config, source_tokenizer):
     model = architectures.build(name, source_tokenizer, **config).requires_grad_(False)
-    prepare_body(model, TrainSettings(body="lora"))
+    prepare_backbone(model, TrainSettings(body="lora"))
     final_hidden(model, input_ids=torch.arange(9)[None]).square().sum().backward()
-    ups = {key: part for key, part in trained_parameters(model).items() if "lora_B" in key}
+    ups = {key: part for key, part in model.named_parameters() if "lora_B" in key}
     assert any("in_proj" in key for key in ups) and all(part.grad.any() for part in ups.values())
 
 

@@ -20,8 +20,8 @@ from tokengraft import tasks
 from tokengraft.pipeline import DynamicTokenizer, InputError, transplant
 from tokengraft.pipeline.evaluate.scorer import Scorer
 from tokengraft.pipeline.experimental.tokenizations import merge_pairs
+from tokengraft.pipeline.train.engine import Engine
 from tokengraft.pipeline.train.spec import plain_score
-from tokengraft.pipeline.train.trainer import Trainer
 from tokengraft.pipeline.vocab.files import as_vocabulary
 
 SMALL = {"train.tokens": 8192, "train.sequence_length": 32, "corpus.generated_tokens": 1024, "device": "cpu"}
@@ -74,11 +74,11 @@ def test_its_folder_holds_no_path_so_elsewhere_it_needs_the_model(network, sourc
 
 def test_it_is_cached_and_resumes_to_the_same_weights(network, source_folder, monkeypatch):
     assert invoke_json(*command(source_folder, network.parent))["cached"]
-    step, short = Trainer.step, {"train.tokens": 1024, "train.checkpoint_steps": 3}
+    step, short = Engine.step, {"train.tokens": 1024, "train.checkpoint_steps": 3}
     shutil.copytree(network.parent, other := network.parent.with_name("hypernetwork-copy"), symlinks=True)
     invoke_json(*command(source_folder, other, "whole", **short))
     with monkeypatch.context() as broken:
-        broken.setattr(Trainer, "step", lambda trainer, number: step(trainer, number) if number < 4 else 1 / 0)
+        broken.setattr(Engine, "step", lambda *given: step(*given) if given[-1] < 4 else 1 / 0)
         assert invoke(*command(source_folder, network.parent, "resumed", **short)).exit_code == 1
     invoke_json("gc", "--yes", "--outputs", network.parent / "o")
     assert invoke_json(*command(source_folder, network.parent, "resumed", **short))["resumed_from_step"] == 3

@@ -1,7 +1,6 @@
-"""What the source makes of a text: its start, its reading, and the soft targets drawn from that."""
+"""What the source makes of a text: its start, and its own tokens for the same bytes."""
 
 import copy
-import json
 import logging
 
 import numpy as np
@@ -10,17 +9,12 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from running import tiny_workflow, write_jsonl
-from transformers import AutoModelForCausalLM
 
 from tokengraft import tasks
-from tokengraft.pipeline.model.blocks import early_depth, early_states
 from tokengraft.pipeline.model.loading import linear
 from tokengraft.pipeline.teacher.aligned_positions import Retokenizer
-from tokengraft.pipeline.teacher.cache import TeacherCache
 from tokengraft.pipeline.teacher.surprisal import choose_start, read_alone
-from tokengraft.pipeline.train.soft_targets import SoftTargets, mixture_weight
-from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
+from tokengraft.pipeline.vocab.files import as_vocabulary
 
 
 @pytest.fixture(scope="module")
@@ -90,73 +84,6 @@ def test_tokens_read_alone_give_their_last_pieces_states(source_model):
         expected = source_model(torch.tensor([ids]), output_hidden_states=True).hidden_states[1][0, -1]
         torch.testing.assert_close(states[-1, place], expected)
     assert not states[:, 1].any()
-
-
-@pytest.fixture(scope="module")
-def read(tmp_path_factory, source_folder, ukrainian):
-    folder = tmp_path_factory.mktemp("read")
-    content = tiny_workflow(source_folder, write_jsonl(folder / "uk.jsonl", ukrainian))
-    tasks.run(content | {"tokenizer": {"mode": "extend", "vocab_size": 380}}, name="r", outputs=folder, until="train")
-    return TeacherCache.open(next(folder.glob("store/reading-*"))), folder / "runs/r"
-
-
-def test_a_reading_holds_what_the_source_computes(read, source_folder):
-    (reading, run), model = read, AutoModelForCausalLM.from_pretrained(source_folder)
-    source, target = load_vocabulary(source_folder), load_vocabulary(run / "tokenizer")
-    spelled = Retokenizer(source, target)(reading.windows[0])
-    ids, places = torch.tensor([[source.start, *spelled.ids]]), np.append(0, spelled.ends[:-1])
-    logits = model(ids).logits[0, places].detach()
-    assert reading.following[0].tolist() == spelled.ids[places].tolist()
-    low = early_states(model, ids, [early_depth(model)])[0][0, places]
-    torch.testing.assert_close(reading.low_states(np.array([0]))[0].float(), low, rtol=0.01, atol=0.01)
-    torch.testing.assert_close(
-        torch.tensor(reading.final[0]).float() @ model.lm_head.weight.T, logits, rtol=0, atol=0.05
-    )
-    drawn = np.stack([np.bincount(draws, minlength=len(source)) / len(draws) for draws in reading.draws[0]])
-    assert np.abs(drawn - logits.softmax(-1).numpy()).max() <= 1 / reading.draws.shape[2] + 1e-4
-    pieces = np.concatenate([source.split(token) for token in target.tokens[len(source) :]])
-    kept = np.setdiff1d(np.arange(len(source)), pieces)
-    assert reading.total[0] == pytest.approx(logits[:, kept].logsumexp(1).numpy(), abs=1e-3)
-
-
-def test_a_new_token_counts_towards_its_first_piece(read, source_folder):
-    (reading, run), source = read, load_vocabulary(source_folder)
-    target = load_vocabulary(run / "tokenizer")
-    certain = torch.eye(len(target))[len(source) :].log()
-    firsts = np.array([source.split(token)[:1] for token in target.tokens[len(source) :]])
-    assert SoftTargets.of(reading).chances(certain, firsts).min() > 0.9
-
-
-def test_a_source_of_no_weight_leaves_the_ordinary_loss(read):
-    reading, places = read[0], np.arange(read[0].windows.shape[1])
-    logs = torch.randn(len(places), reading.matrix.shape[0]).log_softmax(-1)
-    nats = -logs[places, reading.windows[0].copy()]
-
-    def loss(weight, window=0):
-        term = SoftTargets.of(reading).weighing(weight).term(np.full(len(places), window), places)
-        return float(term(slice(None), logs, nats.sum()))
-
-    assert loss(0) == loss(1, window=10**6) == pytest.approx(float(nats.sum()))
-    assert loss(1) != pytest.approx(loss(0))
-
-
-def test_the_source_is_weighed_by_what_it_knows(workflow, tmp_path, english, source_tokenizer):
-    workflow["corpus"]["train"] = str(write_jsonl(tmp_path / "en.jsonl", english))
-    ignorant = str(tiny.save(tmp_path / "ignorant", source_tokenizer, tiny.model(source_tokenizer)))
-
-    def weight(model):
-        settings = {"model": model, "tokenizer.vocab_size": 290, "train.read_tokens": 3072}
-        tasks.run(workflow, settings=settings, name="r", outputs=tmp_path, until="train")
-        return json.loads((tmp_path / "runs/r/train/report.json").read_text())["source_weight"]
-
-    assert weight(ignorant) < 0.1 < 0.4 < weight(workflow["model"])
-
-
-def test_a_mixtures_weight_is_recovered():
-    rng = np.random.default_rng(0)
-    first, second = rng.dirichlet(np.full(50, 0.2), 2)
-    drawn = rng.choice(50, 20000, p=0.3 * first + 0.7 * second)
-    assert mixture_weight(first[drawn], second[drawn]) == pytest.approx(0.3, abs=0.02)
 
 
 def test_onednn_gives_the_same_products_and_gradients(monkeypatch):

@@ -78,7 +78,7 @@ def test_what_would_change_its_writing_is_refused(workflow, tmp_path, setting):
 
 def test_a_model_that_engines_keep_tied_is_refused(workflow, tmp_path, source_tokenizer):
     workflow["model"] = str(tiny.save(tmp_path / "gemma", source_tokenizer, tiny.model(source_tokenizer, "gemma2")))
-    with pytest.raises(InputError, match="input rows"):
+    with pytest.raises(InputError, match="input embeddings"):
         tasks.run(workflow, settings=READ_ONLY, outputs=tmp_path / "o")
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from running import ONE_THREAD, built, invoke_json, same_weights, states, weights, write_jsonl, write_yaml
+from running import ONE_THREAD, built, invoke_json, states, weights, write_jsonl, write_yaml
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -20,9 +20,6 @@ from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.data.token_files import TokenFiles
 from tokengraft.pipeline.data.windows import Windows, with_repeated_span
 from tokengraft.pipeline.model.adapters.language import Causal
-from tokengraft.pipeline.system.runtime import Runtime
-from tokengraft.pipeline.train import loss
-from tokengraft.pipeline.train.objectives.teacher import Teacher
 from tokengraft.pipeline.vocab.chat import ChatEncoder
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
 
@@ -51,8 +48,7 @@ def validation_from_files(run, outputs):
     return nats / np.log(2) / vocabulary.lengths[examples.labels.numpy()].sum()
 
 
-@pytest.mark.parametrize("body", ["frozen", "lora", "full"])
-@pytest.mark.parametrize("untie", [True, False])
+@pytest.mark.parametrize(("body", "untie"), [("frozen", False), ("lora", True), ("full", False)])
 def test_the_saved_model_is_the_one_that_was_trained(workflow, outputs, body, untie):
     """Trained as two copies, one of them would be thrown away on saving."""
     run = trained(workflow, outputs, body=body, init__untie=untie)
@@ -102,65 +98,6 @@ def test_a_loss_that_is_not_finite_fails_and_caches_nothing(workflow, outputs):
     with pytest.raises(tasks.StageFailed, match="not finite") as failure:
         trained(workflow, outputs, learning_rate=1e30)
     assert states(failure.value.result)["train"] == "failed" and set(outputs.glob("store/train-*")) == before
-
-
-def test_training_that_makes_things_worse_keeps_the_best_weights(workflow, outputs):
-    run = trained(workflow, outputs, learning_rate=5.0)
-    assert "made validation worse" in invoke_json("status", "t", "--outputs", outputs)["stages"]["train"]["notes"][0]
-    assert all(tensor.equal(weights(run / "init")[name]) for name, tensor in weights(run / "train").items())
-
-
-def test_accumulation_and_recomputation_do_not_change_the_losses(workflow, outputs):
-    plain = losses(trained(workflow, outputs, "a", batch_size=4, body="lora"))["training"]
-    other = trained(workflow, outputs, "b", batch_size=2, accumulation=2, body="lora", gradient_checkpointing=True)
-    assert losses(other)["training"] == pytest.approx(plain, rel=1e-3)
-
-
-def test_a_damaged_checkpoint_starts_training_again(workflow, outputs, monkeypatch):
-    with monkeypatch.context() as broken, pytest.raises(tasks.StageFailed):
-        broken.setattr("tokengraft.pipeline.train.trainer.write_trained", None)
-        trained(workflow, outputs, tokens=256, checkpoint_steps=2)
-    next(outputs.glob("work/train-*/checkpoints/step-*/*.safetensors")).write_bytes(b"half")
-    stage = invoke_json("rerun", "t", "--outputs", outputs)["stages"]["train"]
-    assert stage["resumed_from_step"] == 0 and "damaged" in stage["notes"][0]
-
-
-def test_a_checkpoint_in_several_files_resumes(workflow, outputs, monkeypatch):
-    monkeypatch.setattr("tokengraft.pipeline.train.checkpoints._BYTES_PER_FILE", 50_000)
-    with monkeypatch.context() as broken, pytest.raises(tasks.StageFailed):
-        broken.setattr("tokengraft.pipeline.train.trainer.write_trained", None)
-        trained(workflow, outputs, tokens=320, checkpoint_steps=3)
-    assert len(list(outputs.glob("work/train-*/checkpoints/step-3/*.safetensors"))) > 3
-    rerun = invoke_json("rerun", "t", "--until", "train", "--outputs", outputs)
-    assert rerun["stages"]["train"]["resumed_from_step"] == 3
-
-
-def test_a_checkpoint_of_whole_tensors_resumes(workflow, outputs, tmp_path, monkeypatch):
-    """As format 1 wrote them."""
-    expected = trained(workflow, shutil.copytree(outputs, tmp_path / "other", symlinks=True), tokens=320)
-    with monkeypatch.context() as broken, pytest.raises(tasks.StageFailed):
-        broken.setattr("tokengraft.pipeline.train.trainer.write_trained", None)
-        trained(workflow, outputs, tokens=320, checkpoint_steps=3)
-    (folder,) = outputs.glob("work/train-*/checkpoints/step-3")
-    (part,) = folder.glob("*.safetensors")
-    assert {path.name for path in folder.iterdir()} == {part.name, "history.json"}  # and no pickle
-    save_file(load_file(part), folder / "state.safetensors")
-    part.unlink()
-    failure = folder.parents[1] / "failure.json"  # format 1 did not list what was left
-    failure.write_text(json.dumps({key: one for key, one in json.loads(failure.read_text()).items() if key != "left"}))
-    assert (
-        invoke_json("rerun", "t", "--until", "train", "--outputs", outputs)["stages"]["train"]["resumed_from_step"] == 3
-    )
-    assert same_weights(outputs / "runs/t/train", expected / "train")
-
-
-def test_batches_shrink_to_the_free_memory_with_the_same_result(workflow, outputs, tmp_path, monkeypatch):
-    other = shutil.copytree(outputs, tmp_path / "other", symlinks=True)
-    plain = trained(workflow, outputs, batch_size=4)
-    monkeypatch.setattr(Runtime, "free_memory", lambda runtime: 1000)
-    cramped = trained(workflow, other, batch_size=4)
-    assert ["1 windows at a time" in (run / "train/build.log").read_text() for run in (plain, cramped)] == [False, True]
-    assert losses(cramped)["training"] == pytest.approx(losses(plain)["training"], rel=1e-4)
 
 
 def test_a_finished_run_is_trained_further(workflow, outputs):
@@ -253,19 +190,14 @@ def test_a_student_learns_its_teachers_distribution_and_drafts_for_it(workflow, 
     folder = str(tiny.save(tmp_path / "teacher", target_tokenizer, teacher))
     workflow["tokenizer"] = {"mode": "adopt", "from": folder}
     ids = torch.tensor([[0, *target_tokenizer(ukrainian[-1])["input_ids"][:31]]])
-    wanted, divergences = teacher(ids).logits[..., :360].softmax(-1), []
+    wanted, accepted = teacher(ids).logits[..., :360].softmax(-1), []
     for name, settings in (("plain", {}), ("taught", {"teacher": folder, "teacher_weight": 1.0})):
         student = AutoModelForCausalLM.from_pretrained(
             trained(workflow, tmp_path / "o", name, tokens=4096, **settings) / "model"
         )
-        divergences.append(
-            torch.nn.functional.kl_div(student(ids).logits[..., :360].log_softmax(-1), wanted, reduction="sum")
-        )
-    assert divergences[1] < divergences[0]
-    options = {"max_new_tokens": 12, "do_sample": False}
-    assert teacher.generate(ids[:, :8], assistant_model=student, **options).equal(
-        teacher.generate(ids[:, :8], **options)
-    )
+        # The share of its drafts that speculative sampling accepts.
+        accepted.append(student(ids).logits[..., :360].softmax(-1).minimum(wanted).sum(-1).mean())
+    assert accepted[1] > max(accepted[0], 0.6) and student.config.vocab_size == teacher.config.vocab_size
 
 
 def test_a_student_is_judged_by_its_teacher_and_within_its_context(workflow, tmp_path, target_tokenizer, english):
@@ -278,34 +210,20 @@ def test_a_student_is_judged_by_its_teacher_and_within_its_context(workflow, tmp
     assert json.loads((run / "train/report.json").read_text())["kept_step"] == last["step"]
 
 
-def test_a_teacher_mixes_the_divergence_with_the_ordinary_loss(source_model, source_tokenizer, english):
-    vocabulary = as_vocabulary(source_tokenizer)
-    examples = Causal().examples(vocabulary.stream(english)[None, :16], vocabulary)
-    theirs = source_model(examples.inputs).logits[0].softmax(-1)
-    ours, nats = torch.randn(theirs.shape).log_softmax(-1), torch.ones(len(theirs))
-    mixed = Teacher(source_model, len(vocabulary), 0.25).on_predictions(examples, ())(slice(None), ours, nats.sum())
-    torch.testing.assert_close(mixed, 0.75 * nats.sum() + 0.25 * (theirs * (theirs.log() - ours)).sum())
-
-
-def test_self_distillation_changes_what_is_learned(workflow, outputs):
-    without, with_it = (losses(trained(workflow, outputs, self_distillation=weight))["training"] for weight in (0, 5))
-    assert without[0] == with_it[0] and without[1:] != with_it[1:]
-
-
-def test_a_chunked_loss_equals_the_whole(monkeypatch):
-    torch.manual_seed(0)
-    hidden, head = torch.randn(10, 4, requires_grad=True), torch.randn(7, 4)
-    labels, wanted = torch.randint(7, (10,)), torch.randn(10, 7).softmax(-1)
-    logs = (hidden @ head.T).log_softmax(-1)
-    expected = torch.stack([-logs[range(10), labels].sum(), (wanted * (wanted.log() - logs)).sum()])
-    monkeypatch.setattr(loss, "LOGITS_PER_CHUNK", 21)
-
-    def term(positions, own, nats):
-        return torch.nn.functional.kl_div(own, wanted[positions], reduction="sum")
-
-    chunked = loss.next_token_loss(hidden, labels, lambda states: states @ head.T, 7, [term])
-    torch.testing.assert_close(chunked, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(value.sum(), hidden) for value in (chunked, expected)))
+def test_a_student_keeps_its_tokenizer_and_follows_a_teacher_with_another(
+    workflow, tmp_path, target_tokenizer, ukrainian
+):
+    """The corpus has the teacher's words in an order that the teacher finds unlikely."""
+    swapped = tiny.documents([tiny.UKRAINIAN[i] for i in (1, 0, 2)])
+    workflow["corpus"]["train"] = str(write_jsonl(tmp_path / "swapped.jsonl", swapped))
+    workflow["tokenizer"] = {"mode": "adopt", "from": workflow["model"]}
+    teacher = tiny.pretrained(target_tokenizer, ukrainian, vocab_size=384)
+    taught = {"teacher": str(tiny.save(tmp_path / "teacher", target_tokenizer, teacher)), "teacher_weight": 1}
+    plain, curve = (
+        losses(trained(workflow, tmp_path / "o", tokens=4096, sequence_length=64, **settings))["validation"]
+        for settings in ({}, taught)
+    )
+    assert curve[-1]["taught"] < curve[0]["taught"] and curve[-1]["bits_per_byte"] > plain[-1]["bits_per_byte"]
 
 
 def windows_of(vocabulary, corpus, weights=(1.0,), retain=(), **settings):

@@ -27,8 +27,8 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def fast_products(runtime: Runtime) -> Iterator[None]:
-    """TF32 for the head, which stays in fp32. Left on, it would change the results of later steps."""
+def fast_matmul(runtime: Runtime) -> Iterator[None]:
+    """TF32 for the LM head, which stays in fp32. Left on, it would change the results of later steps."""
     if runtime.device.type != "cuda" or runtime.dtype != torch.bfloat16:
         yield
         return
@@ -67,7 +67,7 @@ class Ranks:
         return self.index == 0
 
     def shard(self, model: PreTrainedModel, cast: Callable[[nn.Module], None]) -> None:
-        """Each rank keeps a slice of every block, which it has `cast` first. Rows and norms stay whole.
+        """Each rank keeps a slice of every block, which it has `cast` first. Embeddings and norms stay whole.
 
         Not through accelerate, which would shard those too.
         """
@@ -83,26 +83,20 @@ class Ranks:
         # With no root above them, each block would keep its whole gradient until the backward pass ends.
         fully_shard(model, mesh=mesh, ignored_params=set(model.parameters()) - set(blocks_of(model).parameters()))
 
-    def replicate(self, student: nn.Module) -> nn.Module:
-        if self.count == 1 or self.shards:
-            return student
-        devices = [self.runtime.device] if self.runtime.device.type == "cuda" else None
-        # A mixture of experts leaves some weights unused in a step.
-        return nn.parallel.DistributedDataParallel(
-            student, devices, broadcast_buffers=False, find_unused_parameters=True
-        )
+    def average_gradients(self, parameters: Sequence[nn.Parameter]) -> list[Tensor]:
+        """Once a step, where torch's DDP would at every pass and would fix what has gradients for all phases.
 
-    def average_unsharded_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
-        """DDP and FSDP average the others themselves."""
-        for part in parameters if self.shards else ():
-            if not isinstance(part, DTensor):
-                part.grad = self.accelerator.reduce(torch.zeros_like(part) if part.grad is None else part.grad, "mean")
-
-    @torch.no_grad()
-    def agree(self, parameters: Sequence[nn.Parameter]) -> None:
-        """Devices that do the same work may round it differently."""
-        for part in parameters if self.count > 1 else ():
-            part.copy_(self.accelerator.reduce(part.detach(), "mean"))
+        FSDP averages those of the weights that it shards.
+        """
+        gradients = []
+        for part in parameters:
+            # A mixture of experts leaves some weights unused in a step, and other ones on each rank.
+            part.grad = torch.zeros_like(part) if part.grad is None else part.grad
+            gradients.append(part.grad)
+        unsharded = [one for one in gradients if self.count > 1 and not isinstance(one, DTensor)]
+        for reducing in [torch.distributed.all_reduce(one.div_(self.count), async_op=True) for one in unsharded]:
+            reducing.wait()
+        return gradients
 
     def least(self, value: float) -> float:
         return min(self.sum(*(value * (rank == self.index) for rank in range(self.count))))

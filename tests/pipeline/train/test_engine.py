@@ -1,0 +1,176 @@
+"""The engine under every recipe, in memory."""
+
+import os
+import signal
+from dataclasses import dataclass, replace
+
+import pytest
+import task_models
+import tiny
+import torch
+from running import same_weights, weights
+from training import disturb, engine_for, spec_of
+from transformers import AutoModelForCausalLM
+
+from tokengraft.pipeline.model.blocks import FINAL
+from tokengraft.pipeline.system.files import read_json
+from tokengraft.pipeline.system.runtime import Runtime
+from tokengraft.pipeline.teacher.teacher import Teacher
+from tokengraft.pipeline.train import checkpoints, language, task
+from tokengraft.pipeline.train.student import Loss
+
+SHORT = {"tokens": 384}
+
+
+def bits_per_byte(report):
+    return [point["bits_per_byte"] for point in report["validation"]]
+
+
+def test_each_warm_start_is_kept_since_it_helps(extension, tmp_path):
+    report = engine_for(extension, tmp_path).train()
+    assert [phase.get("kept") for phase in report["phases"]] == [True, True, None]
+    assert bits_per_byte(report) == sorted(bits_per_byte(report), reverse=True)
+    assert (report["steps"], report["tokens"]) == (16, 1024)
+
+
+def test_a_warm_start_that_does_harm_leaves_no_trace(replacement, tmp_path):
+    harmed, plain = (engine_for(replacement, tmp_path / name, **SHORT) for name in ("harmed", "plain"))
+    warm, main = harmed.recipe.phases
+    backwards = replace(warm, losses=[replace(loss, weight=-1) for loss in warm.losses])
+    harmed.recipe = replace(harmed.recipe, phases=[backwards, main])
+    plain.recipe = replace(plain.recipe, phases=plain.recipe.phases[1:])
+    assert harmed.train()["phases"][0]["kept"] is False
+    plain.train()
+    assert same_weights(tmp_path / "harmed/out", tmp_path / "plain/out")
+
+
+@pytest.mark.parametrize("body", ["lora", "full"])
+def test_the_source_teaches_past_its_cache_whatever_the_student_becomes(replacement, tmp_path, body):
+    engine = engine_for(replacement, tmp_path, body=body, tokens=1 << 16)
+    disturb(engine, 0.05)
+    phase, source = engine.recipe.phases[-1], AutoModelForCausalLM.from_pretrained(replacement.source)
+    teacher, depths = phase.losses[-1].teacher, [2, FINAL]
+    for number, is_cached in ((0, True), (phase.windows - 1, False)):
+        batch = phase.batches(*[range(number, number + 1)] * 2)
+        assert (teacher.cached.states(batch.windows, "final") is not None) == is_cached
+        expected = Teacher(source, teacher.vocabulary).targets(batch, depths).states
+        found = {depth: states.float() for depth, states in teacher.targets(batch, depths).states.items()}
+        torch.testing.assert_close(found, expected, rtol=0.01 if is_cached else 1e-5, atol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def recipes(extension, tmp_path_factory, english, ukrainian):
+    folder = tmp_path_factory.mktemp("task")
+    tagger = task_models.save(folder / "source", "tagger", [*english, *ukrainian[:1]])
+    read_only = extension.model_copy(update={"teacher_cache": None})
+    return {
+        "language": (extension, language.recipe),
+        "read-only": (read_only, language.read_only_recipe),
+        "task": (spec_of(folder, tagger, ukrainian, {"tokenizer.vocab_size": 300}), task.recipe),
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "phase"), [("language", 0), ("language", 1), ("language", 2), ("read-only", 1), ("task", 0)]
+)
+def test_any_phase_of_any_recipe_resumes_bit_for_bit(recipes, tmp_path, monkeypatch, name, phase):
+    monkeypatch.setattr(checkpoints, "_BYTES_PER_FILE", 200_000)
+    spec, recipe = recipes[name]
+
+    def engine(folder):
+        made = engine_for(spec, tmp_path / folder, recipe, body="lora", read_tokens=2048, **SHORT)
+        short = [replace(one, windows=12, batch_size=2) for one in made.recipe.phases]
+        made.recipe = replace(made.recipe, phases=short)
+        return made
+
+    stopped = engine("stopped")
+    step = stopped.step
+
+    def stopping(running, optimizer, number):
+        if running is stopped.recipe.phases[phase] and number == 3:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return step(running, optimizer, number)
+
+    stopped.step = stopping
+    with pytest.raises(KeyboardInterrupt):
+        stopped.train()
+    assert read_json(next(tmp_path.glob("stopped/checkpoints/step-*/history.json")))["phase_step"] == 4
+    resumed, whole = engine("stopped"), engine("whole")
+    assert resumed.train() | {"resumed_from_step": 0} == whole.train()
+    assert same_weights(tmp_path / "stopped/out", tmp_path / "whole/out")
+    assert resumed.log.losses == whole.log.losses
+    assert any(part.any() for key, part in whole.trained.items() if "lora_B" in key)
+
+
+@pytest.mark.parametrize("body", ["lora", "full"])
+def test_only_the_chosen_blocks_train(replacement, tmp_path, body):
+    engine_for(replacement, tmp_path, body=body, blocks=[0, -1], **SHORT).train()
+    before, after = weights(replacement.start), weights(tmp_path / "out")
+    changed = {name.split(".")[2] for name in before if "embed" not in name and not before[name].equal(after[name])}
+    assert changed == {"0", "5"}
+
+
+def test_a_new_loss_is_a_class_and_an_entry(replacement, tmp_path, monkeypatch):
+    @dataclass(frozen=True, eq=False, kw_only=True)
+    class SmallStates(Loss):
+        depths: tuple[int, ...] = (1,)
+
+        def __call__(self, student, teacher, batch):
+            return student.states[1].square().sum()
+
+    def size_after_training(folder):
+        engine = engine_for(replacement, folder, **SHORT)
+        phase = engine.recipe.phases[-1]
+        optimizer = engine.optimizer(phase)
+        for step in range(phase.steps):
+            engine.step(phase, optimizer, step)
+        return engine.recipe.student(phase.batches(range(2), range(2)), [SmallStates()]).item()
+
+    plain = size_after_training(tmp_path / "plain")
+    monkeypatch.setattr(language, "LOSSES", [*language.LOSSES, lambda context, source: [SmallStates(weight=100)]])
+    assert size_after_training(tmp_path / "small") < 0.9 * plain
+
+
+def test_however_a_batch_is_cut_up_the_losses_are_the_same(extension, tmp_path, monkeypatch):
+    monkeypatch.setattr(language, "_SOFTMAX_TOKENS", 60)
+
+    def losses(name, **settings):
+        engine = engine_for(extension, tmp_path / name, body="lora", batch_size=4, tokens=512, **settings)
+        engine.recipe = replace(engine.recipe, phases=engine.recipe.phases[-1:])
+        engine.train()
+        return engine.at_once, engine.log.losses
+
+    roomy, expected = losses("plain")
+    monkeypatch.setattr(Runtime, "free_memory", lambda runtime: 1000)
+    cramped, found = losses("cramped", gradient_checkpointing=True)
+    assert roomy >= 4 and cramped == 1 and found == pytest.approx(expected, rel=1e-4)
+
+
+def test_accumulation_is_a_larger_batch(replacement, tmp_path):
+    large, summed = (
+        engine_for(replacement, tmp_path / str(size), batch_size=size, accumulation=4 // size, **SHORT)
+        for size in (4, 2)
+    )
+    large.train()
+    summed.train()
+    assert summed.log.losses == pytest.approx(large.log.losses, rel=1e-4)
+
+
+def test_training_that_makes_things_worse_keeps_the_best_weights(replacement, tmp_path, caplog):
+    assert engine_for(replacement, tmp_path, learning_rate=5.0, **SHORT).train()["kept_step"] == 0
+    assert "made validation worse" in caplog.text and same_weights(replacement.start, tmp_path / "out")
+
+
+def test_a_damaged_checkpoint_starts_training_again(replacement, tmp_path, caplog):
+    engine_for(replacement, tmp_path, checkpoint_steps=2, **SHORT).train()
+    (folder,) = tmp_path.glob("checkpoints/step-*")
+    assert {path.suffix for path in folder.iterdir()} == {".safetensors", ".json"}  # and no pickle
+    next(folder.glob("*.safetensors")).write_bytes(b"half")
+    assert engine_for(replacement, tmp_path, **SHORT).train()["resumed_from_step"] == 0 and "damaged" in caplog.text
+
+
+def test_the_source_is_weighed_by_what_it_knows(replacement, tmp_path, source_tokenizer, ukrainian):
+    ignorant = tiny.save(tmp_path / "ignorant", source_tokenizer, tiny.model(source_tokenizer))
+    spec = spec_of(tmp_path, ignorant, ukrainian, {"train.read_tokens": 512, "init.method": "fitted"})
+    weight, knowing = (engine_for(one, tmp_path).recipe.report["source_weight"] for one in (spec, replacement))
+    assert weight < 0.1 < 0.4 < knowing
