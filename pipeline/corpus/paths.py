@@ -6,10 +6,10 @@ import re
 from pathlib import Path
 
 from tokengraft.pipeline.config.stages import CorpusSettings, HubDataset
-from tokengraft.pipeline.corpus.readers.decoding import DECOMPRESSORS
 from tokengraft.pipeline.system.errors import InputError, redact
 from tokengraft.pipeline.system.files import read_json
 
+_COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
 _SUFFIXES = {
     "json": "json",
     "jsonl": "jsonl ndjson jsonlines",
@@ -31,9 +31,13 @@ _MARKS_OF_MADE_FOLDERS = ("CACHEDIR.TAG", "pyvenv.cfg", ".guard", *_WEIGHTS)  # 
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|copying|citation|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 
 
+def compression_of(path: Path) -> str | None:
+    return _COMPRESSIONS.get(path.suffix.lower())
+
+
 def kind_of(path: Path) -> str:
     """What the name says that the file holds, under any compression: a key of _SUFFIXES, or `unknown`."""
-    plain = path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path
+    plain = path.with_suffix("") if compression_of(path) else path
     return _KINDS.get(plain.suffix.lower(), "unknown")
 
 
@@ -159,7 +163,7 @@ def _walk(folder: Path, key: str, seen: set[Path]) -> list[Path]:
 
 
 def _is_binary(file: Path) -> bool:
-    if kind_of(file) != "unknown" or file.suffix.lower() in DECOMPRESSORS:
+    if kind_of(file) != "unknown" or compression_of(file):
         return kind_of(file) == "binary"
     with file.open("rb") as stream:
         opening = stream.read(1024)

@@ -15,7 +15,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokengraft.pipeline.config.stages import HubDataset
-from tokengraft.pipeline.corpus.readers.decoding import DECOMPRESSORS, LARGE_FILE_BYTES, open_bytes
+from tokengraft.pipeline.corpus.paths import compression_of
+from tokengraft.pipeline.corpus.readers.decoding import LARGE_FILE_BYTES, open_bytes
 from tokengraft.pipeline.corpus.readers.records import CERTAIN_NAMES, ROLES, Record, folded
 from tokengraft.pipeline.hub.repository import Pin, hub_fault, retried
 from tokengraft.pipeline.system.errors import InputError, first_line, redact
@@ -85,7 +86,7 @@ def _tables(rows: datasets.IterableDataset) -> Iterator[pa.Table]:
 @contextmanager
 def _plain_copy(path: Path) -> Iterator[Path]:
     """The file itself, unless it is compressed as a whole: these formats are not read from front to back."""
-    if path.suffix.lower() not in DECOMPRESSORS:
+    if not compression_of(path):
         yield path
         return
     with tempfile.TemporaryDirectory() as folder:

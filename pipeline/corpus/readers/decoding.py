@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, TextIO
 
 import pyarrow as pa
 
+from tokengraft.pipeline.corpus.paths import compression_of
 from tokengraft.pipeline.corpus.readers.records import Broken, Record
 from tokengraft.pipeline.system.errors import InputError, first_line
 from tokengraft.pipeline.system.progress import listener
@@ -24,12 +25,13 @@ LONGEST_RECORD = 64_000_000
 LARGE_FILE_BYTES = 32_000_000
 """Larger files get a progress bar of their own."""
 SAMPLE_CHARACTERS = 1_000_000
-DECOMPRESSORS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys((".gz", ".gzip"), gzip.open),
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
+_OPENERS: dict[str | None, Callable[..., Any]] = {
+    None: nullcontext,
+    "gzip": gzip.open,
+    "bzip2": bz2.open,
+    "xz": lzma.open,
     # Arrow's reader, since that of `zstandard`, which fsspec uses, takes a truncated file for a whole one.
-    **dict.fromkeys((".zst", ".zstd"), lambda file: io.BufferedReader(pa.CompressedInputStream(file, "zstd"))),
+    "zstd": lambda file: io.BufferedReader(pa.CompressedInputStream(file, "zstd")),
 }
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _FIRST_BYTES = 1 << 16
@@ -40,7 +42,7 @@ _ENCODING_FIX = (
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[BinaryIO]:
-    decompress = DECOMPRESSORS.get(path.suffix.lower(), nullcontext)
+    decompress = _OPENERS[compression_of(path)]
     try:
         with io.BufferedReader(_WatchedFile(path), _FIRST_BYTES) as file, decompress(file) as stream:
             yield stream
