@@ -104,6 +104,27 @@ def status(store: Store, name: str | None) -> RunState:
 def _proceed(
     store: Store, name: str, cells: Mapping[str, Workflow | None], invocation: Invocation, new: RunRequest | None = None
 ) -> RunState:
+    runs, refused = _planned(store, name, cells, invocation)
+    if not invocation.dry_run:
+        if new and name not in cells:
+            save_sweep(store, new)
+        with keeping():
+            refused |= _build(runs, invocation, alone=len(cells) == 1)
+        store.hashes.save()
+    described = {run.name: describe_run(run, invocation.id) for run in runs} | refused
+    for run in runs:
+        if metrics := described[run.name].get("metrics"):
+            described[run.name]["check"] = _verdict(run, metrics)
+    result = described[name] if name in cells else describe_sweep(name, {cell: described[cell] for cell in cells})
+    if not invocation.dry_run:
+        attach_reports(store, result, invocation)
+    return result
+
+
+def _planned(
+    store: Store, name: str, cells: Mapping[str, Workflow | None], invocation: Invocation
+) -> tuple[list[Run], dict[str, RunState]]:
+    """The cells that pass their preflight, and the states of those that do not. If none does, the last refusal."""
     for cell in (name, *cells):
         store.run_folder(cell)  # refuses a bad name before any cell runs
     runs, refused = [], {}
@@ -122,20 +143,7 @@ def _proceed(
             if len(refused) == len(cells):
                 raise
             invocation.log(logging.INFO, f"{cell} cannot run: {explain(error)}")
-    if not invocation.dry_run:
-        if new and name not in cells:
-            save_sweep(store, new)
-        with keeping():
-            refused |= _build(runs, invocation, alone=len(cells) == 1)
-        store.hashes.save()
-    described = {run.name: describe_run(run, invocation.id) for run in runs} | refused
-    for run in runs:
-        if metrics := described[run.name].get("metrics"):
-            described[run.name]["check"] = _verdict(run, metrics)
-    result = described[name] if name in cells else describe_sweep(name, {cell: described[cell] for cell in cells})
-    if not invocation.dry_run:
-        attach_reports(store, result, invocation)
-    return result
+    return runs, refused
 
 
 def _verdict(run: Run, metrics: Json) -> Json:
@@ -184,6 +192,7 @@ def _build(runs: list[Run], invocation: Invocation, alone: bool) -> dict[str, Ru
 
 
 def _announce(run: Run, invocation: Invocation, alone: bool, was_undecided: bool) -> None:
+    """After the forecast: plan again in the mode that it chose, and say what to expect."""
     run.follow_forecast()
     if run.plan.is_decided and was_undecided:
         run.force([stage for stage in invocation.force if stage != "corpus"], invocation.id)

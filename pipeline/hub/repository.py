@@ -344,7 +344,7 @@ def _noted_commit(cache: Path, branch: str) -> str | None:
 
 
 def _note_commit(cache: Path, branch: str, commit: str) -> None:
-    """For offline use. The client does so only where it can neither be given a time limit nor kept from logging."""
+    """For offline use. The client's `resolve_revision` does this too, but has no time limit and logs its errors."""
     if not ((branch and commit.startswith(branch)) or ".." in branch):
         with suppress(OSError):  # a read-only cache
             if _noted_commit(cache, branch) != commit:

@@ -28,7 +28,7 @@ def estimate(plan: Plan, steps: list[Step], source_size: int, target_size: int |
     from tokengraft.pipeline.resources.machine import Machine
     from tokengraft.pipeline.system.runtime import Runtime
 
-    # Workers are forked, which a process that has used its threads or its GPU must not be.
+    # Workers share the machine, so its speed would not be theirs, and measuring it would take up one of their GPUs.
     speed = multiply_adds_per_second(Runtime.choose(workflow.device, inputs.precision)) if workers == 1 else 0
     check = partial(
         check_resources,
