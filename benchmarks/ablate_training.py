@@ -60,7 +60,7 @@ def _scored(scores: Scores, validation: Path) -> tuple[np.ndarray, float, float]
     path = scores.cache / f"{digest('ablation', scores.folder, passages)}.json"
     if not path.exists():
         scorer = scores.scorer
-        each = [scorer.nats(scorer.encode(passage)) for passage in passages]
+        each = [scorer.cross_entropy(scorer.encode(passage)) for passage in passages]
         path.write_text(json.dumps([each, echo(scorer, passages[::4]).bits_per_byte]))
     each, echoed = json.loads(path.read_text())
     return np.array(each), echoed, len("".join(passages).encode()) / sum(map(len, scores.vocabulary.encode(passages)))

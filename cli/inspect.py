@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -23,11 +23,13 @@ _TERMS_SHOWN = 10
 def inspect(
     name: RunName,
     stage: Annotated[str | None, typer.Argument(help="One stage, in full.", autocompletion=complete_stage)] = None,
-    token: Annotated[str | None, typer.Option(metavar="TEXT", help="Show a token's pieces, links and weights.")] = None,
+    token: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Show a token's pieces, alignment and weights.")
+    ] = None,
     outputs: Outputs = OUTPUTS,
     as_json: AsJson = False,
 ) -> None:
-    """Show what a run's stages made, or where one token's rows came from."""
+    """Show what a run's stages made, or where one token's embeddings came from."""
     record = Record(Store(outputs), name)
     if token is not None:
         explained = _describe_token(record, token)
@@ -111,7 +113,7 @@ def _flattened(section: Json) -> Iterator[tuple[str, str]]:
             yield key, _shown(value)
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else format_value(value)
 
 
@@ -120,6 +122,8 @@ def _quoted(text: str) -> str:
 
 
 def _print_tokens(explained: Json) -> None:
+    from tokengraft.tasks.report.tokens import WEIGHT_TITLES
+
     if not explained["has_source"]:
         say("The source's tokenizer has changed or gone, so its tokens appear as ids.")
     if (count := len(explained["tokens"])) != 1:
@@ -127,12 +131,12 @@ def _print_tokens(explained: Json) -> None:
     for token in explained["tokens"]:
         kind = "shared with the source" if token["shared"] else "new"
         say(f"{_quoted(token['token'])}  id {token['id']}, {kind}", "bold")
-        links = {name: part for name, part in token.items() if name != "pieces" and isinstance(part, list)}
-        links |= {f"{side} weights": part for side, part in token["weights"].items()}
+        aligned = {name: part for name, part in token.items() if name != "pieces" and isinstance(part, list)}
+        aligned |= {WEIGHT_TITLES[side]: part for side, part in token["weights"].items()}
         rows = [("  pieces", " ".join(map(_quoted, token["pieces"])))]
         rows += [
-            (f"  {name}", ", ".join(f"{_quoted(link['token'])} {link['value']:.2f}" for link in part))
-            for name, part in links.items()
+            (f"  {name}", ", ".join(f"{_quoted(one['token'])} {one['value']:.2f}" for one in part))
+            for name, part in aligned.items()
             if part
         ]
         print_table(("", ""), rows)

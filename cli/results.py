@@ -7,7 +7,7 @@ import sys
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.text import Text
@@ -18,7 +18,7 @@ from tokengraft.cli.terminal import print_json, print_table, say, short, show_st
 from tokengraft.pipeline.config.catalog import EXPORTERS
 from tokengraft.pipeline.evaluate.checks import Check, check_run, describe_checks, failures, outcome
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.files import Json
+from tokengraft.tasks.report.comparison import Comparison, as_typed, compare_runs, table_of
 from tokengraft.tasks.report.files import write_comparison
 from tokengraft.tasks.results import export_run, score_folder
 from tokengraft.tasks.runs.building import FAILED
@@ -27,9 +27,8 @@ from tokengraft.tasks.runs.states import Invocation
 from tokengraft.tasks.store.artifacts import Store
 from tokengraft.tasks.store.destination import write_file
 
-# `check`, the gate for a user's CI, and `eval`, which holds another folder to the same checks.
-
 _QUANTIZATIONS = ", ".join(f"{kind} with {name}" for name, one in EXPORTERS.items() for kind in one.quantizations)
+_FORMULA_STARTS = tuple("=+-@＝＋－＠")
 _COLOURS = {True: "green", False: "red", None: "dim"}
 
 
@@ -43,10 +42,9 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Hold a finished run's figures against their limits. Exits 0 if it passes every check, and 1 if not."""
-    if max_loss is not None and not (math.isfinite(max_loss) and max_loss <= 1):
-        raise InputError(f"--max-loss is {max_loss:g}; give a share, such as 0.05 for 5%.")
-    if min_saved is not None and not (math.isfinite(min_saved) and min_saved <= 1):
-        raise InputError(f"--min-saved is {min_saved:g}; give a share, such as 0.2 for 20%.")
+    for flag, share in (("--max-loss", max_loss), ("--min-saved", min_saved)):
+        if share is not None and not (math.isfinite(share) and share <= 1):
+            raise InputError(f"{flag} is {share:g}; give a share, such as 0.05 for 5%.")
     run = Record(Store(outputs), name)
     for stage in ("train", "eval"):  # scores do not vouch for a model that has been damaged since
         run.finished(stage)
@@ -71,21 +69,9 @@ def evaluate(
         scores = {"metrics": metrics["trained"], "source": metrics["source"]}
         print_json({"name": name, "folder": folder} | scores | describe_checks(checks))
         return
-    print_metrics(metrics, {"trained": "this folder"})
+    print_metrics(metrics, "this folder")
     say()
     _print_checks(checks)
-
-
-def _print_checks(checks: list[Check]) -> None:
-    rows = [[*one.cells[:-1], Text(one.cells[-1], _COLOURS[one.passed])] for one in checks]
-    print_table(("check", "", "figure", "limit", ""), rows, right=(2, 3))
-    say()
-    for cause in filter(None, (one.cause for one in checks)):
-        say(cause)
-    say(outcome(checks))
-
-
-# `export`: a run's model as a folder of its own.
 
 
 def export(
@@ -118,11 +104,6 @@ def export(
     print_json(result) if as_json else say(f"Wrote {short(result['folder'])}.")
 
 
-# `report` and `compare`: finished runs as pages, tables and CSV.
-
-_FORMULA_STARTS = tuple("=+-@＝＋－＠")
-
-
 def report(names: Names, outputs: Outputs = OUTPUTS, as_json: AsJson = False) -> None:
     """Write each run's report as one HTML file, and for several runs one more that compares them."""
     from tokengraft.tasks.report.pages import write_run_page
@@ -149,8 +130,6 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Put runs side by side, with only the settings that differ. Only scores taken on the same text are ranked."""
-    from tokengraft.tasks.report.comparison import compare_runs, table_of
-
     if csv_file == "-" and as_json:
         raise InputError("--csv - and --json both want standard output; give --csv a file.")
     store = Store(outputs)
@@ -161,7 +140,7 @@ def compare(
         # Without the mark, Excel reads UTF-8 as the local code page.
         written["csv"] = str(write_file(store, Path(str(csv_file)), _as_csv(comparison).encode("utf-8-sig")))
     if as_json:
-        print_json(comparison | written)
+        print_json({**comparison, **written})
         return
     if csv_file == "-":
         sys.stdout.write(_as_csv(comparison))
@@ -171,10 +150,17 @@ def compare(
         warn(line) if csv_file == "-" else say(line)
 
 
-def _as_csv(comparison: Json) -> str:
-    from tokengraft.tasks.report.comparison import as_typed
+def _print_checks(checks: list[Check]) -> None:
+    rows = [[*one.cells[:-1], Text(one.cells[-1], _COLOURS[one.passed])] for one in checks]
+    print_table(("check", "", "figure", "limit", ""), rows, right=(2, 3))
+    say()
+    for cause in filter(None, (one.cause for one in checks)):
+        say(cause)
+    say(outcome(checks))
 
-    def cell(value: Any) -> Any:
+
+def _as_csv(comparison: Comparison) -> str:
+    def cell(value: object) -> object:
         if value is None or (isinstance(value, int | float) and not isinstance(value, bool)):
             return value
         # Some spreadsheets cut at semicolons, whatever the quotes say.
@@ -185,7 +171,7 @@ def _as_csv(comparison: Json) -> str:
     for run in comparison["runs"]:
         scores = dict(run["scores"])
         low, high = scores.pop("behind_best_interval", None) or (None, None)
-        row = {key: run[key] for key in ("name", "state", "group", "rank")} | run["settings"] | scores
+        row = {key: run.get(key) for key in ("name", "state", "group", "rank")} | run["settings"] | scores
         rows.append(row | {"behind_best_low": low, "behind_best_high": high, "text_sha256": run["text_sha256"]})
     header, text = list(dict.fromkeys(key for row in (max(rows, key=len), *rows) for key in row)), io.StringIO()
     csv.writer(text).writerows([map(cell, header), *([cell(row.get(key)) for key in header] for row in rows)])

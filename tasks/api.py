@@ -9,6 +9,7 @@ from typing import Any
 
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.evaluate.checks import describe_checks
+from tokengraft.pipeline.evaluate.metrics import Metrics
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.system.memory import keeping
@@ -146,7 +147,7 @@ def _planned(
     return runs, refused
 
 
-def _verdict(run: Run, metrics: Json) -> Json:
+def _verdict(run: Run, metrics: Metrics) -> Json:
     """What `check` says, and what to do next."""
     made, store = run.plan.result("tokenizer"), run.store
     assert made, "there are scores"

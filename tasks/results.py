@@ -4,10 +4,11 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from tokengraft.pipeline.config.catalog import EXPORTERS, load_exporter
 from tokengraft.pipeline.evaluate.checks import check_run, failures
+from tokengraft.pipeline.evaluate.metrics import Metrics
 from tokengraft.pipeline.hub.model_config import folder_kind
 from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.system.errors import InputError
@@ -74,7 +75,7 @@ def export_run(
         }
 
 
-def score_folder(run: Record, reference: str, invocation: Invocation) -> Json:
+def score_folder(run: Record, reference: str, invocation: Invocation) -> Metrics:
     """The run's evaluation, with another model in the place of its result. Nothing is stored.
 
     The run's artifacts are found by their names in its record. A plan would go by keys, which change with a release.
@@ -104,7 +105,7 @@ def score_folder(run: Record, reference: str, invocation: Invocation) -> Json:
         return out
 
     with TemporaryDirectory(prefix="tokengraft-eval-") as scratch, keeping():
-        return read_json(made(final) / "metrics.json")
+        return cast(Metrics, read_json(made(final) / "metrics.json"))
 
 
 def _check_options(format_name: str, sibling: str | None, adapter: Path | None, quantize: str | None) -> None:

@@ -4,12 +4,12 @@ import math
 import re
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import yaml
 
+from tokengraft.pipeline.evaluate.metrics import Figures
 from tokengraft.pipeline.system.errors import InputError, first_line
-from tokengraft.pipeline.system.files import Json
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -52,7 +52,9 @@ def check_harness(tasks: list[str]) -> None:
             raise InputError(f"eval.tasks names {task}, which lm-eval does not have; see `lm-eval ls tasks`.")
 
 
-def run_harness(model: "PreTrainedModel", tokenizer_folder: Path, tasks: list[str], limit: int | None) -> Json:
+def run_harness(
+    model: "PreTrainedModel", tokenizer_folder: Path, tasks: list[str], limit: int | None
+) -> dict[str, Figures]:
     """Each task's metrics, as `{task: {"acc": 0.5, "acc_stderr": 0.1, "examples": 20}}`."""
     check_harness(tasks)
     from lm_eval import simple_evaluate
@@ -87,7 +89,7 @@ def run_harness(model: "PreTrainedModel", tokenizer_folder: Path, tasks: list[st
     return {task: _metrics(scores) | counts.get(task, {}) for task, scores in outcome["results"].items()}
 
 
-def _metrics(scores: dict[str, Any]) -> Json:
+def _metrics(scores: dict[str, object]) -> Figures:
     """lm-eval names each metric `metric,filter`."""
     return {
         name.removesuffix(",none"): float(value)

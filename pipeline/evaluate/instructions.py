@@ -1,4 +1,4 @@
-"""Instructions for a chat model, each with a check of the reply."""
+"""Prompts whose right reply can be checked: instructions and tools for a chat model, and strings to copy."""
 
 import json
 import random
@@ -7,16 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
-from typing import Any
 
 import regex
 
 from tokengraft.pipeline.system.files import Json
 
-# The instructions in each language. They are model-written.
-
 _KINDS = ("word", "phrase", "count", "sum", "json")
-_SENTENCES = {
+# The instructions are model-written.
+WORDINGS = {
     "en": (
         'Write the word "{word}" and nothing else.',
         "Copy this text exactly: {phrase}",
@@ -102,11 +100,7 @@ _SENTENCES = {
         'キー"name"の値が"{word}"であるJSONオブジェクトだけを返してください。',
     ),
 }
-WORDINGS = {language: dict(zip(_KINDS, sentences, strict=True)) for language, sentences in _SENTENCES.items()}
-
-
-# Instructions for a chat model, each with a check of the reply.
-
+"""In each language, one of each of `_KINDS`."""
 ENGLISH_TEXT = [
     "The ferry leaves before sunrise on weekdays",
     "Our neighbour repairs bicycles in his garage",
@@ -133,6 +127,15 @@ _CITIES = (
 _WORD = regex.compile(r"\p{L}[\p{L}\p{M}]{4,11}")
 _PHRASE = regex.compile(r"(?<!\S)(?:\p{L}[\p{L}\p{M}]{0,13} ){4}\p{L}[\p{L}\p{M}]{2,13}(?![\p{L}\p{M}])")
 _PHRASE_CHARACTERS = 16
+_COPY = "Original: {}\nCopy:"
+# They teach a base model the task.
+_COPY_EXAMPLES = "".join(
+    f"{_COPY.format(text)} {text}\n" for text in ("Tilda Brennholt", "58,203.17", "queue.pop_left(n)")
+)
+_COPIES_PER_KIND = 8
+_SHORT_WORD = regex.compile(r"\p{L}[\p{L}\p{M}]{4,8}")
+_CODE = ("{}_{}[{}]", "self.{}.{}({})", "{}/{}-{}.json", "--{}-{}={}")
+_IDENTIFIERS = ("index", "buffer", "render", "parse", "width", "token", "server", "cache", "item", "offset")
 
 
 @dataclass(frozen=True)
@@ -149,7 +152,7 @@ def instructions(language: str | None, texts: Sequence[str], count: int, seed: i
     words = [word for text in texts for word in _WORD.findall(text)] or ["window"]
     phrases = [phrase for text in texts for phrase in _PHRASE.findall(text)]
     phrases = phrases or [" ".join(text.split())[:_PHRASE_CHARACTERS].strip() for text in texts]
-    for kind in islice(cycle(wording), count):
+    for kind, sentence in islice(cycle(zip(_KINDS, wording, strict=True)), count):
         word, phrase, a, b = draw.choice(words), draw.choice(phrases), draw.randint(2, 4), draw.randint(5, 14)
         checks: dict[str, Callable[[str], bool]] = {
             "word": partial(_holds, word),
@@ -158,13 +161,35 @@ def instructions(language: str | None, texts: Sequence[str], count: int, seed: i
             "sum": partial(_holds, str(a + b)),
             "json": partial(_has_object, {"name": word}),
         }
-        made.append(Instruction(kind, wording[kind].format(word=word, phrase=phrase, a=a, b=b), checks[kind]))
+        made.append(Instruction(kind, sentence.format(word=word, phrase=phrase, a=a, b=b), checks[kind]))
     return made
 
 
 def tool_requests(seed: int = 0) -> list[Instruction]:
     cities = _CITIES[seed % len(_CITIES)]
     return [Instruction("tool", f"What is the weather in {city}?", partial(_calls_tool, city)) for city in cities]
+
+
+def strings_to_copy(texts: Sequence[str], seed: int = 0) -> list[tuple[str, str]]:
+    """Each a kind and a string, which new merges cut in a way that the model has never seen.
+
+    Names are spliced from the text's words, so they hold its tokens in a new order.
+    """
+    draw = random.Random(seed)
+    words = [word.lower() for text in texts for word in _SHORT_WORD.findall(text)] or list(_IDENTIFIERS)
+    made = []
+    for i in range(_COPIES_PER_KIND):
+        first, second = draw.choices(words, k=2)
+        made += [
+            ("numbers", f"{draw.randrange(10**3, 10**8):{',' * (i % 2)}}.{draw.randrange(100)}"),
+            ("names", (first[:4] + second[1:]).capitalize()),
+            ("code", _CODE[i % len(_CODE)].format(*draw.sample(_IDENTIFIERS, 2), draw.randrange(100))),
+        ]
+    return made
+
+
+def copy_prompt(text: str) -> str:
+    return _COPY_EXAMPLES + _COPY.format(text)
 
 
 def _holds(wanted: str, reply: str) -> bool:
@@ -183,7 +208,7 @@ def _calls_tool(city: str, reply: str) -> bool:
     return any(found.get("name") == "get_weather" and city in str(found) for found in _objects(reply))
 
 
-def _objects(reply: str) -> Iterator[dict[str, Any]]:
+def _objects(reply: str) -> Iterator[Json]:
     for brace in re.finditer("{", reply):
         try:
             yield json.JSONDecoder().raw_decode(reply, brace.start())[0]

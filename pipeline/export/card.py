@@ -10,14 +10,10 @@ import yaml
 
 from tokengraft.pipeline.checkpoint.architecture import skeleton
 from tokengraft.pipeline.evaluate.checks import Check, failures, outcome
-from tokengraft.pipeline.evaluate.measures import is_task, task_table
+from tokengraft.pipeline.evaluate.metrics import MODELS, Metrics, score_table
 from tokengraft.pipeline.hub.model_config import kind_entry
 from tokengraft.pipeline.hub.repository import LICENCE_FILES
 from tokengraft.pipeline.system.files import Json, read_json
-
-_MODELS = {"source": "Source", "init": "Transplanted", "trained": "Trained", "bigram": "Bigram baseline"}
-_COLUMNS = {"bits_per_byte": "Bits per byte", "bytes_per_token": "Bytes per token"}
-_ANSWERING = {"answering": "Bits per byte of answers from context"}
 
 
 @dataclass(frozen=True)
@@ -30,7 +26,7 @@ class CardFacts:
     language: str | None = None
     method: dict[str, object] = field(default_factory=dict)
     """Settings by their titles. Those that are None are left out."""
-    metrics: Json | None = None
+    metrics: Metrics | None = None
     """None if the run's scores are not this model's."""
     checks: Sequence[Check] = ()
 
@@ -65,7 +61,7 @@ def write_card(model: Path, out: Path, facts: CardFacts, library: str, usage: st
         *(f"> {_escaped(text)}" for text in cautions(model, facts)),
         f"## Use\n\n{usage}",
         f"## Method\n\n{_table(['Setting', 'Value'], settings)}",
-        *([*_scores(facts.metrics), _checks(facts.checks)] if facts.metrics else []),
+        *([_scores(facts.metrics), _checks(facts.checks)] if facts.metrics else []),
         f"## Licence\n\n{terms}",
     ]
     (out / "README.md").write_text("\n\n".join(sections) + "\n", "utf-8")
@@ -117,26 +113,12 @@ def _checks(checks: Sequence[Check]) -> str:
     return f"## Checks\n\n{outcome(checks)}\n\n{_table(['Check', 'Figure', 'Limit', 'Result'], rows)}"
 
 
-def _scores(metrics: Json) -> list[str]:
-    if is_task(metrics):
-        table = _table(["", "Source", "This model"], task_table(metrics, ["source", "trained"]))
-        return [f"## Scores\n\nOn held-out text.\n\n{table}"]
-    tasks = {
-        f"{task} {measure}": (task, measure)
-        for task, measures in (metrics.get("source") or {}).get("tasks", {}).items()
-        for measure, value in measures.items()
-        if isinstance(value, float) and "_stderr" not in measure
-    }
-
-    columns = _COLUMNS | (_ANSWERING if (metrics.get("source") or {}).get("answering") is not None else {})
-
-    def cells(scores: Json) -> list[str]:
-        downstream = (scores.get("tasks", {}).get(task, {}).get(measure) for task, measure in tasks.values())
-        return ["" if value is None else f"{value:.3f}" for value in (*map(scores.get, columns), *downstream)]
-
-    rows = [[label, *cells(metrics[name])] for name, label in _MODELS.items() if metrics.get(name)]
-    note = "On the same held-out text. Fewer bits per byte is better, and compares across tokenizers."
-    return [f"## Scores\n\n{note}\n\n{_table(['Model', *columns.values(), *tasks], rows)}"] if rows else []
+def _scores(metrics: Metrics) -> str:
+    models = [name for name in MODELS if name in metrics]
+    table = score_table(metrics, models).items()
+    rows = [[one.title, *cells, one.better] for one, cells in table if not one.key.startswith("speed.")]
+    header = ["", *(MODELS[name].capitalize() for name in models), "Better"]
+    return f"## Scores\n\nAll on the same held-out text.\n\n{_table(header, rows)}"
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:

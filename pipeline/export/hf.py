@@ -20,6 +20,7 @@ from tokengraft.pipeline.checkpoint.surgery import (
     keep_pipeline,
 )
 from tokengraft.pipeline.config.workflow import Workflow
+from tokengraft.pipeline.evaluate.metrics import Figures
 from tokengraft.pipeline.export.card import CardFacts, write_card
 from tokengraft.pipeline.hub.model_config import folder_kind, is_served_tied
 from tokengraft.pipeline.hub.repository import INDEX, listed_files
@@ -90,7 +91,7 @@ def export_hf(model: Path, out: Path, facts: CardFacts, quantize: None = None) -
     return {"auto_tokenizer": checked, "llama_cpp_pretokenizer": pretokenizer}
 
 
-def tokenizer_round_trip(source: Vocabulary, target: Vocabulary, passages: Sequence[str]) -> Json:
+def tokenizer_round_trip(source: Vocabulary, target: Vocabulary, passages: Sequence[str]) -> Figures:
     """A passage is changed if it comes back neither as it was nor as the source gives it back."""
 
     def is_changed(text: str, old: str, new: str) -> bool:
@@ -103,7 +104,7 @@ def tokenizer_round_trip(source: Vocabulary, target: Vocabulary, passages: Seque
     return {"changed_passages": round(changed / len(passages), 4), "reads_bytes": target.reads_bytes}
 
 
-def export_round_trip(folder: Path, scratch: Path, passages: Sequence[str], runtime: Runtime) -> Json:
+def export_round_trip(folder: Path, scratch: Path, passages: Sequence[str], runtime: Runtime) -> Figures:
     """Does an export, loaded the stock way, compute what the run made? `scratch` does not exist yet.
 
     The difference is a share of the largest output.

@@ -1,65 +1,108 @@
 """Runs side by side: the settings that differ, the scores, and ranks among runs that were scored alike."""
 
 import json
-from typing import Any
+from dataclasses import replace
+from typing import TypedDict
 
 from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.pipeline.evaluate.checks import tokens_saved
-from tokengraft.pipeline.evaluate.measures import headline, is_task
-from tokengraft.pipeline.evaluate.passages import Costs
-from tokengraft.pipeline.system.files import Json
-from tokengraft.tasks.report.findings import speed_up
+from tokengraft.pipeline.evaluate.intervals import Costs
+from tokengraft.pipeline.evaluate.metrics import (
+    MEASURES,
+    MODELS,
+    Figures,
+    Measure,
+    Metrics,
+    is_task,
+    main_measure,
+    speed_ups,
+    tokens_saved,
+)
 from tokengraft.tasks.runs.records import Record
 from tokengraft.tasks.runs.states import format_value
 
-COLUMNS = {
-    "agreement": ("agreement", "{:.3f}"),
-    "parameter_share": ("parameters", "{:.0%}"),
-    "bits_per_byte": ("bits per byte", "{:.3f}"),
-    "behind_best": ("behind best", "{:+.3f}"),
-    "init_bits_per_byte": ("at init", "{:.3f}"),
-    "source_bits_per_byte": ("source", "{:.3f}"),
-    "tokens_saved": ("tokens saved", "{:.0%}"),
-    "echo": ("echo", "{:.2f}"),
-    "retain_change": ("retained", "{:+.3f}"),
-    "speed_up": ("speed", "{:.1f}×"),
-}
-"""The scores that tables show, with their titles and forms."""
+_COLUMNS = (
+    Measure("agreement", "agreement", better="higher"),
+    Measure("parameter_share", "parameters", ".0%"),
+    MEASURES["bits_per_byte"],
+    Measure("behind_best", "behind best", "+.3f"),
+    Measure("init_bits_per_byte", "at init"),
+    Measure("source_bits_per_byte", "source"),
+    MEASURES["tokens_saved"],
+    replace(MEASURES["echo"], title="echo"),
+    Measure("retain_change", "retained", "+.3f"),
+    Measure("speed_up", "speed-up", ".1f", "higher"),
+)
 
 
-def compare_runs(records: list[Record]) -> Json:
-    """Best first within each group. A group is the runs with the same scored passages and the same kind of score."""
+class ComparedRun(TypedDict):
+    name: str
+    state: str
+    group: int | None
+    """Of the runs with the same scored passages and the same kind of score."""
+    rank: int | None
+    text_sha256: str | None
+    scores: Figures
+    settings: dict[str, object]
+
+
+class Comparison(TypedDict):
+    """As `compare --json` gives it."""
+
+    runs: list[ComparedRun]
+    """Best first within each group."""
+    settings: list[str]
+    same_text: bool
+    notes: list[str]
+
+
+def compare_runs(records: list[Record]) -> Comparison:
     settings = [record.workflow.select(*Workflow.types_by_key()) for record in records]
     keys = dict.fromkeys(key for own in settings for key in own)
     differing = [key for key in keys if len({json.dumps(own.get(key)) for own in settings}) > 1]
     rows = {
-        record.name: _row(record) | {"settings": {key: own.get(key) for key in differing}}
+        record: _row(record, {key: own.get(key) for key in differing})
         for record, own in zip(records, settings, strict=True)
     }
-    groups: dict[tuple[str, object], list[Record]] = {}
+    groups: dict[tuple[str, str], list[Record]] = {}
     for record in records:
-        if result := record.metrics.get("trained"):
-            groups.setdefault((result["text_sha256"], _kind(record.metrics)), []).append(record)
+        if record.metrics:
+            groups.setdefault((record.metrics["trained"]["text_sha256"], _kind(record.metrics)), []).append(record)
     for number, members in enumerate(groups.values(), 1):
-        scores = [_rank_by(rows[member.name]["scores"]) for member in members]
-        best = members[scores.index(min(scores))]
-        for member, score in zip(members, scores, strict=True):
-            row = rows[member.name]
-            row["group"] = number
-            if len(members) > 1:
-                row["rank"] = 1 + sum(other < score for other in scores)
-                if member is not best and not is_task(member.metrics):
-                    row["scores"] |= _costs(member).minus(_costs(best)).summary("behind_best")
+        main = main_measure(members[0].metrics)
+        losses = {one: main.of(one.metrics["trained"]) * (-1 if main.better == "higher" else 1) for one in members}
+        best = min(members, key=losses.__getitem__)
+        for member, loss in losses.items():
+            rows[member]["group"] = number
+            rows[member]["rank"] = 1 + sum(other < loss for other in losses.values()) if len(members) > 1 else None
+            if member is not best and not is_task(member.metrics):
+                rows[member]["scores"] |= _costs(member).minus(_costs(best)).summary("behind_best")
     ordered = sorted(rows.values(), key=lambda row: (row["group"] is None, row["group"] or 0, row["rank"] or 0))
     return {"runs": ordered, "settings": differing, "same_text": len(groups) <= 1, "notes": _notes(records, ordered)}
 
 
-def _kind(metrics: Json) -> str:
+def table_of(comparison: Comparison) -> tuple[list[str], list[list[str]], range]:
+    """The header, the cells, and the columns that hold numbers. Columns that no run fills are left out."""
+    runs = comparison["runs"]
+    words = {"run": [run["name"] for run in runs]}
+    if any(run["state"] != "done" for run in runs):
+        words["state"] = [run["state"] for run in runs]
+    words |= {key: [as_typed(run["settings"][key]) for run in runs] for key in comparison["settings"]}
+    numbers = {} if comparison["same_text"] else {"group": [str(run["group"] or "") for run in runs]}
+    numbers["rank"] = [str(run["rank"] or "") for run in runs]
+    numbers |= {one.title: [one.shown(one.of(run["scores"])) for run in runs] for one in _COLUMNS}
+    columns = words | {title: cells for title, cells in numbers.items() if any(cells)}
+    return list(columns), [list(row) for row in zip(*columns.values(), strict=True)], range(len(words), len(columns))
+
+
+def as_typed(value: object) -> str:
+    """A setting as it would be typed."""
+    if isinstance(value, list) and value:
+        return ", ".join(map(as_typed, value))
+    return format_value(value)
+
+
+def _kind(metrics: Metrics) -> str:
     return metrics.get("kind") or ("masked" if metrics["trained"].get("masked") else "causal")
-
-
-def _rank_by(scores: Json) -> float:
-    return -scores["agreement"] if "agreement" in scores else scores["bits_per_byte"]
 
 
 def _costs(record: Record) -> Costs:
@@ -67,36 +110,42 @@ def _costs(record: Record) -> Costs:
     return Costs(**scores["costs"])
 
 
-def _row(record: Record) -> Json:
-    row: Json = {"name": record.name, "state": record.description["state"], "group": None, "rank": None}
-    if not (metrics := record.metrics):
-        return row | {"text_sha256": None, "scores": {}}
-    source, result = metrics["source"], metrics["trained"]
-    faster = speed_up(metrics)
-    scores = {
+def _row(record: Record, settings: dict[str, object]) -> ComparedRun:
+    return {
+        "name": record.name,
+        "state": record.description["state"],
+        "group": None,
+        "rank": None,
+        "text_sha256": record.metrics.get("trained", {}).get("text_sha256"),
+        "scores": _scores(record) if record.metrics else {},
+        "settings": settings,
+    }
+
+
+def _scores(record: Record) -> Figures:
+    metrics = record.metrics
+    source, result, speeds = metrics["source"], metrics["trained"], list(speed_ups(metrics).values())
+    scores: Figures = {
         "bits_per_byte": result["bits_per_byte"],
         "behind_best": None,
         "behind_best_interval": None,
-        **{
-            f"{name}_bits_per_byte": metrics.get(name, {}).get("bits_per_byte")
-            for name in ("init", "source", "control", "bigram")
-        },
+        **{f"{name}_bits_per_byte": metrics.get(name, {}).get("bits_per_byte") for name in MODELS if name != "trained"},
         "bytes_per_token": result["bytes_per_token"],
-        "source_bytes_per_token": metrics["source"]["bytes_per_token"],
+        "source_bytes_per_token": source["bytes_per_token"],
         "tokens_saved": round(tokens_saved(metrics), 4),
         "echo": result.get("echo"),
         "retain_change": (result.get("retain") or {}).get("change"),
-        "speed_up": faster and round(faster, 2),
+        "speed_up": round(speeds[-1], 2) if speeds else None,
         "parameters": result["parameters"],
         "seconds": round(sum(stage["seconds"] for stage in record.description["stages"].values()), 2),
     }
     if is_task(metrics):
-        scores["agreement"] = result["agreement"][headline(metrics)]
+        scores["agreement"] = main_measure(metrics).of(result)
         scores["parameter_share"] = round(result["parameters"] / source["parameters"], 4)
-    return row | {"text_sha256": result["text_sha256"], "scores": scores}
+    return scores
 
 
-def _notes(records: list[Record], rows: list[Json]) -> list[str]:
+def _notes(records: list[Record], rows: list[ComparedRun]) -> list[str]:
     notes, results = [], {record.name: record.metrics["trained"] for record in records if record.metrics}
     if len({result["text_sha256"] for result in results.values()}) > 1:
         notes.append(
@@ -106,7 +155,7 @@ def _notes(records: list[Record], rows: list[Json]) -> list[str]:
     if len(kinds := sorted({_kind(record.metrics) for record in records if record.metrics}, reverse=True)) > 1:
         named = " and ".join(kinds).capitalize()
         notes.append(f"{named} models have different kinds of score, so they are not ranked together.")
-    if len({result["retain"]["text_sha256"] for result in results.values() if result.get("retain")}) > 1:
+    if len({retain["text_sha256"] for result in results.values() if (retain := result.get("retain"))}) > 1:
         notes.append("The retained text differs between runs; give them the same corpus.retain to compare that column.")
     if close := [row["name"] for row in rows if (row["scores"].get("behind_best_interval") or [1])[0] <= 0]:
         notes.append(f"Too close to the best to tell apart on these passages: {', '.join(close)}.")
@@ -118,25 +167,3 @@ def _notes(records: list[Record], rows: list[Json]) -> list[str]:
             why = f": {stage['reason'].rstrip('.')}" if stage.get("reason") else ""
             notes.append(f"{record.name} has no scores ({name} {stage['state']}){why}.")
     return notes
-
-
-def as_typed(value: Any) -> str:
-    """A setting as it would be typed."""
-    if isinstance(value, list) and value:
-        return ", ".join(map(as_typed, value))
-    return format_value(value)
-
-
-def table_of(comparison: Json) -> tuple[list[str], list[list[str]], range]:
-    """The header, the cells, and the columns that hold numbers. Columns that no run fills are left out."""
-    runs = comparison["runs"]
-    words = {"run": [run["name"] for run in runs]}
-    if any(run["state"] != "done" for run in runs):
-        words["state"] = [run["state"] for run in runs]
-    words |= {key: [as_typed(run["settings"][key]) for run in runs] for key in comparison["settings"]}
-    places = ("rank",) if comparison["same_text"] else ("group", "rank")
-    numbers = {key: [str(run[key] or "") for run in runs] for key in places}
-    for key, (title, form) in COLUMNS.items():
-        numbers[title] = ["" if (score := run["scores"].get(key)) is None else form.format(score) for run in runs]
-    columns = words | {title: cells for title, cells in numbers.items() if any(cells)}
-    return list(columns), [list(row) for row in zip(*columns.values(), strict=True)], range(len(words), len(columns))

@@ -1,4 +1,4 @@
-"""Filling the templates."""
+"""The page of a run, and the page that compares several."""
 
 import base64
 import hashlib
@@ -13,10 +13,9 @@ from urllib.parse import quote
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from tokengraft.pipeline.config.workflow import Workflow, dotted
-from tokengraft.pipeline.evaluate import measures
-from tokengraft.pipeline.evaluate.checks import outcome, quality_lost, tokens_saved
-from tokengraft.pipeline.evaluate.measures import is_task, task_table
+from tokengraft.pipeline.config.workflow import Workflow
+from tokengraft.pipeline.evaluate.checks import outcome
+from tokengraft.pipeline.evaluate.metrics import MODELS, quality_lost, score_table, tokens_saved
 from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.tokenizer.grow import TRADE_FILE
 from tokengraft.pipeline.train.spec import LOSSES
@@ -38,8 +37,7 @@ _MOST_CURVES = 12
 def write_run_page(record: Record) -> Path:
     metrics, stages = record.metrics, record.description["stages"]
     is_trained = bool(record.workflow.train.tokens)
-    losses = record.read("train", LOSSES) if is_trained else {}
-    control, kept_step = record.read("train:control", LOSSES), record.read("train").get("kept_step", 0)
+    models = {name: title for name, title in MODELS.items() if name in metrics and (is_trained or name != "init")}
     defaults = Workflow(model=record.workflow.model).select(*Workflow.types_by_key())
     settings = record.workflow.select(*Workflow.types_by_key())
     content = {
@@ -48,30 +46,55 @@ def write_run_page(record: Record) -> Path:
         "settings": {key: as_typed(value) for key, value in settings.items() if value != defaults.get(key)},
         "description": record.description,
         "metrics": metrics,
-        "scores": dotted(metrics),
+        "models": models,
+        "scores": score_table(metrics, list(models), details=True) if metrics else {},
         "verdict": _verdict(record),
-        "written": record.read("eval", WRITTEN),
-        "generation_rows": measures.ROWS,
+        "generated": record.read("eval", WRITTEN),
         "warnings": [(stage, note) for stage in stages for note in stages[stage]["notes"]],
         "is_trained": is_trained,
         "tokenizers": record.read("tokenizer"),
         "init": record.read("init"),
         "is_task": record.source_pin.is_task_model,
-        "task_table": task_table(metrics, ["source", "init", "trained"]) if is_task(metrics) else None,
-        "training": losses
-        and (
-            charts.divergence_chart(losses)
-            if "training_divergence" in losses
-            else charts.training_chart(losses, control, metrics, kept_step)
-        ),
+        "training": _training_chart(record) if is_trained else None,
         "origins": {stage: _origin(record, stage) for stage in stages},
         "tokens": _about_tokens(record, is_trained),
     }
     return _write("run.html", content, record.store, record.folder / PAGE)
 
 
+def write_comparison_page(records: list[Record], title: str, path: Path) -> Path:
+    comparison, by_name = compare_runs(records), {record.name: record for record in records}
+    runs: list[Json] = []
+    for number, row in enumerate(comparison["runs"], 1):
+        page = (record := by_name[row["name"]]).folder / PAGE
+        link = quote(os.fsencode(os.path.relpath(page, path.parent))) if page.exists() else None
+        runs.append({**row, "number": number, "link": link, "verdict": _verdict(record)})
+    groups: list[Json] = []
+    for group in dict.fromkeys(row["group"] for row in runs if row["group"]):
+        rows = [run for run in runs if run["group"] == group]
+        losses = {row["number"]: by_name[row["name"]].read("train", LOSSES) for row in rows[:_MOST_CURVES]}
+        # A distillation loss has no place among bits per byte.
+        curves = {number: own for number, own in losses.items() if "training_bits_per_byte" in own}
+        trade_off = None if "agreement" in rows[0]["scores"] else charts.trade_off_chart(rows)
+        groups.append({"rows": rows, "trade_off": trade_off, "curves": curves and charts.curves_chart(curves)})
+    header, cells, numeric = table_of(comparison)
+    table = {"header": header, "cells": cells, "numeric": numeric}
+    content = {**comparison, **table, "name": title, "runs": runs, "groups": groups}
+    return _write("comparison.html", content, records[0].store, path)
+
+
 def _verdict(record: Record) -> Verdict | None:
     return judge(record.metrics, record.workflow, record.read("tokenizer")) if record.metrics else None
+
+
+def _training_chart(record: Record) -> charts.Chart | None:
+    if not (losses := record.read("train", LOSSES)):
+        return None
+    if "training_divergence" in losses:
+        label = "KL from the teacher" if record.workflow.tokenizer.read_only else "distillation loss"
+        return charts.distillation_chart(losses, label)
+    control, kept_step = record.read("train:control", LOSSES), record.read("train").get("kept_step", 0)
+    return charts.training_chart(losses, control, record.metrics, kept_step)
 
 
 def _about_tokens(record: Record, is_trained: bool) -> Json | None:
@@ -82,7 +105,7 @@ def _about_tokens(record: Record, is_trained: bool) -> Json | None:
     trade, metrics = record.read("tokenizer", TRADE_FILE), record.metrics
     measured = (tokens_saved(metrics), quality_lost(metrics)) if metrics and trade else None
     return {
-        "price": charts.price_chart(trade, measured) if trade else None,
+        "merge_cost": charts.merge_cost_chart(trade, measured) if trade else None,
         "has_source": usage.source is not None,
         "sentences": usage.sentences(),
         "curve": curve,
@@ -101,29 +124,6 @@ def _origin(record: Record, stage: str) -> str:
     if record.name in builders:
         return f"partly cached from {others}" if others else "built for this run"
     return others and f"cached from {others}"
-
-
-def write_comparison_page(records: list[Record], title: str, path: Path) -> Path:
-    comparison, by_name = compare_runs(records), {record.name: record for record in records}
-    runs, groups = comparison["runs"], []
-    for number, row in enumerate(runs, 1):
-        record = by_name[row["name"]]
-        page = record.folder / PAGE
-        row["number"] = number
-        row["link"] = quote(os.fsencode(os.path.relpath(page, path.parent))) if page.exists() else None
-        row["verdict"] = _verdict(record)
-    for group in dict.fromkeys(row["group"] for row in runs if row["group"]):
-        rows = [row for row in runs if row["group"] == group]
-        losses = {row["number"]: by_name[row["name"]].read("train", LOSSES) for row in rows[:_MOST_CURVES]}
-        # A read-only run trains on a divergence, which has no place among bits per byte.
-        curves = {number: own for number, own in losses.items() if "training_bits_per_byte" in own}
-        drawn: Json = {"trade_off": None, "curves": None}
-        if "agreement" not in rows[0]["scores"]:
-            drawn = {"trade_off": charts.trade_off_chart(rows), "curves": curves and charts.curves_chart(curves)}
-        groups.append({"rows": rows} | drawn)
-    header, cells, numeric = table_of(comparison)
-    content = comparison | {"name": title, "groups": groups, "header": header, "cells": cells, "numeric": numeric}
-    return _write("comparison.html", content, records[0].store, path)
 
 
 def _stripes(stretch: Stretch) -> str:

@@ -13,8 +13,9 @@ from itertools import accumulate
 import numpy as np
 import regex
 
-from tokengraft.pipeline.corpus.folder import read_groups, read_test, read_test_by_language, sizes_of
-from tokengraft.pipeline.evaluate.passages import choose_passages, opening
+from tokengraft.pipeline.config.catalog import SIGNALS
+from tokengraft.pipeline.corpus.folder import opening, read_groups, read_test, read_test_by_language, sizes_of
+from tokengraft.pipeline.evaluate.passages import choose_passages
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.vocab.alignment import Alignment, load_links
@@ -25,22 +26,28 @@ from tokengraft.tasks.runs.records import Record
 from tokengraft.tasks.steps.evaluate import TOKEN_COSTS
 from tokengraft.tasks.steps.init import WEIGHTS
 
-# Tokens and corpus text as a reader should see them. HTML escaping is left to the templates.
-
 # tokens.js spells a search the same way.
 _BLANKS = {" ": "␣", "\n": "⏎", "\t": "⇥"}
 _UNSEEN = {"Cc", "Cf", "Cs", "Zs", "Zl", "Zp"}
 # Controls, and the marks that reorder the text around them. Joiners stay: Persian and Indic spelling needs them.
 _DISRUPTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _STRAY_BYTES = range(0xDC80, 0xDD00)  # as surrogateescape decodes them
-
-
-def _code(character: str) -> str:
-    return f"⟨{ord(character) - 0xDC00:02X}⟩" if ord(character) in _STRAY_BYTES else f"⟨U+{ord(character):04X}⟩"
+_SAMPLE_BYTES = 1_000_000
+_SENTENCES = 3
+_SENTENCE_BYTES = 220
+_CURVE_PASSAGES, _CURVE_POINTS = 100, 40
+_BANDS = {"never": 0, "1–9": 1, "10–99": 10, "100–999": 100, "1,000+": 1000}
+_WORST = 12
+_MOST_PER_CELL = 4
+_BUDGET_BYTES = 9_000_000
+_BYTES_PER_ENTRY = 5.4  # packed and in base64, when ids and values are as good as random
+_BYTES_PER_PIECE = 3.4
+_HUNDREDTHS = 100
+WEIGHT_TITLES = {"input": "embedding weights", "head": "LM head weights"}
 
 
 def readable(text: str) -> str:
-    """Running text, which can then neither hide nor reorder what stands beside it."""
+    """Running text, which can then neither hide nor reorder what stands beside it. The templates escape HTML."""
     return _DISRUPTIVE.sub(lambda match: _code(match[0]), text)
 
 
@@ -50,10 +57,6 @@ def token_label(raw: bytes) -> str:
     if not text.isprintable():
         text = "".join(_BLANKS.get(c) or (_code(c) if unicodedata.category(c) in _UNSEEN else c) for c in text)
     return "◌" + text if text and unicodedata.category(text[0]).startswith("M") else text
-
-
-def _bytes_of(vocabulary: Vocabulary, i: int) -> bytes:
-    return vocabulary.names[i].encode() if vocabulary.special[i] else vocabulary.tokens[i]
 
 
 def labels_of(vocabulary: Vocabulary, ids: Sequence[int]) -> list[str]:
@@ -90,13 +93,6 @@ def stretches(vocabulary: Vocabulary, text: str) -> list[Stretch]:
     return found
 
 
-# A run's tokens: which are new, where their rows came from, and how they cut its text.
-
-_SAMPLE_BYTES = 1_000_000
-_SENTENCES = 3
-_SENTENCE_BYTES = 220
-
-
 @dataclass
 class TokenUsage:
     """For a run whose `tokenizer` stage is done."""
@@ -114,19 +110,20 @@ class TokenUsage:
             return None
 
     @cached_property
-    def links(self) -> dict[str, Alignment]:
-        """The signals, then the weights that `init` gave to source rows."""
+    def alignments(self) -> dict[str, Alignment]:
+        """By title: the signals, then the weights that `init` gave to the source's embeddings."""
         aligned, initialized = self.record.artifact("align"), self.record.artifact("init")
         signals = load_links(aligned.folder) if aligned else {}
         weights = load_links(initialized.folder / WEIGHTS) if initialized else {}
-        return signals | {f"{side} weights": weights[side] for side in sorted(weights, reverse=True)}
+        signals = {name.replace("cooccurrence", "co-occurrence"): signals[name] for name in SIGNALS if name in signals}
+        return signals | {title: weights[side] for side, title in WEIGHT_TITLES.items() if side in weights}
 
     @cached_property
     def is_new(self) -> np.ndarray:
         if self.source:
             return match_shared(self.source, self.target) < 0
         # A shared token is its own one piece.
-        return self.links["pieces"].counts != 1 if "pieces" in self.links else np.ones(len(self.target), bool)
+        return self.alignments["pieces"].counts != 1 if "pieces" in self.alignments else np.ones(len(self.target), bool)
 
     @cached_property
     def sample(self) -> list[str]:
@@ -167,27 +164,24 @@ class TokenUsage:
         ]
 
 
-# Bytes per token against the vocabulary's size.
-
-_PASSAGES = 100
-_POINTS = 40
-
-
 def compression_curve(usage: TokenUsage) -> Json:
-    """The curve that chose an automatic size; for a given size, what fewer merges would have made of held-out text."""
+    """Bytes per token by vocabulary size.
+
+    It is the curve that chose an automatic size, or else what fewer merges would have made of held-out text.
+    """
     record, target = usage.record, usage.target
     if stored := record.read("tokenizer", "curve.json"):
         points = [(point["vocab_size"], point["bytes_per_token"]) for point in stored["points"]]
         source = record.read("tokenizer")["source"]["bytes_per_token"]
         return {"points": points, "chosen": stored["chosen"], "source": source, "automatic": True}
-    passages = choose_passages(usage.test, _PASSAGES)
+    passages = choose_passages(usage.test, _CURVE_PASSAGES)
     size, counts = sum(len(text.encode()) for text in passages), usage.count(passages)
     savings = merge_savings(target, counts)
     if record.workflow.tokenizer.mode == "extend":
         savings = savings[max(0, len(savings) - int(usage.is_new.sum())) :]
     if not (len(savings) and counts.sum()):
         return {}
-    sizes = np.unique(np.geomspace(len(target) - len(savings), len(target), _POINTS).round().astype(int))
+    sizes = np.unique(np.geomspace(len(target) - len(savings), len(target), _CURVE_POINTS).round().astype(int))
     tokens = counts.sum() + np.append(0, savings[::-1].cumsum())[len(target) - sizes]
     return {
         "points": list(zip(sizes.tolist(), (size / tokens).tolist(), strict=True)),
@@ -218,22 +212,9 @@ def merge_savings(vocabulary: Vocabulary, counts: np.ndarray) -> np.ndarray:
     return np.fromiter(made.values(), np.int64, len(made))
 
 
-# Where the remaining loss sits.
-
-_BANDS = {"never": 0, "1–9": 1, "10–99": 10, "100–999": 100, "1,000+": 1000}
-_WORST = 12
-
-
-def token_bits(usage: TokenUsage, model: str = "trained") -> tuple[np.ndarray, np.ndarray]:
-    """Each token's count in the scored passages, and the bits that they cost in all. Zeros before `eval`."""
-    counts, bits = np.zeros(len(usage.target), np.int64), np.zeros(len(usage.target))
-    if costs := usage.record.read("eval", TOKEN_COSTS).get(model):
-        counts[costs["ids"]], bits[costs["ids"]] = costs["counts"], np.array(costs["nats"]) / math.log(2)
-    return counts, bits
-
-
 def remaining_loss(usage: TokenUsage) -> Json:
-    (counts, bits), (_, initial) = token_bits(usage), token_bits(usage, "init")
+    """By kind of token, by frequency, and the worst tokens."""
+    (counts, bits), (_, initial) = _token_bits(usage), _token_bits(usage, "init")
     sizes = counts * usage.target.lengths
     if not (sizes.any() and bits.any()):
         return {}
@@ -272,68 +253,66 @@ def remaining_loss(usage: TokenUsage) -> Json:
     }
 
 
-# The token table's data, packed in columns for tokens.js, which draws only the rows in view.
-
-_COLUMNS = (
-    "pieces",
-    "neighbours",
-    "cooccurrence",
-    "usage",
-    "translations",
-    "containers",
-    "input weights",
-    "head weights",
-)
-_MOST_LINKS = 4
-_BUDGET_BYTES = 9_000_000
-_BYTES_PER_LINK = 5.4  # packed and in base64, when ids and values are as good as random
-_BYTES_PER_PIECE = 3.4
-_HUNDREDTHS = 100
-
-
 def token_table(usage: TokenUsage) -> Json:
+    """Packed in columns for tokens.js, which draws only the rows in view."""
     target, source = usage.target, usage.source
-    links = {name: usage.links[name] for name in _COLUMNS if name in usage.links}
-    links = {title: part.keep(usage.is_new[part.targets]) for title, part in links.items()}
-    links = {title: part for title, part in links.items() if len(part.sources)}
-    counts, bits = token_bits(usage)
+    alignments = {title: part.keep(usage.is_new[part.targets]) for title, part in usage.alignments.items()}
+    alignments = {title: part for title, part in alignments.items() if len(part.sources)}
+    counts, bits = _token_bits(usage)
     columns = {
         "labels": _pack_lines(labels_of(target, range(len(target)))),
-        "sourceLabels": _pack_lines(labels_of(source, range(len(source))) if source and links else []),
+        "sourceLabels": _pack_lines(labels_of(source, range(len(source))) if source and alignments else []),
         "isNew": _pack_numbers(usage.is_new),
         "frequency": _pack_numbers(usage.frequencies),
         "bits": _pack_numbers(np.where(counts, np.rint(_HUNDREDTHS * bits / np.maximum(counts, 1)), -1)),
     }
-    most = _links_per_row(links, _BUDGET_BYTES - sum(map(len, columns.values())))
+    most = _entries_per_cell(alignments, _BUDGET_BYTES - sum(map(len, columns.values())))
+    packed = [_pack_alignment(part, None if title == "pieces" else most) for title, part in alignments.items()]
     return {
-        "data": columns | {"links": [_pack_links(part, None if t == "pieces" else most) for t, part in links.items()]},
-        "titles": [name.replace("cooccurrence", "co-occurrence") for name in links],
-        "most_links": most,
+        "data": columns | {"alignments": packed},
+        "titles": list(alignments),
+        "most_per_cell": most,
         "new_tokens": int(usage.is_new.sum()),
         "is_scored": bool(counts.any()),
     }
 
 
-def _links_per_row(links: dict[str, Alignment], room: float) -> int:
+def _code(character: str) -> str:
+    return f"⟨{ord(character) - 0xDC00:02X}⟩" if ord(character) in _STRAY_BYTES else f"⟨U+{ord(character):04X}⟩"
+
+
+def _bytes_of(vocabulary: Vocabulary, i: int) -> bytes:
+    return vocabulary.names[i].encode() if vocabulary.special[i] else vocabulary.tokens[i]
+
+
+def _token_bits(usage: TokenUsage, model: str = "trained") -> tuple[np.ndarray, np.ndarray]:
+    """Each token's count in the scored passages, and the bits that they cost in all. Zeros before `eval`."""
+    counts, bits = np.zeros(len(usage.target), np.int64), np.zeros(len(usage.target))
+    if costs := usage.record.read("eval", TOKEN_COSTS).get(model):
+        counts[costs["ids"]], bits[costs["ids"]] = costs["counts"], np.array(costs["nats"]) / math.log(2)
+    return counts, bits
+
+
+def _entries_per_cell(alignments: dict[str, Alignment], room: float) -> int:
     """As many as the page has room for."""
-    room -= _BYTES_PER_PIECE * len(links["pieces"].sources) if "pieces" in links else 0
-    counts = [part.counts for title, part in links.items() if title != "pieces"]
-    for most in range(_MOST_LINKS, 1, -1):
-        if _BYTES_PER_LINK * sum(np.minimum(own, most).sum() for own in counts) <= room:
+    room -= _BYTES_PER_PIECE * len(alignments["pieces"].sources) if "pieces" in alignments else 0
+    counts = [part.counts for title, part in alignments.items() if title != "pieces"]
+    for most in range(_MOST_PER_CELL, 1, -1):
+        if _BYTES_PER_ENTRY * sum(np.minimum(own, most).sum() for own in counts) <= room:
             return most
     return 1
 
 
-def _pack_links(links: Alignment, most: int | None) -> Json:
+def _pack_alignment(part: Alignment, most: int | None) -> Json:
     """The strongest of each row, or with no limit all of them in their order and without values."""
     packed = {}
     if most:
-        strength = np.abs(links.values).astype(np.float64)
+        strength = np.abs(part.values).astype(np.float64)
         # One key that keeps rows apart sorts many times faster than two.
-        order = np.argsort(links.targets - strength / (2 * strength.max() or 1), kind="stable")
-        links = Alignment(links.offsets, links.sources[order], links.values[order], links.source_size).first(most)
-        packed["values"] = _pack_numbers(np.rint(_HUNDREDTHS * links.values))
-    return packed | {"counts": _pack_numbers(links.counts), "sources": _pack_numbers(links.sources)}
+        order = np.argsort(part.targets - strength / (2 * strength.max() or 1), kind="stable")
+        part = Alignment(part.offsets, part.sources[order], part.values[order], part.source_size).first(most)
+        packed["values"] = _pack_numbers(np.rint(_HUNDREDTHS * part.values))
+    return packed | {"counts": _pack_numbers(part.counts), "sources": _pack_numbers(part.sources)}
 
 
 def _pack_numbers(numbers: np.ndarray) -> str:

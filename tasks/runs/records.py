@@ -4,8 +4,10 @@ import logging
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import cast
 
 from tokengraft.pipeline.config.workflow import STAGES, Workflow, check_stage
+from tokengraft.pipeline.evaluate.metrics import Metrics
 from tokengraft.pipeline.hub.repository import Pin
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json, read_json
@@ -67,8 +69,8 @@ class Record:
         return read_json(found.folder / file) if (found := self.artifact(name)) else {}
 
     @cached_property
-    def metrics(self) -> Json:
-        return self.read("eval", "metrics.json")
+    def metrics(self) -> Metrics:
+        return cast(Metrics, self.read("eval", "metrics.json"))
 
     @cached_property
     def description(self) -> RunState:

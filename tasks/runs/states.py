@@ -8,9 +8,10 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import TypedDict
+from typing import TypedDict, cast
 
 from tokengraft.pipeline.config.workflow import STAGES, check_stage, stages_until
+from tokengraft.pipeline.evaluate.metrics import Metrics
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json, read_json
 from tokengraft.pipeline.train.spec import latest_checkpoint
@@ -76,7 +77,7 @@ class RunState(TypedDict, total=False):
     training_is_unfinished: bool
     earlier_models: list[str]
     missing_inputs: dict[str, str]
-    metrics: Json
+    metrics: Metrics
     check: Json
     report: str
 
@@ -92,7 +93,7 @@ def describe_run(run: Run, invocation: str | None = None) -> RunState:
         described["model"] = str(run.folder / "model" if run.files.holds("model", model.key) else model.folder)
     described["training_is_unfinished"] = stages["train"]["state"] != "done"
     if evaluation := run.plan.result("eval"):
-        described["metrics"] = read_json(evaluation.folder / "metrics.json")
+        described["metrics"] = cast(Metrics, read_json(evaluation.folder / "metrics.json"))
     if earlier := sorted(map(str, run.folder.glob("earlier/*/model"))):
         described["earlier_models"] = earlier
     if missing := run.plan.inputs.missing:

@@ -16,9 +16,9 @@ from tokengraft.tasks.steps.tokenizer import tokenizer_parent
 from tokengraft.tasks.steps.train import MODEL, control_step
 
 if TYPE_CHECKING:
+    from tokengraft.pipeline.evaluate.agreement import Labelled
     from tokengraft.pipeline.evaluate.generation import Prompts
     from tokengraft.pipeline.evaluate.scorer import Scorer
-    from tokengraft.pipeline.evaluate.task_score import Labelled
 
 KINDS = ("passages", "score", "round_trip", "generation", "eval")
 WRITTEN = "generation.json"
@@ -63,7 +63,7 @@ def read_labelled(workflow: Workflow, model: Path) -> "Labelled | None":
         return None
     from transformers import AutoConfig
 
-    from tokengraft.pipeline.evaluate.task_score import Labelled
+    from tokengraft.pipeline.evaluate.agreement import Labelled
 
     labels = AutoConfig.from_pretrained(model, trust_remote_code=False).id2label
     return Labelled.read(Path(path), str(folder_kind(model)), labels, workflow.corpus.encoding)
@@ -119,7 +119,9 @@ def _score_step(
         settings["tokenizer.read_only"] = True
         read |= inputs.fingerprint("model.tokenizer") if model else {}
     parents |= text.parents("start") | ({"model": Parent(model, MODEL)} if model else {})
-    return Step(f"score:{name}", "eval", build, settings, read, parents, version=6)
+    return Step(
+        f"score:{name}", "eval", build, settings, read, parents, version=7 if inputs.pin("model").is_task_model else 6
+    )
 
 
 def _score(job: Job, brief: bool) -> Json:
@@ -146,12 +148,12 @@ def _score(job: Job, brief: bool) -> Json:
 
 def _score_task(job: Job) -> Json:
     from tokengraft.pipeline.corpus.folder import read_test_by_language
-    from tokengraft.pipeline.evaluate.task_score import beyond_corpus, score_task
+    from tokengraft.pipeline.evaluate.score import beyond_corpus, score_task
     from tokengraft.pipeline.model.adapters.task import task_adapter
 
     folder, test = job.parents.get("model") or job.folder("model", "weights"), _test_of(job, "corpus")
     task = task_adapter(*model_of(job, folder), folder)
-    others = {f"language:{name}": texts for name, texts in read_test_by_language(job.parents["corpus"]).items()}
+    others = {f"languages.{name}": texts for name, texts in read_test_by_language(job.parents["corpus"]).items()}
     others["retain"] = _test_of(job, "retain")
     if "learned" in job.parents:
         source = vocabulary_of(job, job.folder("model", "tokenizer"))
@@ -227,14 +229,13 @@ def _generate_first_round(job: Job) -> Json:
 
 
 def _generate_rounds(job: Job) -> Json:
-    from tokengraft.pipeline.evaluate.generation import sample_until_decided
-    from tokengraft.pipeline.evaluate.generation_scores import Language, samples_in
+    from tokengraft.pipeline.evaluate.generation import LanguageProfile, sample_until_decided, samples_in
     from tokengraft.pipeline.evaluate.scorer import describe_spellings, score_spellings
     from tokengraft.pipeline.tokenizer.statistics import saving
 
     first, prompts, seed = read_json(job.parents["source"] / WRITTEN), _prompts(job), job.workflow.seed
     old, texts = vocabulary_of(job, job.folder("model", "tokenizer")), texts_of(job, _LANGUAGE_SAMPLE_MB)
-    languages = [Language(own.train) for own in texts.languages.values()] or [Language(texts.train)]
+    languages = [LanguageProfile(own.train) for own in texts.languages.values()] or [LanguageProfile(texts.train)]
     found: dict[str, Json] = {"source": {}, "trained": {}}
     (spelling, generating), saved = parts(1, _GENERATION_PER_SPELLING), 0.0
     if not job.workflow.tokenizer.read_only:  # then it generates the old tokens, and never as its tokenizer spells
@@ -262,7 +263,7 @@ def _write_metrics(job: Job, metrics: Json) -> None:
 
 
 def _compare_tasks(job: Job) -> Json:
-    from tokengraft.pipeline.evaluate.agreement import compare_tasks
+    from tokengraft.pipeline.evaluate.score import compare_tasks
 
     scores = _scores_of(job)
     _write_metrics(job, metrics := compare_tasks(scores["source"]["kind"], scores))

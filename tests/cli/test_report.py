@@ -43,6 +43,7 @@ def test_a_report_holds_every_section_and_the_run_s_own_figures(outputs):
     for model in ("source", "trained", "bigram"):
         assert f"{metrics[model]['bits_per_byte']:.3f}" in shown["verdict"]
     assert metrics["source"]["samples"][0]["prompt"] in shown["samples"]
+    assert "Decode, in bytes a second" in shown["verdict"] and "prefill, in bytes a second" in shown["scores"]
     assert "built for this run" in shown["stages"]
     assert page.read_text().count("<svg") == 3
     ids = re.findall(r' id="([^"]+)"', page.read_text())
@@ -134,12 +135,13 @@ def test_several_languages_a_control_and_a_ranking(outputs, workflow, english, c
         | {
             "corpus": {"languages": languages, "generated_tokens": 1024},
             "init": {"method": "auto", "candidates": ["retok", "mean"], "probe_tokens": 256},
-            "eval": {"passages": 2, "samples": 1, "control": True},
+            "eval": {"passages": 2, "samples": 1, "control": True, "long_context": 64},
         },
     )
     shown, metrics = sections(outputs / "runs/other/report.html"), result["metrics"]
     assert f"trained alike, gets {metrics['control']['bits_per_byte']:.3f}" in shown["verdict"]
     assert "control, validation" in shown["curves"] and "(chosen)" in shown["scores"]
+    assert f"late in a long text {metrics['source']['long_context']['late']:.3f}" in shown["scores"]
     for language in languages:
         assert f"in {language} {metrics['source']['languages'][language]['bits_per_byte']:.3f}" in shown["scores"]
         assert f"tokens · {language}" in shown["sentences"]
@@ -154,8 +156,8 @@ def test_a_masked_model_with_no_retained_text(outputs, workflow, english, tmp_pa
     run(outputs, workflow | {"model": str(folder), "init": {"method": "retok"}})
     shown = sections(outputs / "runs/other/report.html")
     assert "samples" not in shown and "pseudo-bits per byte" in shown["verdict"]
-    for title in ("Loss against bigrams", "Copying", "Loss on retained text", "Writing speed"):
-        assert f"{title} n/a" in shown["verdict"]
+    assert "Loss on retained text n/a" in shown["verdict"] and "pseudo-perplexity" in shown["scores"]
+    assert not any(title in shown["verdict"] for title in ("Loss against bigrams", "Copying", "Decode"))
     comparison = invoke_json("compare", "first", "other", "--outputs", outputs)
     assert len({row["text_sha256"] for row in comparison["runs"]}) == 1
     assert [row["rank"] for row in comparison["runs"]] == [None, None]
@@ -218,7 +220,7 @@ def test_the_verdict_follows_the_checks_and_its_advice_can_be_typed(mode, change
     }
     verdict = judge(metrics, build_workflow(content, {}), sizes)
     assert verdict.tone == ("bad" if bad else "good") and words in verdict.headline
-    assert [one.title for one in verdict.findings if one.tone == "bad"] == bad
+    assert [one.title for one in verdict.findings if verdict.tone_of(one) == "bad"] == bad
     assert key in verdict.advice[0][1] if key else not verdict.advice
     for _, settings in verdict.advice:
         assert build_workflow(content, settings) != build_workflow(content, {})

@@ -106,7 +106,7 @@ def test_a_128k_vocabulary_fits_in_10_mb_and_can_be_searched(tab, outputs, monke
     assert last >= 128_000 and tab.evaluate("found.textContent") == f"15 of {last:,} tokens"
     row = tab.search(usage.target.label(last))[0]
     assert row[1] == str(last)
-    assert row[4] == "".join(labels_of(usage.source, usage.links["pieces"].row(last)[0]))
-    sources, values = usage.links["head weights"].row(last)
+    assert row[4] == "".join(labels_of(usage.source, usage.alignments["pieces"].row(last)[0]))
+    sources, values = usage.alignments["LM head weights"].row(last)
     strongest = np.abs(values).argmax()
     assert row[-1].startswith(f"{labels_of(usage.source, sources)[strongest]}{values[strongest]:.2f}")

@@ -10,7 +10,7 @@ from tokengraft.pipeline.vocab.files import as_vocabulary
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 from tokengraft.tasks.report.tokens import TokenUsage
 
-LINKS = {"pieces": 5, "neighbours": 3, "cooccurrence": 1, "input weights": 8, "head weights": 8}
+LINKS = {"pieces": 5, "neighbours": 3, "co-occurrence": 1, "embedding weights": 8, "LM head weights": 8}
 
 
 def random_vocabulary(size, letters, draw):
@@ -28,7 +28,7 @@ def large_usage(record, size=131072):
     usage = TokenUsage(record, random_vocabulary(size, "абвгдежзиклмнопрстуфхцчшщюя", draw))
     usage.source = random_vocabulary(size, "abcdefghijklmnopqrstuvwxyz", draw)
     usage.frequencies = draw.zipf(2, size)
-    usage.links = {
+    usage.alignments = {
         name: Alignment.from_table(
             np.arange(size), draw.integers(size, size=(size, n)), draw.normal(0, 0.5, (size, n)), (size, size)
         )

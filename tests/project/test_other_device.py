@@ -149,7 +149,9 @@ def _fitted(folder, architecture, variant, precision):
     with mock.patch("tokengraft.pipeline.init.fitted.probe._FEWEST_TOKENS", 1536):
         result = transplant(model, source, target, texts=UKRAINIAN, retain=ENGLISH, donor=donor, settings=settings)
     reader = Scorer(result, as_vocabulary(target))
-    return Embeddings.of(result).head.numpy(), reader.nats(reader.encode(*tiny.documents(tiny.UKRAINIAN, 2, seed=1)))
+    return Embeddings.of(result).head.numpy(), reader.cross_entropy(
+        reader.encode(*tiny.documents(tiny.UKRAINIAN, 2, seed=1))
+    )
 
 
 @pytest.mark.parametrize(

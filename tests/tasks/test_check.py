@@ -1,6 +1,7 @@
 import copy
 import html
 import json
+from unittest.mock import patch
 
 import pytest
 import tiny
@@ -8,11 +9,20 @@ from running import invoke, invoke_json, tiny_workflow, write_jsonl
 from transformers import AutoModelForCausalLM
 
 from tokengraft import tasks
+from tokengraft.pipeline.config.workflow import dotted
 from tokengraft.pipeline.evaluate.checks import check_run
+from tokengraft.pipeline.evaluate.metrics import MEASURES, Metrics, Scores
 from tokengraft.tasks.runs.records import Record
 from tokengraft.tasks.store.artifacts import Store
 
 GROUPS = {"loss", "saving", "retention", "copying", "generation", "tokenizer", "export"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_round():
+    """test_judge.py has the further rounds of generation."""
+    with patch("tokengraft.pipeline.evaluate.generation.MOST_ROUNDS", 1):
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +51,17 @@ def test_generation_is_measured_for_both_models(measured):
         sum(one["bytes"] for one in texts) / sum(one["tokens"] for one in texts), abs=1e-3
     )
     assert "stopped" not in result
+
+
+def test_the_types_and_the_table_of_measures_name_what_is_stored(measured):
+    metrics = Record(Store(measured), "sound").metrics
+    assert set(metrics) <= set(Metrics.__annotations__)
+    for name in ("source", "trained"):
+        assert {key.removesuffix("_interval") for key in metrics[name]} <= set(Scores.__annotations__)
+    others = ("agreement", "labelled", "long_context", "file_bytes", "speed.inputs", "quality_lost", "tokens_saved")
+    others += ("generation.chat", "generation.json", "generation.tool_calls", "round_trip.export_problem")
+    stored = dotted(metrics["trained"] | {"round_trip": metrics["round_trip"]})
+    assert {key for key in MEASURES if not key.startswith(others)} <= set(stored)
 
 
 def test_a_randomly_initialized_run_fails_and_its_report_opens_with_that(measured):
@@ -83,9 +104,9 @@ def test_eval_gives_the_result_its_own_scores_and_a_damaged_copy_worse_ones(meas
     model = AutoModelForCausalLM.from_pretrained(folder)
     model.lm_head.weight.data = model.lm_head.weight.data.flip(0)
     model.save_pretrained(folder)
-    worse = invoke_json("eval", "sound", folder, "--outputs", measured)
-    assert worse["metrics"]["bits_per_byte"] > 2 * same["metrics"]["bits_per_byte"] and not worse["passed"]
-    assert "this folder" in invoke("eval", "sound", folder, "--outputs", measured).stdout
+    header, bits, *_, verdict = invoke("eval", "sound", folder, "--outputs", measured).stdout.splitlines()
+    assert header.split() == ["source", "this", "folder", "bigram"] and verdict.startswith("Fails")
+    assert float(bits.split()[-2]) > 2 * same["metrics"]["bits_per_byte"]
     assert sorted(measured.rglob("*")) == before
 
 
@@ -173,6 +194,7 @@ def test_a_chat_model_trains_on_its_own_replies_and_is_asked_through_its_templat
     tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}"
     chat = tiny.save(tmp_path / "chat", tokenizer, tiny.model(tokenizer))
     settings = {"model": str(chat), "eval.prompts": 2, "tokenizer.mode": "extend", "tokenizer.vocab_size": 360}
+    settings |= {"init.method": "retok", "corpus.generated_tokens": 256, "tokenizer.priced_tokens": 256}
     tasks.run(workflow, settings=settings, name="chat", outputs=tmp_path / "out")
     run = Record(Store(tmp_path / "out"), "chat")
     assert run.read("replies")["conversations"] and run.read("train")["chat_tokens"]

@@ -15,24 +15,22 @@ from transformers import AutoTokenizer
 from tokengraft import tasks
 from tokengraft.pipeline import transplant
 from tokengraft.pipeline.corpus.folder import read_test
-from tokengraft.pipeline.evaluate.agreement import agreement
-from tokengraft.pipeline.evaluate.task_score import Labelled
+from tokengraft.pipeline.data.token_files import spread_sentences
+from tokengraft.pipeline.evaluate.agreement import Labelled, agreement
 from tokengraft.pipeline.model.adapters.task import Input, task_adapter
 from tokengraft.pipeline.model.loading import load_model
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.train.task import is_clearly_lower
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
+from tokengraft.tasks.runs.records import Record
+from tokengraft.tasks.store.artifacts import Store
 
 KNOWN = [*tiny.documents(tiny.ENGLISH, 20), *families.babble("abcdefghiklmnoprstuvy", documents=10)]
 CORPUS = [text.replace(" ", ". A", 1) for text in families.babble("aeinorst", words=60, documents=24, seed=1)]
 MODES = ("replace", "extend", "prune", "adopt")
-# The quick suite has every kind and every mode, and the slow one every pair of them.
-QUICK = {
-    *zip(
-        task_models.MODELS, ("prune", "adopt", "replace", "extend", "replace", "extend", "adopt", "prune"), strict=True
-    )
-}
+# The quick suite has every mode, and the slow one has every kind in each.
+QUICK = {("reranker", "adopt"), ("tagger", "extend"), ("spans", "replace"), ("t5", "prune")}
 
 
 def workflow_for(source, mode, folder, **more):
@@ -70,15 +68,18 @@ def task_in(folder):
         for mode in MODES
     ],
 )
-def test_each_kind_runs_in_each_mode_and_its_export_loads_with_the_sources_class(name, mode, tmp_path):
+def test_each_kind_runs_in_each_mode_and_its_export_loads_with_the_sources_class(name, mode, tmp_path, monkeypatch):
+    monkeypatch.setattr("tokengraft.pipeline.model.adapters.seq2seq._LONGEST_REPLY", 8)
     source, outputs = task_models.save(tmp_path / "source", name, KNOWN), tmp_path / "outputs"
     result = tasks.run(workflow_for(source, mode, tmp_path), name="run", outputs=outputs)
     metrics, page = result["metrics"], (outputs / "runs/run/report.html").read_text()
-    assert next(iter(metrics["source"]["agreement"].values())) == 1
-    assert "of the parameters" in page and "erplexity" not in page
+    assert "of the parameters" in page and ("erplexity" in page) == (metrics["kind"] == "seq2seq")
     assert (metrics["trained"]["bits_per_byte"] is not None) == (metrics["kind"] == "seq2seq")
 
     invoke_json("export", "run", out := tmp_path / "export", "--outputs", outputs)
+    asked = [Input(*one) for one in Record(Store(outputs), "run").read("score:source", "scores.json")["inputs"]]
+    answers = (task_in(folder).answer_all(asked, "") for folder in (out, source))
+    assert metrics["trained"]["agreement"] == agreement(metrics["kind"], *answers)
     model, loading = task_models.auto_class(name).from_pretrained(out, output_loading_info=True)
     original, tokenizer = task_models.auto_class(name).from_pretrained(source), AutoTokenizer.from_pretrained(out)
     assert (
@@ -123,7 +124,22 @@ def test_in_memory_a_model_answers_as_before_on_text_that_is_cut_as_before(name,
     assert distance < 1e-6 and divergence < (1 if model.config.is_encoder_decoder else 1e-6)
 
 
-def test_training_brings_the_outputs_nearer_to_the_sources(tmp_path):
+@pytest.mark.parametrize(
+    "name", ["classifier", *(pytest.param(n, marks=pytest.mark.slow) for n in ("reranker", "tagger", "spans"))]
+)
+def test_training_brings_each_kinds_outputs_on_test_text_nearer_to_the_sources(name, tmp_path):
+    source, run = task_models.save(tmp_path / "source", name, KNOWN), tmp_path / "outputs/runs/run"
+    content = workflow_for(source, "extend", tmp_path, train={"tokens": 8192}, init={"method": "mean"})
+    tasks.run(content, name="run", outputs=tmp_path / "outputs", until="train")
+    teacher, *students = map(task_in, (source, run / "init", run / "train"))
+    with torch.no_grad():
+        inputs = teacher.prepared(teacher.inputs(spread_sentences(read_test(run / "corpus"), 32)))
+        wanted = teacher.read(inputs)
+        before, after = (one.distance(one.read(inputs).values, wanted.values, wanted.is_read) for one in students)
+    assert after < 0.7 * before
+
+
+def test_training_raises_a_sentence_encoders_agreement_and_its_rank(tmp_path):
     source = task_models.save(tmp_path / "source", "embedding", KNOWN)
     content = workflow_for(source, "extend", tmp_path, train={"tokens": 8192})
     result = tasks.run(content, name="run", outputs=tmp_path / "outputs", settings={"init.method": "mean"})
@@ -158,6 +174,7 @@ def test_a_gain_that_the_choice_of_inputs_explains_is_no_gain():
     assert not is_clearly_lower(before - [-0.1, 2, -0.1, -0.1, -0.1], before) and not is_clearly_lower(before, before)
 
 
+@pytest.mark.slow
 def test_a_pruned_decoder_whose_loss_falls_but_whose_replies_are_no_better_stays_as_it_was(tmp_path):
     source, run = task_models.save(tmp_path / "source", "t5", KNOWN), tmp_path / "outputs/runs/run"
     content = workflow_for(source, "prune", tmp_path)
@@ -222,7 +239,7 @@ def test_a_words_label_and_an_answers_span_follow_the_words_under_any_cut():
 
 
 @pytest.mark.parametrize(
-    ("kind", "ours", "theirs", "expected"),
+    ("kind", "result", "source", "expected"),
     [
         ("embedding", [[1, 0], [0, 2]], [[1, 0], [1, 0]], {"cosine": 0.5, "same_neighbours": 1}),
         ("reranker", [4, 3, 2, 1], [3, 4, 2, 1], {"same_order": 0.8333, "same_best": 0}),
@@ -235,8 +252,8 @@ def test_a_words_label_and_an_answers_span_follow_the_words_under_any_cut():
         ("spans", ["ab", "cd"], ["ab", "ce"], {"same_spans": 0.5, "text_overlap": 0.75}),
     ],
 )
-def test_agreement_worked_out_on_paper(kind, ours, theirs, expected):
-    assert {key: value for key, value in agreement(kind, ours, theirs).items() if "interval" not in key} == expected
+def test_agreement_worked_out_on_paper(kind, result, source, expected):
+    assert {key: value for key, value in agreement(kind, result, source).items() if "interval" not in key} == expected
 
 
 def test_a_labelled_file_in_the_corpus_folder_is_not_trained_on(saved, tmp_path):

@@ -1,4 +1,4 @@
-// The token table. Its columns are packed by token_table.py, and tokens reach the page only as text nodes.
+// The token table. Its columns are packed by tokens.py, and tokens reach the page only as text nodes.
 (async () => {
   const PAGE = 15, MORE = 100;
   const [data, search, kind, order, rows, found, more] =
@@ -19,7 +19,7 @@
     const b = await bytes(packed), n = b.length / 4;
     return new Int32Array(n).map((_, i) => b[i] | b[n + i] << 8 | b[2 * n + i] << 16 | b[3 * n + i] << 24);
   }
-  async function unpackLinks(packed) {
+  async function unpackAlignment(packed) {
     let end = 0;
     const ends = (await numbers(packed.counts)).map(count => end += count);
     return {ends, sources: await numbers(packed.sources), values: packed.values && await numbers(packed.values)};
@@ -28,12 +28,12 @@
   const packed = JSON.parse(data.textContent);
   const [labels, sourceLabels] = await Promise.all([packed.labels, packed.sourceLabels].map(lines));
   const [isNew, frequency, bits] = await Promise.all([packed.isNew, packed.frequency, packed.bits].map(numbers));
-  const links = await Promise.all(packed.links.map(unpackLinks));
+  const alignments = await Promise.all(packed.alignments.map(unpackAlignment));
   const folded = labels.map(label => label.toLowerCase());
   const orders = {id: Array.from(labels.keys())};
   const ordered = name => orders[name] ??= (key => orders.id.slice().sort((a, b) => key[b] - key[a]))({frequency, bits}[name]);
 
-  // As labels.py spells a token.
+  // As tokens.py spells a token.
   const spelled = text => text.replace(/[\p{Cc}\p{Cf}\p{Z}]/gu, c =>
     ({" ": "␣", "\n": "⏎", "\t": "⇥"})[c] ?? `⟨U+${c.codePointAt(0).toString(16).padStart(4, "0")}⟩`);
 
@@ -59,8 +59,8 @@
   const token = label => directed(element("bdi", "token", label));
   document.querySelectorAll(".token").forEach(directed);
 
-  function linkCell({ends, sources, values}, i) {
-    const cell = element("td", "links");
+  function alignmentCell({ends, sources, values}, i) {
+    const cell = element("td", "aligned");
     for (let j = i ? ends[i - 1] : 0; j < ends[i]; j++) {
       const value = values ? [element("small", "", (values[j] / 100).toFixed(2))] : [];
       cell.append(element("span", "", token(sourceLabels[sources[j]] ?? `#${sources[j]}`), ...value));
@@ -69,8 +69,8 @@
   }
   function row(i) {
     const figures = [i, frequency[i].toLocaleString("en"), bits[i] < 0 ? "" : (bits[i] / 100).toFixed(1)];
-    const origin = isNew[i] || !links.length ? links.map(part => linkCell(part, i))
-      : [Object.assign(element("td", "muted", "shared with the source"), {colSpan: links.length})];
+    const origin = isNew[i] || !alignments.length ? alignments.map(part => alignmentCell(part, i))
+      : [Object.assign(element("td", "muted", "shared with the source"), {colSpan: alignments.length})];
     return element("tr", "", element("th", "", token(labels[i])), ...figures.map(f => element("td", "n", f)), ...origin);
   }
 

@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 from tokengraft.pipeline.config.stages import TrainSettings
 from tokengraft.pipeline.data.token_files import TokenFiles
 from tokengraft.pipeline.data.windows import Drills, Windows
-from tokengraft.pipeline.evaluate.generation_scores import Language, has_drifted, repetition, score_generation
+from tokengraft.pipeline.evaluate.generation import LanguageProfile, has_drifted, repetition, score_generation
 from tokengraft.pipeline.evaluate.instructions import WORDINGS, instructions, tool_requests
 from tokengraft.pipeline.model.generation import TextGenerator
 from tokengraft.pipeline.vocab.files import as_vocabulary
@@ -59,7 +59,7 @@ def test_a_loop_repeats_and_prose_does_not():
 
 
 def test_drift_is_leaving_the_prompts_language(english):
-    languages = [Language(CYRILLIC[:50]), Language(english)]
+    languages = [LanguageProfile(CYRILLIC[:50]), LanguageProfile(english)]
     assert not has_drifted(languages, english[0], english[1])
     assert has_drifted(languages, english[0], CYRILLIC[55])
     assert has_drifted(languages, CYRILLIC[54], english[1])
@@ -79,14 +79,14 @@ def test_scores_worked_out_on_paper():
         return {"continuations": [own], "copies": [own], "chat.old": [own[:1]], "chat.new": [own[1:]]}
 
     written = {"source": model(20), "trained": model(16, broken=True, stopped=False, followed=False)}
-    scores = score_generation(written, [Language(tiny.documents(tiny.ENGLISH))], saved=0.5)["trained"]
+    scores = score_generation(written, [LanguageProfile(tiny.documents(tiny.ENGLISH))], saved=0.5)["trained"]
     expected = {"new_token_share": 0.25, "bytes_per_token": 2.5, "allowed_bytes_per_token": 4, "saving_shown": 0.4}
     expected |= dict.fromkeys(("broken_utf8", "stopped", "followed", "copied", "json"), 0.5)
     assert {key: scores[key] for key in expected} == expected
     assert (scores["chat"]["old"]["stopped"], scores["chat"]["new"]["stopped"]) == (1, 0)
     assert scores["copied_interval"] == pytest.approx(binomtest(1, 2).proportion_ci(method="wilson"), abs=1e-4)
     longer = {name: {kind: 4 * rounds for kind, rounds in own.items()} for name, own in written.items()}
-    surer = score_generation(longer, [Language(tiny.documents(tiny.ENGLISH))], saved=0.5)["trained"]
+    surer = score_generation(longer, [LanguageProfile(tiny.documents(tiny.ENGLISH))], saved=0.5)["trained"]
     assert surer["copied_interval"][0] > surer["copied_floor"] == scores["copied_interval"][0]
 
 

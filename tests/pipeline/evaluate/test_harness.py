@@ -1,5 +1,4 @@
 import json
-import re
 
 import architectures
 import pytest
@@ -89,4 +88,4 @@ def test_a_runs_scores_follow_the_tasks_data_into_its_card(task, workflow, outpu
     data.write_text(data.read_text().replace('"label": 1', '"label":  0'))
     assert accuracy() == 1
     invoke_json("export", "h", tmp_path / "out", "--outputs", outputs)
-    assert re.search(r"word_order acc \|\n.*\n\| Source .* 1\.000 \|", (tmp_path / "out/README.md").read_text())
+    assert "| word_order acc | 1.000 |" in (tmp_path / "out/README.md").read_text()

@@ -9,14 +9,14 @@ import tiny
 import torch
 
 from tokengraft import tasks
-from tokengraft.pipeline.evaluate import scorer
-from tokengraft.pipeline.evaluate.passages import Costs, choose_passages, hold_out
+from tokengraft.pipeline.evaluate.intervals import Costs
+from tokengraft.pipeline.evaluate.passages import choose_passages, hold_out
 from tokengraft.pipeline.evaluate.score import bigram_costs, score_passages
-from tokengraft.pipeline.evaluate.scorer import Scorer, answering, gaps_in
+from tokengraft.pipeline.evaluate.scorer import Scorer, answering, context_gain, gaps_in, name_recall
 from tokengraft.pipeline.vocab.files import as_vocabulary
 
 
-def uniform_reader(tokenizer, size):
+def uniform_scorer(tokenizer, size):
     model = tiny.model(tokenizer, "gpt_neox", vocab_size=size)
     torch.nn.init.zeros_(model.get_output_embeddings().weight)
     return Scorer(model, as_vocabulary(tokenizer))
@@ -24,8 +24,8 @@ def uniform_reader(tokenizer, size):
 
 def test_bits_per_byte_compares_across_tokenizers_and_perplexity_does_not():
     """Per token, the model with longer tokens looks worse."""
-    letters = score_passages(uniform_reader(tiny.listed("a", "b", "c", "d"), 256), ["abcd"])
-    word = score_passages(uniform_reader(tiny.listed("abcd"), 1024), ["abcd"])
+    letters = score_passages(uniform_scorer(tiny.listed("a", "b", "c", "d"), 256), ["abcd"])
+    word = score_passages(uniform_scorer(tiny.listed("abcd"), 1024), ["abcd"])
     assert (letters["bits_per_byte"], word["bits_per_byte"]) == (8.0, 2.5)
     assert (letters["perplexity"], word["perplexity"]) == (256, 1024)
 
@@ -61,9 +61,9 @@ def test_the_bigram_floor_is_kneser_ney():
 
 
 def test_a_model_that_ignores_its_context_gains_nothing_from_it(source_tokenizer, english):
-    reader, passages = uniform_reader(source_tokenizer, len(source_tokenizer)), english[:4]
-    assert scorer.context_gain(reader, passages).bits_per_byte == pytest.approx(0, abs=1e-6)
-    mentioned, unmentioned = scorer.name_recall(reader, passages)
+    scorer, passages = uniform_scorer(source_tokenizer, len(source_tokenizer)), english[:4]
+    assert context_gain(scorer, passages).bits_per_byte == pytest.approx(0, abs=1e-6)
+    mentioned, unmentioned = name_recall(scorer, passages)
     assert mentioned.nats == pytest.approx(unmentioned.nats)
 
 
@@ -127,18 +127,20 @@ def test_a_gap_is_filled_by_one_word_of_the_passage_in_any_script(passage):
 
 
 def test_answering_costs_only_the_answers_after_the_first(source_tokenizer):
-    reader = uniform_reader(source_tokenizer, len(source_tokenizer))
+    scorer = uniform_scorer(source_tokenizer, len(source_tokenizer))
     passage = "my sister remembers a green tree, and then the teacher paints the house by the river every morning"
     answers = [f"{answer}\n" for _, answer in gaps_in(passage)[1:]]
-    costs = answering(reader, [passage, "a b c"])
-    assert costs.nats == [pytest.approx(len(reader.encode(*answers)) * math.log(len(source_tokenizer)))]
+    costs = answering(scorer, [passage, "a b c"])
+    assert costs.nats == [pytest.approx(len(scorer.encode(*answers)) * math.log(len(source_tokenizer)))]
     assert costs.bytes == [len("".join(answers))]
 
 
+@pytest.mark.slow
 def test_the_control_is_the_source_given_the_same_training(workflow, outputs):
+    longer = {"train.sequence_length": 512, "train.tokens": 8192}
     metrics = tasks.run(
         workflow,
-        settings={"eval.control": True, "eval.long_context": 256, "train.sequence_length": 512, "train.tokens": 8192},
+        settings={"eval.control": True, "eval.long_context": 256, "init.method": "retok"} | longer,
         outputs=outputs,
     )["metrics"]
     assert metrics["control"]["bytes_per_token"] == metrics["source"]["bytes_per_token"]

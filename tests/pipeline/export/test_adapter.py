@@ -5,19 +5,27 @@ import pytest
 import tiny
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from running import invoke, invoke_json
+from running import invoke, invoke_json, tiny_workflow, write_jsonl
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tokengraft import tasks
 
+pytestmark = pytest.mark.filterwarnings("ignore")
 
-def extend(workflow, outputs):
+
+def extend(workflow, outputs, name="more"):
     settings = {"tokenizer.mode": "extend", "tokenizer.vocab_size": 350, "init.method": "retok", "train.tokens": 0}
-    tasks.run(
-        workflow, name="more", outputs=outputs, settings=settings | {"tokenizer.priced_tokens": 256}, until="init"
-    )
+    tasks.run(workflow, name=name, outputs=outputs, settings=settings | {"tokenizer.priced_tokens": 256}, until="init")
     return outputs
+
+
+@pytest.fixture(scope="module")
+def extended(tmp_path_factory, source_folder, ukrainian):
+    """The run `more`, and `served`, which declares vllm."""
+    folder = tmp_path_factory.mktemp("extended")
+    workflow = tiny_workflow(source_folder, write_jsonl(folder / "uk.jsonl", ukrainian))
+    return extend(workflow | {"export": ["vllm"]}, extend(workflow, folder / "outputs"), "served")
 
 
 def save_adapter(folder, model, **config):
@@ -30,16 +38,14 @@ def save_adapter(folder, model, **config):
     return adapted.eval()
 
 
-ON_ROWS = [
+ON_EMBEDDINGS = [
     {"target_modules": ["q_proj", "embed_tokens", "lm_head"]},
     {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]},
 ]
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("config", ON_ROWS)
-def test_on_old_tokens_the_carried_adapter_does_what_it_did(config, workflow, outputs, source_model, tmp_path):
-    extended = extend(workflow, outputs)
+@pytest.mark.parametrize("config", ON_EMBEDDINGS)
+def test_on_old_tokens_the_carried_adapter_does_what_it_did(config, extended, source_model, tmp_path):
     adapted = save_adapter(tmp_path / "adapter", source_model, **config)
     report = invoke_json(
         "export", "more", out := tmp_path / "out", "--adapter", tmp_path / "adapter", "--outputs", extended
@@ -60,8 +66,7 @@ def test_on_old_tokens_the_carried_adapter_does_what_it_did(config, workflow, ou
         torch.testing.assert_close(model(ids).logits[..., :size], expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_an_adapter_of_another_model_is_refused(outputs, source_tokenizer, tmp_path):
+def test_an_adapter_of_another_model_is_refused(extended, source_tokenizer, tmp_path):
     save_adapter(tmp_path / "wide", tiny.model(source_tokenizer, hidden_size=64), target_modules=["q_proj"])
     save_adapter(
         tmp_path / "grown",
@@ -74,23 +79,27 @@ def test_an_adapter_of_another_model_is_refused(outputs, source_tokenizer, tmp_p
         ("grown", "has 400 tokens"),
         ("none", "lacks adapter_config"),
     ):
-        result = invoke("export", "first", tmp_path / "out", "--adapter", tmp_path / name, "--outputs", outputs)
+        result = invoke("export", "more", tmp_path / "out", "--adapter", tmp_path / name, "--outputs", extended)
         assert result.exit_code == 2 and cause in result.stderr and not (tmp_path / "out").exists()
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("config", [{"target_modules": ["q_proj"]}, *ON_ROWS])
-def test_for_vllm_the_adapter_is_in_the_weights(config, workflow, outputs, source_model, tmp_path):
-    extend(workflow | {"export": ["vllm"]}, outputs)
+@pytest.mark.parametrize(
+    ("config", "run"),
+    [
+        ({"target_modules": ["q_proj"]}, ["served"]),
+        (ON_EMBEDDINGS[0], ["served"]),
+        (ON_EMBEDDINGS[1], ["more", "--format=vllm"]),
+    ],
+)
+def test_for_vllm_the_adapter_is_in_the_weights(config, run, extended, source_model, tmp_path):
     adapted, ids = save_adapter(tmp_path / "adapter", source_model, **config), torch.arange(300, 320)[None]
-    invoke_json("export", "more", out := tmp_path / "out", "--adapter", tmp_path / "adapter", "--outputs", outputs)
+    invoke_json("export", *run, out := tmp_path / "out", "--adapter", tmp_path / "adapter", "--outputs", extended)
     assert not list(out.rglob("adapter*"))
     model, expected = AutoModelForCausalLM.from_pretrained(out), adapted(ids).logits
-    assert model.config.tie_word_embeddings == (config not in ON_ROWS)
+    assert model.config.tie_word_embeddings == (config not in ON_EMBEDDINGS)
     torch.testing.assert_close(model(ids).logits[..., : expected.shape[-1]], expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore")
 def test_tokens_added_in_spare_rows_are_refused(workflow, source_tokenizer, tmp_path):
     size, grown = len(source_tokenizer), copy.deepcopy(source_tokenizer)
     padded = tiny.model(source_tokenizer, vocab_size=size + 8)
@@ -99,7 +108,7 @@ def test_tokens_added_in_spare_rows_are_refused(workflow, source_tokenizer, tmp_
     )
     grown.add_tokens(["<cite>"])
     for name in ("plain", "listed", "trained"):
-        adapted = save_adapter(tmp_path / name, padded, **ON_ROWS[1])
+        adapted = save_adapter(tmp_path / name, padded, **ON_EMBEDDINGS[1])
     source_tokenizer.save_pretrained(tmp_path / "plain")
     grown.save_pretrained(tmp_path / "listed")
     adapted.get_input_embeddings().weight.data[size] = 5.0

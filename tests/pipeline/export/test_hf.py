@@ -75,7 +75,8 @@ def test_the_folder_stands_alone_and_tells_its_story(tmp_path, source_folder, ta
         (model / name).write_text("stale")
     ids = torch.arange(20)[None]
     logits = load(model)(ids).logits
-    metrics = {"source": {"bits_per_byte": 1.5, "bytes_per_token": 2}, "init": {"bits_per_byte": 1.75}}
+    scores = {"bits_per_byte": 1.5, "languages": {"a|b": {"bits_per_byte": 1.25}}, "speed": {"inputs_per_second": 7}}
+    metrics = {"source": scores, "init": {"bits_per_byte": 1.75}}
     report = export_hf(model, out, CardFacts(str(source), None, source, "uk", {"Initializer": "retok"}, metrics))
     shutil.rmtree(model)
     assert_close(load(out)(ids).logits, logits)
@@ -85,8 +86,15 @@ def test_the_folder_stands_alone_and_tells_its_story(tmp_path, source_folder, ta
         *("tokenizer.json", "tokenizer_config.json"),
     }
     card = (out / "README.md").read_text()
-    for fact in ("license: apache-2.0", "language:\n- uk", "| Initializer | retok |", "| Source | 1.500 | 2.000 |"):
+    for fact in (
+        "license: apache-2.0",
+        "language:\n- uk",
+        "| Initializer | retok |",
+        "| bits per byte | 1.500 | 1.750 | lower |",
+        r"in a\|b | 1.250 |",
+    ):
         assert fact in card
+    assert "a second" not in card
     assert not any(str(tmp_path).encode() in path.read_bytes() for path in out.iterdir())
 
 

@@ -52,7 +52,7 @@ def network(tmp_path_factory, source_folder, ukrainian):
 
 def cost(model, tokenizer):
     reader = Scorer(model, as_vocabulary(tokenizer))
-    return reader.nats(reader.encode(*UNSEEN))
+    return reader.cross_entropy(reader.encode(*UNSEEN))
 
 
 def test_it_beats_the_mean_of_pieces_with_no_corpus(network, source_model, source_tokenizer, target_tokenizer):

@@ -28,7 +28,9 @@ def test_logits_near_a_thousand_are_scored_rightly_in_bf16(tmp_path, source_toke
     folder, vocabulary = tiny.save(tmp_path, source_tokenizer, model), as_vocabulary(source_tokenizer)
     exact, rough = (loading.load_model(folder, Runtime(CPU, dtype)) for dtype in (torch.float32, torch.bfloat16))
     ids = vocabulary.encode(english[:1])[0]
-    assert Scorer(rough, vocabulary).nats(ids) == pytest.approx(Scorer(exact, vocabulary).nats(ids), rel=0.02)
+    assert Scorer(rough, vocabulary).cross_entropy(ids) == pytest.approx(
+        Scorer(exact, vocabulary).cross_entropy(ids), rel=0.02
+    )
     written = [TextGenerator(one, vocabulary).write([ids[:9]], 1)[0].tolist() for one in (exact, rough)]
     assert written[0] == written[1]
 
