@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.evaluate.checks import describe_checks
@@ -32,7 +32,8 @@ from tokengraft.tasks.runs.states import (
 )
 from tokengraft.tasks.store.artifacts import WORKFLOW, Store
 
-_ESTIMATED = {"host_gb": "memory", "gpu_gb": "GPU memory", "disk_gb": "disk", "download_gb": "download"}
+if TYPE_CHECKING:
+    from tokengraft.pipeline.resources.check import Estimate
 
 
 class StageFailed(RuntimeError):
@@ -135,7 +136,8 @@ def _planned(
             run.force(invocation.force, invocation.id)
             run.stop_after(invocation.until)
             estimate = preflight(run.plan, invocation.until, invocation.workers)
-            _say_estimate(estimate if cell == name and (run.plan.is_decided or invocation.dry_run) else {}, invocation)
+            if estimate and cell == name and (run.plan.is_decided or invocation.dry_run):
+                _say_estimate(estimate, invocation)
             for line in describe_outlook(run.plan) if invocation.dry_run and cell == name else ():
                 invocation.log(logging.INFO, line)
             runs.append(run)
@@ -198,14 +200,16 @@ def _announce(run: Run, invocation: Invocation, alone: bool, was_undecided: bool
     if run.plan.is_decided and was_undecided:
         run.force([stage for stage in invocation.force if stage != "corpus"], invocation.id)
         estimate = preflight(run.plan, invocation.until, invocation.workers)
-        _say_estimate(estimate if alone else {}, invocation)
+        if estimate and alone:
+            _say_estimate(estimate, invocation)
         run.save()
     for line in describe_outlook(run.plan) if run.plan.is_decided else ():
         invocation.log(logging.INFO, line if alone else f"{run.name}: {line}")
 
 
-def _say_estimate(estimate: Json, invocation: Invocation) -> None:
-    if estimate:
-        needs = [f"{estimate[key]} GB {title}" for key, title in _ESTIMATED.items() if estimate[key]]
-        needs += [f"about {format_seconds(estimate['seconds'])}"] if estimate["seconds"] else []
-        invocation.log(logging.INFO, f"Estimate: {', '.join(needs)}")
+def _say_estimate(estimate: "Estimate", invocation: Invocation) -> None:
+    sizes = {"memory": estimate["host_gb"], "GPU memory": estimate["gpu_gb"]}
+    sizes |= {"disk": estimate["disk_gb"], "download": estimate["download_gb"]}
+    needs = [f"{size} GB {title}" for title, size in sizes.items() if size]
+    needs += [f"about {format_seconds(estimate['seconds'])}"] if estimate["seconds"] else []
+    invocation.log(logging.INFO, f"Estimate: {', '.join(needs)}")

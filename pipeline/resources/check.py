@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
+from typing import TypedDict
 
 from transformers import PreTrainedModel
 
@@ -15,12 +16,22 @@ from tokengraft.pipeline.resources.duration import run_seconds
 from tokengraft.pipeline.resources.machine import Machine
 from tokengraft.pipeline.resources.sizes import Need, Sizes
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.files import Json
 
 _GB = 1e9
 # The estimate is rough, so only what exceeds the memory by this factor is refused.
 _DOUBT = 1.15
 _MODEST_VOCABULARY = 32768
+
+
+class Estimate(TypedDict):
+    parameters: int
+    host_gb: float
+    gpu_gb: float
+    disk_gb: float
+    download_gb: float
+    seconds: int | None
+    stages: dict[str, dict[str, float]]
+    """The `host_gb`, `gpu_gb` and `disk_gb` of each."""
 
 
 def check_resources(
@@ -34,7 +45,7 @@ def check_resources(
     steps: Sequence[str] = ("init",),
     text_bytes: float = 0,
     is_chat: bool = False,
-) -> Json:
+) -> Estimate:
     """The estimate in GB for those of `stages` that hold weights. Refuses a run that clearly cannot fit.
 
     `generated` is the writing of text to retain, and `steps` names those that are yet to be built. If the machine's

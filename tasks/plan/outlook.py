@@ -1,28 +1,33 @@
 """Before the long work: what a run will do, what it will need, and what it should save and lose."""
 
 from functools import partial
+from typing import TYPE_CHECKING
 
 from tokengraft.pipeline.config.workflow import embedding_rows
 from tokengraft.pipeline.corpus.paths import expand, sources_of
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.files import Json
 from tokengraft.tasks.plan.keys import Plan
 from tokengraft.tasks.steps.inputs import Inputs
 from tokengraft.tasks.steps.step import Step
+
+if TYPE_CHECKING:
+    from tokengraft.pipeline.resources.check import Estimate
 
 # `vocab_size: auto` learns about one token from so much text, and pruning keeps more than that.
 _BYTES_PER_LEARNED_TOKEN = 1024
 _FEWEST_LEARNED, _MOST_KEPT, _MOST_KEPT_SHARE = 1024, 60_000, 0.75
 
 
-def estimate(plan: Plan, steps: list[Step], source_size: int, target_size: int | None, workers: int) -> Json:
-    """Empty if no step needs the model's weights. Refuses a run that cannot fit."""
+def estimate(
+    plan: Plan, steps: list[Step], source_size: int, target_size: int | None, workers: int
+) -> "Estimate | None":
+    """None if no step needs the model's weights. Refuses a run that cannot fit."""
     inputs, workflow, init = plan.inputs, plan.inputs.workflow, plan.inputs.workflow.init
     work = {step.name if step.name == "generated" else step.stage for step in steps}
     if any(step.kind == "surprisal" for step in steps):
         work.add("generated")  # it too holds the model, and little else
     if not work & {"generated", "init", "train", "eval"}:
-        return {}
+        return None
     from tokengraft.pipeline.resources.check import check_resources
     from tokengraft.pipeline.resources.duration import multiply_adds_per_second
     from tokengraft.pipeline.resources.machine import Machine

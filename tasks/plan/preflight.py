@@ -9,7 +9,7 @@ from tokengraft.pipeline.config.catalog import load_exporter
 from tokengraft.pipeline.config.workflow import embedding_rows
 from tokengraft.pipeline.hub.model_config import check_read_only, folder_kind
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.system.files import Json, read_json
+from tokengraft.pipeline.system.files import read_json
 from tokengraft.tasks.plan.keys import Plan
 from tokengraft.tasks.plan.outlook import estimate
 from tokengraft.tasks.steps.evaluate import read_labelled
@@ -17,17 +17,18 @@ from tokengraft.tasks.steps.inputs import Inputs
 from tokengraft.tasks.steps.tokenizer import read_terms
 
 if TYPE_CHECKING:
+    from tokengraft.pipeline.resources.check import Estimate
     from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 _TRACKERS = ("tensorboard", "wandb", "mlflow", "aim", "comet_ml", "clearml", "dvclive", "swanlab", "trackio")
 
 
-def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
+def preflight(plan: Plan, until: str | None, workers: int = 1) -> "Estimate | None":
     """Returns the estimate of memory, disk and time, if the model's weights will be needed."""
     inputs, workflow, steps = plan.inputs, plan.inputs.workflow, plan.unbuilt(until)
     if inputs.missing or not steps:
         refuse_missing(plan, until)
-        return {}
+        return None
 
     from tokengraft.pipeline.tokenizer.adopt import with_needed_markers
     from tokengraft.pipeline.tokenizer.modes import usable_modes
@@ -44,7 +45,7 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> Json:
     target = adopted or (load(built.folder) if (built := plan.result("tokenizer")) else None)
     _check_target(inputs, target, load(inputs.folder("train.from", "tokenizer")) if workflow.train.origin else None)
     if all(step.stage == "corpus" for step in steps):
-        return {}
+        return None
 
     from tokengraft.pipeline.checkpoint.architecture import position_shift, skeleton
     from tokengraft.pipeline.checkpoint.layout import check_model

@@ -250,3 +250,11 @@ def test_an_edited_stored_workflow_is_followed_until_run_replaces_it(workflow, o
     assert states(invoke_json("status", "first", "--outputs", outputs))["train"] == "stale"
     tasks.run(workflow, name="first", outputs=outputs)
     assert invoke_json("status", "first", "--outputs", outputs)["state"] == "done"
+
+
+def test_training_goes_on_from_a_model_on_the_hub(workflow, outputs, tmp_path, monkeypatch):
+    shutil.copytree(outputs / "runs/first/model", tmp_path / "cache/models--org--tiny/snapshots" / ("c" * 40))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    settings = {"train.from": f"org/tiny@{'c' * 40}", "train.tokens": 64}
+    assert built(tasks.run(workflow, settings=settings, outputs=outputs, until="train")) == ["train"]

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("without_pages")
 
 @pytest.fixture
 def sweep(workflow, tmp_path):
-    return write_yaml(tmp_path / "sweep.yaml", workflow | {"matrix": {"init.method": ["vipi", "retok", "mean"]}})
+    return write_yaml(tmp_path / "sweep.yaml", workflow | {"matrix": {"init.method": ["random", "retok", "mean"]}})
 
 
 def test_a_matrix_is_the_product_of_its_lists(workflow):
