@@ -69,7 +69,7 @@ def test_a_row_is_scored_once_and_as_eval_scores_it(monkeypatch, bench, case):
     for column, model in {"Source": "source", "No gradient": "init", "Trained": "trained"}.items():
         assert float(row[column]) == pytest.approx(metrics[model]["bits_per_byte"], abs=1e-3)
     assert 0 < run.cost("train").cpu_seconds < run.cost().cpu_seconds
-    monkeypatch.delattr(Scores, "_scorer")
+    monkeypatch.delattr(Scores, "scorer")
     assert measure(monkeypatch, bench, "replace", adopting) == row
 
 
