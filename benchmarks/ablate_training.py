@@ -87,7 +87,9 @@ def _rows() -> dict[str, Ablation]:
                 case, {}, partial(_without_phase, "distilling embeddings")
             ),
             f"{model}: the LM head's warm start": Ablation(case, {}, partial(_without_phase, "fitting the LM head")),
-            f"{model}: merge costs": Ablation(case, {}, partial(patch.object, TokenizerSettings, "is_priced", False)),
+            f"{model}: merge costs": Ablation(
+                case, {}, partial(patch.object, TokenizerSettings, "weighs_merge_costs", False)
+            ),
         }
     pruned = {"Granite": pruning, "SmolLM2": Case(SMOL, "python", pruning.settings | {"tokenizer.vocab_size": 16_384})}
     for model, case in pruned.items():

@@ -63,15 +63,15 @@ def _describe_stage(record: Record, stage: str) -> Json:
 def _describe_token(record: Record, text: str) -> Json:
     """The target token that `text` spells, or each of the tokens that it splits into."""
     from tokengraft.pipeline.align.explain import explain_tokens
-    from tokengraft.pipeline.vocab.alignment import load_links
+    from tokengraft.pipeline.vocab.alignment import load_alignments
     from tokengraft.pipeline.vocab.files import load_vocabulary
 
     if not text:
         raise InputError("--token is empty; give a token's text, with its leading space if it has one.")
     target = load_vocabulary(record.finished("tokenizer").folder)
-    signals = load_links(record.finished("align").folder)
+    signals = load_alignments(record.finished("align").folder)
     initialized, folder = record.artifact("init"), record.source_folder()
-    weights = load_links(initialized.folder / WEIGHTS) if initialized else {}
+    weights = load_alignments(initialized.folder / WEIGHTS) if initialized else {}
     source = load_vocabulary(folder) if folder else None
     return {"text": text, "has_source": bool(folder), "tokens": explain_tokens(text, source, target, signals, weights)}
 

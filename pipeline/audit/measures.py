@@ -11,13 +11,7 @@ import numpy as np
 from scipy.spatial.distance import jensenshannon
 
 from tokengraft.pipeline.system.files import Json
-from tokengraft.pipeline.tokenizer.statistics import (
-    bytes_per_token,
-    count_lossy,
-    count_tokens,
-    token_weights,
-    unknown_share,
-)
+from tokengraft.pipeline.tokenizer.statistics import count_lossy, count_tokens, size_in_bytes, token_weights
 from tokengraft.pipeline.vocab.editing import unreachable
 from tokengraft.pipeline.vocab.spelling import NEVER_IN_UTF8
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
@@ -51,12 +45,12 @@ def measure_fit(vocabulary: Vocabulary, texts: Sequence[str]) -> Json:
     ids = np.concatenate([np.array(encoding.ids, np.int64) for encoding in encodings])
     counts = np.bincount(ids[ids != vocabulary.unknown], minlength=len(vocabulary))
     spans = ([found.span() for found in word.finditer(text)] for text in texts)
-    offsets = (encoding.offsets for encoding in encodings)
-    weights = (token_weights(vocabulary, text) for text in texts)
-    per_word = np.concatenate(list(map(_tokens_per_word, spans, offsets, weights)))
+    weights = [token_weights(vocabulary, *pair) for pair in zip(texts, encodings, strict=True)]
+    per_word = np.concatenate(list(map(_tokens_per_word, spans, (encoding.offsets for encoding in encodings), weights)))
+    size, counted = size_in_bytes(texts), np.concatenate(weights)
     return {
-        "bytes_per_token": round(bytes_per_token(vocabulary, texts), 3),
-        "unknown": round(unknown_share(vocabulary, texts), 4),
+        "bytes_per_token": round(size / max(1, int(counted.sum())), 3),
+        "unknown": round(int(counted[ids == vocabulary.unknown].sum()) / max(1, size), 4),
         "fertility": round(float(per_word.mean()), 3) if len(per_word) else None,
         "whole_words": round(float((per_word == 1).mean()), 4) if len(per_word) else None,
         "renyi_efficiency": round(renyi_efficiency(counts), 4),

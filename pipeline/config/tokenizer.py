@@ -36,7 +36,7 @@ class TokenizerSettings(Section):
     max_loss: Annotated[float, Field(ge=0, lt=1)] | None = None
     """For `extend`: save the most tokens for at most this rise in bits per byte. `vocab_size` is then a ceiling."""
     priced_tokens: Annotated[int, Field(ge=256)] = 16384
-    """How much the source reads to price merges."""
+    """How much text the source scores, to tell what each merge costs it."""
     parity: bool = False
     """Of several languages, give each merge to the one that is worst off."""
     sample_mb: Positive = 32
@@ -59,7 +59,7 @@ class TokenizerSettings(Section):
         if self.max_loss is not None and self.only_listed:
             raise ValueError("tokenizer.words alone leaves max_loss nothing to choose; give tokenizer.vocab_size too")
         if self.read_only and (self.keep_size or self.max_loss is not None):
-            key = "keep_size drops tokens that the model writes" if self.keep_size else "max_loss prices writing"
+            key = "keep_size drops tokens that the model writes" if self.keep_size else "max_loss concerns generation"
             raise ValueError(f"tokenizer.{key}, which read_only leaves as it was; remove one of them")
         if self.words_file and self.supertokens:
             raise ValueError("supertokens would cut text without regard to tokenizer.words_file; remove one of them")
@@ -122,6 +122,6 @@ class TokenizerSettings(Section):
         return bool(self.words or self.words_file) and self.size is None
 
     @property
-    def is_priced(self) -> bool:
+    def weighs_merge_costs(self) -> bool:
         """Whether merges are chosen by what they cost the model, where that is a causal one."""
         return (self.mode == "extend" or bool(self.supertokens)) and not (self.only_listed or self.read_only)

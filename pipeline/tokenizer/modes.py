@@ -56,9 +56,9 @@ def forecast(request: Request, may_prune: bool) -> Forecast:
     if request.settings.mode == "auto":
         found = choose_mode(request, may_prune)
         if found["best"] not in found["modes"]:
-            found["modes"][found["best"]] = try_mode(request, found["best"])
+            found["modes"][found["best"]] = _try_mode(request, found["best"])
         return found
-    trial = try_mode(request, "replace")
+    trial = _try_mode(request, "replace")
     objection = _warn_against_replacing(request, trial)
     best = "extend" if objection else "replace"
     return Forecast(modes={"replace": trial}, best=best, reason=objection or "it was asked for")
@@ -75,7 +75,7 @@ def choose_mode(request: Request, may_prune: bool = True) -> Forecast:
         try:
             check_tokenizers(request.source, None, settings.in_mode(mode), request.for_gguf)
             if mode != "prune":  # no choice rests on what that would give
-                trials[mode] = try_mode(request, mode)
+                trials[mode] = _try_mode(request, mode)
         except InputError as error:
             problems.append(error)
             return False
@@ -104,10 +104,25 @@ def choose_mode(request: Request, may_prune: bool = True) -> Forecast:
     )
 
 
-def try_mode(request: Request, mode: str) -> Trial:
+def describe_choice(request: Request) -> str:
+    """What `choose_mode` will choose, as far as that is known before the corpus is read."""
+    source, settings = request.source, request.settings
+    modes = usable_modes(settings.modes, source, None, settings, request.for_gguf)
+    if "extend" in modes and settings.size is None:
+        saves = f" if new tokens save {WORTHWHILE_SAVING:.0%} of the corpus's, and otherwise prune"
+        return f"extend{saves if 'prune' in modes else ''}, sized so that the result passes its checks"
+    if "extend" in modes:
+        return f"extend, because tokenizer.vocab_size is above the source's {len(source):,}"
+    otherwise = "prune" if "prune" in modes else "none, unless you name one"
+    if _needs_its_tokens(request):
+        return f"{otherwise}, because these settings rule out extend, and this model needs its own tokens"
+    return f"replace if the model hardly knows the corpus's language, and otherwise {otherwise}"
+
+
+def _try_mode(request: Request, mode: str) -> Trial:
     settings, texts = request.settings.in_mode(mode), request.texts
     built = MODES[mode](
-        replace(request, settings=settings, surprisal=request.surprisal if settings.is_priced else None)
+        replace(request, settings=settings, surprisal=request.surprisal if settings.weighs_merge_costs else None)
     )
     saved = round(saving(request.source, built.target, texts.validation), 3)
     trial = Trial(vocab_size=len(built.target), saved=saved, loss=None)

@@ -7,6 +7,7 @@ fallback bytes would: once for each byte that it hides.
 from collections.abc import Sequence
 
 import numpy as np
+from tokenizers import Encoding
 
 from tokengraft.pipeline.corpus.folder import longest_document, opening
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
@@ -54,9 +55,8 @@ def count_lossy(vocabulary: Vocabulary, texts: Sequence[str]) -> int:
     return sum(back.lstrip(" ") != text.lstrip(" ") for back, text in zip(decoded, texts, strict=True))
 
 
-def token_weights(vocabulary: Vocabulary, text: str) -> np.ndarray:
-    """What each of the text's tokens counts for."""
-    encoding = vocabulary.tokenizer.encode(text, add_special_tokens=False)
+def token_weights(vocabulary: Vocabulary, text: str, encoding: Encoding) -> np.ndarray:
+    """What each token of the text's encoding counts for."""
     weights, offsets = np.ones(len(encoding), np.int64), encoding.offsets
     for i in np.flatnonzero(np.array(encoding.ids) == vocabulary.unknown):
         weights[i] = max(1, len(text[slice(*offsets[i])].encode()))
@@ -69,5 +69,7 @@ def _known_and_hidden(vocabulary: Vocabulary, texts: Sequence[str]) -> tuple[int
     for text, ids in zip(texts, vocabulary.encode(texts), strict=True):
         is_unknown = ids == vocabulary.unknown
         known += len(ids) - int(is_unknown.sum())
-        hidden += int(token_weights(vocabulary, text)[is_unknown].sum()) if is_unknown.any() else 0
+        if is_unknown.any():
+            encoding = vocabulary.tokenizer.encode(text, add_special_tokens=False)
+            hidden += int(token_weights(vocabulary, text, encoding)[is_unknown].sum())
     return known, hidden

@@ -122,13 +122,13 @@ def positions_in(counts: np.ndarray) -> np.ndarray:
     return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
 
 
-def save_links(links: dict[str, Alignment], folder: Path) -> None:
-    for name, matrix in links.items():
+def save_alignments(alignments: dict[str, Alignment], folder: Path) -> None:
+    for name, matrix in alignments.items():
         arrays = {"indptr": matrix.offsets, "indices": matrix.sources, "data": matrix.values, "shape": matrix.shape}
         save_file({key: np.ascontiguousarray(array) for key, array in arrays.items()}, folder / f"{name}.safetensors")
 
 
-def load_links(folder: Path) -> dict[str, Alignment]:
+def load_alignments(folder: Path) -> dict[str, Alignment]:
     files = {path.stem: load_file(path) for path in sorted(folder.glob("*.safetensors"))}
     return {
         key: Alignment(csr["indptr"], csr["indices"], csr["data"], int(csr["shape"][1])) for key, csr in files.items()

@@ -85,22 +85,12 @@ def describe_outlook(plan: Plan) -> list[str]:
 
 
 def _depends_on(inputs: Inputs) -> str:
-    """What `auto` will choose, as far as that is known before the corpus is read."""
-    from tokengraft.pipeline.tokenizer.modes import WORTHWHILE_SAVING, usable_modes
-    from tokengraft.pipeline.vocab.files import load_vocabulary
+    from tokengraft.pipeline.corpus.folder import CorpusSample
+    from tokengraft.pipeline.tokenizer.modes import describe_choice
+    from tokengraft.pipeline.tokenizer.request import Request
 
-    settings, source = inputs.workflow.tokenizer, inputs.pin("model")
-    vocabulary = load_vocabulary(inputs.folder("model", "tokenizer"))
-    modes = usable_modes(settings.modes, vocabulary, None, settings, inputs.workflow.for_llama_cpp)
-    if "extend" in modes and settings.size is None:
-        saves = f" if new tokens save {WORTHWHILE_SAVING:.0%} of the corpus's, and otherwise prune"
-        return f"extend{saves if 'prune' in modes else ''}, sized so that the result passes its checks"
-    if "extend" in modes:
-        return f"extend, because tokenizer.vocab_size is above the source's {len(vocabulary):,}"
-    otherwise = "prune" if "prune" in modes else "none, unless you name one"
-    if source.is_chat or source.is_task_model:
-        return f"{otherwise}, because these settings rule out extend, and this model needs its own tokens"
-    return f"replace if the model hardly knows the corpus's language, and otherwise {otherwise}"
+    workflow, folder = inputs.workflow, inputs.folder("model", "tokenizer")
+    return describe_choice(Request.of(folder, CorpusSample(), workflow.tokenizer, for_gguf=workflow.for_llama_cpp))
 
 
 def _text_bytes(inputs: Inputs) -> float:

@@ -18,7 +18,7 @@ from tokengraft.pipeline.corpus.folder import opening, read_groups, read_test, r
 from tokengraft.pipeline.evaluate.passages import choose_passages
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json
-from tokengraft.pipeline.vocab.alignment import Alignment, load_links
+from tokengraft.pipeline.vocab.alignment import Alignment, load_alignments
 from tokengraft.pipeline.vocab.files import read_vocabulary
 from tokengraft.pipeline.vocab.shared import match_shared
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
@@ -113,8 +113,8 @@ class TokenUsage:
     def alignments(self) -> dict[str, Alignment]:
         """By title: the signals, then the weights that `init` gave to the source's embeddings."""
         aligned, initialized = self.record.artifact("align"), self.record.artifact("init")
-        signals = load_links(aligned.folder) if aligned else {}
-        weights = load_links(initialized.folder / WEIGHTS) if initialized else {}
+        signals = load_alignments(aligned.folder) if aligned else {}
+        weights = load_alignments(initialized.folder / WEIGHTS) if initialized else {}
         signals = {name.replace("cooccurrence", "co-occurrence"): signals[name] for name in SIGNALS if name in signals}
         return signals | {title: weights[side] for side, title in WEIGHT_TITLES.items() if side in weights}
 

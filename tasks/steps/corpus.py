@@ -166,7 +166,7 @@ def _first_stage_with_model(inputs: Inputs) -> str:
     workflow = inputs.workflow
     if not workflow.corpus.retain:
         return "tokenizer" if inputs.has_corpus else "corpus"
-    if workflow.tokenizer.is_priced or inputs.is_auto:
+    if workflow.tokenizer.weighs_merge_costs or inputs.is_auto:
         return "tokenizer"
     if workflow.init.method == "auto" or METHODS[workflow.init.method].reads("start") or workflow.tokenizer.read_only:
         return "init"

@@ -109,14 +109,14 @@ def _compute_signal(job: Job, signal: str) -> Json:
     from safetensors.numpy import load_file
 
     from tokengraft.pipeline.align.signal import compute_signal
-    from tokengraft.pipeline.vocab.alignment import save_links
+    from tokengraft.pipeline.vocab.alignment import save_alignments
 
     pair = _pair_of(job)
     if "vectors" in job.parents:
         pair.encoder = job.folder("align.encoder", "weights")
         pair.source_vectors = lambda: load_file(job.parents["vectors"] / _VECTORS)["vectors"]
     computed = compute_signal(signal, pair)
-    save_links(computed.links, job.out)
+    save_alignments(computed.links, job.out)
     return computed.report
 
 
@@ -142,7 +142,7 @@ def _initialize(job: Job) -> Json:
     from tokengraft.pipeline.init.graft import Graft
     from tokengraft.pipeline.model.adapters.task import task_adapter
     from tokengraft.pipeline.model.loading import take_model
-    from tokengraft.pipeline.vocab.alignment import load_links, save_links
+    from tokengraft.pipeline.vocab.alignment import load_alignments, save_alignments
 
     if (method := job.workflow.init.method) != "fitted":  # the others need the memory more than the model
         drop("model")
@@ -160,7 +160,7 @@ def _initialize(job: Job) -> Json:
             pair.settings,
             pair.texts,
             stored_rows=read_layout(folder).stored_rows(),
-            links={name: links for signal in signals for name, links in load_links(signal).items()},
+            links={name: links for signal in signals for name, links in load_alignments(signal).items()},
             load_model=lambda: take_model(folder, pair.runtime),
             donor=None if donor is None else donor.fitted_to(len(pair.target)),
             as_task=None if folder_kind(folder) in LANGUAGE_MODELS else partial(task_adapter, folder=folder),
@@ -168,7 +168,7 @@ def _initialize(job: Job) -> Json:
     )
     write_grafted(folder, pair.source, pair.target, result.rows.padded(size), job.out)
     (job.out / WEIGHTS).mkdir()
-    save_links(result.weights, job.out / WEIGHTS)
+    save_alignments(result.weights, job.out / WEIGHTS)
     return result.report | {"embedding_rows": size, "loading": check_loads_faithfully(job.out)}
 
 

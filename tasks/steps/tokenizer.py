@@ -22,7 +22,7 @@ _FORECAST_TOKENS = 4096
 
 def tokenizer_step(inputs: Inputs, text: TextSteps) -> Step:
     parents = text.parents("corpus", "retain")
-    if inputs.workflow.tokenizer.is_priced and text.start:
+    if inputs.workflow.tokenizer.weighs_merge_costs and text.start:
         parents["surprisal"] = _surprisal_parent(inputs, text, inputs.workflow.tokenizer.priced_tokens)
     settings = _settings(inputs, without=("tokenizer.from", "tokenizer.words_file"))
     read = inputs.fingerprint("model.tokenizer", "tokenizer.from.tokenizer", "tokenizer.words_file")
@@ -46,7 +46,7 @@ def forecast_step(inputs: Inputs, text: TextSteps) -> Step | None:
     # A `replace` with text to retain has no need of the weights before `init`, and a forecast gives it none.
     if text.start and (inputs.is_auto or not workflow.corpus.retain):
         most = asked.priced_tokens
-        tokens = most if inputs.is_auto or asked.is_priced else min(_FORECAST_TOKENS, most)
+        tokens = most if inputs.is_auto or asked.weighs_merge_costs else min(_FORECAST_TOKENS, most)
         parents["surprisal"] = _surprisal_parent(inputs, text, tokens)
     settings = _settings(inputs, "precision", without=("tokenizer.words_file",)) | {"tokenizer.mode": asked.mode}
     build = partial(_forecast, may_prune=not (workflow.train.tokens and workflow.train.rows == "new"))

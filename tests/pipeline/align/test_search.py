@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tokengraft.pipeline.align import neighbours
-from tokengraft.pipeline.vocab.alignment import Alignment, load_links, save_links
+from tokengraft.pipeline.vocab.alignment import Alignment, load_alignments, save_alignments
 
 
 def vectors(count, seed):
@@ -15,8 +15,8 @@ def vectors(count, seed):
 
 
 def test_links_keep_order_and_repeats_on_disk(tmp_path):
-    save_links({"pieces": Alignment.from_lists([[3, 1, 3], [], [0]], 5)}, tmp_path)
-    links = load_links(tmp_path)["pieces"]
+    save_alignments({"pieces": Alignment.from_lists([[3, 1, 3], [], [0]], 5)}, tmp_path)
+    links = load_alignments(tmp_path)["pieces"]
     assert links.row(0)[0].tolist() == [3, 1, 3]
     assert links.matrix().toarray().tolist() == [[0, 1, 0, 2, 0], [0] * 5, [1, 0, 0, 0, 0]]
     assert links.first(2).followed_by(links).row(0)[0].tolist() == [3, 1, 3, 1, 3]
