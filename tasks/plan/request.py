@@ -12,7 +12,6 @@ from typing import Any
 from tokengraft.pipeline.config.workflow import FILE_KEYS, MODEL_KEYS, Workflow, dotted
 from tokengraft.pipeline.config.workflow_file import build_workflow, read_workflow_file
 from tokengraft.pipeline.corpus.paths import anchored, kind_of
-from tokengraft.pipeline.corpus.read import WIKIPEDIA_MB, wikipedia
 from tokengraft.pipeline.evaluate.harness import is_task_file
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json
@@ -102,6 +101,8 @@ def resolved(workflow: Workflow, file_folder: Path, overridden: set[str]) -> Wor
     if workflow.train.teacher == "{tokenizer.from}" and workflow.tokenizer.origin:
         by_file["train"]["teacher"] = by_file["tokenizer"]["from"]
     if workflow.tokenizer.needs_corpus and not workflow.corpus.has_training_text:
+        from tokengraft.pipeline.corpus.read import WIKIPEDIA_MB, wikipedia
+
         by_file["corpus"]["train"] = [wikipedia(workflow.language).model_dump()]
         by_file["corpus"]["max_mb"] = workflow.corpus.max_mb or WIKIPEDIA_MB
     return Workflow.model_validate(by_file)

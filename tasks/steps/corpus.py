@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from tokengraft.pipeline.config.catalog import METHODS
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.corpus.paths import sources_of
-from tokengraft.pipeline.corpus.read import carrier_documents
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json, read_json, write_json
 from tokengraft.tasks.steps.inputs import Inputs
@@ -131,6 +130,8 @@ def _stand_in(job: Job) -> Json:
     if "retain" not in job.parents:
         if corpus.test:
             raise InputError("corpus.test needs a corpus beside it for this kind of model; give --corpus too.")
+        from tokengraft.pipeline.corpus.read import carrier_documents
+
         return write_generated(carrier_documents(), job.out)
     if not corpus.test:
         return copy_artifact(job.parents["retain"], job.out)

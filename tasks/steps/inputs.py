@@ -11,7 +11,6 @@ from tokengraft.pipeline.config.hypernetwork import CONFIG, WEIGHTS, WORDS, read
 from tokengraft.pipeline.config.stages import HubDataset
 from tokengraft.pipeline.config.workflow import FILE_KEYS, MODEL_KEYS, Workflow, methods_to_run, within
 from tokengraft.pipeline.corpus.paths import expand, kind_of, sources_of
-from tokengraft.pipeline.corpus.read import UA_GEC, ua_gec_version
 from tokengraft.pipeline.evaluate.harness import data_files, is_task_file
 from tokengraft.pipeline.hub.repository import Part, Pin, fetch, pin_dataset, pin_model, tokenizer_paths, weight_paths
 from tokengraft.pipeline.system.errors import InputError
@@ -202,6 +201,8 @@ class _Fingerprinter:
 
     def _dataset(self, dataset: HubDataset, key: str) -> list[str]:
         name = dataset.dataset
+        from tokengraft.pipeline.corpus.read import UA_GEC, ua_gec_version
+
         if name == UA_GEC:
             return [name, ua_gec_version()]
         pin = self.inputs.pins[name] = self.pinned.get(name) or pin_dataset(name)

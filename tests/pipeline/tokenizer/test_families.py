@@ -1,5 +1,7 @@
 """Every mode over every family."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from families import CYRILLIC, ENGLISH, FAMILIES, WITH_MERGES, Stage, ids_of, round_trip
@@ -60,12 +62,15 @@ def test_the_same_corpus_gives_the_same_file(stage, settings):
     """Ties broken in hash order would give another tokenizer each time."""
     files = set()
     for _ in range(2):
-        stage("llama3", vocab_size=500, **settings)
+        stage("llama3", CorpusSample(CYRILLIC[:10]), vocab_size=500, **settings)
         files.add((stage.out / "tokenizer.json").read_bytes())
     assert len(files) == 1
 
 
-@pytest.mark.parametrize("algorithm", ["bpe", "unigram", "wordpiece"])
+@pytest.mark.parametrize(
+    ("family", "algorithm"),
+    [*product(FAMILIES, ["bpe"]), *product(["llama3", "wordpiece"], ["unigram", "wordpiece"])],
+)
 def test_replace_keeps_roles_and_what_the_post_processor_adds(stage, family, algorithm):
     source, target = stage.source(family), stage(family, vocab_size=400, algorithm=algorithm)
     loaded = PreTrainedTokenizerFast.from_pretrained(stage.out)

@@ -62,7 +62,7 @@ def test_extend_keeps_every_id_and_reads_old_text_as_before(stage, name):
 
 @pytest.mark.parametrize("mode", ["replace", "prune"])
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_renumbering_keeps_roles_markers_and_settings_and_leaves_no_hole(stage, name, mode):
+def test_renumbering_keeps_roles_markers_and_settings_and_leaves_no_hole(stage, tmp_path, name, mode):
     old, new = before_and_after(stage, name, mode)
     assert sorted(new.get_vocab().values()) == list(range(len(new)))
     assert old.special_tokens_map.items() <= new.special_tokens_map.items()
@@ -72,6 +72,9 @@ def test_renumbering_keeps_roles_markers_and_settings_and_leaves_no_hole(stage, 
         assert getattr(new, key) == getattr(old, key)
     frames = [[t for t in tokens_of(side, "the", "the") if t in old.all_special_tokens] for side in (old, new)]
     assert frames[0] == frames[1]
+    save_vocabulary(load_vocabulary(stage.out), tmp_path)
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        assert (tmp_path / file).read_bytes() == (stage.out / file).read_bytes(), "saved again, it differs"
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
@@ -146,13 +149,6 @@ def test_a_source_is_scored_on_the_ids_that_the_plain_class_gives(stage, name):
     folder, text = stage.folders[name], " the cat sees 12 books.\n\n1. <think> a"
     expected = PreTrainedTokenizerFast.from_pretrained(folder)(text, add_special_tokens=False).input_ids
     assert families.ids_of(read_vocabulary(folder), text) == expected
-
-
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_a_saved_tokenizer_is_saved_again_with_the_same_bytes(stage, tmp_path, name):
-    save_vocabulary(stage(name, TEXTS, mode="prune", vocab_size=len(stage.source(name)) - 5), tmp_path)
-    for file in ("tokenizer.json", "tokenizer_config.json"):
-        assert (tmp_path / file).read_bytes() == (stage.out / file).read_bytes()
 
 
 def test_a_source_that_changed_in_place_is_read_again(stage, tmp_path):
