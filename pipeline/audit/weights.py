@@ -35,7 +35,7 @@ def score_text(folder: Path, request: Request) -> Surprisal:
     """As a run does before it chooses merges by their cost."""
     model, texts = _load(folder), request.texts
     source = request.source.starting_with(choose_start(model, request.source, texts.validation)["text"])
-    return measure_surprisal(model, source, texts.train, texts.validation, request.settings.priced_tokens)
+    return measure_surprisal(model, source, texts, request.settings.priced_tokens)
 
 
 def find_under_trained(folder: Path, vocabulary: Vocabulary, verify: bool) -> Json:

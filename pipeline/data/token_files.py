@@ -15,12 +15,17 @@ from tokengraft.pipeline.system.files import Json, read_json, write_json
 from tokengraft.pipeline.vocab.chat import ChatEncoder, Conversation
 from tokengraft.pipeline.vocab.files import load_vocabulary
 
-# Text as flat files of token ids, which training maps into memory.
-
 _INDEX = "streams.json"
 _DTYPE = np.dtype("<u4")
 _VALIDATION_MB = 2
 _COUNTED_TOKENS = 1 << 24
+
+SENTENCES = "sentences.json"
+_VALIDATION_SENTENCES = 128
+_LONGEST = 400
+_SHORTEST = 20
+# Not after an initial or an ordinal.
+_END = regex.compile(r"\n+|(?<=(?:\w{3}|\W)[.!?…।؟][\p{Pf}\"')]?)\s+(?!\p{Ll})|(?<=[。！？])")
 
 
 @dataclass(frozen=True)
@@ -109,16 +114,6 @@ def write_token_files(
         written["chat"] = index["conversation_ends"][-1]
     write_json(out / _INDEX, index)
     return {"tokens": written}
-
-
-# Documents as the short inputs that encoders and classifiers are given.
-
-SENTENCES = "sentences.json"
-_VALIDATION_SENTENCES = 128
-_LONGEST = 400
-_SHORTEST = 20
-# Not after an initial or an ordinal.
-_END = regex.compile(r"\n+|(?<=(?:\w{3}|\W)[.!?…।؟][\p{Pf}\"')]?)\s+(?!\p{Ll})|(?<=[。！？])")
 
 
 def sentences_in(documents: Iterable[str]) -> Iterator[str]:

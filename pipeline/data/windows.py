@@ -10,11 +10,15 @@ from tokengraft.pipeline.config.stages import TrainSettings
 from tokengraft.pipeline.data.token_files import TokenFiles
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-# Random segmentation for training, so that pieces which longer tokens usually hide get trained too.
+_GOLDEN = (math.sqrt(5) - 1) / 2
+_SCRAPS, _RETAINED_SCRAPS, _SCRAP_TOKENS = 8, 2, (2, 7)
 
 
 class RandomSplitter:
-    """Cuts tokens into two tokens with the same bytes. Special tokens, markers and numbers are never cut."""
+    """Random segmentation, so that pieces which longer tokens usually hide get trained too.
+
+    Cuts tokens into two tokens with the same bytes. Special tokens, markers and numbers are never cut.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         index = {token: i for token, i in vocabulary.index.items() if i not in vocabulary.added}
@@ -38,12 +42,6 @@ class RandomSplitter:
             ids, undecided = np.repeat(ids, 1 + cut), np.repeat(cut, 1 + cut)
             ids[undecided] = halves.ravel()
         return ids
-
-
-# Training windows. Each is a function of the seed and its number, so resuming needs no sampler state.
-
-_GOLDEN = (math.sqrt(5) - 1) / 2
-_SCRAPS, _RETAINED_SCRAPS, _SCRAP_TOKENS = 8, 2, (2, 7)
 
 
 class Drills(NamedTuple):

@@ -24,8 +24,8 @@ _BEAMS, _MARGIN = 32, 14.0
 def next_byte_probabilities(model: PreTrainedModel, tokenizer: Any, prompt: str | bytes) -> np.ndarray:
     """257 probabilities: of each byte, and last of a special token, such as the end of the text."""
     covers = _covers(model, _vocabulary(tokenizer, len(tokenizer)), prompt)[1]
-    chances = softmax(np.concatenate([cover.log_probabilities for cover in covers]))
-    return np.bincount(np.concatenate([cover.following for cover in covers]), chances, END + 1)
+    probabilities = softmax(np.concatenate([cover.log_probabilities for cover in covers]))
+    return np.bincount(np.concatenate([cover.following for cover in covers]), probabilities, END + 1)
 
 
 def complete(
@@ -52,8 +52,8 @@ def complete(
             [np.append(given, ids)], max_new_tokens - 1, temperature, stops
         )
         ids = np.append(ids, more)
-    written = b"".join(vocabulary.tokens[i] for i in ids[~vocabulary.special[ids]])[spelled:]
-    return codecs.getincrementaldecoder("utf-8")("replace").decode(_split(prompt)[1] + written)
+    generated = b"".join(vocabulary.tokens[i] for i in ids[~vocabulary.special[ids]])[spelled:]
+    return codecs.getincrementaldecoder("utf-8")("replace").decode(_split(prompt)[1] + generated)
 
 
 @lru_cache(maxsize=2)
@@ -80,7 +80,7 @@ def _split(prompt: str | bytes) -> tuple[str, bytes]:
 def _covers(model: PreTrainedModel, vocabulary: Vocabulary, prompt: str | bytes) -> tuple[np.ndarray, list[Cover], int]:
     """The tokens that are taken as they are, the covers of the rest, and its bytes."""
     if kind_name(model) != "causal":
-        raise InputError(f"A {type(model).__name__} does not write from left to right; pass a causal model.")
+        raise InputError(f"A {type(model).__name__} does not generate from left to right; pass a causal model.")
     text, loose = _split(prompt)
     encoding = vocabulary.tokenizer.encode(text)
     # The markers that the tokenizer puts in front stay, and those that it puts behind would end the text.
@@ -88,7 +88,7 @@ def _covers(model: PreTrainedModel, vocabulary: Vocabulary, prompt: str | bytes)
     end = len(marks) - marks[::-1].index(0) if 0 in marks else int(encoding.ids[:1] == [vocabulary.start])
     ids = np.array([*encoding.ids[:end], *(vocabulary.split(loose) if loose else ())], np.int64)
     if ids.max(initial=0) >= len(model.get_input_embeddings().weight):
-        raise InputError("The prompt has a token that the model has no row for; pass the model's own tokenizer.")
+        raise InputError("The prompt has a token that the model has no embedding for; pass the model's own tokenizer.")
     lengths = vocabulary.lengths[ids]
     is_fixed = (lengths[::-1].cumsum()[::-1] - lengths >= _RESPELLED_BYTES) | (lengths == 0)
     given, rest = np.split(ids, [np.flatnonzero(is_fixed).max(initial=-1) + 1])

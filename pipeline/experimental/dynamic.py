@@ -22,19 +22,17 @@ from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.vocab.alignment import Alignment
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_tokenizer
 
-# Dynamic tokenization: shorter inputs for the unchanged source, with rows that a hypernetwork composes.
-
 _SAVING = 0.2
 
 
 class DynamicTokenizer:
     """Merges the most frequent pairs of each batch, and gives `inputs_embeds` and `attention_mask`."""
 
-    def __init__(self, network: StoredHypernetwork, tokenizer: Any, embedding: nn.Embedding, cache_size: int) -> None:
+    def __init__(self, stored: StoredHypernetwork, tokenizer: Any, embedding: nn.Embedding, cache_size: int) -> None:
         self._tokenizer, self._vocabulary, self._embedding = tokenizer, as_vocabulary(tokenizer), embedding
-        network.check_tokens(self._vocabulary)
-        network.check_rows(embedding.weight.detach())
-        self._composer, self._scale, self._cache_size = network.composer, scale_of(embedding), cache_size
+        stored.check_tokens(self._vocabulary)
+        stored.check_embeddings(embedding.weight.detach())
+        self._network, self._scale, self._cache_size = stored.network, scale_of(embedding), cache_size
         self._cache: OrderedDict[bytes, Tensor] = OrderedDict()
 
     @classmethod
@@ -48,8 +46,8 @@ class DynamicTokenizer:
                 rows have its device and dtype. By default it is the source, on the CPU and in its stored dtype.
             cache_size: how many composed rows are kept between calls.
         """
-        network = StoredHypernetwork.load(Path(folder).expanduser())
-        config = network.config
+        stored = StoredHypernetwork.load(Path(folder).expanduser())
+        config = stored.config
         if not isinstance(model, str | Path | None):
             inner = [part for part in getattr(model, "modules", tuple)() if isinstance(part, PreTrainedModel)]
             if not inner:
@@ -63,10 +61,10 @@ class DynamicTokenizer:
                 or (Path(own).is_absolute() and not Path(own).exists())
             )
             pin = pin_model(source_of(config), "The source") if is_source else pin_model(own, "model")
-            return cls(network, load_tokenizer(fetch(pin, "tokenizer"))[0], inner[0].get_input_embeddings(), cache_size)
+            return cls(stored, load_tokenizer(fetch(pin, "tokenizer"))[0], inner[0].get_input_embeddings(), cache_size)
         files = fetch(pin_model(str(model or source_of(config)), "model" if model else "The source"), "weights")
         loaded = load_model(files, Runtime(torch.device("cpu"), skeleton(files).dtype))
-        return cls(network, load_tokenizer(files)[0], loaded.get_input_embeddings(), cache_size)
+        return cls(stored, load_tokenizer(files)[0], loaded.get_input_embeddings(), cache_size)
 
     @torch.no_grad()
     def __call__(
@@ -126,7 +124,7 @@ class DynamicTokenizer:
         keys = [part.tobytes() for part in np.split(pieces.sources, pieces.offsets[1:-1])]
         if missing := {key: i for i, key in enumerate(keys) if key not in self._cache}:
             table = self._embedding.weight
-            rows = self._composer.to(table.device).input_rows(pieces.of_rows(np.array([*missing.values()])), table)
+            rows = self._network.to(table.device).embeddings_of(pieces.of_rows(np.array([*missing.values()])), table)
             self._cache.update(zip(missing, (self._scale * row for row in rows), strict=True))
         composed = torch.stack([self._cache[key] for key in keys])
         for key in keys:

@@ -15,8 +15,6 @@ from tokengraft.pipeline.model.lm_head import constant_direction, covariance_pow
 from tokengraft.pipeline.model.loading import linear
 from tokengraft.pipeline.vocab.alignment import Alignment
 
-# The composer: from a token's pieces to its input row and its head row. docs/hypernetwork.md explains it.
-
 # The first piece, the second, the last but one, the last, and the mean of all. So a long token keeps both its ends.
 _INPUT_BLEND = (0.25, 0.0, 0.0, 0.4, 0.35)
 _HEAD_BLEND = (-0.3, 0.0, 0.0, 0.0, 0.3)
@@ -25,6 +23,12 @@ _PLACES = len(_INPUT_BLEND)
 _PIECE_WIDTH, _HIDDEN = 192, 512
 CONTEXT_WIDTH = 256
 HINTS = 5
+
+_PRIOR_USES = 2.0
+_ZIPF_SHIFT = 100
+
+_MOST_PIECES = 16384
+_OUTLIER = 2.0
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ class Tower(nn.Module):
         self.hinted = nn.Linear(hints, _HIDDEN)
         self.block = nn.Linear(_HIDDEN, _HIDDEN)
         self.correction = nn.Parameter(torch.zeros(width, _HIDDEN))
-        # A weight for each place's row, and a level. The hints reach them directly, which learns soonest.
+        # A weight for each place's row, and a logit bias. The hints reach them directly, which learns soonest.
         self.gates = nn.Parameter(torch.zeros(_PLACES + 1, _HIDDEN))
         self.hinted_gates = nn.Parameter(torch.zeros(_PLACES + 1, hints))
         self.diagonal = nn.Parameter(torch.zeros(_PLACES, width))
@@ -74,7 +78,7 @@ class Tower(nn.Module):
     def forward(
         self, pieces: Pieces, known: Tensor, slots: Tensor, hints: Tensor, rows: Tensor, blend: tuple[float, ...]
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The blend of `rows`, the correction and the level. `known`, `slots` and `rows` are by piece."""
+        """The blend of `rows`, the correction and the logit bias. `known`, `slots` and `rows` are by piece."""
         read = self.read(known) + torch.embedding(self.memory, slots) * (slots > 0)[:, None]
         mixed = self.mix(pieces.placed(read).flatten(1)) + self.hinted(hints)
         state = functional.layer_norm(mixed + self.block(functional.gelu(mixed)), (_HIDDEN,)) / _HIDDEN**0.5
@@ -119,7 +123,7 @@ class Hypernetwork(nn.Module):
         units = [functional.normalize(part, dim=1) * part.shape[1] ** 0.5 for part in rows]
         return torch.cat([*units, self.contexts[slots].float() * (CONTEXT_WIDTH / 2) ** 0.5], 1), slots
 
-    def input_rows(self, links: Alignment, table: Tensor) -> Tensor:
+    def embeddings_of(self, links: Alignment, table: Tensor) -> Tensor:
         """For tokens that the source lacks. `table` is its embedding."""
         pieces = Pieces.of(links, self.slots.device)
         rows = self._of(table, pieces.used) - self.input_centre
@@ -127,7 +131,7 @@ class Hypernetwork(nn.Module):
         blend, correction, _ = self.input(pieces, *self._known(pieces, rows), hints, rows, _INPUT_BLEND)
         return self.input_centre + blend + self.input_spread * correction
 
-    def head_rows(
+    def lm_head_rows(
         self, links: Alignment, source: Embeddings, hints: Tensor, is_free: Tensor, scale: float
     ) -> tuple[Tensor, Tensor | None]:
         """Rows and biases. A token that is not free keeps its first piece's, and every token must have one.
@@ -142,8 +146,8 @@ class Hypernetwork(nn.Module):
         # Some rows swing their logits by hundreds, and nothing may be borrowed from them at that size.
         whitened = whitened * (self.widest_swing / swings.clamp(min=self.widest_swing))
         own = head[pieces.used.numpy().searchsorted(links.sources[links.offsets[:-1]])]
-        level = (own - self.head_centre) @ self.mean + (0 if bias is None else bias * scale)
-        about = [torch.ones_like(level), pieces.counts.log(), level.clamp(-15, 15) / 4]
+        mean_logit = (own - self.head_centre) @ self.mean + (0 if bias is None else bias * scale)
+        about = [torch.ones_like(mean_logit), pieces.counts.log(), mean_logit.clamp(-15, 15) / 4]
         about.append((pieces.placed(swings)[:, 0, 0] / self.widest_swing).clamp(0.05, 2).log() + 1)
         known = self._known(pieces, table - self.input_centre, whitened)
         every_hint = torch.cat([hints / 2, torch.stack(about, 1)], 1)
@@ -156,14 +160,10 @@ class Hypernetwork(nn.Module):
         return own + change, bias + shift / scale
 
 
-# A target vocabulary as the composer sees it.
-
-_PRIOR_USES = 2.0
-_ZIPF_SHIFT = 100
-
-
 @dataclass(frozen=True)
 class Composing:
+    """A target vocabulary as the hypernetwork sees it."""
+
     pieces: Alignment
     is_new: np.ndarray
     is_free: np.ndarray
@@ -200,24 +200,18 @@ class Composing:
         is_free = new_or_piece(pairing, pieces) if pairing.extends else ~target.special
         return cls(pieces, is_new, is_free | is_new, counts, np.stack(hints, 1).astype(np.float32))
 
-    def input_rows(self, composer: Hypernetwork, source: Embeddings, ids: np.ndarray) -> Tensor:
+    def embeddings_of(self, network: Hypernetwork, source: Embeddings, ids: np.ndarray) -> Tensor:
         """A shared token keeps its own."""
-        own = source.input[self.pieces.sources[self.pieces.offsets[ids]]].to(composer.slots.device, torch.float32)
+        own = source.input[self.pieces.sources[self.pieces.offsets[ids]]].to(network.slots.device, torch.float32)
         new = np.flatnonzero(self.is_new[ids])
-        composed = composer.input_rows(self.pieces.of_rows(ids[new]), source.input)
+        composed = network.embeddings_of(self.pieces.of_rows(ids[new]), source.input)
         return own.index_copy(0, torch.from_numpy(new).to(own.device), composed)
 
-    def head_rows(
-        self, composer: Hypernetwork, source: Embeddings, ids: np.ndarray, scale: float
+    def lm_head_rows(
+        self, network: Hypernetwork, source: Embeddings, ids: np.ndarray, scale: float
     ) -> tuple[Tensor, Tensor | None]:
-        hints, is_free = (torch.from_numpy(part[ids]).to(composer.slots.device) for part in (self.hints, self.is_free))
-        return composer.head_rows(self.pieces.of_rows(ids), source, hints, is_free, scale)
-
-
-# What a composer is told of its source before it learns.
-
-_MOST_PIECES = 16384
-_OUTLIER = 2.0
+        hints, is_free = (torch.from_numpy(part[ids]).to(network.slots.device) for part in (self.hints, self.is_free))
+        return network.lm_head_rows(self.pieces.of_rows(ids), source, hints, is_free, scale)
 
 
 def source_statistics(rows: Embeddings, streams: Sequence[np.ndarray], hidden: Tensor | None) -> dict[str, Tensor]:

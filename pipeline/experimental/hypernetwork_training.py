@@ -29,9 +29,10 @@ from tokengraft.pipeline.model.loading import final_hidden, linear, use_fast_mat
 from tokengraft.pipeline.model.softmax import VocabSubset
 from tokengraft.pipeline.system.files import Json, read_json
 from tokengraft.pipeline.teacher.aligned_positions import Retokenizer
+from tokengraft.pipeline.train.batches import validation_tokens
 from tokengraft.pipeline.train.context import TrainingContext
 from tokengraft.pipeline.train.engine import Recipe, mean_losses
-from tokengraft.pipeline.train.language import self_distillation, validation_tokens
+from tokengraft.pipeline.train.language import self_distillation
 from tokengraft.pipeline.train.losses import CrossEntropy
 from tokengraft.pipeline.train.student import Batch, Head, LanguageEmbedder, LanguageStudent, ParamGroup
 from tokengraft.pipeline.train.task import TaskBatch, TaskStudent, TaskTeacher, TaskWindows
@@ -66,11 +67,11 @@ class _Composed(LanguageEmbedder):
 
     def embed(self, batch: _SampledBatch) -> Tensor:
         ids, places = batch.examples.inputs.unique(return_inverse=True)
-        return batch.composing.input_rows(self.network, self.source, ids.numpy())[places]
+        return batch.composing.embeddings_of(self.network, self.source, ids.numpy())[places]
 
     def lm_head(self, batch: _SampledBatch) -> Head:
         subset = batch.subset or VocabSubset.shortlist(np.arange(len(batch.vocabulary)))
-        weight, bias = batch.composing.head_rows(self.network, self.source, subset.ids, self.rule.scale)
+        weight, bias = batch.composing.lm_head_rows(self.network, self.source, subset.ids, self.rule.scale)
         return Head(lambda hidden: self.rule.finish(linear(hidden, weight, bias)), subset)
 
     def write(self, losses: Json) -> None:
@@ -186,7 +187,7 @@ class _MergingStudent(TaskStudent):
         pieces = pieces.of_rows(np.arange(lengths.sum()))
         merged, several = _merged(parts[0], pieces.counts, lengths, adapter.pad), np.flatnonzero(pieces.counts > 1)
         embeddings = table[merged.ids.cpu()].to(merged.ids.device, torch.float32)
-        composed = self.embedder.network.input_rows(pieces.of_rows(several), table)
+        composed = self.embedder.network.embeddings_of(pieces.of_rows(several), table)
         with replaced_embeddings(self.model, embeddings.index_put(tuple(merged.mask.nonzero()[several].T), composed)):
             return adapter.read(batch.inputs, merged)
 

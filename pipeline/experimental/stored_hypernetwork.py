@@ -29,18 +29,30 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-# A hypernetwork as it is stored, and the check that a model is its source or a fine-tune of that.
-
 _SKETCHED_ROWS = 64
 # Fine-tuning leaves rows pointing as they did; separate pretraining runs share no directions.
 _LEAST_SIMILARITY = 0.5
+
+_ROWS_PER_BLOCK = 2048
+_MOSTLY = 0.8
+
+_USE = """```sh
+tokengraft run --model MODEL --set tokenizer.mode=adopt --set tokenizer.from=TOKENIZER \\
+    --set init.method=hypernetwork --set init.hypernetwork=THIS_FOLDER --set train.tokens=0
+```
+
+```python
+from tokengraft.pipeline import DynamicTokenizer
+
+batch = DynamicTokenizer.load("THIS_FOLDER")(texts, saving=0.2)
+```"""
 
 
 @dataclass(frozen=True)
 class StoredHypernetwork:
     folder: Path
     config: Json
-    composer: Hypernetwork
+    network: Hypernetwork
     sketch: Tensor
     """A few of the source's rows, to know it by."""
 
@@ -50,19 +62,19 @@ class StoredHypernetwork:
         try:
             tensors = load_file(folder / WEIGHTS)
             sketch = tensors.pop("sketch")
-            composer = Hypernetwork({name: part for name, part in tensors.items() if "." not in name})
-            composer.load_state_dict(tensors)
+            network = Hypernetwork({name: part for name, part in tensors.items() if "." not in name})
+            network.load_state_dict(tensors)
         except (SafetensorError, OSError, KeyError, AttributeError, RuntimeError) as error:
             raise InputError(
                 f"{folder / WEIGHTS} is damaged ({first_line(error)}); copy it again, or train the hypernetwork again."
             ) from error
-        use_fast_matmul(composer)
-        return cls(folder, config, composer.requires_grad_(False), sketch)
+        use_fast_matmul(network)
+        return cls(folder, config, network.requires_grad_(False), sketch)
 
     def word_counts(self) -> WordCounts:
-        if (stored := read_json(self.folder / WORDS)).keys() != {"words", "counts"}:
+        if (found := read_json(self.folder / WORDS)).keys() != {"words", "counts"}:
             raise InputError(f"{self.folder / WORDS} is missing or was edited; copy the hypernetwork again.")
-        return WordCounts(**stored)
+        return WordCounts(**found)
 
     def check_tokens(self, vocabulary: Vocabulary) -> None:
         if _digest(vocabulary, self.config["tokens"]) != self.config["tokens_sha256"]:
@@ -70,14 +82,14 @@ class StoredHypernetwork:
 
     def check_head(self, stays_tied: bool) -> None:
         """For a language model that is to write the new tokens."""
-        if not self.composer.has_head:
-            raise self._refusal("has a head, for which that one gives no rows")
+        if not self.network.has_head:
+            raise self._refusal("has an LM head, for which that one gives no rows")
         if stays_tied:
             raise InputError(
-                "A hypernetwork gives the head its own rows, but this model is to stay tied; use init.method fitted."
+                "A hypernetwork gives the LM head its own rows, but this model is to stay tied; use init.method fitted."
             )
 
-    def check_rows(self, table: Tensor) -> None:
+    def check_embeddings(self, table: Tensor) -> None:
         """`table` is the input embedding of a model that has passed `check_tokens`."""
         theirs = table[_sketched(self.config["tokens"])].to("cpu", torch.float32)
         if theirs.shape != self.sketch.shape:
@@ -93,10 +105,10 @@ class StoredHypernetwork:
         )
 
 
-def save_hypernetwork(composer: Hypernetwork, source: Vocabulary, rows: Embeddings, about: Json, out: Path) -> None:
+def save_hypernetwork(network: Hypernetwork, source: Vocabulary, rows: Embeddings, about: Json, out: Path) -> None:
     """The source's name and the word counts are the caller's to add."""
     tokens = int(np.setdiff1d(np.arange(min(len(source), len(rows))), list(source.added))[-1]) + 1
-    tensors = composer.state_dict() | {"sketch": rows.input[_sketched(tokens)].float()}
+    tensors = network.state_dict() | {"sketch": rows.input[_sketched(tokens)].float()}
     save_file({name: part.cpu().contiguous() for name, part in tensors.items()}, out / WEIGHTS)
     write_json(out / CONFIG, {"format": FORMAT, "tokens": tokens, "tokens_sha256": _digest(source, tokens)} | about)
 
@@ -111,33 +123,27 @@ def _digest(vocabulary: Vocabulary, tokens: int) -> str:
     return hashlib.sha256(b"\xff\0".join(ordinary)).hexdigest()
 
 
-# Rows from a trained hypernetwork. It reads no text, and the model is not run.
-
-_ROWS_PER_BLOCK = 2048
-_MOSTLY = 0.8
-
-
 @torch.no_grad()
 def initialize(graft: Graft) -> Initialized:
-    network, source = StoredHypernetwork.load(Path(str(graft.settings.init.hypernetwork))), graft.stored_rows
-    network.check_tokens(graft.source)
-    network.check_rows(source.input)
+    stored, source = StoredHypernetwork.load(Path(str(graft.settings.init.hypernetwork))), graft.stored_rows
+    stored.check_tokens(graft.source)
+    stored.check_embeddings(source.input)
     if graft.copied.all() and (graft.extends or graft.settings.tokenizer.mode == "prune"):
         return graft.mix(graft.links["pieces"])
-    composer, has_head = (
-        network.composer.to(graft.runtime.device),
+    network, has_head = (
+        stored.network.to(graft.runtime.device),
         not (graft.as_task or graft.settings.tokenizer.read_only),
     )
     if has_head:
-        network.check_head(graft.stays_tied)
+        stored.check_head(graft.stays_tied)
     graft = respelled(graft, shared_too=has_head and not graft.extends)
-    words = network.word_counts()
+    words = stored.word_counts()
     counts = (words.of_tokens(one) if has_head else np.zeros(len(one)) for one in (graft.target, graft.source))
     pieces = graft.links["pieces"]
     composing = Composing.of(graft, pieces.keep(pieces.sources < len(source)), ~graft.copied, *counts)
     if has_head and (unseen := (composing.counts[composing.is_new] == 0).mean()) > _MOSTLY:
         log.warning(
-            "The hypernetwork's corpus lacks %.0f%% of the new tokens, so their rows may be worse than retok's; "
+            "The hypernetwork's corpus lacks %.0f%% of the new tokens, so their embeddings may be worse than retok's; "
             "use init.method fitted, or train it on this language.",
             100 * unseen,
         )
@@ -145,10 +151,10 @@ def initialize(graft: Graft) -> Initialized:
         composing = replace(composing, is_free=composing.is_new)
     result = graft.mix(pieces, pieces if has_head else None)
     rows, new, free = result.rows, np.flatnonzero(composing.is_new), np.flatnonzero(composing.is_free & has_head)
-    for ids in track(_blocks(new), "composing input rows"):
-        rows.input[ids] = composing.input_rows(composer, source, ids).cpu()
-    for ids in track(_blocks(free), "composing head rows"):
-        head, bias = composing.head_rows(composer, source, ids, network.config["logit_scale"])
+    for ids in track(_blocks(new), "composing embeddings"):
+        rows.input[ids] = composing.embeddings_of(network, source, ids).cpu()
+    for ids in track(_blocks(free), "composing the LM head"):
+        head, bias = composing.lm_head_rows(network, source, ids, stored.config["logit_scale"])
         rows.head[ids] = head.cpu()
         if rows.bias is not None and bias is not None:
             rows.bias[ids] = bias.cpu()
@@ -157,20 +163,6 @@ def initialize(graft: Graft) -> Initialized:
 
 def _blocks(ids: np.ndarray) -> list[np.ndarray]:
     return [ids[first : first + _ROWS_PER_BLOCK] for first in range(0, len(ids), _ROWS_PER_BLOCK)]
-
-
-# The card of a hypernetwork.
-
-_USE = """```sh
-tokengraft run --model MODEL --set tokenizer.mode=adopt --set tokenizer.from=TOKENIZER \\
-    --set init.method=hypernetwork --set init.hypernetwork=THIS_FOLDER --set train.tokens=0
-```
-
-```python
-from tokengraft.pipeline import DynamicTokenizer
-
-batch = DynamicTokenizer.load("THIS_FOLDER")(texts, saving=0.2)
-```"""
 
 
 def write_hypernetwork_card(config: Json, facts: CardFacts, out: Path) -> None:
@@ -184,7 +176,7 @@ def write_hypernetwork_card(config: Json, facts: CardFacts, out: Path) -> None:
     sections = [
         header,
         f"# A hypernetwork for {facts.short_name}",
-        f"It gives the rows of any token for {origin} and its fine-tunes.{words}",
+        f"It gives the embeddings of any token for {origin} and its fine-tunes.{words}",
         f"## Use\n\n{_USE}",
         f"## Training\n\nWith tokengraft, on {config['trained_tokens']:,} tokens. On validation text, {measure} went "
         f"from {scores[0]:.3f} to {min(scores):.3f}.",

@@ -35,6 +35,14 @@ _RECIPES: list[tuple[dict[str, object], int, int]] = [
 _SAMPLE_BYTES = 1.5e6
 _BYTES_PER_LEARNED_TOKEN = 32
 
+_NOT_LETTERS = regex.compile(r"[^\p{L}\p{M}]+")
+_MOST_PIECES = 8
+
+# Text without spaces is cut at its punctuation, and then by length.
+_WORD = regex.compile(r"\s*(?:[\p{L}\p{M}]{1,32}|\p{N}{1,4}|[^\s\p{L}\p{M}\p{N}]{1,4})|\s{1,32}")
+_PHRASES = 4096
+_MOST_WORDS = 1 << 16
+
 
 def sample_tokenizers(request: Request) -> Iterator[Vocabulary]:
     """Each is learned from another sample of the corpus. Of `request.settings`, nothing is read."""
@@ -53,18 +61,13 @@ def sample_tokenizers(request: Request) -> Iterator[Vocabulary]:
         yield MODES[settings.mode](replace(asked, seed=seed)).target
 
 
-# Merging the most frequent pairs of one batch (Feher et al., 2025).
-
-_NOT_LETTERS = regex.compile(r"[^\p{L}\p{M}]+")
-_MOST_PIECES = 8
-
-
 def merge_tokens(
     vocabulary: Vocabulary, texts: Sequence[np.ndarray], merges: float = math.inf, saving: float = 1.0
 ) -> tuple[Alignment, np.ndarray]:
     """The pieces of every merged token, text after text, and how many such tokens each text has.
 
-    It stops after `merges` merges, or once that share of the tokens is saved.
+    The most frequent pairs of the batch are merged (Feher et al., 2025). It stops after `merges` merges, or once
+    that share of the tokens is saved.
     """
     ids = np.concatenate(texts).astype(np.int64)
     joins = np.concatenate([_inside_words(vocabulary, own) for own in texts])
@@ -124,16 +127,10 @@ def merge_pairs(
     return table.starts()
 
 
-# The corpus's words and common phrases with their counts, from which any tokenizer's frequencies follow.
-
-# Text without spaces is cut at its punctuation, and then by length.
-_WORD = regex.compile(r"\s*(?:[\p{L}\p{M}]{1,32}|\p{N}{1,4}|[^\s\p{L}\p{M}\p{N}]{1,4})|\s{1,32}")
-_PHRASES = 4096
-_MOST_WORDS = 1 << 16
-
-
 @dataclass(frozen=True)
 class WordCounts:
+    """The corpus's words and common phrases, from whose counts any tokenizer's frequencies follow."""
+
     words: list[str]
     counts: list[float]
 

@@ -72,9 +72,9 @@ class ByteModel:
         beams, cache = [_Beam(i, (), 0, 0.0) for i in range(len(texts))], None
         rounds = min(max(map(len, raw)), context_limit(self.model) - len(given)) + 1
         for _ in track(range(rounds), "summing over tokenizations"):
-            chances, cache = self._next(given, beams, cache)
+            logs, cache = self._next(given, beams, cache)
             grown = []
-            for row, (beam, after) in enumerate(zip(beams, chances, strict=True)):
+            for row, (beam, after) in enumerate(zip(beams, logs, strict=True)):
                 rest = raw[beam.text][beam.place :]
                 self._note(found[beam.text], beam, rest, after)
                 grown += [(row, child) for child in self._children(beam, rest, after)]
@@ -88,8 +88,8 @@ class ByteModel:
     def _own_path(self, given: np.ndarray, ids: np.ndarray) -> np.ndarray:
         """For each number of bytes, the log-probability of the own ids that reach at least so far."""
         read = torch.from_numpy(np.append(given, ids)).to(self.model.device)
-        nats = token_losses(self.model, read, len(given)).cpu().double().numpy() if len(ids) else np.zeros(0)
-        return np.append(0, -nats.cumsum().repeat(self.vocabulary.lengths[ids]))
+        losses = token_losses(self.model, read, len(given)).cpu().double().numpy() if len(ids) else np.zeros(0)
+        return np.append(0, -losses.cumsum().repeat(self.vocabulary.lengths[ids]))
 
     def _next(self, given: np.ndarray, beams: list[_Beam], cache: Cache | None) -> tuple[np.ndarray, Cache | None]:
         """All beams have as many tokens, so none needs padding."""

@@ -17,7 +17,9 @@ from tokengraft.pipeline.system.progress import parts, track
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-# A key-value cache that grows in place. transformers' own spends two fifths of a step on copying itself.
+# A CPU multiplies no faster with more rows than the first.
+_MOST_ROWS, _MOST_ROWS_ON_A_GPU = 64, 1024
+_SHARE_OF_FREE_MEMORY = 0.5
 
 
 def cached_values_per_token(config: PreTrainedConfig) -> int:
@@ -38,6 +40,8 @@ def reserve(cache: Cache | None, length: int) -> None:
 
 
 class _ReservedLayer(DynamicLayer):
+    """A key-value cache that grows in place. transformers' own spends two fifths of a step on copying itself."""
+
     def __init__(self, filled: Any, length: int) -> None:
         super().__init__()
         self.__dict__.update(vars(filled))
@@ -60,13 +64,6 @@ class _ReservedLayer(DynamicLayer):
         for room in self.rooms:
             room[moved, :, :end] = room[wanted[moved], :, :end]
         self.keys, self.values = (room[: len(wanted), :, :end] for room in self.rooms)
-
-
-# A causal model writing after many prompts at once.
-
-# A CPU multiplies no faster with more rows than the first.
-_MOST_ROWS, _MOST_ROWS_ON_A_GPU = 64, 1024
-_SHARE_OF_FREE_MEMORY = 0.5
 
 
 def stop_tokens(model: PreTrainedModel, vocabulary: Vocabulary) -> np.ndarray:
@@ -106,7 +103,7 @@ class TextGenerator:
 
         A text ends with the first token that `stops` marks. With no `stops`, no special token is written.
         """
-        written = [np.zeros(0, np.int64)] * len(prompts)
+        generated = [np.zeros(0, np.int64)] * len(prompts)
         fitting = [i for i, prompt in enumerate(prompts) if len(prompt) < context_limit(self.model)]
         fitting.sort(key=lambda i: len(prompts[i]))
         # Drawn beforehand, so that no text depends on how many are written at once.
@@ -117,8 +114,8 @@ class TextGenerator:
             with part:
                 texts = self._batch([prompts[i] for i in batch], draws[batch], temperature, stops)
             for i, ids in zip(batch, texts, strict=True):
-                written[i] = ids
-        return written
+                generated[i] = ids
+        return generated
 
     def _rows_that_fit(self, tokens: int) -> int:
         model = self.model
@@ -146,14 +143,14 @@ class TextGenerator:
                 cache = None
         # One token at a time after a cache, since a recurrent layer cannot go on from its state with several.
         for place in track(range(read + 1 if read else sizes.min(), ids.shape[1]), "generating text"):
-            writing = sizes[rows] <= place
-            logits, cache = next_logits(self.model, ids[rows, 0 if cache is None else read : place], cache, writing)
+            decoding = sizes[rows] <= place
+            logits, cache = next_logits(self.model, ids[rows, 0 if cache is None else read : place], cache, decoding)
             read, going = place, sizes[rows] + length > place + 1
             reserve(cache, ids.shape[1])
-            if writing.any():
-                own = rows[writing]
+            if decoding.any():
+                own = rows[decoding]
                 ids[own, place] = drawn = _draw(logits, banned, temperature, draws[own, place - sizes[own]])
-                going[writing] &= True if stops is None else ~stops[drawn]
+                going[decoding] &= True if stops is None else ~stops[drawn]
             if not going.any():
                 break
             # The last rows fill the places of those that have ended, so that few are moved.

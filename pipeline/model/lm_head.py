@@ -17,6 +17,13 @@ _CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 # Granite divides its logits by `logits_scaling`, HyperCLOVA X multiplies, and MiniCPM3 applies it before the head.
 _LOGITS_SCALING_POWER = {"hyperclovax": 1, "minicpm3": 0}
 
+# Each product repacks the whole head, so a few hundred positions must share it.
+_LOGITS_PER_BLOCK = 1 << 25
+_FEWEST_POSITIONS = 256
+_WEIGHTS_PER_BLOCK = 1 << 22
+
+_DAMPING = 0.1
+
 
 @dataclass(frozen=True)
 class LogitRule:
@@ -42,12 +49,6 @@ class LogitRule:
         if self.scale != 1:
             logits = logits * self.scale
         return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
-
-
-# Each product repacks the whole head, so a few hundred positions must share it.
-_LOGITS_PER_BLOCK = 1 << 25
-_FEWEST_POSITIONS = 256
-_WEIGHTS_PER_BLOCK = 1 << 22
 
 
 def fp32_linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -134,9 +135,6 @@ class LMHead:
 def token_losses(model: PreTrainedModel, ids: Tensor, given: int) -> Tensor:
     """What each token costs a causal model, but for the first `given`, which are at least one."""
     return LMHead(model).nats(final_hidden(model, input_ids=ids[None, :-1])[0, given - 1 :], ids[given:])
-
-
-_DAMPING = 0.1
 
 
 def constant_direction(hidden: Tensor) -> Tensor:

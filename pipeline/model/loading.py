@@ -1,4 +1,4 @@
-"""Whole models in memory, on one device or copied to several."""
+"""Whole models in memory: loading them, and running them fast, on one device or on a copy for each."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,15 +21,22 @@ from tokengraft.pipeline.system.memory import drop, kept
 from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.system.runtime import Runtime
 
-# fp32 matrix products on a CPU, through the faster of the two libraries that torch has.
-
 # Below these, converting to oneDNN's layout costs more than it saves.
 _FEWEST_ROWS = 32
 _FEWEST_WEIGHTS = 1 << 16
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_spare_devices: WeakKeyDictionary[PreTrainedModel, list[torch.device]] = WeakKeyDictionary()
+_replicas: WeakKeyDictionary[PreTrainedModel, list[PreTrainedModel]] = WeakKeyDictionary()
+_ITEMS_PER_DEVICE = 2
+
+# Above this share of one GPU's free memory, too little would be left for activations.
+_SHARE_OF_ONE_GPU = 0.7
+
 
 def linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As `torch.nn.functional.linear`."""
+    """As torch's own. In fp32 on a CPU, it goes through the faster of the two libraries that torch has."""
     is_large = weight.numel() >= _FEWEST_WEIGHTS and states.shape[:-1].numel() >= _FEWEST_ROWS
     is_fp32 = states.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if is_large and states.device.type == "cpu" and is_fp32 and prefers_onednn():
@@ -45,15 +52,6 @@ def use_fast_matmul(model: nn.Module) -> None:
 
 def _forward(layer: nn.Linear, states: Tensor) -> Tensor:
     return linear(states, layer.weight, layer.bias)
-
-
-# Passes without gradients on every GPU at once, each with its own copy of the model.
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-_spare_devices: WeakKeyDictionary[PreTrainedModel, list[torch.device]] = WeakKeyDictionary()
-_replicas: WeakKeyDictionary[PreTrainedModel, list[PreTrainedModel]] = WeakKeyDictionary()
-_ITEMS_PER_DEVICE = 2
 
 
 def lend(model: PreTrainedModel, devices: list[torch.device]) -> None:
@@ -99,12 +97,6 @@ def _copied(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
     """Straight to the device, with no second copy beside the first."""
     moved: dict[int, Any] = {id(part): torch.nn.Parameter(part.to(device), False) for part in model.parameters()}
     return deepcopy(model, moved).to(device)
-
-
-# Whole models in memory.
-
-# Above this share of one GPU's free memory, too little would be left for activations.
-_SHARE_OF_ONE_GPU = 0.7
 
 
 def load_model(folder: Path, runtime: Runtime, *, spread: bool = True) -> PreTrainedModel:

@@ -13,8 +13,7 @@ from tokengraft.pipeline.config.stages import TrainSettings
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.hub.repository import listed_files
 from tokengraft.pipeline.resources.duration import run_seconds
-from tokengraft.pipeline.resources.machine import Machine
-from tokengraft.pipeline.resources.sizes import Need, Sizes
+from tokengraft.pipeline.resources.sizes import Footprint, Machine, Sizes
 from tokengraft.pipeline.system.errors import InputError
 
 _GB = 1e9
@@ -99,7 +98,7 @@ class _Demand:
     def sizes(self) -> Sizes:
         return Sizes(self.model, self.workflow, self.rows, self.teacher, self.text_bytes, self.on_gpu)
 
-    def needs(self) -> dict[str, Need]:
+    def needs(self) -> dict[str, Footprint]:
         sizes = self.sizes()
         needs = {
             "generated": sizes.generate(),

@@ -1,11 +1,14 @@
-"""The memory and disk that each stage takes."""
+"""The memory and disk that each stage takes, and what the machine has."""
 
+import shutil
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from transformers import PreTrainedModel
 
 from tokengraft.pipeline.checkpoint.architecture import kind_name
+from tokengraft.pipeline.config.stages import READ_PER_TRAINED
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS, is_served_tied
 from tokengraft.pipeline.init.fitted.probe import held_out_tokens
@@ -13,8 +16,8 @@ from tokengraft.pipeline.model.blocks import activation_values
 from tokengraft.pipeline.model.generation import cached_values_per_token
 from tokengraft.pipeline.model.lm_head import positions_per_block
 from tokengraft.pipeline.model.loading import context_limit
-from tokengraft.pipeline.resources.machine import Machine
-from tokengraft.pipeline.system.hardware import choose_precision, has_bf16_gpu
+from tokengraft.pipeline.system.hardware import choose_precision, gpu_memories, has_bf16_gpu
+from tokengraft.pipeline.system.memory import memory_limit
 from tokengraft.pipeline.train.student import LOGITS_PER_BLOCK
 
 # From default runs of models with 50,000 to 250,000 tokens; `benchmarks/scale.py` compares them with real peaks.
@@ -28,8 +31,6 @@ _BYTES_PER_TRAINED_ROW_VALUE = 66
 # The features as they are made, the best weights and a checkpoint.
 _HOST_BYTES_PER_TRAINED_ROW_VALUE = 48
 _FITTED_MATRICES, _FITTED_STATES = 10, 6
-# Beside two states in 16 bits.
-_BYTES_PER_READ_TOKEN = 800
 _BYTES_PER_TRAINED_WEIGHT = 16
 _BYTES_PER_CHECKPOINTED_WEIGHT = 16
 _COPIES_OF_LOGITS = 2.5
@@ -40,7 +41,23 @@ _RUNS_THE_MODEL = ("fitted", "auto")
 
 
 @dataclass(frozen=True)
-class Need:
+class Machine:
+    """In bytes."""
+
+    memory: float
+    gpus: tuple[float, ...]
+    disk: float
+    speed: float = 0
+    """Multiply-adds a second on one device; 0 if that was not measured."""
+
+    @classmethod
+    def here(cls, device: str, outputs: Path, speed: float = 0) -> "Machine":
+        existing = next(folder for folder in (outputs.absolute(), *outputs.absolute().parents) if folder.exists())
+        return cls(memory_limit(), gpu_memories(device), shutil.disk_usage(existing).free, speed)
+
+
+@dataclass(frozen=True)
+class Footprint:
     """One stage's peak, in bytes."""
 
     host: float
@@ -94,7 +111,7 @@ class Sizes:
         self.is_task = kind_name(model) not in LANGUAGE_MODELS
         self.parameters: int = self.model.num_parameters()
         self.source = table.numel() * (1 if head is table else 2)
-        self.body = self.parameters - self.source
+        self.backbone = self.parameters - self.source
         self.runs_model = workflow.init.method in _RUNS_THE_MODEL
         unties = self.runs_model and workflow.unties and not is_served_tied(model.config.to_dict())
         stays_tied = head is table and (self.is_task or not unties)
@@ -109,7 +126,7 @@ class Sizes:
         self.width = 2 if precision == "bf16" else 4
         counted = min(text_bytes, workflow.align.sample_mb * 1e6)
         self.resident = _LIBRARIES + _BYTES_PER_TOKEN * (len(table) + target_rows) + _BYTES_PER_TEXT_BYTE * counted
-        self.folder_bytes = (self.body + self.target) * self.stored_width
+        self.folder_bytes = (self.backbone + self.target) * self.stored_width
 
     def _logits(self, rows: int) -> float:
         return 0 if self.is_task else _COPIES_OF_LOGITS * 4 * rows * positions_per_block(rows)
@@ -121,11 +138,13 @@ class Sizes:
     def _running(self, values: float, width: int, rows: int, working: float = 0) -> float:
         return values * width + max(self._mapped(values, width), self._logits(rows) + working)
 
-    def generate(self) -> Need:
+    def generate(self) -> Footprint:
         cache = _GENERATED_AT_ONCE * cached_values_per_token(self.model.config) * self.width
-        return Need(self.resident, self._running(self.parameters, self.width, self.source_rows, cache), 0, spare=cache)
+        return Footprint(
+            self.resident, self._running(self.parameters, self.width, self.source_rows, cache), 0, spare=cache
+        )
 
-    def init(self, initialized: int) -> Need:
+    def init(self, initialized: int) -> Footprint:
         disk, stored = self.folder_bytes * initialized, self.source * self.stored_width
         surgery = stored + self.target * 4
         # The others work on an fp32 copy of the source's.
@@ -133,26 +152,26 @@ class Sizes:
             surgery += (self.source + self.target) * 4
         is_fitted = self.runs_model and self.workflow.tokenizer.mode != "prune"
         if not is_fitted:
-            return Need(self.resident + surgery, 0, disk)
+            return Footprint(self.resident + surgery, 0, disk)
         states = _FITTED_STATES * held_out_tokens(self.row) * self.row
         fitting = self._running(self.parameters, self.width, 1, 4 * (_FITTED_MATRICES * self.in_play + states))
         # The model is gone before the rows are put together.
         beside = max(_FITTING, surgery - (0 if self.on_gpu else fitting))
-        return Need(self.resident + beside, fitting, disk)
+        return Footprint(self.resident + beside, fitting, disk)
 
-    def score(self) -> Need:
+    def score(self) -> Footprint:
         exact = self.workflow.precision == "auto" and not has_bf16_gpu(self.workflow.device)
-        values, rows = self.body + max(self.source, self.target), max(self.source_rows, self.target_rows)
+        values, rows = self.backbone + max(self.source, self.target), max(self.source_rows, self.target_rows)
         control = self.parameters * self.stored_width if self.workflow.eval.control else 0
-        return Need(self.resident, self._running(values, 4 if exact else self.width, rows), control)
+        return Footprint(self.resident, self._running(values, 4 if exact else self.width, rows), control)
 
-    def train(self) -> Need:
+    def train(self) -> Footprint:
         settings, processes = self.workflow.train, self.workflow.train.processes
         shares = processes if settings.strategy == "fsdp" else 1
         linears = [module for module in self.model.base_model.modules() if isinstance(module, torch.nn.Linear)]
         adapters = settings.lora_rank * sum(module.in_features + module.out_features for module in linears)
-        trained = {"frozen": 0, "lora": adapters, "full": self.body}[settings.body]
-        body = trained * _BYTES_PER_TRAINED_WEIGHT + (0 if settings.body == "full" else self.body * self.width)
+        trained = {"frozen": 0, "lora": adapters, "full": self.backbone}[settings.body]
+        backbone = trained * _BYTES_PER_TRAINED_WEIGHT + (0 if settings.body == "full" else self.backbone * self.width)
         # The best weights so far stay beside their shards, and otherwise on the host.
         best_here, best_on_host = (4 * trained / shares, 0.0) if shares > 1 else (0, 4 * trained)
         changed = {"all": self.matrix, "new": self.added, "auto": self.in_play}[settings.rows]
@@ -164,11 +183,12 @@ class Sizes:
         working = windows * window + (0 if self.is_task else 4 * 4 * logits)
         # The last checkpoint stays until the next one is whole.
         disk = self.folder_bytes + 2 * (2 * changed + maps + trained) * _BYTES_PER_CHECKPOINTED_WEIGHT
-        disk += settings.reading_size * (4 * self.row + _BYTES_PER_READ_TOKEN)
-        # Every process holds them whole. Self-distillation keeps the source's lowest third.
-        teachers = (self.teacher + (self.source + self.body / 3 if settings.self_distillation else 0)) * self.width
-        teachers += self.parameters * self.width if self.is_task else 0
+        disk += settings.reading_size * 4 * self.row  # two hidden states, in 16 bits
+        # Every process holds them whole. The source shares the student's blocks while they are its own.
+        is_live = settings.self_distillation or 0 < settings.reading_size < READ_PER_TRAINED * settings.tokens
+        is_copied = self.is_task or (is_live and (settings.body == "full" or settings.origin))
+        teachers = (self.teacher + (self.parameters if is_copied else 0) + self.source_rows * self.row) * self.width
         host = self.resident + changed * _HOST_BYTES_PER_TRAINED_ROW_VALUE + best_on_host
-        return Need(
-            host, body / shares + best_here + rows + working + teachers, disk, processes, (windows - 1) * window
+        return Footprint(
+            host, backbone / shares + best_here + rows + working + teachers, disk, processes, (windows - 1) * window
         )

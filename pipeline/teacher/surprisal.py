@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.model.blocks import early_depth, hidden_states
 from tokengraft.pipeline.model.lm_head import LMHead
 from tokengraft.pipeline.model.loading import context_limit, final_hidden, map_over_devices
+from tokengraft.pipeline.model.softmax import VocabSubset, inclusion_probabilities
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.system.progress import parts, track
@@ -22,11 +24,23 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-# What each token of a text costs the source.
-
 _PASSAGE_TOKENS = 128
 _PASSAGES_PER_BATCH = 4
+_SOFTMAX_TOKENS, _COUNTED_CHARACTERS = 16384, 1 << 20
 _MOST_BYTES_PER_TOKEN = 16
+
+_TOKENS = 384
+_LINE_END = "\n"
+# The declared token is what other tools start with, so it gives way only to one that is clearly better.
+_CLEARLY_BETTER = 0.9
+# Of the bits that guessing among all tokens would take.
+_ABSURD = 0.7
+_WITHOUT_TEXT = (
+    "The river rises in the hills and flows north for two hundred miles. Several towns stand on its banks, and most "
+    "of them grew up around a bridge or a mill. In spring the water is high, and the lower fields are often flooded."
+)
+
+_TOKENS_PER_BATCH = 768
 
 
 def padded(sequences: Sequence[np.ndarray]) -> Tensor:
@@ -35,19 +49,25 @@ def padded(sequences: Sequence[np.ndarray]) -> Tensor:
 
 
 @torch.no_grad()
-def surprisal(model: PreTrainedModel, start: int, sequences: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """In bits, each sequence being read after `start`."""
+def surprisal(
+    model: PreTrainedModel, start: int, sequences: Sequence[np.ndarray], inclusion: np.ndarray | None = None
+) -> list[np.ndarray]:
+    """In bits, each sequence being read after `start`. With `inclusion`, by a sampled softmax."""
 
     def read(own: PreTrainedModel, batch: Sequence[np.ndarray]) -> list[np.ndarray]:
         states = final_hidden(own, input_ids=padded([np.append(start, ids[:-1]) for ids in batch]).to(own.device))
-        nats = (
-            LMHead(own).nats(hidden[: len(ids)], torch.from_numpy(ids))
-            for ids, hidden in zip(batch, states, strict=True)
-        )
-        return [part.cpu().numpy() / np.log(2) for part in nats]
+        hidden = torch.cat([part[: len(ids)] for ids, part in zip(batch, states, strict=True)])
+        head, labels = LMHead(own), np.concatenate(batch)
+        if inclusion is not None:
+            subset = VocabSubset.sampled(inclusion, labels, np.random.default_rng(labels))
+            logits, columns = subset.weigh(head(hidden, subset.ids)), subset.columns(labels)
+            losses = logits.logsumexp(1) - logits[np.arange(len(labels)), columns]
+        else:
+            losses = head.nats(hidden, torch.from_numpy(labels))
+        return np.split(losses.cpu().numpy() / np.log(2), np.cumsum([len(ids) for ids in batch[:-1]], dtype=int))
 
     batches = [sequences[i : i + _PASSAGES_PER_BATCH] for i in range(0, len(sequences), _PASSAGES_PER_BATCH)]
-    return [bits for batch in map_over_devices(model, read, batches, "pricing text") for bits in batch]
+    return [bits for batch in map_over_devices(model, read, batches, "scoring text") for bits in batch]
 
 
 def sample_passages(model: PreTrainedModel, source: Vocabulary, texts: Sequence[str], tokens: int) -> list[str]:
@@ -71,39 +91,28 @@ def sample_passages(model: PreTrainedModel, source: Vocabulary, texts: Sequence[
 
 
 def measure_surprisal(
-    model: PreTrainedModel, source: Vocabulary, train: Sequence[str], validation: Sequence[str], tokens: int
+    model: PreTrainedModel, source: Vocabulary, texts: CorpusSample, tokens: int, most_held_out: int | None = None
 ) -> Surprisal:
-    """On about `tokens` tokens, half from each text."""
+    """On about `tokens` tokens, half from the training text and half from the validation text."""
+    sizes, inclusion = (tokens // 2, min(tokens // 2, most_held_out or tokens)), None
+    if (rows := len(model.get_input_embeddings().weight)) > 4 * _SOFTMAX_TOKENS:
+        counted = source.encode([text[: _COUNTED_CHARACTERS // len(texts.train) + 64] for text in texts.train])
+        inclusion = inclusion_probabilities(
+            np.bincount(np.concatenate(counted), minlength=rows)[:rows], _SOFTMAX_TOKENS
+        )
     halves = []
-    for texts, part in zip((train, validation or train), parts(1, 1), strict=True):
+    for own, size, part in zip((texts.train, texts.validation or texts.train), sizes, parts(*sizes), strict=True):
+        encoded = source.encode(passages := sample_passages(model, source, own, size))
         with part:
-            halves.append(_priced(model, source, texts, tokens // 2))
+            halves.append(list(map(Passage, passages, encoded, surprisal(model, source.start, encoded, inclusion))))
     return Surprisal(*halves)
 
 
-def _priced(model: PreTrainedModel, source: Vocabulary, texts: Sequence[str], tokens: int) -> list[Passage]:
-    passages = sample_passages(model, source, texts, tokens)
-    encoded = source.encode(passages)
-    costs = surprisal(model, source.start, encoded)
-    return [Passage(*parts) for parts in zip(passages, encoded, costs, strict=True)]
-
-
-# The token that text is read after. A declared BOS is no evidence that the model reads one: Granite 4 collapses.
-
-_TOKENS = 384
-_LINE_END = "\n"
-# The declared token is what other tools start with, so it gives way only to one that is clearly better.
-_CLEARLY_BETTER = 0.9
-# Of the bits that guessing among all tokens would take.
-_ABSURD = 0.7
-_WITHOUT_TEXT = (
-    "The river rises in the hills and flows north for two hundred miles. Several towns stand on its banks, and most "
-    "of them grew up around a bridge or a mill. In spring the water is high, and the lower fields are often flooded."
-)
-
-
 def choose_start(model: PreTrainedModel, source: Vocabulary, texts: Sequence[str]) -> Json:
-    """`text` is for `Vocabulary.starting_with`; it is None for the tokenizer's own start token."""
+    """The token that text is read after. A declared BOS is no evidence that a model reads one: Granite 4 collapses.
+
+    `text` is for `Vocabulary.starting_with`; it is None for the tokenizer's own start token.
+    """
     passages = sample_passages(model, source, texts, _TOKENS) or sample_passages(model, source, [_WITHOUT_TEXT], 1)
     sequences, size = source.encode(passages), max(1, sum(len(passage.encode()) for passage in passages))
     own, line_end = source.start, source.starting_with(_LINE_END).start
@@ -135,11 +144,6 @@ def _is_added(source: Vocabulary) -> bool:
     with suppress(InputError):
         openings += [chat.encode([{"role": "user", "content": "a"}]).tolist()] if source.is_chat else []
     return bool(source.special[source.start]) and any(ids[:1] == [source.start] for ids in openings)
-
-
-# What the source's lowest blocks make of a token's pieces, read with no context.
-
-_TOKENS_PER_BATCH = 768
 
 
 @torch.no_grad()

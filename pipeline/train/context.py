@@ -23,7 +23,7 @@ from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.teacher.teacher import Teacher, TeacherCache
 from tokengraft.pipeline.train.distributed import Ranks, whole
 from tokengraft.pipeline.train.engine import Batches, Phase
-from tokengraft.pipeline.train.spec import LOSSES, TrainingSpec
+from tokengraft.pipeline.train.spec import LOSSES, TRAINING, TrainingSpec
 from tokengraft.pipeline.train.student import Embedder, Loss, ParamGroup
 from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.pipeline.vocab.shared import check_same_vocabulary
@@ -80,7 +80,7 @@ class TrainingContext:
             alike = [part for part in self._backbone if type(part) is kind]
             groups.append(ParamGroup(alike, rate, start=settings.body_start))
         windows = self.windows_in_budget(length)
-        return Phase("training", groups, batches, losses, windows, settings.batch_size, settings.accumulation)
+        return Phase(TRAINING, groups, batches, losses, windows, settings.batch_size, settings.accumulation)
 
     def write(self, fold_into: Callable[[Embeddings], None], losses: Json) -> None:
         """The trained model and its loss log. Every rank calls this. `fold_into` changes the embeddings in place."""

@@ -20,16 +20,17 @@ from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.system.progress import parts, track
 from tokengraft.pipeline.train.checkpoints import Checkpoints, TrainLog
 from tokengraft.pipeline.train.distributed import Ranks, whole
-from tokengraft.pipeline.train.spec import TrainingSpec, plain_score
+from tokengraft.pipeline.train.spec import PASSES, TrainingSpec, plain_score
 from tokengraft.pipeline.train.student import Counted, Loss, ParamGroup, Student
 
 log = logging.getLogger(__name__)
 
 _CHECKPOINT_SECONDS = 120
 _MOST_VALIDATIONS = 10
-# Forward passes cost half as much, so validation takes about a sixteenth of the time.
-_TOKENS_PER_VALIDATION_TOKEN = 8
+# So that validation takes a twentieth of the time, and a short run does not choose among its steps by noise.
+_TOKENS_PER_VALIDATION_TOKEN = 16
 _SHARE_OF_FREE_MEMORY = 0.7
+_LM_HEAD_SHARE = 0.1
 
 Batches = Callable[[range, range], Counted]
 """Given the numbers of a batch's windows, and those of them that this process is to read now.
@@ -41,6 +42,7 @@ It depends on nothing else but the seed. So resuming needs no sampler state, and
 @dataclass(frozen=True)
 class Phase:
     name: str
+    """`PASSES` has its cost."""
     groups: Sequence[ParamGroup]
     batches: Batches
     losses: Sequence[Loss]
@@ -49,9 +51,12 @@ class Phase:
     batch_size: int
     accumulation: int = 1
     is_warm_start: bool = False
-    """If so, its steps are not of the budget, and it is undone unless validation improves."""
-    cost: float = 1.0
-    """Of one window, beside the other phases', to tell the time that is left."""
+    """Those come first. Their steps are not of the budget, and they are undone unless validation improves."""
+
+    @property
+    def cost(self) -> float:
+        """Beside the other phases', to tell the time that is left."""
+        return self.windows * (PASSES[self.name].backbone + _LM_HEAD_SHARE * PASSES[self.name].lm_head)
 
     @property
     def steps(self) -> int:
@@ -116,7 +121,7 @@ class Engine:
             self._note(recipe.start or recipe.validate())
         left = recipe.phases[self.log.phase :]
         with _deferred_stop() as stop:
-            for phase, share in zip(left, parts(*(one.cost * one.windows for one in left)), strict=True):
+            for phase, share in zip(left, parts(*(one.cost for one in left)), strict=True):
                 with share:
                     self._run(phase, stop)
                 self.log.phase, self.log.phase_step = self.log.phase + 1, 0
@@ -228,11 +233,14 @@ class Engine:
             )
 
     def _validate(self, phase: Phase) -> None:
+        """Warm starts are judged together, since one may leave the next to adapt the rest of the model to it."""
+        if phase.is_warm_start and self.recipe.phases[self.log.phase + 1].is_warm_start:
+            return
         scores = self.recipe.validate()
         self._check_finite(plain_score(scores))
         if phase.is_warm_start:
             is_better = _judged(scores) < min(map(_judged, self.log.validation))
-            self.log.phases[-1] |= {"kept": is_better, self.recipe.measure: plain_score(scores)}
+            self.log.phases = [own | {"kept": is_better} for own in self.log.phases]
             if not is_better:
                 self.checkpoints.restore_best()
                 return

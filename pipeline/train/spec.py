@@ -1,7 +1,7 @@
 """What one training run starts from and where it writes. It travels to worker processes as JSON, and needs no torch."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic import BaseModel
 
@@ -19,6 +19,20 @@ LOSSES = "losses.json"
 # A base model is there to predict text, so more of its windows stay prose.
 _CHAT_DRILLS, _BASE_DRILLS = 0.75, 0.35
 _TOKENS_PER_ADDED, _MOST_DRILLED = 16, 32768
+
+
+class Passes(NamedTuple):
+    """What one token costs a phase, counted in forward passes."""
+
+    backbone: float
+    lm_head: float
+
+
+DISTILLING, FITTING_HEAD, TRAINING = "distilling embeddings", "fitting the LM head", "training"
+# A frozen backbone is passed once in each direction. The LM head has the teacher's logits, and its own gradient.
+PASSES = {DISTILLING: Passes(2 / 3, 0), FITTING_HEAD: Passes(0, 4), TRAINING: Passes(2, 5)}
+SOFTMAX_TOKENS = 8192
+"""Of the tokens whose rows of the LM head are not trained, about so many get a logit in a step."""
 
 
 def plain_score(point: Json) -> float:
@@ -85,7 +99,7 @@ class TrainingSpec(BaseModel):
         # A head that is fitted anew must learn again to take turns and stop.
         chat_share = 0.4 if self.mode in ("replace", "adopt") else 0.2
         seed = self.seed + self.earlier_seed
-        # A drill is no text to learn from, so there are none past what the teacher cache is sure to hold.
+        # A drill is no text to learn from, and copying is soon learned, so a large budget has them only at first.
         drilled = min(self.settings.reading_size // READ_PER_TRAINED, _MOST_DRILLED)
         spare = 1 - _TOKENS_PER_ADDED * added / max(1, drilled)
         most = _CHAT_DRILLS if vocabulary.is_chat else _BASE_DRILLS

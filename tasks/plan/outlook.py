@@ -30,7 +30,7 @@ def estimate(
         return None
     from tokengraft.pipeline.resources.check import check_resources
     from tokengraft.pipeline.resources.duration import multiply_adds_per_second
-    from tokengraft.pipeline.resources.machine import Machine
+    from tokengraft.pipeline.resources.sizes import Machine
     from tokengraft.pipeline.system.runtime import Runtime
 
     # Workers share the machine, so its speed would not be theirs, and measuring it would take up one of their GPUs.

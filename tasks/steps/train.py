@@ -130,7 +130,7 @@ def _teacher_cache_step(inputs: Inputs, text: TextSteps, target: Step, tokens: S
 
 
 def _cache_teacher(job: Job) -> Json:
-    from tokengraft.pipeline.train.language import cache_teacher
+    from tokengraft.pipeline.train.batches import cache_teacher
 
     return cache_teacher(_spec(job, keep_model=False))
 

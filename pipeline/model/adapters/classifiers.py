@@ -16,10 +16,16 @@ from tokengraft.pipeline.model.adapters.task import (
     word_spans,
 )
 
-# A sequence classifier: logits for a text, or for a premise and a hypothesis.
-
 # A confident model's probabilities hide how near it came to another label.
 TEMPERATURE = 2.0
+
+# Most words have the empty label, and are in no doubt.
+_WORDS_PER_INPUT = 4
+
+_TYPICAL_SCORE = 4.0
+
+_LONGEST_ANSWER = 30
+_NEVER = -1e4
 
 
 def _kl(student: Tensor, teacher: Tensor) -> Tensor:
@@ -28,6 +34,8 @@ def _kl(student: Tensor, teacher: Tensor) -> Tensor:
 
 
 class Classifier(TaskAdapter):
+    """Logits for a text, or for a premise and a hypothesis."""
+
     def inputs(self, sentences: Sequence[str]) -> list[Input]:
         if not any("entail" in str(label).lower() for label in self.model.config.id2label.values()):
             return super().inputs(sentences)
@@ -49,13 +57,9 @@ class Classifier(TaskAdapter):
         return [[names[i] for i in row.nonzero()[:, 0].tolist()] for row in logits > 0]
 
 
-# A token classifier. A word's label is that of its first token.
-
-# Most words have the empty label, and are in no doubt.
-_WORDS_PER_INPUT = 4
-
-
 class Tagger(TaskAdapter):
+    """A token classifier. A word's label is that of its first token."""
+
     def values(self, inputs: Sequence[Input], encoded: Encoded, result: Any) -> Tensor:
         return encoded.at_edge(result.logits)
 
@@ -70,12 +74,9 @@ class Tagger(TaskAdapter):
         return [[names.get(i) for i in row[:count]] for row, count in zip(labels, counts, strict=True)]
 
 
-# A reranker: one score for a query and a passage.
-
-_TYPICAL_SCORE = 4.0
-
-
 class Reranker(TaskAdapter):
+    """One score for a query and a passage."""
+
     def inputs(self, sentences: Sequence[str]) -> list[Input]:
         """A query is words from two neighbouring sentences, so that neither plainly wins."""
         groups = [sentences[first : first + CANDIDATES] for first in range(0, len(sentences), CANDIDATES)]
@@ -88,13 +89,9 @@ class Reranker(TaskAdapter):
         return ((student - teacher) / _TYPICAL_SCORE).square().log1p().sum()
 
 
-# Extractive question answering: the words of a passage that answer a question.
-
-_LONGEST_ANSWER = 30
-_NEVER = -1e4
-
-
 class Spans(TaskAdapter):
+    """Extractive question answering: the words of a passage that answer a question."""
+
     def inputs(self, sentences: Sequence[str]) -> list[Input]:
         return [Input(f"{query_from(sentence)}?", sentence) for sentence in sentences]
 

@@ -16,8 +16,6 @@ from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import read_json
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-# From token states to a sentence's vector, as the modules of sentence-transformers do it.
-
 # Older files have a switch for each mode, and join them in this order.
 _SWITCHES = {
     "cls_token": "cls",
@@ -85,9 +83,6 @@ class _Dense(nn.Module):
     def forward(self, vectors: Tensor) -> Tensor:
         result = self.activation(self.linear(vectors))
         return result if self.residual is None else result + self.residual(vectors)
-
-
-# A sentence encoder: one vector for a text.
 
 
 class Embedding(TaskAdapter):

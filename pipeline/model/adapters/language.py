@@ -13,7 +13,8 @@ from tokengraft.pipeline.model.lm_head import LMHead, token_losses
 from tokengraft.pipeline.model.loading import context_limit, final_hidden
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-# Kinds of model, one to a file. hub/model_config.py has their table.
+# Every seventh token is hidden, much as in pretraining.
+_STRIDE = 7
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class LanguageAdapter(ABC):
     """What a model reads, what it predicts, and what a text costs it."""
 
     generates: bool
-    """Whether it reads left to right, and so can write text and teach."""
+    """Whether it reads left to right, and so can generate text and teach."""
     extra_positions: int
     """Those that markers add to a window."""
     text_factor: int
@@ -58,9 +59,6 @@ def language_adapter(model: PreTrainedModel) -> LanguageAdapter:
     return adapter_class(model)()
 
 
-# A causal language model: each token is predicted from those before it.
-
-
 class Causal(LanguageAdapter):
     generates, extra_positions, text_factor = True, 0, 1
 
@@ -73,13 +71,9 @@ class Causal(LanguageAdapter):
         return token_losses(model, torch.cat([ids.new_tensor([vocabulary.start]), ids]), 1 + skipped)
 
 
-# A masked language model: hidden tokens are predicted from both sides, and a text's cost is a pseudo-likelihood.
-
-# Every seventh token is hidden, much as in pretraining.
-_STRIDE = 7
-
-
 class Masked(LanguageAdapter):
+    """Masked tokens are predicted from both sides, and a text's loss is a pseudo-likelihood."""
+
     generates, extra_positions, text_factor = False, 2, 3
 
     def examples(self, windows: np.ndarray, vocabulary: Vocabulary) -> Examples:

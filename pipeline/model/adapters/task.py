@@ -22,11 +22,13 @@ from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-# Inputs as tensors, with each token's word, so that two tokenizations of them can be compared word by word.
-
 # In a script without spaces, each letter counts as a word.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _WORD = regex.compile(rf"[^\W{_UNSPACED}]+|\S\p{{M}}*")
+
+_LONGEST = 512
+_BYTES_PER_BATCH = 2048
+_QUERY_WORDS = 6
 
 
 class Input(NamedTuple):
@@ -48,6 +50,8 @@ def word_spans(text: str) -> list[tuple[int, int]]:
 
 @dataclass(frozen=True)
 class Encoded:
+    """Inputs as tensors, with each token's word, so that two tokenizations can be compared word by word."""
+
     ids: Tensor
     mask: Tensor
     types: Tensor
@@ -97,13 +101,6 @@ class Encoded:
         words = self.words.to(values.device, torch.uint8)
         places = words.shape[2] - 1 - words.flip(2).argmax(2) if last else words.argmax(2)
         return values.float().take_along_dim(places[..., None], 1)
-
-
-# A model that is judged by its outputs. The source's outputs are the labels, so no others are needed.
-
-_LONGEST = 512
-_BYTES_PER_BATCH = 2048
-_QUERY_WORDS = 6
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ def test_a_narrow_head_gives_the_wide_ones_product_and_gradient(monkeypatch):
     monkeypatch.setattr(lm_head, "_WEIGHTS_PER_BLOCK", 24)
     torch.manual_seed(0)
     states, weight, bias = torch.randn(5, 8, requires_grad=True), torch.randn(10, 8).bfloat16(), torch.randn(10)
-    ours, theirs = lm_head.exact_linear(states, weight, bias), states @ weight.float().T + bias
+    ours, theirs = lm_head.fp32_linear(states, weight, bias), states @ weight.float().T + bias
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(logits.square().sum(), states) for logits in (ours, theirs)))
 

@@ -11,9 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokengraft import tasks
+from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.model.loading import linear
 from tokengraft.pipeline.teacher.aligned_positions import Retokenizer
-from tokengraft.pipeline.teacher.surprisal import choose_start, read_alone
+from tokengraft.pipeline.teacher.surprisal import choose_start, measure_surprisal, read_alone
 from tokengraft.pipeline.vocab.files import as_vocabulary
 
 
@@ -84,6 +85,18 @@ def test_tokens_read_alone_give_their_last_pieces_states(source_model):
         expected = source_model(torch.tensor([ids]), output_hidden_states=True).hidden_states[1][0, -1]
         torch.testing.assert_close(states[-1, place], expected)
     assert not states[:, 1].any()
+
+
+def test_a_sampled_softmax_gives_nearly_the_true_surprisal(source_model, source_tokenizer, english, monkeypatch):
+    def bits():
+        found = measure_surprisal(source_model, as_vocabulary(source_tokenizer), CorpusSample(train=english), 2048)
+        return np.concatenate([passage.bits for passage in found.choosing])
+
+    exact = bits()
+    monkeypatch.setattr("tokengraft.pipeline.teacher.surprisal._SOFTMAX_TOKENS", 80)
+    sampled = bits()
+    assert not np.allclose(sampled, exact) and np.corrcoef(sampled, exact)[0, 1] > 0.98
+    assert sampled.mean() == pytest.approx(exact.mean(), rel=0.05)
 
 
 def test_onednn_gives_the_same_products_and_gradients(monkeypatch):

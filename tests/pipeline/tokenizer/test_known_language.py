@@ -117,7 +117,7 @@ def test_the_reading_is_shared_by_methods_and_can_be_turned_off(knowing, tmp_pat
 
 
 def test_outside_extend_only_a_source_that_beats_bigrams_teaches(knowing, workflow, tmp_path, monkeypatch):
-    monkeypatch.setattr("tokengraft.pipeline.train.language._KNOWS_THE_TEXT", 1.0)
+    monkeypatch.setattr("tokengraft.pipeline.train.batches._KNOWS_THE_TEXT", 1.0)
 
     def is_taught(content, size):
         tasks.run(content, settings={"tokenizer.vocab_size": size}, name="r", outputs=tmp_path, until="train")

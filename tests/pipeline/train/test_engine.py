@@ -22,15 +22,22 @@ from tokengraft.pipeline.train.student import Loss
 SHORT = {"tokens": 384}
 
 
-def bits_per_byte(report):
-    return [point["bits_per_byte"] for point in report["validation"]]
+def take_steps(engine, phase):
+    optimizer = engine.optimizer(phase)
+    for step in range(phase.steps):
+        engine.step(phase, optimizer, step)
 
 
-def test_each_warm_start_is_kept_since_it_helps(extension, tmp_path):
+def test_the_warm_starts_are_kept_and_each_one_helps(extension, tmp_path):
+    engine = engine_for(extension, tmp_path / "apart")
+    scores = [engine.recipe.start]
+    for phase in engine.recipe.phases[:2]:
+        take_steps(engine, phase)
+        scores.append(engine.recipe.validate())
+    assert scores[0]["bits_per_byte"] > scores[1]["bits_per_byte"] > scores[2]["bits_per_byte"]
     report = engine_for(extension, tmp_path).train()
     assert [phase.get("kept") for phase in report["phases"]] == [True, True, None]
-    assert bits_per_byte(report) == sorted(bits_per_byte(report), reverse=True)
-    assert (report["steps"], report["tokens"]) == (16, 1024)
+    assert (report["steps"], report["tokens"], report["kept_step"]) == (16, 1024, 16)
 
 
 def test_a_warm_start_that_does_harm_leaves_no_trace(replacement, tmp_path):
@@ -120,10 +127,7 @@ def test_a_new_loss_is_a_class_and_an_entry(replacement, tmp_path, monkeypatch):
 
     def size_after_training(folder):
         engine = engine_for(replacement, folder, **SHORT)
-        phase = engine.recipe.phases[-1]
-        optimizer = engine.optimizer(phase)
-        for step in range(phase.steps):
-            engine.step(phase, optimizer, step)
+        take_steps(engine, phase := engine.recipe.phases[-1])
         return engine.recipe.student(phase.batches(range(2), range(2)), [SmallStates()]).item()
 
     plain = size_after_training(tmp_path / "plain")
@@ -132,7 +136,7 @@ def test_a_new_loss_is_a_class_and_an_entry(replacement, tmp_path, monkeypatch):
 
 
 def test_however_a_batch_is_cut_up_the_losses_are_the_same(extension, tmp_path, monkeypatch):
-    monkeypatch.setattr(language, "_SOFTMAX_TOKENS", 60)
+    monkeypatch.setattr("tokengraft.pipeline.train.batches.SOFTMAX_TOKENS", 60)
 
     def losses(name, **settings):
         engine = engine_for(extension, tmp_path / name, body="lora", batch_size=4, tokens=512, **settings)

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from tokengraft.pipeline.model.softmax import VocabSubset, inclusion_probabilities
 from tokengraft.pipeline.teacher.teacher import Teacher
-from tokengraft.pipeline.train import language, student
+from tokengraft.pipeline.train import student
 from tokengraft.pipeline.train.alm import ALM
 from tokengraft.pipeline.train.losses import KL, CrossEntropy, HiddenStates, ProjectedKL, mixture_weight
 from tokengraft.pipeline.vocab.files import load_vocabulary
@@ -139,7 +139,7 @@ def test_a_new_token_counts_towards_its_first_piece(extension, tmp_path):
 
 @pytest.mark.parametrize("body", ["frozen", "lora"])
 def test_a_sampled_softmax_gives_the_whole_ones_gradient_on_average(extension, tmp_path, monkeypatch, body):
-    monkeypatch.setattr(language, "_SOFTMAX_TOKENS", 60)
+    monkeypatch.setattr("tokengraft.pipeline.train.batches.SOFTMAX_TOKENS", 60)
     engine = engine_for(extension, tmp_path, body=body)
     disturb(engine, 0.02)
     phase, parts = engine.recipe.phases[-1], list(engine.trained.values())
