@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tokengraft.cli import audit, inspect, results, runs, workflows
+from tokengraft.cli import audit, results, runs, workflows
 from tokengraft.cli.terminal import with_exit_statuses
 from tokengraft.pipeline.system.hardware import configure_libraries
 
@@ -24,7 +24,7 @@ for command in (
     runs.run,
     runs.status,
     runs.rerun,
-    inspect.inspect,
+    results.inspect,
     results.check,
     results.report,
     results.compare,

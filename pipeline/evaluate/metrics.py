@@ -208,7 +208,7 @@ def tokens_saved(metrics: Metrics, text: str = "") -> float:
 
 def speed_ups(metrics: Metrics) -> dict[Measure, float]:
     """The last is of decoding, or of a task model's answers. Empty unless both were timed on one kind of device."""
-    source, result = (metrics[name].get("speed", {}) for name in ("source", "trained"))
+    source, result = (metrics[name].get("speed") or {} for name in ("source", "trained"))
     timed = measures_in(metrics["source"], "speed") if source.get("device") == result.get("device") else []
     speeds = {measure: measure.before_and_after(metrics) for measure in timed}
     return {measure: after / before for measure, (before, after) in speeds.items() if before}

@@ -89,7 +89,7 @@ def _findings(metrics: Metrics) -> Iterator[Finding]:
         yield Finding(
             main.title.capitalize(), f"{gain:.1f}×", f"{detail}Short timings, on {result['speed']['device']}."
         )
-    elif "speed" in result:
+    elif result.get("speed"):
         yield Finding("Speed", "n/a", "The models were timed on different devices.")
 
 
@@ -100,7 +100,7 @@ def _language_findings(metrics: Metrics) -> Iterator[Finding]:
         floor = metrics["bigram"]["bits_per_byte"]
         detail = f"A bigram table of the training text gets {floor:.3f}. A model that knows the language beats it."
         yield Finding("Loss against bigrams", _change(floor, result["bits_per_byte"]), detail)
-    if "echo" in result:
+    if result.get("echo") is not None:
         detail = f"Bits per byte of a line's second copy, from {source['echo']:.2f}."
         yield Finding("Copying", f"{result['echo']:.2f}", detail, "copying")
     if (answering := MEASURES["answering"]).of(result) is not None:
