@@ -1,1 +1,1 @@
-"""Is a transplant worth it? Measures of a tokenizer, and of its rows."""
+"""Is a transplant worth it? Measures of a tokenizer, and of its embeddings."""
