@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokengraft.pipeline.config.catalog import load_exporter
+from tokengraft.pipeline.config.stages import TrainSettings
 from tokengraft.pipeline.config.workflow import embedding_rows
 from tokengraft.pipeline.hub.model_config import check_read_only, folder_kind
 from tokengraft.pipeline.system.errors import InputError
@@ -50,9 +51,12 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> "Estimate | No
     from tokengraft.pipeline.checkpoint.architecture import position_shift, skeleton
     from tokengraft.pipeline.checkpoint.layout import check_model
     from tokengraft.pipeline.evaluate.harness import check_harness
+    from tokengraft.pipeline.model.blocks import blocks_of
     from tokengraft.pipeline.system.runtime import Runtime
 
     check_model(source)
+    if workflow.train.blocks:
+        _check_blocks(workflow.train, len(blocks_of(skeleton(source))))
     if workflow.tokenizer.read_only:
         _check_read_only(inputs, source)
     if "hypernetwork" in inputs.methods:
@@ -126,6 +130,15 @@ def _check_settings(inputs: Inputs) -> None:
     _check_tracker(settings.tracker)
 
 
+def _check_blocks(settings: TrainSettings, count: int) -> None:
+    if settings.body == "frozen":
+        raise InputError("train.blocks does nothing while the backbone is frozen; set train.body to lora or full.")
+    if beyond := [number for number in settings.blocks or () if not -count <= number < count]:
+        raise InputError(
+            f"train.blocks has {beyond[0]}, but the model has {count}; use 0 to {count - 1}, or -1 for the last."
+        )
+
+
 def _check_read_only(inputs: Inputs, source: Path) -> None:
     workflow, settings = inputs.workflow, inputs.workflow.train
     check_read_only(read_json(source / "config.json"), inputs.pin("model").is_causal)
@@ -133,14 +146,13 @@ def _check_read_only(inputs: Inputs, source: Path) -> None:
         raise InputError("lm-eval would spell its answers in tokens that are never generated; remove eval.tasks.")
     changes_writing = {
         "init.untie": not workflow.init.untie,
-        "train.body": settings.body != "frozen",
         "train.rows": settings.rows == "all",
         "train.teacher": settings.teacher,
         "eval.control": workflow.eval.control,
     }
     if key := next((key for key, is_set in changes_writing.items() if is_set), None):
         raise InputError(
-            f"With tokenizer.read_only only the new input embeddings change, so {key} cannot apply; remove it."
+            f"With tokenizer.read_only the old embeddings and the LM head stay, so {key} cannot apply; remove it."
         )
 
 

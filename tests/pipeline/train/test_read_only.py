@@ -68,7 +68,7 @@ def test_training_brings_it_nearer_the_source(made):
 
 @pytest.mark.parametrize(
     "setting",
-    [{"init.untie": False}, {"train.body": "lora"}, {"tokenizer.keep_size": True}, {"tokenizer.max_loss": 0.1}],
+    [{"init.untie": False}, {"train.rows": "all"}, {"tokenizer.keep_size": True}, {"tokenizer.max_loss": 0.1}],
     ids=str,
 )
 def test_what_would_change_its_writing_is_refused(workflow, tmp_path, setting):

@@ -93,6 +93,12 @@ def test_half_precision_checkpoints_train_and_keep_their_dtype(
     assert weights(run / "train")["model.norm.weight"].equal(source.model.norm.weight)
 
 
+@pytest.mark.parametrize(("body", "words"), [("frozen", "set train.body"), ("lora", "use 0 to 1")])
+def test_blocks_that_cannot_train_are_refused_before_any_stage(workflow, tmp_path, body, words):
+    with pytest.raises(InputError, match=words):
+        tasks.run(workflow, settings={"train.body": body, "train.blocks": [0, 2]}, outputs=tmp_path, dry_run=True)
+
+
 def test_a_loss_that_is_not_finite_fails_and_caches_nothing(workflow, outputs):
     before = set(outputs.glob("store/train-*"))
     with pytest.raises(tasks.StageFailed, match="not finite") as failure:
