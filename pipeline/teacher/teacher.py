@@ -172,5 +172,6 @@ def write_teacher_cache(
     return {
         "windows": len(spelled),
         "source_tokens": int(offsets[-1]) - len(spelled),
+        "tokens_with_final_states": int((lengths[:whole] - 1).sum()),
         "shared_boundaries": round(float((positions[:, :-1] >= 0).mean()), 3),
     }
