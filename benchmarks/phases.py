@@ -6,8 +6,8 @@ from quality import TABLES as QUALITY
 from runner import Bench, Benchmark, Finished, Json, Measured, main
 
 from tokengraft.pipeline.checkpoint.architecture import skeleton
-from tokengraft.pipeline.hub.cost import ModelCost
-from tokengraft.pipeline.resources.duration import multiply_adds, multiply_adds_per_second
+from tokengraft.pipeline.hub.model_config import ModelCost
+from tokengraft.pipeline.resources.estimate import multiply_adds, multiply_adds_per_second
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.train.spec import PASSES, SOFTMAX_TOKENS, Passes
 

@@ -14,9 +14,22 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from tokengraft.cli.options import OUTPUTS, AsJson, Names, Outputs, RunName, complete_stage
 from tokengraft.cli.summary import print_metrics
-from tokengraft.cli.terminal import print_json, print_table, say, short, show_step, visible, warn
+from tokengraft.cli.terminal import (
+    OUTPUTS,
+    AsJson,
+    Names,
+    Outputs,
+    RunName,
+    complete_stage,
+    print_json,
+    print_table,
+    say,
+    short,
+    show_step,
+    visible,
+    warn,
+)
 from tokengraft.pipeline.config.catalog import EXPORTERS
 from tokengraft.pipeline.config.workflow import STAGES, dotted
 from tokengraft.pipeline.evaluate.checks import Check, check_run, describe_checks, failures, outcome

@@ -10,7 +10,8 @@ from typing import Annotated
 
 import typer
 
-from tokengraft.cli.options import (
+from tokengraft.cli.summary import print_summary
+from tokengraft.cli.terminal import (
     OUTPUTS,
     AsJson,
     Corpus,
@@ -20,9 +21,13 @@ from tokengraft.cli.options import (
     Settings,
     complete_name,
     complete_stage,
+    print_json,
+    print_table,
+    say,
+    short,
+    show_step,
+    warn,
 )
-from tokengraft.cli.summary import print_summary
-from tokengraft.cli.terminal import print_json, print_table, say, short, show_step, warn
 from tokengraft.pipeline.config.workflow_file import parse_yaml
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json

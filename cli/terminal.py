@@ -1,4 +1,4 @@
-"""The terminal: text, errors and progress. Users' text is never read as markup or as control characters."""
+"""The terminal: shared options, text, errors and progress. Users' text is never read as markup or as control codes."""
 
 import json
 import os
@@ -9,17 +9,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import wraps
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tokengraft.pipeline.config.workflow import STAGES
+from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.progress import Listener, listener
 from tokengraft.tasks.runs.building import INTERRUPTED, exit_status, explain
 from tokengraft.tasks.runs.states import format_seconds
 from tokengraft.tasks.steps.step import Step
+from tokengraft.tasks.store.artifacts import SWEEP, Store
 
 # Controls, and the marks that reorder the text around them.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -154,3 +158,29 @@ def _lines(label: str) -> Iterator[Listener]:
             printed = now
 
     yield report
+
+
+OUTPUTS = Path("outputs")
+
+
+def complete_name(ctx: typer.Context, incomplete: str) -> list[str]:
+    try:
+        store = Store(Path(ctx.params.get("outputs") or OUTPUTS))
+    except InputError:
+        return []
+    return [name for name in store.names() + store.names(SWEEP) if name.startswith(incomplete)]
+
+
+def complete_stage(incomplete: str) -> list[str]:
+    return [stage for stage in STAGES if stage.startswith(incomplete)]
+
+
+Outputs = Annotated[Path, typer.Option("--outputs", metavar="DIR", help="Where runs and artifacts are kept.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+RunName = Annotated[str, typer.Argument(metavar="NAME", help="A run's name.", autocompletion=complete_name)]
+Names = Annotated[list[str], typer.Argument(metavar="NAME...", help="Runs or sweeps.", autocompletion=complete_name)]
+Language = Annotated[str | None, typer.Option(metavar="L", help="A language code, or a label for a domain.")]
+Corpus = Annotated[list[str] | None, typer.Option(metavar="PATH", help="A file, folder or glob; repeatable.")]
+Settings = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any dotted workflow key; repeatable.")
+]

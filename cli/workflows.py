@@ -11,8 +11,7 @@ from typing import Annotated, Any, get_args, get_origin
 import typer
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
-from tokengraft.cli.options import OUTPUTS, AsJson, Corpus, Language, Outputs
-from tokengraft.cli.terminal import print_json, say, short, visible, warn
+from tokengraft.cli.terminal import OUTPUTS, AsJson, Corpus, Language, Outputs, print_json, say, short, visible, warn
 from tokengraft.pipeline.config.section import TRUTHS, Section, section_in
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.config.workflow_file import build_workflow, parse_yaml

@@ -18,8 +18,7 @@ from tokengraft.pipeline.corpus.readers.records import Broken, folded
 from tokengraft.pipeline.evaluate.intervals import bootstrap, ratio
 from tokengraft.pipeline.evaluate.metrics import Figures
 from tokengraft.pipeline.hub.model_config import CANDIDATES
-from tokengraft.pipeline.model.adapters.task import Input, TaskAdapter
-from tokengraft.pipeline.model.overlap import overlap
+from tokengraft.pipeline.model.adapters.task import Input, TaskAdapter, overlap
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json
 
@@ -42,7 +41,8 @@ _COLUMNS = {
 
 
 def agreement(kind: str, result: Answers, source: Answers) -> Figures:
-    return _AGREEMENT[kind](result, source)
+    """A kind that has no entry is judged as a classifier is, by whether its answers are equal."""
+    return _AGREEMENT.get(kind, _labels)(result, source)
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,8 @@ class Labelled:
     @classmethod
     def read(cls, path: Path, kind: str, labels: dict[int, str], encoding: str) -> "Labelled":
         """`labels` is the model's id2label."""
+        if kind not in _COLUMNS:
+            raise InputError(f"No labelled file can be scored for a {kind} model; remove eval.labelled.")
         if not path.is_file():
             raise InputError(f"eval.labelled is {path}, which is no file; name one file.")
         inputs, truths = [], []
@@ -132,7 +134,6 @@ def _texts(name: str, result: Answers, source: Answers) -> Figures:
 _AGREEMENT: dict[str, Callable[[Answers, Answers], Figures]] = {
     "embedding": _vectors,
     "reranker": _rankings,
-    "classifier": _labels,
     "tagger": _word_labels,
     "spans": partial(_texts, "same_spans"),
     "seq2seq": partial(_texts, "same_outputs"),

@@ -107,7 +107,7 @@ def greedy_samples(scorer: Scorer, passages: Sequence[str], count: int) -> list[
     """Continuations of passages' first words, to be shown."""
     texts, vocabulary = choose_passages(passages, count, _PROMPT_BYTES), scorer.vocabulary
     prompts = _started(vocabulary, texts, scorer.window - _SAMPLE_TOKENS)
-    generated = map(vocabulary.decode, TextGenerator(scorer.model, vocabulary).write(prompts, _SAMPLE_TOKENS))
+    generated = map(vocabulary.decode, TextGenerator(scorer.model, vocabulary).generate(prompts, _SAMPLE_TOKENS))
     return [{"prompt": text, "continuation": more} for text, more in zip(texts, generated, strict=True)]
 
 
@@ -234,7 +234,7 @@ class _Sampler:
 
     def _continuations(self, passages: Sequence[str]) -> list[Generated]:
         texts = [opening(text, _PROMPT_BYTES).rsplit(" ", 1)[0].rstrip() for text in passages]
-        generated = self.generator.write(_started(self.vocabulary, texts, self.window // 2), _TOKENS, _TEMPERATURE)
+        generated = self.generator.generate(_started(self.vocabulary, texts, self.window // 2), _TOKENS, _TEMPERATURE)
         return [self._described(text, ids) for text, ids in zip(texts, generated, strict=True)]
 
     def _copies(self, passages: Sequence[str]) -> list[Generated]:
@@ -242,7 +242,7 @@ class _Sampler:
         prompts = _started(self.vocabulary, [copy_prompt(text) for _, text in wanted], self.window // 2)
         line_ends = np.array([b"\n" in token for token in self.vocabulary.tokens]) | self.vocabulary.special
         longest = max(len(text.encode()) for _, text in wanted)
-        generated = self.generator.write(prompts, longest + 2, 0, line_ends)
+        generated = self.generator.generate(prompts, longest + 2, 0, line_ends)
         lines = (self._text(ids)[0].partition("\n")[0] for ids in generated)
         return [
             {"kind": kind, "prompt": text, "text": line, "followed": line.strip() == text}
@@ -252,7 +252,7 @@ class _Sampler:
     def _replies(self, asked: Sequence[Instruction], tools: list[Json] | None = None) -> list[Generated]:
         rendered = (self.chat.render([{"role": "user", "content": one.text}], True, tools) for one in asked)
         stops, replies = stop_tokens(self.generator.model, self.vocabulary), []
-        generated = self.generator.write([self.chat.encode_rendered(text) for text in rendered], _TOKENS, 0, stops)
+        generated = self.generator.generate([self.chat.encode_rendered(text) for text in rendered], _TOKENS, 0, stops)
         for one, ids in zip(asked, generated, strict=True):
             reply = self._described(one.text, ids)
             reply |= {"kind": one.kind, "stopped": bool(stops[ids].any()), "followed": one.is_followed(reply["text"])}

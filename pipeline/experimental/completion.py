@@ -48,7 +48,7 @@ def complete(
     ids = np.array([*cover.ids, np.concatenate([one.last for one in covers])[chosen]])
     stops = stop_tokens(model, vocabulary)
     if max_new_tokens > 1 and not stops[ids[-1]]:
-        (more,) = TextGenerator(model, vocabulary, seed).write(
+        (more,) = TextGenerator(model, vocabulary, seed).generate(
             [np.append(given, ids)], max_new_tokens - 1, temperature, stops
         )
         ids = np.append(ids, more)

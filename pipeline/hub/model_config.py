@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json, read_json
@@ -202,3 +203,33 @@ def _modules_problem(folder: Path) -> str | None:
         if name in ("Pooling", "Dense") and not (place / "config.json").exists():
             return f"lacks {place.name}/config.json; download or copy the model again"
     return None
+
+
+@dataclass(frozen=True)
+class ModelCost:
+    """A weight costs one multiply-add for each token that passes it. Attention over the context is left out."""
+
+    backbone: float
+    """Its weights."""
+    width: int
+    """The LM head's weights for each token of the vocabulary."""
+
+    @classmethod
+    def of(cls, config: Json) -> Self:
+        """From a config.json alone, by the usual estimate of a transformer's size."""
+        config = config | (config.get("text_config") or {})
+
+        def first(*keys: str, default: int) -> int:
+            return next((config[key] for key in keys if isinstance(config.get(key), int)), default)
+
+        width = first("hidden_size", "n_embd", "d_model", "dim", default=768)
+        layers = first("num_hidden_layers", "n_layer", "n_layers", "num_layers", default=12)
+        return cls(12 * layers * width**2, width)
+
+    def prefill(self) -> float:
+        """A prompt's token, for which an engine computes no logits."""
+        return self.backbone
+
+    def decode(self, vocab_size: int) -> float:
+        """A token that is generated, scored or trained on, with logits over so many tokens."""
+        return self.backbone + self.width * vocab_size

@@ -96,7 +96,7 @@ class TextGenerator:
         self._generator = torch.Generator().manual_seed(self.seed)
 
     @torch.inference_mode()
-    def write(
+    def generate(
         self, prompts: Sequence[np.ndarray], length: int, temperature: float = 0, stops: np.ndarray | None = None
     ) -> list[np.ndarray]:
         """Up to `length` tokens after each prompt, or as many as the context holds; greedy at temperature 0.

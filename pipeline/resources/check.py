@@ -12,8 +12,7 @@ from tokengraft.pipeline.checkpoint.architecture import skeleton
 from tokengraft.pipeline.config.stages import TrainSettings
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.hub.repository import listed_files
-from tokengraft.pipeline.resources.duration import run_seconds
-from tokengraft.pipeline.resources.sizes import Footprint, Machine, Sizes
+from tokengraft.pipeline.resources.estimate import Footprint, Machine, Sizes, run_seconds
 from tokengraft.pipeline.system.errors import InputError
 
 _GB = 1e9

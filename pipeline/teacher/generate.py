@@ -105,7 +105,7 @@ def _texts(
 ) -> list[str]:
     """Empty for a text that should have ended at a special token and did not."""
     special = generator.vocabulary.special
-    generated = generator.write(prompts, length, temperature, special if until_marker else None)
+    generated = generator.generate(prompts, length, temperature, special if until_marker else None)
     return [
         plain_text(generator.vocabulary, ids) if special[ids].any() or not until_marker else "" for ids in generated
     ]
@@ -137,7 +137,9 @@ def write_replies(generator: TextGenerator, texts: CorpusSample, count: int, sho
     stops = stop_tokens(generator.model, generator.vocabulary) | generator.vocabulary.special
     conversations = [texts.conversations[text] for text in texts.retain if text in texts.conversations][: count // 3]
     with parts(1)[0]:
-        generated = generator.write(prompts, _SHORT_REPLY_TOKENS if short else _REPLY_TOKENS, CHAT_TEMPERATURE, stops)
+        generated = generator.generate(
+            prompts, _SHORT_REPLY_TOKENS if short else _REPLY_TOKENS, CHAT_TEMPERATURE, stops
+        )
     for message, ids in zip(asked, generated, strict=True):
         if (reply := plain_text(generator.vocabulary, ids)) and (stops[ids[-1]] or not short):
             reply = reply if stops[ids[-1]] else whole_sentences(reply)
@@ -165,7 +167,7 @@ def gather_contexts(
         generating = generator()
         source = generating.vocabulary
         prompts = [np.append(source.start, ids) for ids in source.encode(openings)]
-        generated = generating.write(prompts, _WRITTEN_TOKENS, CHAT_TEMPERATURE)
+        generated = generating.generate(prompts, _WRITTEN_TOKENS, CHAT_TEMPERATURE)
         # Decoded together, since some decoders drop a text's first space.
         made = [plain_text(source, np.append(prompt[1:], ids)) for prompt, ids in zip(prompts, generated, strict=True)]
     else:

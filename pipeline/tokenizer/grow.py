@@ -8,8 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from tokengraft.pipeline.hub.cost import ModelCost
-from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS
+from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS, ModelCost
 from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.teacher.passages import Surprisal
 from tokengraft.pipeline.tokenizer.merge_costs import CostBaseline, MergeCosts

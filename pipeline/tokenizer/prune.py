@@ -12,7 +12,7 @@ from itertools import chain
 import numpy as np
 from scipy import sparse
 
-from tokengraft.pipeline.hub.cost import ModelCost
+from tokengraft.pipeline.hub.model_config import ModelCost
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.tokenizer.grow import ROUND_TO, candidate_sizes, choose_size

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from tokengraft.pipeline.checkpoint.architecture import input_tables
 from tokengraft.pipeline.checkpoint.embeddings import Embeddings
 from tokengraft.pipeline.data.token_files import SENTENCES
-from tokengraft.pipeline.model.adapters.task import Input, Output, TaskAdapter, by_length, task_adapter
+from tokengraft.pipeline.model.adapters.task import Input, Output, TaskAdapter, by_length, overlap, task_adapter
 from tokengraft.pipeline.model.loading import load_model, scale_of
-from tokengraft.pipeline.model.overlap import overlap
 from tokengraft.pipeline.system.files import Json, read_json
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.train.context import TrainingContext

@@ -29,8 +29,7 @@ def estimate(
     if not work & {"generated", "init", "train", "eval"}:
         return None
     from tokengraft.pipeline.resources.check import check_resources
-    from tokengraft.pipeline.resources.duration import multiply_adds_per_second
-    from tokengraft.pipeline.resources.sizes import Machine
+    from tokengraft.pipeline.resources.estimate import Machine, multiply_adds_per_second
     from tokengraft.pipeline.system.runtime import Runtime
 
     # Workers share the machine, so its speed would not be theirs, and measuring it would take up one of their GPUs.

@@ -10,14 +10,15 @@ import task_models
 import tiny
 import torch
 from running import invoke, invoke_json
-from transformers import AutoTokenizer
+from transformers import AutoModelForNextSentencePrediction, AutoTokenizer
 
 from tokengraft import tasks
 from tokengraft.pipeline import transplant
 from tokengraft.pipeline.corpus.folder import read_test
 from tokengraft.pipeline.data.token_files import spread_sentences
 from tokengraft.pipeline.evaluate.agreement import Labelled, agreement
-from tokengraft.pipeline.model.adapters.task import Input, task_adapter
+from tokengraft.pipeline.hub.model_config import KINDS, KindEntry
+from tokengraft.pipeline.model.adapters.task import Input, TaskAdapter, task_adapter
 from tokengraft.pipeline.model.loading import load_model
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.runtime import Runtime
@@ -308,3 +309,33 @@ def test_an_unsupported_model_is_refused_before_any_work(change, cause, tmp_path
     with pytest.raises(InputError, match=cause):
         tasks.run(content, outputs=tmp_path / "outputs")
     assert not (tmp_path / "outputs/store").exists()
+
+
+def test_a_new_kind_of_model_is_an_adapter_and_an_entry(tmp_path, monkeypatch):
+    class NextSentence(TaskAdapter):
+        def inputs(self, sentences):
+            return [Input(sentences[i - 1], sentence) for i, sentence in enumerate(sentences)]
+
+        def distance(self, student, teacher, is_read):
+            return (student - teacher).square().sum()
+
+        def answers(self, inputs):
+            return self.read(inputs).values.argmax(1).tolist()
+
+    tokenizer, tagger = task_models.build("tagger", KNOWN)
+    source = tiny.save(tmp_path / "source", tokenizer, AutoModelForNextSentencePrediction.from_config(tagger.config))
+    workflow = workflow_for(source, "extend", tmp_path)
+    with pytest.raises(InputError, match="is a BertForNextSentencePrediction"):
+        tasks.run(workflow, outputs=tmp_path / "o")
+    monkeypatch.setattr("tokengraft.pipeline.model.adapters.task.NextSentence", NextSentence, raising=False)
+    entry = KindEntry(
+        "task:NextSentence",
+        lambda classes, _: "NextSentence" in classes,
+        AutoModelForNextSentencePrediction.__name__,
+        "",
+    )
+    monkeypatch.setitem(KINDS, "next sentence", entry)
+    result = tasks.run(workflow, name="run", outputs=tmp_path / "o")
+    assert result["metrics"]["kind"] == "next sentence" and "same_labels" in result["metrics"]["trained"]["agreement"]
+    invoke_json("export", "run", tmp_path / "export", "--outputs", tmp_path / "o")
+    assert AutoModelForNextSentencePrediction.from_pretrained(tmp_path / "export").config.vocab_size > len(tokenizer)

@@ -8,13 +8,7 @@ from torch import Tensor
 from torch.nn.functional import kl_div
 
 from tokengraft.pipeline.hub.model_config import CANDIDATES
-from tokengraft.pipeline.model.adapters.task import (
-    Encoded,
-    Input,
-    TaskAdapter,
-    query_from,
-    word_spans,
-)
+from tokengraft.pipeline.model.adapters.task import Encoded, Input, TaskAdapter, query_from, word_spans
 
 # A confident model's probabilities hide how near it came to another label.
 TEMPERATURE = 2.0

@@ -5,6 +5,7 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -203,3 +204,8 @@ def query_from(sentence: str) -> str:
 
 def task_adapter(model: PreTrainedModel, vocabulary: Vocabulary, folder: Path | None = None) -> TaskAdapter:
     return adapter_class(model)(model, vocabulary, folder)
+
+
+def overlap(ours: str, theirs: str) -> float:
+    """The share of characters that lie in stretches which both texts have."""
+    return SequenceMatcher(None, ours, theirs, autojunk=False).ratio()

@@ -14,7 +14,7 @@ import pytest
 import running
 from corpora import json_lines, table_text
 
-from tokengraft.cli.options import parse_settings
+from tokengraft.cli.terminal import parse_settings
 from tokengraft.pipeline.audit.report import read_corpus
 from tokengraft.pipeline.config.stages import CorpusSettings
 from tokengraft.pipeline.config.workflow_file import build_workflow

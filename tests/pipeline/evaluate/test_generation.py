@@ -17,7 +17,7 @@ from tokengraft.pipeline.vocab.files import as_vocabulary
 def test_a_batch_of_unequal_prompts_gives_what_generate_gives_each(source_model, source_tokenizer):
     vocabulary = as_vocabulary(source_tokenizer)
     prompts = vocabulary.encode(["the cat sees the house. a dog", "the cat sees", "the cat sees a green tree"])
-    written = TextGenerator(source_model, vocabulary).write(prompts, 8, stops=np.zeros(len(vocabulary), bool))
+    written = TextGenerator(source_model, vocabulary).generate(prompts, 8, stops=np.zeros(len(vocabulary), bool))
     for prompt, ids in zip(prompts, written, strict=True):
         whole = source_model.generate(
             torch.from_numpy(prompt)[None], do_sample=False, max_new_tokens=8, eos_token_id=-1, pad_token_id=0
@@ -28,8 +28,8 @@ def test_a_batch_of_unequal_prompts_gives_what_generate_gives_each(source_model,
 def test_a_text_ends_with_its_first_stop(source_model, source_tokenizer):
     vocabulary = as_vocabulary(source_tokenizer)
     decoder, prompts = TextGenerator(source_model, vocabulary), vocabulary.encode(["the cat"])
-    (free,) = decoder.write(prompts, 8)
-    (stopped,) = decoder.write(prompts, 8, stops=np.arange(len(vocabulary)) == free[3])
+    (free,) = decoder.generate(prompts, 8)
+    (stopped,) = decoder.generate(prompts, 8, stops=np.arange(len(vocabulary)) == free[3])
     assert stopped.tolist() == free[: free.tolist().index(free[3]) + 1].tolist()
 
 

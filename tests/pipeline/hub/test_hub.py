@@ -31,8 +31,7 @@ SCRIPT = """
 import json, sys, traceback
 from dataclasses import asdict
 from tokengraft.pipeline.hub import repository as hub
-from tokengraft.pipeline.hub import repository as hub_faults
-hub_faults._WAITS_SECONDS = (0.01,) * 4
+hub._WAITS_SECONDS = (0.01,) * 4
 hub._TIMEOUT_SECONDS_IF_CACHED = 0.3
 answers = []
 for reference, part in json.loads(sys.argv[1]):

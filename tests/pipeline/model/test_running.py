@@ -31,7 +31,7 @@ def test_logits_near_a_thousand_are_scored_rightly_in_bf16(tmp_path, source_toke
     assert Scorer(rough, vocabulary).cross_entropy(ids) == pytest.approx(
         Scorer(exact, vocabulary).cross_entropy(ids), rel=0.02
     )
-    written = [TextGenerator(one, vocabulary).write([ids[:9]], 1)[0].tolist() for one in (exact, rough)]
+    written = [TextGenerator(one, vocabulary).generate([ids[:9]], 1)[0].tolist() for one in (exact, rough)]
     assert written[0] == written[1]
 
 
@@ -48,9 +48,9 @@ def test_written_text_does_not_depend_on_the_free_memory(source_model, source_to
     vocabulary = as_vocabulary(source_tokenizer)
     prompts = [ids[: 3 + i % 5] for i, ids in enumerate(vocabulary.encode(english[:12]))]
     stops = np.array([token == b"." for token in vocabulary.tokens])
-    together = TextGenerator(source_model, vocabulary).write(prompts, 12, 1.0, stops)
+    together = TextGenerator(source_model, vocabulary).generate(prompts, 12, 1.0, stops)
     monkeypatch.setattr(Runtime, "free_memory", lambda runtime: 1)
-    alone = TextGenerator(source_model, vocabulary).write(prompts, 12, 1.0, stops)
+    alone = TextGenerator(source_model, vocabulary).generate(prompts, 12, 1.0, stops)
     assert list(map(list, alone)) == list(map(list, together)) and len(set(map(len, alone))) > 2
 
 

@@ -6,7 +6,7 @@ from transformers import AutoConfig
 
 from tokengraft.pipeline.config.workflow_file import build_workflow, read_workflow_file
 from tokengraft.pipeline.resources.check import check_resources
-from tokengraft.pipeline.resources.sizes import Machine
+from tokengraft.pipeline.resources.estimate import Machine
 from tokengraft.pipeline.system.errors import InputError
 
 GB = 1e9

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.corpus.folder import CorpusSample, Language
-from tokengraft.pipeline.hub.cost import ModelCost
+from tokengraft.pipeline.hub.model_config import ModelCost
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.tokenizer.grow import FEWEST_EXAMPLES, choose_size
 from tokengraft.pipeline.tokenizer.modes import check_tokenizers
