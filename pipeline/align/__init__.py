@@ -1,1 +1,1 @@
-"""Signals that link target tokens to source tokens, one module each."""
+"""Signals: each aligns the target's tokens with the source's, as a sparse matrix, from one kind of evidence."""

@@ -1,4 +1,4 @@
-"""Where a target token's rows came from."""
+"""Which source tokens went into a target token's embedding and LM head."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from tokengraft.pipeline.vocab.alignment import Alignment
 from tokengraft.pipeline.vocab.shared import match_shared
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-_MOST_LINKS = 8
+_MOST_SHOWN = 8
 _INTERNAL = ("pieces", "piece_similarity", "spare_neighbours", "spare_cooccurrence")
 
 
@@ -32,9 +32,9 @@ def explain_tokens(
     def label(i: int) -> str:
         return source.label(i) if source else f"#{i}"
 
-    def strongest(links: Alignment, i: int) -> list[Json]:
-        sources, values = links.row(i)
-        order = np.argsort(-np.abs(values), kind="stable")[:_MOST_LINKS]
+    def strongest(alignment: Alignment, i: int) -> list[Json]:
+        sources, values = alignment.row(i)
+        order = np.argsort(-np.abs(values), kind="stable")[:_MOST_SHOWN]
         return [{"token": label(sources[j]), "id": int(sources[j]), "value": round(float(values[j]), 4)} for j in order]
 
     return [
@@ -43,8 +43,8 @@ def explain_tokens(
             "id": i,
             "shared": bool(is_shared[i]),
             "pieces": [label(piece) for piece in signals["pieces"].row(i)[0]],
-            **{name: strongest(links, i) for name, links in signals.items() if name not in _INTERNAL},
-            "weights": {side: strongest(links, i) for side, links in weights.items()},
+            **{name: strongest(alignment, i) for name, alignment in signals.items() if name not in _INTERNAL},
+            "weights": {side: strongest(alignment, i) for side, alignment in weights.items()},
         }
         for i in ids
     ]

@@ -18,12 +18,10 @@ from tokengraft.pipeline.vocab.alignment import Alignment
 from tokengraft.pipeline.vocab.shared import match_shared, pieces_in
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-# What a signal is given, and what it gives back.
-
 
 @dataclass
 class TokenizerPair:
-    """Two vocabularies and the evidence for linking them.
+    """Two vocabularies and the evidence for aligning them.
 
     Read only the inputs and workflow keys that your catalog entry declares: a step is given no others.
     """
@@ -48,7 +46,7 @@ class TokenizerPair:
 
     @cached_property
     def extends(self) -> bool:
-        """Whether the target is the source with tokens added, so that the old input rows are to stay as they are."""
+        """Whether the target is the source with tokens added, so that the old embeddings are to stay as they are."""
         drops_nothing = np.isin(np.flatnonzero(self.source.lengths), self.shared).all()
         return bool(drops_nothing) or self.settings.tokenizer.mode == "extend"
 
@@ -72,15 +70,13 @@ class Signal:
     report: Json = field(default_factory=dict)
 
 
-def compute_signal(name: str, pairing: TokenizerPair) -> Signal:
-    return SIGNALS[name].load()(pairing)
+def compute_signal(name: str, pair: TokenizerPair) -> Signal:
+    return SIGNALS[name].load()(pair)
 
 
-# Each target token as the source tokenizer would spell it.
-
-
-def align_pieces(pairing: TokenizerPair) -> Signal:
-    source, target, shared = pairing.source, pairing.target, pairing.shared
+def align_pieces(pair: TokenizerPair) -> Signal:
+    """Each target token as the source tokenizer would spell it."""
+    source, target, shared = pair.source, pair.target, pair.shared
     pieces = pieces_in(source, target, shared)
     new = shared < 0
     report = {
@@ -96,17 +92,37 @@ def align_pieces(pairing: TokenizerPair) -> Signal:
     return Signal({"pieces": pieces}, report)
 
 
-def new_or_piece(pairing: TokenizerPair, pieces: Alignment) -> np.ndarray:
+def align_containers(pair: TokenizerPair) -> Signal:
+    """The source tokens whose spelling contains each new token's."""
+    new = {pair.target.tokens[i]: i for i in np.flatnonzero(pair.new).tolist()}
+    rows: list[list[int]] = [[] for _ in range(len(pair.target))]
+    for token, source in pair.source.index.items() if new else ():
+        for target in {found for _, _, found in tokens_within(token, new)}:
+            rows[target].append(source)
+    containers = Alignment.from_lists(rows, len(pair.source))
+    return Signal({"containers": containers}, {"tokens_with_containers": int((containers.counts > 0).sum())})
+
+
+def tokens_within(raw: bytes, index: Mapping[bytes, int]) -> list[tuple[int, int, int]]:
+    """The start, end and id of every occurrence of a token of `index`, by start and then by end."""
+    return [
+        (start, end, found)
+        for start in range(len(raw))
+        for end in range(start + 1, len(raw) + 1)
+        if (found := index.get(raw[start:end])) is not None
+    ]
+
+
+def new_or_piece(pair: TokenizerPair, pieces: Alignment) -> np.ndarray:
     """Which target tokens are new, or spell a new one and so must give up some of their probability to it."""
-    is_new = pairing.shared < 0
-    return is_new | (np.isin(pairing.shared, pieces.sources[is_new[pieces.targets]]) & ~pairing.target.special)
-
-
-# Families: the tokens that begin with the same source token, and so share the probability that it had.
+    is_new = pair.shared < 0
+    return is_new | (np.isin(pair.shared, pieces.sources[is_new[pieces.targets]]) & ~pair.target.special)
 
 
 @dataclass(frozen=True)
 class Families:
+    """The tokens that begin with the same source token, and so share the probability that it had."""
+
     numbers: Tensor
     """Each token's family."""
     shares: Tensor
@@ -125,31 +141,5 @@ class Families:
         return torch.zeros_like(values).index_add_(0, self.numbers, values)[self.numbers]
 
     def centred(self, rows: Tensor) -> Tensor:
-        """Added to a head, these move probability within families, and to first order none between them."""
+        """Added to an LM head, these move probability within families, and to first order none between them."""
         return rows - self.summed(rows * self.shares[:, None])
-
-
-# Finding tokens inside a string of bytes.
-
-
-def tokens_within(raw: bytes, index: Mapping[bytes, int]) -> list[tuple[int, int, int]]:
-    """The start, end and id of every occurrence of a token of `index`, by start and then by end."""
-    return [
-        (start, end, found)
-        for start in range(len(raw))
-        for end in range(start + 1, len(raw) + 1)
-        if (found := index.get(raw[start:end])) is not None
-    ]
-
-
-# The source tokens whose spelling contains each new token's.
-
-
-def align_containers(pairing: TokenizerPair) -> Signal:
-    new = {pairing.target.tokens[i]: i for i in np.flatnonzero(pairing.new).tolist()}
-    rows: list[list[int]] = [[] for _ in range(len(pairing.target))]
-    for token, source in pairing.source.index.items() if new else ():
-        for target in {found for _, _, found in tokens_within(token, new)}:
-            rows[target].append(source)
-    links = Alignment.from_lists(rows, len(pairing.source))
-    return Signal({"containers": links}, {"tokens_with_containers": int((links.counts > 0).sum())})

@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tokengraft.pipeline.data.bigrams import sparse_matmul
 from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.vocab.alignment import Alignment
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-# A corpus as one array of its common tokens, for learning token vectors.
-
 
 @dataclass(frozen=True)
 class Stream:
+    """A corpus as one array of its common tokens."""
+
     tokens: np.ndarray
     """The ids of the common tokens, in order. Word `w` is the token `tokens[w]`."""
     counts: np.ndarray
@@ -40,30 +41,28 @@ class Stream:
         return cls(np.flatnonzero(common), counts[common], word_of[ids[kept]], documents[kept])
 
 
-# fastText's CBOW vectors with character n-grams (Bojanowski et al., 2017), fitted in batches.
-
 _DIMENSIONS = 100
 _EPOCHS = 3
-_WINDOW = 5
+_CBOW_WINDOW = 5
 _NEGATIVES = 10
 _CBOW_RATE = 1.5
 _SUBSAMPLING = 1e-4
 _NGRAM_LENGTHS = range(3, 7)
 _GROUP = 16
-"""Positions that share their negative samples, which turns the scoring into matrix products."""
+"""Positions that share their negative samples, which turns the scoring into matmuls."""
 _LARGEST_BATCH = 4096
 
 
 def fit_cbow(stream: Stream, spellings: Sequence[bytes], seed: int) -> Tensor:
-    """A vector for each word: the mean of its own row and its n-grams' rows."""
+    """fastText's vector for each word (Bojanowski et al., 2017): the mean of its own row and its n-grams' rows."""
     random, size = np.random.default_rng(seed), len(spellings)
     model = _Cbow(_ngrams(spellings), stream.counts, random)
     rarity = _SUBSAMPLING * stream.counts.sum() / stream.counts
-    chances = (np.sqrt(rarity) + rarity).astype(np.float32)
+    probabilities = (np.sqrt(rarity) + rarity).astype(np.float32)
     # A row moves once in a batch however often it is read, so a small vocabulary learns best from small batches.
     batch = int(np.clip(size // 2, _GROUP, _LARGEST_BATCH))
     for epoch in range(_EPOCHS):
-        kept = random.random(len(stream.words), np.float32) < chances[stream.words]
+        kept = random.random(len(stream.words), np.float32) < probabilities[stream.words]
         words, documents = stream.words[kept], stream.documents[kept]
         starts = random.permutation(np.arange(0, len(words), batch)).tolist()
         for done, start in enumerate(track(starts, f"fitting token vectors ({epoch + 1}/{_EPOCHS})")):
@@ -83,7 +82,7 @@ def _ngrams(spellings: Sequence[bytes]) -> sp.csr_array:
     return Alignment.from_lists(rows, len(spellings) + len(numbers)).matrix()
 
 
-class _Table:
+class _AdagradTable:
     """Rows that learn by AdaGrad. fastText's plain steps would add up within a batch, and diverge on common n-grams."""
 
     def __init__(self, rows: Tensor) -> None:
@@ -102,8 +101,8 @@ class _Cbow:
     def __init__(self, ngrams: sp.csr_array, counts: np.ndarray, random: np.random.Generator) -> None:
         self.ngrams, self.random = ngrams, random
         drawn = random.random((ngrams.shape[1], _DIMENSIONS), np.float32)
-        self.inputs = _Table(torch.from_numpy(drawn).sub_(0.5).mul_(2 / _DIMENSIONS))
-        self.outputs = _Table(torch.zeros(len(counts), _DIMENSIONS))
+        self.inputs = _AdagradTable(torch.from_numpy(drawn).sub_(0.5).mul_(2 / _DIMENSIONS))
+        self.outputs = _AdagradTable(torch.zeros(len(counts), _DIMENSIONS))
         self.own_rows = sp.eye_array(len(counts), dtype=np.float32, format="csr")
         self.noise = np.sqrt(counts).cumsum()
 
@@ -121,10 +120,10 @@ class _Cbow:
 
     def _contexts(self, slots: np.ndarray, documents: np.ndarray) -> sp.csr_array:
         """The words around each position, within its document and a radius drawn anew."""
-        steps = np.delete(np.arange(-_WINDOW, _WINDOW + 1), _WINDOW)
+        steps = np.delete(np.arange(-_CBOW_WINDOW, _CBOW_WINDOW + 1), _CBOW_WINDOW)
         around = np.arange(len(slots))[:, None] + steps
         inside = around.clip(0, len(slots) - 1)
-        near = np.abs(steps) <= self.random.integers(1, _WINDOW + 1, (len(slots), 1))
+        near = np.abs(steps) <= self.random.integers(1, _CBOW_WINDOW + 1, (len(slots), 1))
         near &= (around == inside) & (documents[inside] == documents[:, None])
         offsets = np.concatenate([[0], near.sum(1).cumsum()])
         entries = (np.ones(offsets[-1], np.float32), slots[inside[near]], offsets)
@@ -145,9 +144,7 @@ class _Cbow:
         return pull * right + (push @ wrong).flatten(0, 1)[: len(words)]
 
 
-# GloVe vectors (Pennington, Socher and Manning, 2014), fitted on sparse batches.
-
-WINDOW = 15
+_GLOVE_WINDOW = 15
 _SATURATION = 10
 _POSITIONS_PER_CHUNK = 1 << 20
 _BATCHES_PER_EPOCH = 16
@@ -158,12 +155,12 @@ _BIAS_RATE = 1.0
 _LEAST_WEIGHT = 0.25
 
 
-def count_pairs(stream: Stream) -> sp.csr_array:
+def count_cooccurrences(stream: Stream) -> sp.csr_array:
     """The upper triangle of the symmetric co-occurrence matrix; words d apart count 1/d."""
     size = len(stream.tokens)
     total = sp.csr_array((size, size), dtype=np.float32)
     for start in track(range(0, len(stream.words), _POSITIONS_PER_CHUNK), "counting pairs"):
-        span = slice(start, start + _POSITIONS_PER_CHUNK + WINDOW)
+        span = slice(start, start + _POSITIONS_PER_CHUNK + _GLOVE_WINDOW)
         total = total + _count_chunk(stream.words[span].astype(np.int64), stream.documents[span], size)
     return total
 
@@ -171,11 +168,11 @@ def count_pairs(stream: Stream) -> sp.csr_array:
 def _count_chunk(words: np.ndarray, documents: np.ndarray, size: int) -> sp.csr_array:
     # One integer holds a pair and its distance, because sorting plain integers is many times faster than argsort.
     parts = []
-    for distance in range(1, WINDOW + 1):
+    for distance in range(1, _GLOVE_WINDOW + 1):
         together = np.flatnonzero((documents[:-distance] == documents[distance:])[:_POSITIONS_PER_CHUNK])
         left, right = words[together], words[together + distance]
-        parts.append((np.minimum(left, right) * size + np.maximum(left, right)) * (WINDOW + 1) + distance)
-    pairs, distances = np.divmod(np.sort(np.concatenate(parts)), WINDOW + 1)
+        parts.append((np.minimum(left, right) * size + np.maximum(left, right)) * (_GLOVE_WINDOW + 1) + distance)
+    pairs, distances = np.divmod(np.sort(np.concatenate(parts)), _GLOVE_WINDOW + 1)
     firsts = np.flatnonzero(np.diff(pairs, prepend=-1))
     rows, columns = (part.astype(np.int32) for part in np.divmod(pairs[firsts], size))
     counts = np.add.reduceat(1 / distances.astype(np.float32), firsts)
@@ -184,19 +181,19 @@ def _count_chunk(words: np.ndarray, documents: np.ndarray, size: int) -> sp.csr_
 
 
 def fit_glove(upper: sp.csr_array, dimensions: int, epochs: int, seed: int) -> Tensor:
-    """Each word's vector plus its context vector."""
+    """Each word's vector plus its context vector (Pennington, Socher and Manning, 2014), fitted on sparse batches."""
     random, size = np.random.default_rng(seed), upper.shape[0]
     vectors = torch.from_numpy(random.random((2, size, dimensions), np.float32)).sub_(0.5).div_(dimensions)
     biases = torch.zeros(2, size)
     vector_squares, bias_squares = torch.ones_like(vectors), torch.ones_like(biases)
-    chances = _weight(upper.data) / _LEAST_WEIGHT
+    probabilities = _weight(upper.data) / _LEAST_WEIGHT
     for step in track(range(epochs * _BATCHES_PER_EPOCH), "fitting GloVe"):
         first = step % _BATCHES_PER_EPOCH
-        share = chances[first::_BATCHES_PER_EPOCH]
+        share = probabilities[first::_BATCHES_PER_EPOCH]
         entries = first + _BATCHES_PER_EPOCH * np.flatnonzero(random.random(len(share), np.float32) < share)
         errors = _weighted_errors(_mirrored(upper, entries), vectors, biases)
         sides = (errors, errors.T.tocsr())
-        gradients = [_product(matrix, vectors[1 - side]) for side, matrix in enumerate(sides)]
+        gradients = [sparse_matmul(matrix, vectors[1 - side]) for side, matrix in enumerate(sides)]
         for side, matrix in enumerate(sides):
             _adagrad(vectors[side], vector_squares[side], gradients[side], _GLOVE_RATE)
             _adagrad(biases[side], bias_squares[side], torch.from_numpy(matrix.sum(1)), _BIAS_RATE)
@@ -223,12 +220,6 @@ def _weighted_errors(counts: sp.csr_array, vectors: Tensor, biases: Tensor) -> s
         errors = torch.sparse.sampled_addmm(pattern, vectors[0], vectors[1].T).values().numpy()
     weights = np.maximum(_weight(counts.data), _LEAST_WEIGHT)
     return sp.csr_array((errors * weights, counts.indices, counts.indptr), counts.shape)
-
-
-def _product(matrix: sp.csr_array, table: Tensor) -> Tensor:
-    """matrix @ table; this is torch's fastest sparse product on a CPU."""
-    indices, offsets, values = map(torch.from_numpy, (matrix.indices, matrix.indptr[:-1], matrix.data))
-    return torch.nn.functional.embedding_bag(indices, table, offsets, mode="sum", per_sample_weights=values)
 
 
 def _adagrad(values: Tensor, squares: Tensor, gradient: Tensor, rate: float) -> None:

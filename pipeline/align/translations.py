@@ -18,10 +18,47 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-# Tokenized sentences regrouped into words.
-
+_ITERATIONS = 7
+_NULL_PROBABILITY = 0.08
+_TENSION = 4.0
+_CELLS_PER_CHUNK = 1 << 22
+_LONGEST_SENTENCE = 512
+_POOLED_SOURCES = 64
+"""A single letter translates to thousands of tokens and is part of thousands, so pooling them all would be dense."""
 # The first bytes of scripts that put no spaces between words: Thai to Tibetan, Myanmar, Khmer, kana and Han.
 _UNSPACED = re.compile(rb"\xe0[\xb8-\xbf]|\xe1[\x80-\x82\x9e\x9f]|[\xe3-\xe9]")
+
+
+def align_translations(pair: TokenizerPair) -> Signal:
+    """Values are the probabilities of source tokens, given the target token."""
+    sentences = _sample(pair.texts.parallel, pair.settings.align.sample_mb)
+    source = split_words(pair.source, [known for known, _ in sentences])
+    target = split_words(pair.target, [new for _, new in sentences])
+    aligned = align_words(source.sentences, target.sentences, pair.settings.align.translations.min_count)
+    if not len(aligned.sources):
+        log.warning(
+            "No two words translate each other often enough in corpus.parallel; "
+            "give more sentences or lower align.translations.min_count."
+        )
+    translated = token_counts(aligned, source.spellings, target.spellings)
+    mapped = Alignment.from_matrix(translated.matrix() + _same_spelling(pair).matrix()).normalized()
+    pooled = _pool(pair, mapped)
+    lengths = np.maximum(source.sentences.counts, target.sentences.counts)
+    report = {
+        "sentence_pairs": len(sentences),
+        "word_pairs": len(aligned.sources),
+        "sentences_too_long": int((lengths > _LONGEST_SENTENCE).sum()),
+        "translated_tokens": int((translated.counts > 0).sum()),
+        "pooled_tokens": int((pooled.counts > 0).sum()),
+    }
+    return Signal({"translations": mapped.followed_by(pooled)}, report)
+
+
+def _sample(pairs: Sequence[tuple[str, str]], megabytes: float) -> Sequence[tuple[str, str]]:
+    """Evenly spaced pairs, of about this size at most."""
+    size = sum(len(known.encode()) + len(new.encode()) for known, new in pairs)
+    count = min(len(pairs), math.ceil(len(pairs) * megabytes * 1e6 / max(1, size)))
+    return [pairs[i * len(pairs) // count] for i in range(count)]
 
 
 @dataclass(frozen=True)
@@ -69,15 +106,6 @@ def _in_word(character: str) -> bool:
     return character == "\ufffd" or unicodedata.category(character)[0] in "LMN"
 
 
-# Which words translate which: the model of fast_align (Dyer, Chahuneau and Smith, 2013), in array operations.
-
-_ITERATIONS = 7
-_NULL_CHANCE = 0.08
-_TENSION = 4.0
-_CELLS_PER_CHUNK = 1 << 22
-LONGEST_SENTENCE = 512
-
-
 @dataclass(frozen=True)
 class _Chunk:
     """Every way to explain some target words: a cell for the null word, then one for each word of the source."""
@@ -95,10 +123,11 @@ class _Chunk:
 def align_words(source: Alignment, target: Alignment, at_least: float) -> Alignment:
     """How often each target word is expected to translate each source word, where that is `at_least`.
 
-    A row of `source` or `target` holds the words of a sentence.
+    This is the model of fast_align (Dyer, Chahuneau and Smith, 2013). A row of `source` or `target` holds the words of
+    a sentence.
     """
     null = source.source_size
-    usable = (source.counts > 0) & (np.maximum(source.counts, target.counts) <= LONGEST_SENTENCE)
+    usable = (source.counts > 0) & (np.maximum(source.counts, target.counts) <= _LONGEST_SENTENCE)
     occurrences = np.flatnonzero(usable[target.targets])
     # All of a target word's occurrences go into one chunk, so that no two chunks share a pair.
     occurrences = occurrences[np.argsort(target.sources[occurrences], kind="stable")]
@@ -111,8 +140,10 @@ def align_words(source: Alignment, target: Alignment, at_least: float) -> Alignm
     for _ in track(range(_ITERATIONS), "aligning words"):
         next_totals = np.zeros(null + 1)
         for chunk, part in zip(chunks, counts, strict=True):
-            chances = part / totals[chunk.sources]
-            part[:] = np.bincount(chunk.slots, _shares(chunk.priors * chances[chunk.slots], chunk.widths), len(part))
+            probabilities = part / totals[chunk.sources]
+            part[:] = np.bincount(
+                chunk.slots, _shares(chunk.priors * probabilities[chunk.slots], chunk.widths), len(part)
+            )
             next_totals += np.bincount(chunk.sources, part, null + 1)
         totals = np.maximum(next_totals, np.finfo(np.float32).tiny)
 
@@ -134,7 +165,9 @@ def _chunk(source: Alignment, target: Alignment, occurrences: np.ndarray) -> _Ch
     # Translations tend to keep their order, so a word is likelier to come from the same part of its sentence.
     along_target = (occurrences - target.offsets[sentences] + 1) / target.counts[sentences]
     nearness = np.exp(-_TENSION * np.abs(along_target.repeat(widths) - places / (widths - 1).repeat(widths)))
-    priors = np.where(places == 0, _NULL_CHANCE, (1 - _NULL_CHANCE) * _shares(nearness * (places > 0), widths))
+    priors = np.where(
+        places == 0, _NULL_PROBABILITY, (1 - _NULL_PROBABILITY) * _shares(nearness * (places > 0), widths)
+    )
     targets, sources = (part.astype(np.int32) for part in np.divmod(pairs, source.source_size + 1))
     return _Chunk(targets, sources, slots.astype(np.int32), priors.astype(np.float32), widths)
 
@@ -144,89 +177,51 @@ def _shares(values: np.ndarray, widths: np.ndarray) -> np.ndarray:
     return values / np.add.reduceat(values, widths.cumsum() - widths).repeat(widths)
 
 
-# TransTokenizer's mapping: the source tokens that each target token translates, learned from parallel text.
-
-_POOLED_SOURCES = 64
-"""A single letter translates to thousands of tokens and is part of thousands, so pooling them all would be dense."""
-
-
-def align_translations(pairing: TokenizerPair) -> Signal:
-    """Values are the chances of source tokens, given the target token."""
-    pairs = _sample(pairing.texts.parallel, pairing.settings.align.sample_mb)
-    source = split_words(pairing.source, [known for known, _ in pairs])
-    target = split_words(pairing.target, [new for _, new in pairs])
-    aligned = align_words(source.sentences, target.sentences, pairing.settings.align.translations.min_count)
-    if not len(aligned.sources):
-        log.warning(
-            "No two words translate each other often enough in corpus.parallel; "
-            "give more sentences or lower align.translations.min_count."
-        )
-    translated = token_counts(aligned, source.spellings, target.spellings)
-    mapped = Alignment.from_matrix(translated.matrix() + _same_spelling(pairing).matrix()).normalized()
-    pooled = _pool(pairing, mapped)
-    lengths = np.maximum(source.sentences.counts, target.sentences.counts)
-    report = {
-        "sentence_pairs": len(pairs),
-        "word_pairs": len(aligned.sources),
-        "sentences_too_long": int((lengths > LONGEST_SENTENCE).sum()),
-        "translated_tokens": int((translated.counts > 0).sum()),
-        "pooled_tokens": int((pooled.counts > 0).sum()),
-    }
-    return Signal({"translations": mapped.followed_by(pooled)}, report)
-
-
-def _sample(pairs: Sequence[tuple[str, str]], megabytes: float) -> Sequence[tuple[str, str]]:
-    """Evenly spaced pairs, of about this size at most."""
-    size = sum(len(known.encode()) + len(new.encode()) for known, new in pairs)
-    count = min(len(pairs), math.ceil(len(pairs) * megabytes * 1e6 / max(1, size)))
-    return [pairs[i * len(pairs) // count] for i in range(count)]
-
-
 def token_counts(aligned: Alignment, source_spellings: Alignment, target_spellings: Alignment) -> Alignment:
     """Every token of a target word takes the word pair's count: half spread over all source tokens, half in order."""
     source_sizes, target_sizes = source_spellings.counts[aligned.sources], target_spellings.counts[aligned.targets]
     cells = source_sizes * target_sizes
-    pair = np.arange(len(cells)).repeat(cells)
-    m, n = source_sizes[pair], target_sizes[pair]
+    entry = np.arange(len(cells)).repeat(cells)
+    m, n = source_sizes[entry], target_sizes[entry]
     i, j = np.divmod(positions_in(cells), m)
     # With both words stretched to m × n, target token i covers m places and source token j covers n.
     overlap = np.maximum(0, np.minimum((i + 1) * m, (j + 1) * n) - np.maximum(i * m, j * n))
     return Alignment.from_entries(
-        target_spellings.sources[target_spellings.offsets[aligned.targets[pair]] + i],
-        source_spellings.sources[source_spellings.offsets[aligned.sources[pair]] + j],
-        aligned.values[pair] / 2 * (1 + overlap) / m,
+        target_spellings.sources[target_spellings.offsets[aligned.targets[entry]] + i],
+        source_spellings.sources[source_spellings.offsets[aligned.sources[entry]] + j],
+        aligned.values[entry] / 2 * (1 + overlap) / m,
         (target_spellings.source_size, source_spellings.source_size),
     )
 
 
-def _same_spelling(pairing: TokenizerPair) -> Alignment:
+def _same_spelling(pair: TokenizerPair) -> Alignment:
     """One count from each shared token to itself, and from each new number to its pieces."""
     rows = [
-        [match] if match >= 0 else pairing.source.split(token) if token.strip().isdigit() else []
-        for token, match in zip(pairing.target.tokens, pairing.shared.tolist(), strict=True)
+        [match] if match >= 0 else pair.source.split(token) if token.strip().isdigit() else []
+        for token, match in zip(pair.target.tokens, pair.shared.tolist(), strict=True)
     ]
-    return Alignment.from_lists(rows, len(pairing.source)).normalized()
+    return Alignment.from_lists(rows, len(pair.source)).normalized()
 
 
-def _pool(pairing: TokenizerPair, mapped: Alignment) -> Alignment:
-    """For tokens with no count: the chances of mapped tokens that start with them or are their largest parts."""
-    index = {token: i for token, i in pairing.target.index.items() if mapped.counts[i]}
+def _pool(pair: TokenizerPair, mapped: Alignment) -> Alignment:
+    """For tokens with no count: the probabilities of mapped tokens that start with them or are their largest parts."""
+    index = {token: i for token, i in pair.target.index.items() if mapped.counts[i]}
     ordered = sorted(index)
-    relatives: list[list[int]] = [[] for _ in range(len(pairing.target))]
-    for i in np.flatnonzero(pairing.new & (mapped.counts == 0)):
-        token = pairing.target.tokens[i]
+    relatives: list[list[int]] = [[] for _ in range(len(pair.target))]
+    for i in np.flatnonzero(pair.new & (mapped.counts == 0)):
+        token = pair.target.tokens[i]
         first = bisect_left(ordered, token)
         last = bisect_left(ordered, True, first, key=lambda other: not other.startswith(token))
         relatives[i] = [index[longer] for longer in ordered[first:last]] + _largest_parts(token, index)
-    doubled = sp.diags_array([2.0 if token.startswith(b" ") else 1.0 for token in pairing.source.tokens])
-    pooled = Alignment.from_lists(relatives, len(pairing.target)).matrix() @ _likeliest(mapped).matrix() @ doubled
+    doubled = sp.diags_array([2.0 if token.startswith(b" ") else 1.0 for token in pair.source.tokens])
+    pooled = Alignment.from_lists(relatives, len(pair.target)).matrix() @ _likeliest(mapped).matrix() @ doubled
     return Alignment.from_matrix(pooled).normalized()
 
 
-def _likeliest(chances: Alignment) -> Alignment:
-    order = np.argsort(-chances.values, kind="stable")
+def _likeliest(probabilities: Alignment) -> Alignment:
+    order = np.argsort(-probabilities.values, kind="stable")
     ranked = Alignment.from_entries(
-        chances.targets[order], chances.sources[order], chances.values[order], chances.shape
+        probabilities.targets[order], probabilities.sources[order], probabilities.values[order], probabilities.shape
     )
     return ranked.first(_POOLED_SOURCES).normalized()
 

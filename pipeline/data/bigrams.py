@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse as sp
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag, normalize
 
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -27,8 +28,11 @@ def count_following(streams: Sequence[np.ndarray], size: int, gap: int = 1) -> s
     return count_pairs(left, np.concatenate([stream[gap:] for stream in streams]), (size, size))
 
 
-def times(matrix: sp.sparray, dense: Tensor) -> Tensor:
-    return torch.from_numpy(matrix.astype(np.float32, copy=False) @ dense.cpu().numpy()).to(dense.device)
+def sparse_matmul(matrix: sp.sparray, dense: Tensor) -> Tensor:
+    """On the CPU, where `embedding_bag` is the fastest way to it. The result is on `dense`'s device."""
+    rows = sp.csr_array(matrix, dtype=np.float32)
+    columns, offsets, values = map(torch.from_numpy, (rows.indices, rows.indptr[:-1], rows.data))
+    return embedding_bag(columns, dense.cpu(), offsets, mode="sum", per_sample_weights=values).to(dense.device)
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,16 @@ class Bigrams:
 
     def probabilities(self, previous: np.ndarray, following: np.ndarray) -> np.ndarray:
         return self.seen[previous, following] + self.unseen[previous] * self.base[following]
+
+
+def bigram_nats(vocabulary: Vocabulary, train: Sequence[str], passages: Sequence[str]) -> list[float]:
+    """Each passage's cross-entropy, in nats, under a table that is counted on `train`."""
+    table = Bigrams.of(count_following([np.append(vocabulary.end, vocabulary.stream(train))], len(vocabulary)))
+
+    def nats(ids: np.ndarray) -> float:
+        return float(-np.log(table.probabilities(np.append(vocabulary.end, ids[:-1]), ids)).sum()) if len(ids) else 0.0
+
+    return list(map(nats, vocabulary.encode(passages)))
 
 
 def context_vectors(streams: Sequence[np.ndarray], size: int) -> tuple[Tensor, Tensor]:
@@ -76,8 +90,8 @@ def _reduce(matrix: sp.sparray) -> Tensor:
     rank = min(_RANK + _SPARE_RANK, matrix.shape[1])
     basis = torch.randn(matrix.shape[1], rank, generator=torch.Generator().manual_seed(0))
     for _ in range(_POWER_STEPS + 1):
-        basis = _principal_axes(times(backward, times(forward, basis)), -0.5)
-    return torch.nn.functional.normalize(_principal_axes(times(forward, basis), -0.25)[:, -_RANK:], dim=1)
+        basis = _principal_axes(sparse_matmul(backward, sparse_matmul(forward, basis)), -0.5)
+    return normalize(_principal_axes(sparse_matmul(forward, basis), -0.25)[:, -_RANK:], dim=1)
 
 
 def _principal_axes(columns: Tensor, power: float) -> Tensor:
@@ -85,13 +99,3 @@ def _principal_axes(columns: Tensor, power: float) -> Tensor:
     precise = columns.double()
     squares, directions = torch.linalg.eigh(precise.T @ precise)
     return (precise @ (directions * squares.clamp(min=1e-12 * float(squares.max()) + 1e-30) ** power)).float()
-
-
-def bigram_nats(vocabulary: Vocabulary, train: Sequence[str], passages: Sequence[str]) -> list[float]:
-    """What each passage costs a table that is counted on `train`."""
-    table = Bigrams.of(count_following([np.append(vocabulary.end, vocabulary.stream(train))], len(vocabulary)))
-
-    def nats(ids: np.ndarray) -> float:
-        return float(-np.log(table.probabilities(np.append(vocabulary.end, ids[:-1]), ids)).sum()) if len(ids) else 0.0
-
-    return list(map(nats, vocabulary.encode(passages)))

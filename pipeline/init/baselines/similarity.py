@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from tokengraft.pipeline.align.distributional import sparsemax
-from tokengraft.pipeline.align.neighbours import best_keys
 from tokengraft.pipeline.init.graft import Graft, Initialized
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.progress import track
@@ -17,18 +16,20 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-# FOCUS: a new row is a sparse blend of the shared tokens that the corpus uses most like it.
+_VALUES_PER_BATCH = 1 << 25
+_SHORTLIST = 128
+_STEPS_PER_SEARCH = 8
+_NEGLIGIBLE = 1e-5
 
 
 def focus(graft: Graft) -> Initialized:
+    """FOCUS: a sparse blend of the shared tokens that the corpus uses most like it."""
     cosines = graft.links["usage"]
     return graft.mix(sparsemax(cosines.keep(graft.trained[cosines.sources])), otherwise=graft.random_rows())
 
 
-# TokenAdapt: a token's pieces (the local estimate) blended with its nearest neighbours in meaning (the global one).
-
-
 def tokenadapt(graft: Graft) -> Initialized:
+    """TokenAdapt: a token's pieces (the local estimate) blended with its neighbours in meaning (the global one)."""
     settings = graft.settings.init.tokenadapt
     local, near = _local_weights(graft), _global_weights(graft)
     share = {"local": 0.0, "global": 1.0, "hybrid": settings.global_weight}[settings.variant]
@@ -59,10 +60,8 @@ def _characters(vocabulary: Vocabulary) -> np.ndarray:
     return np.array([max(1, len(token.decode(errors="replace"))) for token in vocabulary.tokens])
 
 
-# TokAlign: each new token takes the rows of one source token, the one that keeps the most similar company.
-
-
 def tokalign(graft: Graft) -> Initialized:
+    """TokAlign: each new token takes the embedding of one source token, the one that keeps the most similar company."""
     distinct = graft.settings.align.cooccurrence.assignment == "one_to_one"
     chosen = _choose(graft, distinct)
     unmapped = np.flatnonzero(chosen < 0)
@@ -97,45 +96,36 @@ def _draw(graft: Graft, count: int, taken: np.ndarray) -> np.ndarray:
     return np.concatenate([unused, random.choice(pool, count - len(unused))])
 
 
-# TransTokenizer: every row, a shared token's too, is the blend of the source tokens that it translates.
-
-
 def transtokenizer(graft: Graft) -> Initialized:
-    chances = graft.links["translations"]
-    chances = chances.keep(graft.trained[chances.sources])
+    """TransTokenizer: every token, a shared one too, is the blend of the source tokens that it translates."""
+    translations = graft.links["translations"]
+    translations = translations.keep(graft.trained[translations.sources])
     if (unknown := graft.source.roles.get("unk")) is not None:
-        lost = np.flatnonzero(chances.counts == 0)
+        lost = np.flatnonzero(translations.counts == 0)
         fallback = Alignment.from_entries(lost, np.full(len(lost), unknown), np.ones(len(lost)), graft.shape)
-        chances = chances.followed_by(fallback)
-    return graft.mix(chances, copy_shared=graft.settings.tokenizer.mode in ("extend", "prune"))
-
-
-# Orthogonal matching pursuit: spell the donor's row from its shared rows, then use that recipe on the source's.
-
-_VALUES_PER_BATCH = 1 << 25
-_SHORTLIST = 128
-_STEPS_PER_SEARCH = 8
-_NEGLIGIBLE = 1e-5
+        translations = translations.followed_by(fallback)
+    return graft.mix(translations, copy_shared=graft.settings.tokenizer.mode in ("extend", "prune"))
 
 
 def omp(graft: Graft) -> Initialized:
+    """Orthogonal matching pursuit: the sum of shared tokens that gives the donor's embedding, taken in the source."""
     donor = graft.donor
     if donor is None:
         raise InputError("Method omp needs a donor; adopt the tokenizer of a model that has weights (tokenizer.from).")
     if not graft.anchors.any():
         raise InputError("Method omp needs tokens that both tokenizers have, and these share none; choose another.")
     head_differs = not graft.stored_rows.tied and not donor.tied
-    weights = _weights(graft, donor.input)
-    return graft.mix(weights, _weights(graft, donor.head) if head_differs else None, normalize=False)
+    weights = _omp_weights(graft, donor.input)
+    return graft.mix(weights, _omp_weights(graft, donor.head) if head_differs else None, normalize=False)
 
 
-def _weights(graft: Graft, table: Tensor) -> Alignment:
+def _omp_weights(graft: Graft, table: Tensor) -> Alignment:
     settings, device = graft.settings.init.omp, graft.runtime.device
     anchors, wanted = np.flatnonzero(graft.anchors), np.flatnonzero(~graft.copied)
     atoms = table[anchors].to(device, torch.float32)
     steps = min(settings.anchors, *atoms.shape)
     chosen, coefficients = torch.empty(len(wanted), steps, dtype=torch.long), torch.empty(len(wanted), steps)
-    batch_size = max(1, min(512, _VALUES_PER_BATCH // (max(steps, _SHORTLIST) * atoms.shape[1])))
+    batch_size = max(1, min(512, _VALUES_PER_BATCH // max(len(atoms), max(steps, _SHORTLIST) * atoms.shape[1])))
     for start in track(range(0, len(wanted), batch_size), "matching pursuit"):
         batch = slice(start, start + batch_size)
         chosen[batch], coefficients[batch] = pursue(table[wanted[batch]].to(atoms), atoms, steps, settings.exact)
@@ -158,7 +148,7 @@ def pursue(goals: Tensor, atoms: Tensor, steps: int, exact: bool) -> tuple[Tenso
     for step in range(steps):
         # The residual is orthogonal to every atom in use, so those score nothing and need no mask.
         if exact or step in (1, 2, 4) or step % _STEPS_PER_SEARCH == 0:
-            _, shortlist = best_keys(residuals, atoms, width, absolute=True)
+            shortlist = (residuals @ atoms.T).abs_().topk(width).indices
             torch.index_select(atoms, 0, shortlist.flatten(), out=listed.flatten(0, 1))
         scores, best = (residuals[:, None] @ listed.mT)[:, 0].abs().max(1)
         chosen[:, step], atom = shortlist[each, best], listed[each, best]

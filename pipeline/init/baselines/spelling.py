@@ -8,42 +8,33 @@ from tokengraft.pipeline.align.signal import tokens_within
 from tokengraft.pipeline.init.graft import Graft, Initialized
 from tokengraft.pipeline.vocab.alignment import Alignment
 
-# New rows drawn from the Gaussian of the source's rows: the baseline that knows nothing.
-
-
-def random(graft: Graft) -> Initialized:
-    return graft.mix(graft.no_links(), otherwise=graft.random_rows())
-
-
-# Every new row is the mean of the source's rows, as when transformers resizes a model.
-
-
-def mean(graft: Graft) -> Initialized:
-    return graft.mix(graft.no_links())
-
-
-# ReTok: a new row is the mean of its pieces' rows.
-
-
-def retok(graft: Graft) -> Initialized:
-    return graft.mix(graft.links["pieces"])
-
-
-# The embedding generator: a new row is the mean of its pieces and of the source tokens that contain it.
-
-
-def morphological(graft: Graft) -> Initialized:
-    relatives = graft.links["pieces"].followed_by(graft.links["containers"])
-    return graft.mix(Alignment.from_matrix(relatives.matrix() > 0))
-
-
-# VIPI: a new row is the mean over the token's best splits: the fewest pieces, then the longest single piece.
-
 Piece = tuple[int, int, int]
 """Start, end and source id."""
 
 
+def random(graft: Graft) -> Initialized:
+    """Draws from the Gaussian of the source's embeddings: the baseline that knows nothing."""
+    return graft.mix(graft.no_links(), otherwise=graft.random_rows())
+
+
+def mean(graft: Graft) -> Initialized:
+    """The mean of the source's embeddings, as when transformers resizes a model."""
+    return graft.mix(graft.no_links())
+
+
+def retok(graft: Graft) -> Initialized:
+    """ReTok: the mean of the token's pieces."""
+    return graft.mix(graft.links["pieces"])
+
+
+def morphological(graft: Graft) -> Initialized:
+    """The embedding generator: the mean of the token's pieces and of the source tokens that contain it."""
+    relatives = graft.links["pieces"].followed_by(graft.links["containers"])
+    return graft.mix(Alignment.from_matrix(relatives.matrix() > 0))
+
+
 def vipi(graft: Graft) -> Initialized:
+    """VIPI: the mean over the token's best splits, which have the fewest pieces, then the longest single piece."""
     index = {token: i for token, i in graft.source.index.items() if graft.trained[i]}
     entries = [
         (target, source, uses)

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from tokengraft.pipeline.align.neighbours import nearest
 from tokengraft.pipeline.checkpoint.embeddings import weighted_rows
-from tokengraft.pipeline.data.bigrams import Bigrams, times
+from tokengraft.pipeline.data.bigrams import Bigrams, sparse_matmul
 from tokengraft.pipeline.init.fitted.evidence import Evidence
 from tokengraft.pipeline.init.fitted.probe import States
 from tokengraft.pipeline.init.graft import Graft
@@ -253,7 +253,7 @@ def bigram_signals(evidence: Evidence, states: States, ids: np.ndarray) -> dict[
     solved = states.centred @ covariance_power(states.centred, -1) / count
     seen, places = np.unique(states.previous.cpu().numpy(), return_inverse=True)
     members = sp.csr_array((np.ones(count), (places, np.arange(count))))
-    by_previous, shares = times(members, solved), np.bincount(places) / count
+    by_previous, shares = sparse_matmul(members, solved), np.bincount(places) / count
     table = Bigrams.of(evidence.following)
     pairs = table.seen[seen].tocoo()
 
@@ -271,7 +271,7 @@ def bigram_signals(evidence: Evidence, states: States, ids: np.ndarray) -> dict[
 
     def rows(matrix: sp.sparray) -> Tensor:
         """Scaled so that a typical token's logit varies by one."""
-        raw = times(matrix, by_previous)
+        raw = sparse_matmul(matrix, by_previous)
         return raw / (((raw @ covariance) * raw).sum(1).clamp(min=0).sqrt() @ rates + 1e-9)
 
     return {"bigram lifts": Signal(partial(rows, lifts)), "bigram states": Signal(partial(rows, means.tocsr()))}

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from tokengraft.pipeline.align import neighbours
 from tokengraft.pipeline.vocab.alignment import Alignment, load_alignments, save_alignments
+from tokengraft.pipeline.align import distributional, neighbours
 
 
 def vectors(count, seed):
@@ -24,8 +24,7 @@ def test_links_keep_order_and_repeats_on_disk(tmp_path):
 
 @pytest.mark.parametrize("k", [1, 9, 100])
 def test_search_in_blocks_is_exact(monkeypatch, k):
-    monkeypatch.setattr(neighbours, "QUERY_BLOCK", 4)
-    monkeypatch.setattr(neighbours, "KEY_BLOCK", 7)
+    monkeypatch.setattr(neighbours, "SCORES_PER_BLOCK", 120)
     queries, keys = vectors(10, 0), vectors(30, 1)
     scores, found = neighbours.nearest(queries, keys, k)
     expected = (queries @ keys.T).topk(min(k, 30))
@@ -38,12 +37,12 @@ def test_assignment_has_the_largest_total():
     products = (queries @ keys.T).numpy()
     assert len(set(products.argmax(1))) < 4, "the queries must compete"
     best = max(permutations(range(6), 4), key=lambda choice: products[range(4), choice].sum())
-    chosen, scores = neighbours.assign(queries, keys)
+    chosen, scores = distributional.assign(queries, keys)
     assert tuple(chosen) == best
     np.testing.assert_allclose(scores, products[range(4), best], rtol=1e-5)
 
 
 def test_later_blocks_take_only_free_keys_until_none_is_left(monkeypatch):
-    monkeypatch.setattr(neighbours, "SCORES_PER_BLOCK", 3)
-    chosen, _ = neighbours.assign(torch.ones(5, 1), torch.tensor([[1.0], [3.0], [2.0]]))
+    monkeypatch.setattr(distributional, "SCORES_PER_BLOCK", 3)
+    chosen, _ = distributional.assign(torch.ones(5, 1), torch.tensor([[1.0], [3.0], [2.0]]))
     assert chosen.tolist() == [1, 2, 0]

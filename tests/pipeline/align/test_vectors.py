@@ -32,7 +32,7 @@ def test_pairs_count_by_distance_within_window_and_document(monkeypatch):
     for i, j in product(range(70), repeat=2):
         if 0 < abs(i - j) <= 15 and documents[i] == documents[j]:
             expected[words[i], words[j]] += 1 / abs(i - j)
-    counted = token_vectors.count_pairs(Stream(np.arange(5), np.bincount(words), words, documents))
+    counted = token_vectors.count_cooccurrences(Stream(np.arange(5), np.bincount(words), words, documents))
     np.testing.assert_allclose(counted.toarray(), np.triu(expected), rtol=1e-5)
 
 
