@@ -55,7 +55,7 @@ SIGNALS = {
 METHODS = {
     "fitted": Entry(
         "init.fitted.method:initialize",
-        version=6,
+        version=7,
         uses=("corpus", "retain", "donor", "start"),
         settings=(
             "init.untie",

@@ -25,13 +25,13 @@ class Initialized:
     rows: Embeddings
     """One row per target token."""
     weights: dict[str, Alignment] = field(default_factory=dict)
-    """For `inspect`: the source rows that went into each token's `input` and `head` row."""
+    """For `inspect`: the source tokens that went into each token's embedding (`input`) and LM head (`head`)."""
     report: Json = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)
 class Graft(TokenizerPair):
-    """A pairing, with its signals and the source's weights."""
+    """A tokenizer pair, with its signals and the source's weights."""
 
     stored_rows: Embeddings
     """As the checkpoint has them: in its dtype, and perhaps more or fewer than there are tokens."""
@@ -39,7 +39,7 @@ class Graft(TokenizerPair):
     load_model: Callable[[], PreTrainedModel]
     """A frozen copy of the source model on the runtime's device, for the caller to change as it likes."""
     donor: Embeddings | None = None
-    """The rows of a model that was trained with the target tokenizer, one per target token."""
+    """The embeddings of a model that was trained with the target tokenizer, one per target token."""
     as_task: Callable[[PreTrainedModel, Vocabulary], TaskAdapter] | None = None
     """None for a language model."""
 
@@ -66,11 +66,6 @@ class Graft(TokenizerPair):
             norms = table[np.array(fragments)].float().norm(dim=1)
             trained[fragments] = (norms.isfinite() & (norms > _VANISHED_NORM * typical)).numpy()
         return trained
-
-    @cached_property
-    def rows(self) -> Embeddings:
-        """One row per source token, in fp32. `mix` and `mean_rows` do without this copy."""
-        return self.stored_rows.map(Tensor.float).fitted_to(len(self.source))
 
     @cached_property
     def copied(self) -> np.ndarray:
@@ -114,7 +109,7 @@ class Graft(TokenizerPair):
         return Initialized(Embeddings(table, head, bias), sides, report)
 
     def no_links(self) -> Alignment:
-        return Alignment.from_lists([()] * len(self.target), len(self.source))
+        return Alignment.empty(self.shape)
 
     def mean_rows(self) -> Embeddings:
         """The mean trained source row, for every target token."""
@@ -134,20 +129,15 @@ class Graft(TokenizerPair):
         generator = torch.Generator().manual_seed(self.settings.seed)
 
         def draw(part: Tensor) -> Tensor:
-            deviation, mean = torch.std_mean(part[self.trained], dim=0)
+            deviation, mean = torch.std_mean(part[np.flatnonzero(self.trained)].float(), dim=0)
             return mean + deviation * torch.randn(len(self.target), *part.shape[1:], generator=generator)
 
-        return self.rows.map(draw)
+        return self.stored_rows.map(draw)
 
-    def usable(self, links: Alignment, normalize: bool = True, copy_shared: bool = True) -> Alignment:
-        """Without untrained rows, and with each copied token's own row in place of its links."""
+    def usable(self, weights: Alignment, normalize: bool = True, copy_shared: bool = True) -> Alignment:
+        """Without under-trained source tokens, and with each copied token's own in place of its weights."""
         copied = self.copied & (copy_shared | self.target.special)
-        links = links.keep(self.trained[links.sources] & ~copied[links.targets] & (links.values != 0))
-        links = links.normalized() if normalize else links
+        weights = weights.keep(self.trained[weights.sources] & ~copied[weights.targets] & (weights.values != 0))
         own = np.flatnonzero(copied)
-        return Alignment.from_entries(
-            np.concatenate([links.targets, own]),
-            np.concatenate([links.sources, self.shared[own]]),
-            np.concatenate([links.values, np.ones(len(own))]),
-            links.shape,
-        )
+        copies = Alignment.from_entries(own, self.shared[own], np.ones(len(own)), self.shape)
+        return (weights.normalized() if normalize else weights).followed_by(copies)

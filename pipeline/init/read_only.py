@@ -1,4 +1,4 @@
-"""Tokens that are read and never written: the source's head, with rows for them that no sampler will choose."""
+"""Tokens that are read and never generated: the source's LM head, with a row for them that no sampler will choose."""
 
 import math
 from collections import Counter
@@ -25,7 +25,7 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 # In nats: how unlikely the new tokens together are made after a typical state, and at least after each one tried.
 _AIM, _DEPTH = 100.0, 25.0
-_MOST_CHANCE = 1e-6
+_MOST_PROBABILITY = 1e-6
 # Keeps the row short enough to survive being quantized.
 _EVEN_RIDGE, _RIDGE = 1e-3, 0.01
 # Of a soft cap, which no logit quite reaches.
@@ -52,7 +52,7 @@ _SPECIAL_CHATS: list[tuple[list[Json], Json]] = [
 
 @torch.no_grad()
 def silent_row(graft: Graft) -> Tensor:
-    """A head with a bias needs no more than that.
+    """An LM head with a bias needs no more than that.
 
     Without one, a model keeps some blend of its state's dimensions nearly constant, and the row is made of that blend.
     It then holds after text of other kinds too, where a row that only just silences the states tried does not.
@@ -65,9 +65,9 @@ def silent_row(graft: Graft) -> Tensor:
     count = max(1, int((~graft.copied).sum()))
     highest = totals - math.log(count) - _DEPTH
     if cap:
-        if count * (_LOWEST_SHARE * cap - totals).exp().max() > _MOST_CHANCE:
+        if count * (_LOWEST_SHARE * cap - totals).exp().max() > _MOST_PROBABILITY:
             raise InputError(
-                f"This model caps its logits at {cap:g}, so {count} new tokens cannot be kept from being written; "
+                f"This model caps its logits at {cap:g}, so {count} new tokens cannot be kept from being generated; "
                 "remove tokenizer.read_only."
             )
         highest = cap * (highest / cap).clamp(min=_LOWEST_SHARE).atanh()
@@ -110,7 +110,7 @@ def _read(graft: Graft) -> tuple[Tensor, Tensor, float | None]:
 
 
 def _chats(source: Vocabulary, texts: list[str]) -> list[np.ndarray]:
-    """Parts of the texts as turns, and then all else that the template can write.
+    """Parts of the texts as turns, and then all else that the template can render.
 
     A model was never trained to predict the template's own instructions, and its states there are like no others.
     """

@@ -11,13 +11,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from tokengraft.pipeline.corpus.folder import CorpusSample
-from tokengraft.pipeline.model.blocks import early_depth, hidden_states
 from tokengraft.pipeline.model.lm_head import LMHead
 from tokengraft.pipeline.model.loading import context_limit, final_hidden, map_over_devices
 from tokengraft.pipeline.model.softmax import VocabSubset, inclusion_probabilities
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json
-from tokengraft.pipeline.system.progress import parts, track
+from tokengraft.pipeline.system.progress import parts
 from tokengraft.pipeline.teacher.passages import Passage, Surprisal
 from tokengraft.pipeline.vocab.chat import ChatEncoder
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
@@ -39,8 +38,6 @@ _WITHOUT_TEXT = (
     "The river rises in the hills and flows north for two hundred miles. Several towns stand on its banks, and most "
     "of them grew up around a bridge or a mill. In spring the water is high, and the lower fields are often flooded."
 )
-
-_TOKENS_PER_BATCH = 768
 
 
 def padded(sequences: Sequence[np.ndarray]) -> Tensor:
@@ -144,23 +141,3 @@ def _is_added(source: Vocabulary) -> bool:
     with suppress(InputError):
         openings += [chat.encode([{"role": "user", "content": "a"}]).tolist()] if source.is_chat else []
     return bool(source.special[source.start]) and any(ids[:1] == [source.start] for ids in openings)
-
-
-@torch.no_grad()
-def read_alone(model: PreTrainedModel, start: int, pieces: np.ndarray, counts: np.ndarray) -> Tensor:
-    """Depths × tokens × width: the states at each token's last piece. `pieces` holds all tokens', end to end."""
-    low, ends = early_depth(model), counts.cumsum()
-    depths, lengths = (min(2, low), (low + 1) // 2, low), counts.clip(max=context_limit(model) - 1)
-    states = torch.zeros(len(depths), len(counts), model.config.get_text_config().hidden_size)
-    batches = [
-        batch
-        for length in np.unique(lengths[lengths > 0])
-        for alike in [np.flatnonzero(lengths == length)]
-        for batch in np.array_split(alike, 1 + len(alike) * (length + 1) // _TOKENS_PER_BATCH)
-        if len(batch)
-    ]
-    for batch in track(batches, "reading new tokens"):
-        ids = np.insert(pieces[ends[batch, None] + np.arange(-lengths[batch[0]], 0)], 0, start, axis=1)
-        found = hidden_states(model, torch.from_numpy(ids).to(model.device), depths)
-        states[:, batch] = torch.stack([found[depth][:, -1].to("cpu", torch.float32) for depth in depths])
-    return states

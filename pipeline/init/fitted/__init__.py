@@ -1,1 +1,1 @@
-"""The parts of `fitted`: its evidence, its signals and their fitting."""
+"""`fitted`, the default initializer. docs/fitted.md explains it, and benchmarks/ablate_fitted.py measures each part."""

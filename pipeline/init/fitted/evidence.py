@@ -1,4 +1,4 @@
-"""What `fitted` learns from: the corpus's counts and held-out windows, and each token's likeliest spelling."""
+"""What `fitted` learns from text alone, and the held-out windows on which it weighs that evidence."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,40 +12,13 @@ from tokengraft.pipeline.data.windows import with_repeated_span
 from tokengraft.pipeline.init.graft import Graft
 from tokengraft.pipeline.vocab.alignment import Alignment
 from tokengraft.pipeline.vocab.chat import ChatEncoder
-from tokengraft.pipeline.vocab.shared import shared_ends
+from tokengraft.pipeline.vocab.shared import shared_starts
 
-# Tokens whose source rows were never trained, spelled anew with rows that were.
-# Pythia has tokens for indentation that its own tokenizer never produces. One made for code uses them all the time.
-
-
-def respelled(graft: Graft, shared_too: bool) -> Graft:
-    """With `shared_too`, a shared token with such a row counts as new."""
-    pieces, source, target = graft.links["pieces"], graft.source, graft.target
-    affected = np.unique(pieces.targets[~graft.trained[pieces.sources]])
-    spellings = {
-        i: ids
-        for i in affected.tolist()
-        if (text := target.texts[i]) and (shared_too or not graft.copied[i])
-        if len(ids := source.encode([text])[0]) and graft.trained[ids].all()
-    }
-    if not spellings:
-        return graft
-    kept = pieces.keep(~np.isin(pieces.targets, list(spellings)))
-    targets = np.concatenate([kept.targets, *(np.full(len(ids), i) for i, ids in spellings.items())])
-    sources = np.concatenate([kept.sources, *spellings.values()])
-    links = Alignment.from_entries(targets, sources, np.ones(len(sources)), pieces.shape)
-    result = replace(graft, links=graft.links | {"pieces": links})
-    result.shared = np.where(np.isin(np.arange(len(target)), list(spellings)), -1, graft.shared)
-    result.trained = graft.trained
-    return result
-
-
-# What `fitted` learns from text alone, and the held-out windows on which it weighs that evidence.
-
-_ALIGNED_TOKENS = 600_000
+_ALIGNED_CHARACTERS = 2_000_000
 _MOST_HELD_OUT = 0.2
 _CHARACTERS_HELD_PER_TOKEN = 6
 _REPEAT_EVERY = 2
+_ENOUGH_NEW_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -61,12 +34,8 @@ class Evidence:
     following: sp.csr_array
     follows: Tensor
     precedes: Tensor
-    starts: sp.csr_array
-    """Target × source: how often both tokens begin at the same byte."""
-    source_counts: np.ndarray
-    """In the text that `starts` was counted on."""
     windows: np.ndarray
-    """Of text that none of the above has seen."""
+    """Of text that none of the above has seen. The first are rich in new tokens, so they tell embeddings apart."""
     is_retained: np.ndarray
     """For each window."""
 
@@ -78,8 +47,7 @@ def gather_evidence(graft: Graft, windows: int, length: int) -> Evidence:
     counted, held = _hold_out(texts.train, texts.validation, (windows - retained_windows) * length)
     retain, retain_held = _hold_out(texts.retain if share else [], texts.retain_validation, retained_windows * length)
 
-    documents = [target.encode(part) for part in (counted, retain)]
-    streams = [np.append(target.end, target.joined(part)) for part in documents]
+    streams = [np.append(target.end, target.stream(part)) for part in (counted, retain)]
     counts = [np.bincount(stream, minlength=size) for stream in streams]
     rates = [weight * part / max(1, part.sum()) for weight, part in zip((1 - share, share), counts, strict=True)]
     mixed = rates[0] + rates[1] + 0.5 / (counts[0].sum() + size)
@@ -90,8 +58,11 @@ def gather_evidence(graft: Graft, windows: int, length: int) -> Evidence:
         for part, n in ((held, windows - retained_windows), (retain_held, retained_windows))
     ]
     order = rng.permutation(len(cut[0]) + len(cut[1]))
-    probe = np.concatenate(cut)[order]
-    probe[::_REPEAT_EVERY] = [with_repeated_span(window, rng) for window in probe[::_REPEAT_EVERY]]
+    held_out = np.concatenate(cut)[order]
+    held_out[::_REPEAT_EVERY] = [with_repeated_span(window, rng) for window in held_out[::_REPEAT_EVERY]]
+    ordered = np.sort(held_out, 1)
+    distinct_new = ((np.diff(ordered, prepend=-1) != 0) & ~graft.copied[ordered]).sum(1)
+    telling = np.argsort(-distinct_new.clip(max=_ENOUGH_NEW_TOKENS), kind="stable")
     return Evidence(
         counts[0] + counts[1],
         counts[1],
@@ -99,10 +70,46 @@ def gather_evidence(graft: Graft, windows: int, length: int) -> Evidence:
         rates[1] / mixed,
         count_following(streams, size),
         *context_vectors(streams, size),
-        *_count_starts(graft, [(counted, documents[0]), (retain, documents[1])]),
-        probe,
-        order >= len(cut[0]),
+        held_out[telling],
+        order[telling] >= len(cut[0]),
     )
+
+
+def count_starts(graft: Graft) -> sp.csr_array:
+    """Target × source: how often both tokens begin at the same byte."""
+    targets, sources = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+    for texts in graft.texts.train, graft.texts.retain if graft.settings.corpus.retain_share else ():
+        sample = texts[:: max(1, sum(map(len, texts)) // _ALIGNED_CHARACTERS)]
+        for target_ids, source_ids in zip(graft.target.encode(sample), graft.source.encode(sample), strict=True):
+            i, j = shared_starts(graft.target, target_ids, graft.source, source_ids)
+            targets.append(target_ids[i])
+            sources.append(source_ids[j])
+    return count_pairs(np.concatenate(targets), np.concatenate(sources), graft.shape)
+
+
+def respelled(graft: Graft, shared_too: bool) -> Graft:
+    """With under-trained pieces spelled anew in trained ones. With `shared_too`, such a shared token counts as new.
+
+    Pythia has tokens for indentation that its own tokenizer never produces. One made for code uses them all the time.
+    """
+    pieces, source, target = graft.links["pieces"], graft.source, graft.target
+    affected = np.unique(pieces.targets[~graft.trained[pieces.sources]])
+    spellings = {
+        i: ids
+        for i in affected.tolist()
+        if (text := target.texts[i]) and (shared_too or not graft.copied[i])
+        if len(ids := source.encode([text])[0]) and graft.trained[ids].all()
+    }
+    if not spellings:
+        return graft
+    kept = pieces.keep(~np.isin(pieces.targets, list(spellings)))
+    targets = np.concatenate([kept.targets, *(np.full(len(ids), i) for i, ids in spellings.items())])
+    sources = np.concatenate([kept.sources, *spellings.values()])
+    pieces = Alignment.from_entries(targets, sources, np.ones(len(sources)), pieces.shape)
+    result = replace(graft, links=graft.links | {"pieces": pieces})
+    result.shared = np.where(np.isin(np.arange(len(target)), list(spellings)), -1, graft.shared)
+    result.trained = graft.trained
+    return result
 
 
 def _hold_out(train: Sequence[str], validation: Sequence[str], tokens: int) -> tuple[Sequence[str], list[str]]:
@@ -126,18 +133,3 @@ def _cut(stream: np.ndarray, most: int, length: int) -> np.ndarray:
     count = min(most, max(len(stream) // length, min(1, len(stream))))
     starts = np.arange(count) * (len(stream) // max(1, count))
     return stream[(starts[:, None] + np.arange(length)) % max(1, len(stream))]
-
-
-def _count_starts(graft: Graft, parts: list[tuple[Sequence[str], list[np.ndarray]]]) -> tuple[sp.csr_array, np.ndarray]:
-    ours, theirs, every = ([np.zeros(0, np.int64)] for _ in range(3))
-    for texts, documents in parts:
-        stride = max(1, sum(map(len, documents)) // _ALIGNED_TOKENS)
-        for target_ids, source_ids in zip(documents[::stride], graft.source.encode(texts[::stride]), strict=True):
-            i, j = shared_ends(graft.target, target_ids, graft.source, source_ids)
-            # A tokenizer that drops or adds bytes would shift every boundary.
-            if abs(graft.target.lengths[target_ids].sum() - graft.source.lengths[source_ids].sum()) <= 1:
-                ours.append(target_ids[i[:-1] + 1])
-                theirs.append(source_ids[j[:-1] + 1])
-                every.append(source_ids)
-    source_counts = np.bincount(np.concatenate(every), minlength=len(graft.source))
-    return count_pairs(np.concatenate(ours), np.concatenate(theirs), graft.shape), source_counts

@@ -1,7 +1,9 @@
-"""Fitting the LM head, whole or within the families of an extension."""
+"""The LM head: a blend of estimates and a logit bias for each token, with shares fitted to the held-out states.
+
+A bias here is a token's logit at the mean state. A model that has no bias gets it folded into its weights.
+"""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,344 +14,317 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from tokengraft.pipeline.align.signal import Families
-from tokengraft.pipeline.init.fitted.probe import States, calibrated_levels, draw_choices, fit_weights
-from tokengraft.pipeline.init.fitted.signals import RowSignals, Signal, bigram_signals, swing_limit
+from tokengraft.pipeline.init.fitted.evidence import count_starts
+from tokengraft.pipeline.init.fitted.newton import Candidates, LinearHead, fit_shares
+from tokengraft.pipeline.init.fitted.probe import HeldOutStates
+from tokengraft.pipeline.init.fitted.signals import OUTLIER, Estimate, Estimator
 from tokengraft.pipeline.model.lm_head import indicator_direction
-from tokengraft.pipeline.model.loading import linear
-from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.vocab.alignment import Alignment
 
-# The head: a blend of signals and a level for each token, with weights fitted to the held-out states.
-
 _GROUPS = ("shared", "new", "shared, per log frequency", "new, per log frequency", "retained")
-# Where the fit starts, and stays if there is too little text: the weight for shared tokens, and for new ones.
-_PRIOR = {
-    "first piece": (0.4, 0.5),
-    "other pieces": (0.0, 0.2),
-    "same start": (0.4, 0.1),
-    "contexts": (0.2, 0.6),
-    "donor": (0.0, 0.3),
-    "calibrated": (1.0, 1.0),
-}
 _STATES_PER_DIMENSION_FOR_BIGRAMS = 2
+_SKETCH_SIZE = 16
+_WIDEST_HINT = 15.0
+_MOST_ROUNDS = 6
+_WORTH_ANOTHER_ROUND = 0.985
+_STEPS = (0.0, 0.1, 0.4, 0.7, 1.0)
+_CHECKED_STATES = 1024
+_CALIBRATED_LOGITS = 1 << 25
 # No token may be predicted this many times more often than it occurs.
 _LARGEST_EXCESS = 50
-_WIDEST_HINT = 15.0
-_ROUNDS = 2
-_MOST_ROUNDS = 6
-_STEPS = (0.7, 0.4, 0.1)
-_WORTH_A_SHORTER_STEP = 1.01
-_CHECKED_STATES = 2048
 _ANCHORING_STATES = 256
-# A level that all logits share costs precision in bf16. Pythia's is about 1,000.
-_HIGHEST_HARMLESS_LEVEL = 48
+# A bias that all logits share costs precision in bf16. Pythia's is about 1,000.
+_HIGHEST_HARMLESS_BIAS = 48
+
+_PRIOR_USES = 0.5
+_PRIOR_RETAINED_USES = 5
+_ACROSS_FAMILIES = ("contexts", "bigram lifts", "bigram states", "embedding")
+# The source's own choice among first pieces holds in every domain, so it gives way only to a clear gain.
+_CLEARLY_BETTER = 0.975
+# A smaller extension leaves most of the text in old tokens, and it is their weights that copy it. A chat model needs
+# that more than it needs the better predictions.
+_FEWEST_TO_OVERRULE = 1024
 
 
 @dataclass(frozen=True)
-class Head:
-    rows: Tensor
-    """One for each of the side's `ids`."""
+class FittedHead:
+    weight: Tensor
+    """A row for each of the estimator's `ids`."""
     bias: Tensor | None
-    links: Alignment
-    report: Json
+    mixture: Alignment
+    report: dict[str, dict[str, float]]
+    """By group of tokens, the share of each signal."""
     at_source_level: bool = True
 
-
-@dataclass(frozen=True)
-class Origin:
-    """The rows and levels to which weighted signals and hints are added."""
-
-    rows: Tensor
-    level: Tensor
-    own_level: Tensor
-    """The source's, for a token's own row or its first piece's."""
+    def loss(self, states: HeldOutStates) -> float:
+        return float(states.losses(self.weight, self.bias).mean())
 
 
 class HeadFitter:
-    """Builds rows afresh, as offsets from a typical one."""
+    """Builds each token's weights afresh, as offsets from a typical token's."""
 
-    prior = _PRIOR
+    prior = {  # noqa: RUF012
+        "first piece": (0.4, 0.5),
+        "other pieces": (0.0, 0.2),
+        "same start": (0.4, 0.1),
+        "contexts": (0.2, 0.6),
+        "donor": (0.0, 0.3),
+        "calibrated": (1.0, 1.0),
+    }
+    """Where the fit starts, and stays if there is too little text: the share for shared tokens, and for new ones."""
 
-    def __init__(self, side: RowSignals, free: np.ndarray) -> None:
-        """Of the side's tokens, those that are not `free` keep their source rows exactly."""
-        graft, evidence, ids = side.graft, side.evidence, side.ids
-        self.side, self.free = side, torch.from_numpy(free[ids]).to(side.device)
-        first = side.pieces_weighted(first=1)
-        self.first = side.mixture(first)
-        assert self.first.links is not None
-        self.first_links, bias = self.first.links, graft.stored_rows.bias
-        self.own_bias = None if bias is None else side.mixed_bias(self.first_links)
+    def __init__(self, estimator: Estimator, is_free: np.ndarray) -> None:
+        """Of the estimator's tokens, those that are not free keep the source's weights exactly."""
+        graft, evidence, ids = estimator.graft, estimator.evidence, estimator.ids
+        self.estimator, self.is_free = estimator, torch.from_numpy(is_free[ids]).to(estimator.device)
+        self.own_bias = None if graft.stored_rows.bias is None else estimator.mixed(estimator.first_piece, "bias")
         self.rates = self._tensor(evidence.rates[ids])
-        # Of the times that its first piece occurred, how often a token now takes its place.
-        pieces_seen = first.normalized().matrix() @ evidence.source_counts
-        self.inherited = self._tensor(np.log((evidence.starts.sum(1) + 1) / (pieces_seen + 1))[ids])
         new, frequency = self._tensor(~graft.copied[ids]), self._tensor(np.log1p(evidence.counts[ids]))
         frequency = (frequency - self._mean(frequency)) / 2
         groups = [1 - new, new, (1 - new) * frequency, new * frequency, self._tensor(evidence.retained[ids])]
-        self.groups = torch.stack(groups, 1) * self.free[:, None]
+        self.groups = torch.stack(groups, 1) * self.is_free[:, None]
+
+    def plain(self) -> FittedHead:
+        """The mean of each token's pieces."""
+        estimator = self.estimator
+        pieces = estimator.usable(estimator.pieces)
+        bias = None if self.own_bias is None else estimator.mixed(pieces, "bias")
+        return FittedHead(estimator.mixed(pieces), bias, estimator.for_all_tokens(pieces.matrix()), {})
+
+    def rough_loss(self, states: HeldOutStates) -> float:
+        """Under the head that a fit would start from, which is enough to tell embeddings apart."""
+        start, bias = self._start(states)[0] - self.estimator.centre, self.rates.log()
+        head = LinearHead(start, bias, self._tempered(self._estimates, states), {}, self.groups)
+        weight, _ = head.at(self._prior(head))
+        # Halfway, since a few states overstate how far rare tokens are off.
+        bias = (bias + self._calibrated(states, weight, bias, self.rates)) / 2
+        return float(states.losses(*states.as_stored(weight, bias)).mean())
+
+    def best(self, states: HeldOutStates, embeddings: Tensor) -> tuple[FittedHead, dict[str, float]]:
+        """With the loss of each head that was tried. The plain one may do better on a handful of tokens."""
+        plain = self.plain()
+        best, losses = plain, {"pieces": plain.loss(states)}
+        for name, (estimates, margin) in self.blends(states, embeddings).items():
+            head, to_beat = self.fit(states, estimates), margin * min(losses.values())
+            losses[name] = head.loss(states)
+            best = head if losses[name] < to_beat else best
+        return best, losses
+
+    def blends(self, states: HeldOutStates, embeddings: Tensor) -> dict[str, tuple[dict[str, Estimate], float]]:
+        """The sets of estimates to try, each with the share of the best loss so far that it must get below."""
+        return {"blend": (self._all_estimates(states, embeddings), 1.0)}
+
+    def fit(self, states: HeldOutStates, estimates: dict[str, Estimate], fixed: Tensor | None = None) -> FittedHead:
+        """With a `fixed` weight and no estimates, only the biases are fitted."""
+        estimator, generator = self.estimator, torch.Generator().manual_seed(self.estimator.graft.settings.seed)
+        start, start_bias, is_own = self._start(states)
+        zeros, source_bias = torch.zeros_like(start_bias), self._tamed(self._source_bias(states))
+        hints = {"calibrated": zeros, "variance": zeros, "first piece's bias": source_bias, "constant": zeros + 1}
+        head = LinearHead(start if fixed is None else fixed, start_bias, estimates, hints, self.groups)
+        shares = prior = self._prior(head)
+        weight, bias = head.at(prior)
+        for number in track(range(_MOST_ROUNDS), "fitting the LM head"):
+            # These two hints depend on the weight, so each round makes them anew.
+            calibrated = self._calibrated(states, weight, bias, self.rates)
+            variance = self._tamed(states.variances(weight - start) / 2)
+            head = replace(head, hints=hints | {"calibrated": calibrated - start_bias, "variance": variance})
+            if not number and "calibrated" in self.prior:
+                bias = calibrated
+            terms, offsets = head.sampled(states, Candidates.draw(states, weight, bias, generator))
+            found = fit_shares(terms, offsets, prior.flatten(), shares.flatten()).view_as(prior)
+            new_weight, new_bias = head.at(found)
+            step, ratio = _best_step(states, (weight, bias), (new_weight, new_bias))
+            shares, weight, bias = shares.lerp(found, step), weight.lerp(new_weight, step), bias.lerp(new_bias, step)
+            if number and ratio > _WORTH_ANOTHER_ROUND:
+                break
+
+        bias, at_source_level = self._settled(states, weight, bias)
+        weight, stored_bias = states.as_stored(weight, bias)
+        if stored_bias is not None and self.own_bias is not None:
+            stored_bias = torch.where(self.is_free, stored_bias, self.own_bias)
+        mixture = sp.diags_array(is_own.float().cpu().numpy()) @ estimator.first_piece.matrix()
+        for by_token, estimate in zip((self.groups @ shares).T.cpu().numpy(), estimates.values(), strict=False):
+            mixture += 0 if estimate.mixture is None else sp.diags_array(by_token) @ estimate.mixture
+        report = {
+            group: {name: round(share, 2) for name, share in zip(head.names, row, strict=True)}
+            for group, row, is_used in zip(_GROUPS, shares.tolist(), self.groups.any(0), strict=True)
+            if is_used
+        }
+        weight = torch.where(self.is_free[:, None], weight, estimator.own)
+        return FittedHead(weight, stored_bias, estimator.for_all_tokens(mixture), report, at_source_level)
+
+    def _first_estimates(self) -> dict[str, Estimate]:
+        """Of the source's choice among first pieces, which a head that is built afresh must be told."""
+        first = self.estimator.weighted_pieces(first=1)
+        # A token that the source spelled as the start of a longer one must now stand for that one too.
+        starts = Alignment.from_matrix(count_starts(self.estimator.graft) + first.matrix())
+        return {
+            "first piece": self.estimator.mixture(first),
+            "same start": self.estimator.mixture(starts, copy_shared=False),
+        }
 
     @cached_property
-    def signals(self) -> dict[str, Signal]:
+    def _estimates(self) -> dict[str, Estimate]:
         """Those that need no states."""
-        side = self.side
-        starts = Alignment.from_matrix(side.evidence.starts + side.pieces_weighted(first=1).matrix())
-        signals = {
-            "first piece": self.first,
-            "other pieces": side.mixture(side.pieces).minus(self.first),
-            # A token that the source spelled as the start of a longer one must now stand for that one too.
-            "same start": side.mixture(starts, copy_shared=False),
-            "contexts": side.contexts(),
+        others = {"other pieces": self.estimator.other_pieces(), "contexts": self.estimator.contexts()}
+        return self._first_estimates() | others | self.estimator.optional()
+
+    def _all_estimates(self, states: HeldOutStates, embeddings: Tensor) -> dict[str, Estimate]:
+        estimates = self._estimates | {"embedding": self.estimator.from_embeddings(embeddings)}
+        if len(states.labels) > _STATES_PER_DIMENSION_FOR_BIGRAMS * states.hidden.shape[1]:
+            estimates |= self.estimator.from_bigrams(states)
+        return self._tempered(estimates, states)
+
+    def _tempered(self, estimates: dict[str, Estimate], states: HeldOutStates) -> dict[str, Estimate]:
+        estimator = self.estimator
+        # A few random sums of the states. A token's products with them show how widely its logit swings.
+        signs = torch.randn(len(states.labels), _SKETCH_SIZE, generator=torch.Generator().manual_seed(0))
+        sketch = states.centred.T @ signs.to(estimator.device)
+        # A token's own weights may be an outlier for good reason. One that it only borrows from is left out.
+        ceiling = _swing_limit(((estimator.own - estimator.centre) @ sketch).norm(dim=1))
+        return {
+            name: _without_outliers(estimate, sketch, ceiling if name in ("other pieces", "embedding") else math.inf)
+            for name, estimate in estimates.items()
         }
-        return signals | side.donor() | side.linked()
+
+    def _prior(self, head: LinearHead) -> Tensor:
+        shares = self.rates.new_zeros(len(_GROUPS), len(head.names))
+        shares[:2] = shares.new_tensor([self.prior.get(name, (0.0, 0.0)) for name in head.names]).T
+        return shares
+
+    def _source_bias(self, states: HeldOutStates) -> Tensor:
+        """Of a token itself, or of its first piece."""
+        return self.estimator.own @ states.mean + (0 if self.own_bias is None else self.own_bias * states.rule.scale)
+
+    def _start(self, states: HeldOutStates) -> tuple[Tensor, Tensor, Tensor]:
+        """The weight and the bias that the fit adds to, and for which tokens that weight is the estimator's `own`."""
+        bias = self._source_bias(states)
+        # Only differences between logits count, so free tokens are measured from those that are not.
+        typical = float(bias.logsumexp(0)) if not self.is_free.all() else 0.0
+        weight = torch.where(self.is_free[:, None], self.estimator.centre, self.estimator.own)
+        return weight, torch.where(self.is_free, typical + self.rates.log(), bias), ~self.is_free
+
+    def _calibrated(self, states: HeldOutStates, weight: Tensor, bias: Tensor, rates: Tensor, steps: int = 4) -> Tensor:
+        """The biases at which free tokens are predicted at these rates, by iterative scaling from `bias`."""
+        logits = states.logits(weight, bias, slice(max(_CHECKED_STATES, _CALIBRATED_LOGITS // len(weight))))
+        odds = logits.sub_(logits.amax(1, keepdim=True)).clamp_(min=-60).exp_()
+        factors = torch.ones_like(odds[0])
+        for _ in range(steps):
+            predicted = ((odds @ factors).reciprocal() @ odds / len(odds))[: len(weight)]
+            factors[: len(weight)] = torch.where(self.is_free, (rates / predicted).clamp(1e-12, 1e12), 1.0)
+        return bias + factors[: len(weight)].log()
+
+    def _settled(self, states: HeldOutStates, weight: Tensor, bias: Tensor) -> tuple[Tensor, bool]:
+        """The biases to store, and whether they are as high as the source's.
+
+        Weights that come from the source unfitted work only then: markers, overrides, and a sibling's markers.
+        """
+        bias = torch.minimum(bias, self._calibrated(states, weight, bias, _LARGEST_EXCESS * self.rates, steps=1))
+        graft, some = self.estimator.graft, slice(_ANCHORING_STATES)
+        source_logits = states.hidden[some].cpu() @ graft.stored_rows.head.float().T
+        source_logits += 0 if graft.stored_rows.bias is None else graft.stored_rows.bias.float() * states.rule.scale
+        fitted_total = states.logits(weight, bias, some)[:, self.is_free].logsumexp(1).cpu()
+        shortfall = float((source_logits.logsumexp(1) - fitted_total).median())
+        is_harmless = not states.rule.cap and abs(shortfall) < _HIGHEST_HARMLESS_BIAS
+        at_source_level = bool(is_harmless or not self.is_free.all() or graft.settings.init.overrides)
+        return bias + self.is_free * shortfall * at_source_level, at_source_level
+
+    def _tamed(self, hint: Tensor) -> Tensor:
+        """Centred, and without the outliers that a share fitted on ordinary tokens would make huge."""
+        hint = (hint - hint.median()).clamp(-_WIDEST_HINT, _WIDEST_HINT)
+        return hint - self._mean(hint)
 
     def _mean(self, values: Tensor) -> Tensor:
         return values @ self.rates / self.rates.sum()
 
     def _tensor(self, values: np.ndarray) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32, device=self.side.device)
-
-    def judge(self, states: States) -> Callable[[States], float]:
-        """The loss under one rough head, calibrated to whatever states it is given. Nothing in it is random."""
-        signals = self._tempered(self.signals, states)
-        free, own = self.free[:, None], self.side.own
-        head = _blend(torch.where(free, self.side.centre, own), signals, self.groups @ self._prior(list(signals)))
-
-        def loss(given: States) -> float:
-            level = calibrated_levels(given, head, self.rates.log(), self.rates, torch.ones_like(self.free))
-            # Halfway, since a few states overstate how far rare tokens are off.
-            return given.loss(*given.as_stored(head - self.side.centre, (level + self.rates.log()) / 2))
-
-        return loss
-
-    def _tempered(self, signals: dict[str, Signal], states: States) -> dict[str, Signal]:
-        """A token's own row may be an outlier for good reason. One that it only borrows from is left out."""
-        ceiling = swing_limit((self.first() @ states.sketch).norm(dim=1))
-        return {
-            name: signal.without_outliers(states.sketch, ceiling if name in ("other pieces", "input row") else math.inf)
-            for name, signal in signals.items()
-        }
-
-    def _prior(self, names: list[str]) -> Tensor:
-        weights = self.rates.new_zeros(len(_GROUPS), len(names))
-        weights[:2] = self.rates.new_tensor([self.prior.get(name, (0.0, 0.0)) for name in names]).T
-        return weights
-
-    def plain(self) -> Head:
-        """The mean of each token's pieces."""
-        side, pieces = self.side, self.side.mixture(self.side.pieces)
-        assert pieces.links is not None
-        rows = torch.where(self.free[:, None], side.centre + pieces(), side.own)
-        bias = None if self.own_bias is None else side.mixed_bias(pieces.links)
-        return Head(rows, bias, side.links_of(pieces.links.matrix()), {})
-
-    def fit(self, states: States, table: Tensor) -> Head:
-        """`table` is the input rows that gave the states."""
-        return self.fit_signals(states, self._signals_on(states, table))
-
-    def _signals_on(self, states: States, table: Tensor) -> dict[str, Signal]:
-        signals = self.signals | {"input row": self.side.carried_over(table)}
-        if len(states.labels) > _STATES_PER_DIMENSION_FOR_BIGRAMS * states.hidden.shape[1]:
-            signals |= bigram_signals(self.side.evidence, states, self.side.ids)
-        return self._tempered(signals, states)
-
-    def _own_level(self, states: States) -> Tensor:
-        return self.side.own @ states.mean + (0 if self.own_bias is None else self.own_bias * states.rule.scale)
-
-    def _origin(self, states: States) -> Origin:
-        own_level = self._own_level(states)
-        # Only differences between logits count, so free tokens are measured from those that are not.
-        typical = float(own_level.logsumexp(0)) if not self.free.all() else 0.0
-        rows = torch.where(self.free[:, None], self.side.centre, self.side.own)
-        return Origin(rows, torch.where(self.free, typical, own_level), own_level)
-
-    def _first_level(self, states: States, head: Tensor, origin: Origin) -> Tensor:
-        return calibrated_levels(states, head, origin.level + self.free * self.rates.log(), self.rates, self.free)
-
-    def fit_signals(self, states: States, signals: dict[str, Signal], fixed: Tensor | None = None) -> Head:
-        """With `fixed` rows and no signals, only the levels are fitted."""
-        generator, origin = torch.Generator().manual_seed(self.side.graft.settings.seed), self._origin(states)
-        base = origin.rows if fixed is None else fixed
-        names = [*signals, "calibrated", "frequency", "first piece's level", "inherited share", "variance", "constant"]
-        weights = self._prior(names)
-        head = _blend(base, signals, self.groups @ weights)
-        level, whole_steps = self._first_level(states, head, origin), 0
-        covariance = torch.cov(states.centred.T, correction=0)
-        for number in track(range(_MOST_ROUNDS), "fitting the head"):
-            calibrated = calibrated_levels(states, head, level, self.rates, self.free)
-            choices = draw_choices(states, head, level, generator)
-            offsets = head - origin.rows
-            variance = (linear(offsets, covariance) * offsets).sum(1) / 2
-            hints = [self._tamed(hint) for hint in (self.rates.log(), origin.own_level, self.inherited, variance)]
-            levels = torch.stack([calibrated - origin.level, *hints, torch.ones_like(level)], 1)
-            terms = [choices.logits(states.centred, signal())[..., None] for signal in signals.values()]
-            terms.append(levels[choices.tokens] * states.along[:, None, None])
-            groups = self.groups[choices.tokens] * choices.is_row[..., None]
-            grouped = (groups[..., None] * torch.cat(terms, 2)[:, :, None]).flatten(2)
-            known = choices.logits(states.centred, base) + origin.level[choices.tokens] * states.along[:, None]
-            fitted = fit_weights(grouped, choices.offsets + known * choices.is_row, weights.flatten()).view_as(weights)
-            by_token = self.groups @ fitted
-            proposal = _blend(base, signals, by_token), origin.level + (by_token[:, len(signals) :] * levels).sum(1)
-            step = _safe_step(states, (head, level), proposal)
-            head, level, weights = (
-                head.lerp(proposal[0], step),
-                level.lerp(proposal[1], step),
-                weights.lerp(fitted, step),
-            )
-            whole_steps += step == 1
-            if whole_steps == _ROUNDS or (number and not step):
-                break
-        level, at_source_level = self._settled(states, head, level)
-        return replace(self._finish(states, head, level, signals, weights, names), at_source_level=at_source_level)
-
-    def _settled(self, states: States, head: Tensor, level: Tensor) -> tuple[Tensor, bool]:
-        """The levels to store, and whether they are at the source's."""
-        ceiling = calibrated_levels(states, head, level, _LARGEST_EXCESS * self.rates, self.free, steps=1)
-        level = torch.minimum(level, ceiling)
-        graft, kept = self.side.graft, ~self.free.cpu().numpy()
-        if not graft.target.special[kept].all():
-            return level, True
-        shortfall = self._shortfall(states, head, level)
-        is_harmless = not states.rule.cap and abs(shortfall) < _HIGHEST_HARMLESS_LEVEL
-        at_source_level = bool(is_harmless or kept.any() or graft.settings.init.overrides)
-        return level + self.free * shortfall * at_source_level, at_source_level
-
-    def _shortfall(self, states: States, head: Tensor, level: Tensor) -> float:
-        """How far the fitted logits lie below the source's.
-
-        Rows that come from the source unfitted work only at its level: markers, overrides, and a sibling's markers.
-        """
-        hidden, source = states.hidden[:_ANCHORING_STATES], self.side.graft.stored_rows
-        theirs = hidden.cpu() @ source.head.float().T
-        theirs += 0 if source.bias is None else source.bias.float() * states.rule.scale
-        ours = states.logits(head, level, slice(_ANCHORING_STATES))
-        return float((theirs.logsumexp(1) - ours[:, self.free].logsumexp(1).cpu()).median())
-
-    def _tamed(self, hint: Tensor) -> Tensor:
-        """Centred, and without the outliers that a weight fitted on ordinary tokens would make huge."""
-        hint = (hint - hint.median()).clamp(-_WIDEST_HINT, _WIDEST_HINT)
-        return hint - self._mean(hint)
-
-    def _keeps_own(self) -> np.ndarray:
-        """Which rows have the token's own, or its first piece's, as their origin."""
-        return ~self.free.cpu().numpy()
-
-    def _finish(
-        self, states: States, head: Tensor, level: Tensor, signals: dict[str, Signal], weights: Tensor, names: list[str]
-    ) -> Head:
-        rows, bias = states.as_stored(head, level)
-        rows = torch.where(self.free[:, None], rows, self.side.own)
-        if bias is not None and self.own_bias is not None:
-            bias = torch.where(self.free, bias, self.own_bias)
-        by_token = (self.groups @ weights).cpu().numpy()
-        mixed = sp.diags_array(self._keeps_own().astype(np.float32)) @ self.first_links.matrix()
-        for i, signal in enumerate(signals.values()):
-            if signal.links is not None:
-                mixed += sp.diags_array(by_token[:, i]) @ signal.links.matrix()
-        report = {
-            group: {name: round(weight, 2) for name, weight in zip(names, row, strict=True)}
-            for group, row, used in zip(_GROUPS, weights.tolist(), self.groups.any(0), strict=True)
-            if used
-        }
-        return Head(rows, bias, self.side.links_of(mixed), report)
-
-
-def _safe_step(states: States, start: tuple[Tensor, Tensor], end: tuple[Tensor, Tensor]) -> float:
-    """How far toward a fit the full softmax improves. Sampled rivals can miss a token that the fit has blown up."""
-    blocks = states.blocks(len(start[0]), stride=max(1, len(states.labels) // _CHECKED_STATES))
-
-    def loss(step: float) -> float:
-        head, level = (a.lerp(b, step) for a, b in zip(start, end, strict=True))
-        nats = [
-            cross_entropy(states.logits(head, level, some), states.labels[some], reduction="sum") for some in blocks
-        ]
-        return float(sum(nats))
-
-    before, whole = loss(0), loss(1)
-    if whole < before and whole < _WORTH_A_SHORTER_STEP * loss(_STEPS[0]):
-        return 1
-    return min((0, *_STEPS), key=loss)
-
-
-def _blend(base: Tensor, signals: dict[str, Signal], weights: Tensor) -> Tensor:
-    rows = base.clone()
-    for i, signal in enumerate(signals.values()):
-        rows.addcmul_(weights[:, i, None], signal())
-    return rows
-
-
-# The head of an extended vocabulary. It starts as the source's, with each first piece's probability split by counts
-# among that piece and the new tokens that begin with it. Signals then say which of them suits the context.
-
-_PRIOR_USES = 0.5
-_PRIOR_RETAINED_USES = 5
-_ACROSS_FAMILIES = ("contexts", "bigram lifts", "bigram states", "input row")
+        return torch.tensor(values, dtype=torch.float32, device=self.estimator.device)
 
 
 class SplitFitter(HeadFitter):
+    """For an extension, whose LM head starts as the source's.
+
+    Each first piece's probability is split by counts among its family: itself, and the new tokens that begin with it.
+    The estimates then say which of them suits the context.
+    """
+
     prior = {"language": (1.0, 1.0)}  # noqa: RUF012
 
-    def __init__(self, side: RowSignals, free: np.ndarray, across: bool = False) -> None:
-        """With `across`, signals may also overrule the source's choice among first pieces."""
-        super().__init__(side, free)
-        self.across = across
-        uses = self._tensor(side.evidence.counts - side.evidence.retained_counts)[side.ids]
-        self.families = Families.of(side.pieces.of_rows(side.ids), uses + _PRIOR_USES)
+    def rough_loss(self, states: HeldOutStates) -> float:
+        return float(states.losses(*states.as_stored(*self._start(states)[:2])).mean())
+
+    def blends(self, states: HeldOutStates, embeddings: Tensor) -> dict[str, tuple[dict[str, Estimate], float]]:
+        def centred(estimate: Estimate) -> Estimate:
+            return Estimate(lambda: self._families.centred(estimate()))
+
+        estimator, graft, whole = self.estimator, self.estimator.graft, self._all_estimates(states, embeddings)
+        within = {name: centred(estimate) for name, estimate in whole.items()}
+        if states.is_retained.any() and not states.is_retained.all():
+            # In retained text, new tokens are rare and their pieces are not. The states tell which text this is.
+            direction = indicator_direction(states.centred, states.is_retained)
+            within["language"] = Estimate(lambda: self._in_retained[:, None] * direction)
+        if graft.source.is_chat and 0 < graft.added < _FEWEST_TO_OVERRULE:
+            return {"blend": (within, 1.0)}
+        # In a language that the source hardly knows, the corpus also chooses first pieces better.
+        across = {f"{name}, across families": whole[name] for name in _ACROSS_FAMILIES if name in whole}
+        across["first piece"] = estimator.mixture(estimator.weighted_pieces(first=1))
+        return {"blend": (within, 1.0), "across families": (within | across, _CLEARLY_BETTER)}
+
+    def _first_estimates(self) -> dict[str, Estimate]:
+        return {}
 
     @cached_property
-    def signals(self) -> dict[str, Signal]:
-        side = self.side
-        signals = {
-            "second piece": side.mixture(side.pieces_weighted(second=1)).minus(self.first),
-            "other pieces": side.mixture(side.pieces).minus(self.first),
-            "contexts": side.contexts(),
-        }
-        return signals | side.donor() | side.linked()
-
-    def _signals_on(self, states: States, table: Tensor) -> dict[str, Signal]:
-        def centred(signal: Signal) -> Signal:
-            return Signal(lambda: self.families.centred(signal.make()))
-
-        whole = super()._signals_on(states, table)
-        signals = {name: centred(signal) for name, signal in whole.items()} | self._language(states)
-        if self.across:
-            signals |= {f"{name}, across families": whole[name] for name in _ACROSS_FAMILIES if name in whole}
-            signals["first piece"] = self.first
-        return signals
-
-    def _language(self, states: States) -> dict[str, Signal]:
-        """In retained text, new tokens are rare and their pieces are not. The states tell which text this is."""
-        if not states.is_retained.any() or states.is_retained.all():
-            return {}
-        direction = indicator_direction(states.centred, states.is_retained)
-        return {"language": Signal(lambda: self._in_retained[:, None] * direction)}
+    def _families(self) -> Families:
+        evidence, ids = self.estimator.evidence, self.estimator.ids
+        uses = self._tensor((evidence.counts - evidence.retained_counts)[ids])
+        return Families.of(self.estimator.pieces.of_rows(ids), uses + _PRIOR_USES)
 
     @cached_property
     def _in_retained(self) -> Tensor:
         """How each token's log share of its family changes from the corpus to retained text."""
-        side, families = self.side, self.families
-        uses, is_new = (self._tensor(part[side.ids]) for part in (side.evidence.retained_counts, ~side.graft.copied))
+        estimator, families = self.estimator, self._families
+        uses = self._tensor(estimator.evidence.retained_counts[estimator.ids])
+        is_new = self._tensor(~estimator.graft.copied[estimator.ids])
         rarer = (uses @ is_new + 1) / (families.summed(uses) * families.shares @ is_new + 1)
         expected = families.shares * rarer.clamp(max=1) ** is_new
         uses = uses + _PRIOR_RETAINED_USES * expected / families.summed(expected)
         return (uses / families.summed(uses) / families.shares).log()
 
-    def judge(self, states: States) -> Callable[[States], float]:
-        def loss(given: States) -> float:
-            return given.loss(*given.as_stored(self.side.own, self._origin(given).level))
+    def _start(self, states: HeldOutStates) -> tuple[Tensor, Tensor, Tensor]:
+        shares = self._families.shares.log() + states.is_retained.float().mean() * self._in_retained
+        return self.estimator.own, self._source_bias(states) + self.is_free * shares, torch.ones_like(self.is_free)
 
-        return loss
+    def _settled(self, states: HeldOutStates, weight: Tensor, bias: Tensor) -> tuple[Tensor, bool]:
+        return bias, True
 
-    def _origin(self, states: States) -> Origin:
-        own_level = self._own_level(states)
-        shares = self.families.shares.log() + states.is_retained.float().mean() * self._in_retained
-        return Origin(self.side.own, own_level + self.free * shares, own_level)
 
-    def _first_level(self, states: States, head: Tensor, origin: Origin) -> Tensor:
-        return origin.level
+def _best_step(states: HeldOutStates, start: tuple[Tensor, Tensor], end: tuple[Tensor, Tensor]) -> tuple[float, float]:
+    """How far toward a fit the whole softmax improves, and to what share of its loss.
 
-    def _settled(self, states: States, head: Tensor, level: Tensor) -> tuple[Tensor, bool]:
-        return level, True
+    Negative samples can miss a token that the fit has blown up.
+    """
+    losses = start[1].new_zeros(len(_STEPS))
+    for some in states.blocks(len(start[0]), stride=max(1, len(states.labels) // _CHECKED_STATES)):
+        before, after, labels = states.logits(*start, some), states.logits(*end, some), states.labels[some]
+        losses += torch.stack([cross_entropy(before.lerp(after, step), labels, reduction="sum") for step in _STEPS])
+    return _STEPS[int(losses.argmin())], float(losses.min() / losses[0])
 
-    def _keeps_own(self) -> np.ndarray:
-        return np.ones(len(self.free), bool)
+
+def _without_outliers(estimate: Estimate, sketch: Tensor, ceiling: float) -> Estimate:
+    """Some tokens' logits would swing by hundreds. They are scaled back, or dropped if above the `ceiling`.
+
+    In Pythia those are the unused tokens, and the bytes that continue a character.
+    """
+
+    def make() -> Tensor:
+        weight = estimate()
+        swings = (weight @ sketch).norm(dim=1)
+        limit = _swing_limit(swings)
+        return weight * (limit / swings.clamp(min=limit + 1e-12) * (swings <= ceiling))[:, None]
+
+    return Estimate(make, estimate.mixture)
+
+
+def _swing_limit(swings: Tensor) -> float:
+    return OUTLIER * float(swings[swings > 0].quantile(0.9)) if swings.any() else 1.0

@@ -1,129 +1,114 @@
-"""`fitted`: rows blended from every signal, with weights fitted on held-out text and no gradient through the body.
-
-docs/fitted.md explains the method.
-"""
+"""Embeddings and an LM head blended from cheap signals, with weights fitted on held-out text and no backward pass."""
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from tokengraft.pipeline.align.signal import new_or_piece
-from tokengraft.pipeline.init.fitted.embeddings import Table, fit_table
+from tokengraft.pipeline.init.fitted.embeddings import NewEmbeddings, estimate_embeddings, race_blends
 from tokengraft.pipeline.init.fitted.evidence import gather_evidence, respelled
-from tokengraft.pipeline.init.fitted.lm_head import Head, HeadFitter, SplitFitter
-from tokengraft.pipeline.init.fitted.probe import Probe
-from tokengraft.pipeline.init.fitted.signals import RowSignals
-from tokengraft.pipeline.init.fitted.task_models import fit_task_rows
+from tokengraft.pipeline.init.fitted.lm_head import FittedHead, HeadFitter, SplitFitter
+from tokengraft.pipeline.init.fitted.probe import Probe, held_out_tokens
+from tokengraft.pipeline.init.fitted.signals import Estimator
+from tokengraft.pipeline.init.fitted.task_models import fit_task_embeddings
 from tokengraft.pipeline.init.graft import Graft, Initialized
+from tokengraft.pipeline.model.adapters.language import language_adapter
+from tokengraft.pipeline.model.loading import context_limit
 from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.system.memory import give_back_memory
-from tokengraft.pipeline.vocab.alignment import Alignment
 
 log = logging.getLogger(__name__)
 
-_TIED_STRENGTHS = (0.0, 0.2, 0.4, 0.8)
-# The source's own choice among first pieces holds in every domain, so it gives way only to a clear gain.
-_CLEARLY_BETTER = 0.98
-# A smaller extension leaves most of the text in old tokens, whose rows of the head are what copies it. A chat model
-# needs that more than it needs the better predictions.
-_FEWEST_TO_OVERRULE = 1024
-# Less has no part to hold out, and a head fitted to one sentence predicts nothing else.
+# Less has no part to hold out, and an LM head fitted to one sentence predicts nothing else.
 _FEWEST_CHARACTERS = 100
+_WINDOW_TOKENS = 128
+_TIED_STRENGTHS = (0.0, 0.2, 0.4, 0.8)
+_TIED_SHARE = 0.25
+"""Of the held-out windows, on which each strength is tried."""
 
 
 @torch.no_grad()
 def initialize(graft: Graft) -> Initialized:
-    keeps_rows = graft.extends or graft.settings.tokenizer.mode == "prune"
-    if keeps_rows and graft.copied.all():
+    keeps_old = graft.extends or graft.settings.tokenizer.mode == "prune"
+    if keeps_old and graft.copied.all():
         return graft.mix(graft.links["pieces"])
     if sum(map(len, graft.texts.train)) < _FEWEST_CHARACTERS:
-        log.warning("The corpus is too short to fit on, so a new token's rows are its pieces' mean; give more text.")
+        log.warning("The corpus is too short to fit on, so a new token is its pieces' mean; give more text.")
         return graft.mix(graft.links["pieces"])
     if graft.as_task:
-        return fit_task_rows(graft, graft.as_task)
-    graft, stays_tied = respelled(graft, shared_too=not keeps_rows), graft.stays_tied
-    if keeps_rows:
+        return fit_task_embeddings(graft, graft.as_task)
+    graft = respelled(graft, shared_too=not keeps_old)
+    if keeps_old:
         in_play = new_or_piece(graft, graft.links["pieces"]) | ~graft.copied
-        free = ~graft.copied if stays_tied or graft.settings.train.rows == "new" else in_play
+        is_free = ~graft.copied if graft.stays_tied or graft.settings.train.rows == "new" else in_play
     else:
         in_play = np.ones(len(graft.target), bool)
         # A chat model's markers are too rare in any sample to be fitted, and its answers end only while they work.
-        free = ~(graft.copied & graft.target.special & graft.target.is_chat)
-    ids, new = np.flatnonzero(in_play), np.flatnonzero(~graft.copied)
-    table, head, report = _fit(graft, ids, free, SplitFitter if keeps_rows else HeadFitter, stays_tied)
+        is_free = ~(graft.copied & graft.target.special & graft.target.is_chat)
+    ids = np.flatnonzero(in_play)
+    new, head, report = _fit(graft, ids, is_free, SplitFitter if keeps_old else HeadFitter)
 
     give_back_memory(cycles=True)
     # Only now, with the model gone, is there a matrix of the vocabulary's size.
-    rows = graft.mix(graft.no_links(), None if stays_tied else graft.no_links()).rows
-    rows.input[new], rows.head[ids] = table.rows.cpu(), head.rows.cpu()
-    if rows.bias is not None and head.bias is not None:
-        rows.bias[ids] = head.bias.cpu()
-    return Initialized(rows, {"input": head.links if stays_tied else table.links, "head": head.links}, report)
+    result = graft.mix(graft.no_links(), None if graft.stays_tied else graft.no_links()).rows
+    result.input[~graft.copied], result.head[ids] = new.vectors.cpu(), head.weight.cpu()
+    if result.bias is not None and head.bias is not None:
+        result.bias[ids] = head.bias.cpu()
+    return Initialized(result, {"input": (head if graft.stays_tied else new).mixture, "head": head.mixture}, report)
 
 
 def _fit(
-    graft: Graft, ids: np.ndarray, free: np.ndarray, kind: type[HeadFitter], stays_tied: bool
-) -> tuple[Table, Head, Json]:
-    probe = Probe(graft, ids)
-    evidence = gather_evidence(graft, probe.windows, probe.length)
-    nearby: dict[int, Alignment] = {}
-    fitter = kind(RowSignals(graft, evidence, "head", ids, nearby), free)
-    table = fit_table(RowSignals(graft, evidence, "input", np.flatnonzero(~graft.copied), nearby), probe, fitter)
-    plain = fitter.plain()
-    if stays_tied:
-        head, loss = _tied(table, plain, probe, fitter)
-        losses = {"tied": loss}
-    elif graft.settings.tokenizer.read_only:  # its head is set afterwards
-        head, losses = plain, {}
+    graft: Graft, ids: np.ndarray, is_free: np.ndarray, kind: type[HeadFitter]
+) -> tuple[NewEmbeddings, FittedHead, Json]:
+    model, new_ids = graft.load_model(), np.flatnonzero(~graft.copied)
+    length = min(_WINDOW_TOKENS, context_limit(model) - 2)
+    tokens = held_out_tokens(graft.stored_rows.head.shape[1]) * language_adapter(model).text_factor
+    evidence = gather_evidence(graft, tokens // length, length)
+    fitter = kind(Estimator(graft, evidence, "head", ids), is_free)
+    estimator = Estimator(graft, evidence, "input", new_ids)
+    estimates = estimate_embeddings(estimator, model)
+    probe = Probe(graft, model, evidence, ids)
+    new = race_blends(estimator, estimates, probe, fitter.rough_loss)
+    if graft.stays_tied:
+        head, losses = _tied(new, probe, fitter)
+    elif graft.settings.tokenizer.read_only:  # whose LM head is set afterwards
+        head, losses = fitter.plain(), {}
     else:
-        # The plain mean of pieces may do better on a handful of tokens.
-        heads = {"pieces": plain, "blend": fitter.fit(table.states, probe.table)}
-        losses = {name: table.states.loss(head.rows, head.bias) for name, head in heads.items()}
-        head = heads[min(losses, key=losses.__getitem__)]
-        must_copy = graft.source.is_chat and 0 < graft.added < _FEWEST_TO_OVERRULE
-        if kind is SplitFitter and not must_copy:
-            # In a language that the source hardly knows, the corpus also chooses first pieces better.
-            best = min(losses.values())
-            freer = SplitFitter(fitter.side, free, across=True).fit(table.states, probe.table)
-            losses["across families"] = table.states.loss(freer.rows, freer.bias)
-            head = freer if losses["across families"] < _CLEARLY_BETTER * best else head
+        states = probe.states(new_ids, new.vectors, "reading held-out text", done=new.done)
+        embeddings = probe.embeddings
+        del model, probe  # the fit needs their memory
+        give_back_memory(cycles=True)
+        head, losses = fitter.best(states, embeddings)
     report = {
         "held_out_tokens": evidence.windows.size,
-        "input_weights": table.report,
+        "input_weights": new.blend,
         "head_weights": head.report,
-        "at_source_level": head.at_source_level or (stays_tied and head.bias is None),
+        "at_source_level": head.at_source_level or (graft.stays_tied and head.bias is None),
         "held_out_nats_per_token": {name: round(loss, 3) for name, loss in losses.items()},
     }
-    return table, head, report
+    return new, head, report
 
 
-def _tied(table: Table, plain: Head, probe: Probe, fitter: HeadFitter) -> tuple[Head, float]:
-    """One matrix for both sides. Levels folded into it disturb the input too, so they go in only as far as helps."""
-    ids, evidence = fitter.side.ids, fitter.side.evidence
-    windows = np.arange(max(1, len(evidence.windows) // 4))
-    raced = fitter.side.own.clone()
-    raced[~fitter.side.graft.copied[ids]] = table.rows
+def _tied(new: NewEmbeddings, probe: Probe, fitter: HeadFitter) -> tuple[FittedHead, dict[str, float]]:
+    """One matrix for both sides. A bias folded into it disturbs the input too, so it goes in only as far as helps."""
+    ids, plain, blended = probe.fitted, fitter.plain(), fitter.estimator.own.clone()
+    blended[~probe.graft.copied[ids]] = new.vectors
 
-    def candidates() -> Iterator[Head]:
-        # The race was won under a head of its own, so its winner may make a poor head. The pieces' mean never does.
-        for rows, links in ((plain.rows, plain.links), (raced, table.links)):
-            probe.set_rows(ids, rows)
-            states = (
-                table.states
-                if rows is raced
-                else probe.states(evidence, np.arange(len(evidence.windows)), "tying rows")
-            )
-            levelled = fitter.fit_signals(states, {}, fixed=rows)
-            change = levelled.rows - rows
-            if fitter.free.all() and not states.remainder.numel():
-                change -= fitter.rates @ change  # a level that all tokens share changes no probability
-            for strength in _TIED_STRENGTHS if levelled.bias is None else (0.0,):
-                yield Head(rows + strength * change, levelled.bias, links, levelled.report, levelled.at_source_level)
+    def candidates() -> Iterator[FittedHead]:
+        # A blend that makes good embeddings may make a poor LM head. The pieces' mean never does.
+        for weight, mixture in ((plain.weight, plain.mixture), (blended, new.mixture)):
+            states = probe.states(ids, weight, "tying the LM head")
+            biased = fitter.fit(states, {}, fixed=weight)
+            change = biased.weight - weight
+            if fitter.is_free.all() and not states.tail.numel():
+                change -= fitter.rates @ change  # a bias that all tokens share changes no probability
+            for strength in _TIED_STRENGTHS if biased.bias is None else (0.0,):
+                yield replace(biased, weight=weight + strength * change, mixture=mixture)
 
-    def judged(head: Head) -> tuple[Head, float]:
-        probe.set_rows(ids, head.rows)
-        return head, probe.states(evidence, windows, "tying rows").loss(head.rows, head.bias)
+    def judged(head: FittedHead) -> tuple[FittedHead, dict[str, float]]:
+        return head, {"tied": head.loss(probe.states(ids, head.weight, "tying the LM head", _TIED_SHARE))}
 
-    return min(map(judged, candidates()), key=lambda candidate: candidate[1])
+    return min(map(judged, candidates()), key=lambda candidate: candidate[1]["tied"])

@@ -1,30 +1,30 @@
-"""The model's hidden states on held-out text, and fitting a few weights to predict that text from them."""
+"""The model's last hidden states on held-out text, under any embeddings, and what an LM head makes of them."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel
 
 from tokengraft.pipeline.checkpoint.architecture import move_pad
 from tokengraft.pipeline.init.fitted.evidence import Evidence
 from tokengraft.pipeline.init.graft import Graft
 from tokengraft.pipeline.model.adapters.language import language_adapter
-from tokengraft.pipeline.model.lm_head import LMHead, LogitRule, constant_direction, fp32_linear
-from tokengraft.pipeline.model.loading import context_limit, final_hidden, linear, map_over_devices
+from tokengraft.pipeline.model.lm_head import LMHead, LogitRule, constant_direction, fold_bias
+from tokengraft.pipeline.model.loading import final_hidden, linear, map_over_devices
+from tokengraft.pipeline.model.softmax import VocabSubset, inclusion_probabilities
 
-# The model's hidden states on held-out windows, under any input rows. Forward passes only.
-
-_LENGTH = 128
-_WINDOWS_PER_BATCH = 4
 _FEWEST_TOKENS = 6144
-_TOKENS_PER_DIMENSION = 8
-_SKETCH_SIZE = 16
-_STATES_PER_REMAINDER = 128
-LOGITS_PER_BLOCK = 1 << 22
+_TOKENS_PER_DIMENSION = 6
+_WINDOWS_PER_BATCH = 4
+_TAIL_SAMPLES = 4096
+_LOGITS_PER_BLOCK = 1 << 22
+
+Read = tuple[Tensor, Tensor, Tensor, Tensor]
+"""Of a batch: the hidden states, their labels, the tokens before those, and which are in retained text."""
 
 
 def held_out_tokens(width: int) -> int:
@@ -32,34 +32,21 @@ def held_out_tokens(width: int) -> int:
 
 
 @dataclass(frozen=True)
-class States:
+class HeldOutStates:
+    """A head is fitted in two parts: weights that read the `centred` states, and each token's logit at their mean."""
+
     hidden: Tensor
     """Scaled as the model scales its logits."""
     labels: Tensor
-    """Places among the head rows that are fitted. One past the last stands for the remainder."""
+    """Places among the tokens that are fitted. One past the last is the tail bucket."""
     previous: Tensor
     is_retained: Tensor
-    remainder: Tensor
-    """One column: all the tokens whose rows are not fitted, as a single logit. No column if there are none."""
-    within: Tensor
-    """The nats that it takes to find a label within the remainder, which no fitted row can change."""
+    tail: Tensor
+    """One column: a single logit for all the tokens that are not fitted. No column if there are none."""
+    within_tail: Tensor
+    """The cross-entropy of finding a label within the tail, which no fit can change."""
     rule: LogitRule
     has_bias: bool
-
-    def __add__(self, other: "States") -> "States":
-        names = ("hidden", "labels", "previous", "is_retained", "remainder", "within")
-        joined: dict[str, Any] = {name: torch.cat([getattr(self, name), getattr(other, name)]) for name in names}
-        return replace(self, **joined)
-
-    def logits(self, head: Tensor, level: Tensor, some: slice) -> Tensor:
-        return self._with_remainder(linear(self.centred[some], head).addr_(self.along[some], level), some)
-
-    def _with_remainder(self, logits: Tensor, some: slice) -> Tensor:
-        return torch.cat([logits, self.remainder[some]], 1) if self.remainder.numel() else logits
-
-    def blocks(self, rows: int, stride: int = 1) -> list[slice]:
-        size = max(1, LOGITS_PER_BLOCK // rows) * stride
-        return [slice(first, first + size, stride) for first in range(0, len(self.labels), size)]
 
     @cached_property
     def mean(self) -> Tensor:
@@ -71,7 +58,7 @@ class States:
 
     @cached_property
     def along(self) -> Tensor:
-        """What a bias is multiplied by at each state: exactly one, or nearly one where it is folded into the rows."""
+        """What a bias is multiplied by at each state: exactly one, or nearly one where it is folded into weights."""
         return torch.ones_like(self.hidden[:, 0]) if self.has_bias else self.hidden @ self.constant
 
     @cached_property
@@ -79,164 +66,87 @@ class States:
         return self.hidden - self.along[:, None] * self.mean
 
     @cached_property
-    def sketch(self) -> Tensor:
-        """A few random sums of the states. A row's products with them show how widely its logit varies."""
-        signs = torch.randn(len(self.hidden), _SKETCH_SIZE, generator=torch.Generator().manual_seed(0))
-        return self.centred.T @ signs.to(self.hidden.device)
+    def covariance(self) -> Tensor:
+        return torch.cov(self.centred.T, correction=0)
 
-    def as_stored(self, head: Tensor, level: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The model's head and bias, from rows that read centred states and each token's logit at the mean state."""
-        bias = level - head @ self.mean
-        return (head, bias / self.rule.scale) if self.has_bias else (head.addr(bias, self.constant), None)
+    def variances(self, weight: Tensor) -> Tensor:
+        """Of each token's logit, over the states."""
+        return (linear(weight, self.covariance) * weight).sum(1).clamp(min=0)
 
-    def loss(self, head: Tensor, bias: Tensor | None) -> float:
-        """Nats per token, as the model itself would give them, but that a remainder cannot be capped."""
-        rule, nats = replace(self.rule, cap=None) if self.remainder.numel() else self.rule, float(self.within.sum())
-        for some in self.blocks(len(head)):
-            logits = self._with_remainder(rule.finish(linear(self.hidden[some] / rule.scale, head, bias)), some)
-            nats += float(torch.nn.functional.cross_entropy(logits, self.labels[some], reduction="sum"))
-        return nats / len(self.labels)
+    def blocks(self, tokens: int, stride: int = 1) -> list[slice]:
+        size = max(1, _LOGITS_PER_BLOCK // tokens) * stride
+        return [slice(first, first + size, stride) for first in range(0, len(self.labels), size)]
+
+    def logits(self, weight: Tensor, bias: Tensor, some: slice) -> Tensor:
+        return torch.cat([linear(self.centred[some], weight).addr_(self.along[some], bias), self.tail[some]], 1)
+
+    def as_stored(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The model's own weight and bias, which read states that are not centred."""
+        bias = bias - weight @ self.mean
+        return (weight, bias / self.rule.scale) if self.has_bias else (fold_bias(weight, bias, self.constant), None)
+
+    def losses(self, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Each label's cross-entropy under a stored weight and bias."""
+
+        def of(some: slice) -> Tensor:
+            logits = self.rule.finish(linear(self.hidden[some] / self.rule.scale, weight, bias))
+            return cross_entropy(torch.cat([logits, self.tail[some]], 1), self.labels[some], reduction="none")
+
+        return torch.cat(list(map(of, self.blocks(len(weight))))) + self.within_tail
 
 
 class Probe:
-    def __init__(self, graft: Graft, fitted: np.ndarray) -> None:
-        """`fitted` are the target ids whose head rows are in play. The others must be the source's."""
-        self.model, self.graft, self.device = graft.load_model(), graft, graft.runtime.device
-        self.kind, self.rule = language_adapter(self.model), LogitRule.of(self.model)
-        self.has_bias = graft.stored_rows.bias is not None
-        self.length = min(_LENGTH, context_limit(self.model) - 2)
-        tokens = held_out_tokens(graft.stored_rows.head.shape[1])
-        self.windows = tokens * self.kind.text_factor // self.length
-        places = np.full(len(graft.target), len(fitted))
-        places[fitted] = np.arange(len(fitted))
-        self.places = torch.from_numpy(places).to(self.device)
-        self.is_other = np.isin(np.arange(len(graft.stored_rows)), graft.shared[places == len(fitted)])
+    """Forward passes only. From here on, the model's embeddings are the target's: at first, the shared tokens'."""
 
-    @cached_property
-    def table(self) -> Tensor:
-        """The model's input rows, which from here on are the target's. Shared tokens start with their own."""
-        move_pad(self.model, self.graft.target.roles.get("pad"))
-        embedding = self.model.get_input_embeddings()
-        table = embedding.weight[self.graft.shared * self.graft.copied]
-        embedding.weight, embedding.padding_idx = torch.nn.Parameter(table, requires_grad=False), None
-        return table
+    def __init__(self, graft: Graft, model: PreTrainedModel, evidence: Evidence, fitted: np.ndarray) -> None:
+        """`fitted` are the target tokens whose place in the LM head may change. The others keep the source's."""
+        self.graft, self.model, self.evidence, self.fitted = graft, model, evidence, fitted
+        move_pad(model, graft.target.roles.get("pad"))
+        embedding = model.get_input_embeddings()
+        self.embeddings: Tensor = embedding.weight[graft.shared * graft.copied]
+        embedding.weight, embedding.padding_idx = torch.nn.Parameter(self.embeddings, requires_grad=False), None
 
-    def set_rows(self, ids: np.ndarray, rows: Tensor) -> None:
-        self.table[ids] = rows.to(self.table)
+    def states(
+        self, ids: np.ndarray, embeddings: Tensor, activity: str, share: float = 1.0, done: list[Read] | None = None
+    ) -> HeldOutStates:
+        """On this share of the held-out windows, once `ids` have these embeddings.
 
-    def states(self, evidence: Evidence, numbers: np.ndarray, activity: str) -> States:
-        """On these of the held-out windows."""
+        `done` has the batches that were read with them before, and gains those that are read now.
+        """
+        self.embeddings[ids] = embeddings.to(self.embeddings)
+        adapter, evidence, device = language_adapter(self.model), self.evidence, self.graft.runtime.device
 
-        def read(model: PreTrainedModel, batch: np.ndarray) -> tuple[Tensor, ...]:
-            examples = self.kind.examples(evidence.windows[batch], self.graft.target).to(self.device)
-            is_retained = torch.from_numpy(evidence.is_retained[batch]).to(self.device)[examples.scored.nonzero()[:, 0]]
-            hidden = final_hidden(model, input_ids=examples.inputs.to(model.device)).to(self.device)[examples.scored]
-            scaled, labels = hidden.float() * self.rule.scale, self.places[examples.labels]
-            return scaled, labels, examples.previous, is_retained, *self._remainder(model, hidden, examples.labels)
+        def read(model: PreTrainedModel, first: int) -> Read:
+            batch = slice(first, first + _WINDOWS_PER_BATCH)
+            examples = adapter.examples(evidence.windows[batch], self.graft.target)
+            is_retained = torch.from_numpy(evidence.is_retained[batch])[examples.scored.nonzero()[:, 0]]
+            hidden = final_hidden(model, input_ids=examples.inputs.to(model.device))[examples.scored]
+            return hidden.to(device, torch.float32), examples.labels, examples.previous, is_retained.to(device)
 
-        batches = np.split(numbers, range(_WINDOWS_PER_BATCH, len(numbers), _WINDOWS_PER_BATCH))
-        parts = map_over_devices(self.model, read, batches, activity)
-        scaled, labels, previous, is_retained, remainder, within = map(torch.cat, zip(*parts, strict=True))
-        return States(scaled, labels, previous, is_retained, remainder, within, self.rule, self.has_bias)
+        done = [] if done is None else done
+        firsts = range(0, max(1, round(share * len(evidence.windows))), _WINDOWS_PER_BATCH)
+        done += map_over_devices(self.model, read, firsts[len(done) :], activity)
+        hidden, tokens, previous, is_retained = map(torch.cat, zip(*done, strict=True))
 
-    def _remainder(self, model: PreTrainedModel, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """`States.remainder` and `States.within`."""
-        if not self.is_other.any():
-            return hidden[:, :0].float(), torch.zeros_like(labels, dtype=torch.float32)
-        head, shared = LMHead(model), self.graft.shared[labels.cpu().numpy()]
-        left_out = torch.from_numpy(np.where(self.is_other, 0, -np.inf).astype(np.float32)).to(head.weight.device)
-        totals, own = [], []
-        for first in range(0, len(hidden), _STATES_PER_REMAINDER):
-            some = slice(first, first + _STATES_PER_REMAINDER)
-            logits = fp32_linear(hidden[some], head.weight, head.bias)
-            logits = torch.add(left_out, logits, alpha=self.rule.scale, out=logits)
-            own.append(logits[np.arange(len(logits)), shared[some].clip(0, len(left_out) - 1)])
-            peak = logits.amax(1, keepdim=True)
-            totals.append(logits.sub_(peak).exp_().sum(1).log() + peak[:, 0])
-        total, is_within = torch.cat(totals).to(self.device), self.places[labels] == self.places.max()
-        return total[:, None], torch.where(is_within, total - torch.cat(own).to(self.device), 0)
+        places = np.full(len(self.graft.target), len(self.fitted))
+        places[self.fitted] = np.arange(len(self.fitted))
+        head, others = LMHead(self.model), np.flatnonzero(places == len(self.fitted))
+        tail, within = hidden[:, :0], torch.zeros_like(hidden[:, 0])
+        if len(others):
+            head.rule = replace(head.rule, cap=None)  # the fit is linear, so it cannot cap what it sets against these
+            tail, within = self._tail(head, others, hidden, tokens.numpy())
+        labels, has_bias = torch.from_numpy(places)[tokens].to(device), self.graft.stored_rows.bias is not None
+        return HeldOutStates(hidden * head.rule.scale, labels, previous, is_retained, tail, within, head.rule, has_bias)
 
-
-# The levels at which a head predicts each token as often as the text has it.
-
-_MOST_LOGITS = 1 << 25
-_FEWEST_STATES = 1024
-
-
-def calibrated_levels(
-    states: States, head: Tensor, level: Tensor, rates: Tensor, free: Tensor, steps: int = 4
-) -> Tensor:
-    """By iterative scaling, from `level`. Only the `free` tokens move."""
-    count = max(_FEWEST_STATES, _MOST_LOGITS // len(head))
-    chances = states.logits(head, level, slice(count))
-    chances = chances.sub_(chances.amax(1, keepdim=True)).clamp_(min=-60).exp_()
-    factors = torch.ones_like(chances[0])
-    for _ in range(steps):
-        predicted = (chances @ factors).reciprocal() @ chances / len(chances)
-        factors[: len(head)] = torch.where(free, (rates / predicted[: len(head)]).clamp(1e-12, 1e12), 1.0)
-    return level + factors[: len(head)].log()
-
-
-# Fitting a few weights to maximize the likelihood of the true next tokens, without a softmax at every step.
-# Each true token is set against rivals drawn from the current head. With the draw's own logits as an offset, the
-# conditional logit over those few is a consistent stand-in for the full softmax (McFadden, 1978), and it is convex.
-
-_RIVALS = 23
-_FLATTENING = 0.8
-# So that every kind of token is a rival at times, and no weight can raise unlikely ones unnoticed.
-_UNIFORM_SHARE = 0.1
-_STATES_PER_GATHER = 32
-_NEWTON_STEPS = 8
-# Where the softmax is saturated it has no curvature, and a whole step is far too long.
-_STEP_SIZES = (1, 0.5, 0.25, 0.1, 1e-2, 1e-3, 1e-4, 1e-5)
-_PRIOR_STRENGTH = 3.0
-
-
-@dataclass(frozen=True)
-class Choices:
-    tokens: Tensor
-    """States × (the true token, then its rivals)."""
-    is_row: Tensor
-    """False where the remainder was drawn instead of a token. Its logit is then in the offset."""
-    offsets: Tensor
-
-    def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
-        blocks = zip(hidden.split(_STATES_PER_GATHER), self.tokens.split(_STATES_PER_GATHER), strict=True)
-        return torch.cat([(torch.embedding(rows, tokens) @ states[:, :, None])[..., 0] for states, tokens in blocks])
-
-
-def draw_choices(states: States, head: Tensor, level: Tensor, generator: torch.Generator) -> Choices:
-    drawn, offsets = [], []
-    for some in states.blocks(len(head)):
-        chances = states.logits(head, level, some).mul_(_FLATTENING).softmax(-1).add_(_UNIFORM_SHARE / len(head))
-        cumulative = chances.cumsum(-1)
-        draws = torch.rand(len(chances), _RIVALS, generator=generator).to(head.device) * cumulative[:, -1:]
-        rivals = torch.searchsorted(cumulative, draws).clamp_(max=chances.shape[1] - 1)
-        drawn.append(torch.cat([states.labels[some, None], rivals], 1))
-        offsets.append(-chances.gather(1, drawn[-1]).log())
-    tokens = torch.cat(drawn)
-    is_row = tokens < len(head)
-    return Choices(tokens * is_row, is_row, torch.cat(offsets) + ~is_row * states.remainder.sum(1, keepdim=True))
-
-
-def fit_weights(terms: Tensor, offsets: Tensor, prior: Tensor) -> Tensor:
-    """The weights, near `prior` where evidence is thin, for logits of `terms @ weights + offsets`."""
-    terms = terms - terms.mean(1, keepdim=True)
-
-    def loss(weights: Tensor) -> Tensor:
-        penalty = _PRIOR_STRENGTH / 2 * (weights - prior).square().sum()
-        return penalty - (terms @ weights + offsets).log_softmax(-1)[:, 0].sum()
-
-    weights, identity = prior, torch.eye(len(prior), dtype=torch.float64)
-    for _ in range(_NEWTON_STEPS):
-        chances = (terms @ weights + offsets).softmax(-1)
-        surprises = terms - chances[:, None] @ terms
-        gradient = _PRIOR_STRENGTH * (weights - prior) - surprises[:, 0].sum(0)
-        spread = surprises.mul_(chances.sqrt()[..., None]).flatten(0, 1)
-        hessian = (spread.T @ spread).cpu().double() + _PRIOR_STRENGTH * identity
-        step, before = torch.linalg.solve(hessian, gradient.cpu().double()).to(weights), loss(weights)
-        size = next((size for size in _STEP_SIZES if loss(weights - size * step) < before), 0)
-        weights = weights - size * step
-        if not size or float(step @ gradient) < 0.1:
-            break
-    return weights
+    def _tail(self, head: LMHead, others: np.ndarray, hidden: Tensor, tokens: np.ndarray) -> tuple[Tensor, Tensor]:
+        """From a sample of the `others`, so that its cost does not grow with the source's vocabulary."""
+        inclusion = np.zeros(len(self.graft.target))
+        inclusion[others] = inclusion_probabilities(self.evidence.counts[others], _TAIL_SAMPLES)
+        random = np.random.default_rng(self.graft.settings.seed)
+        subset = VocabSubset.sampled(inclusion, np.intersect1d(others, tokens), random)
+        columns = torch.from_numpy(subset.columns(tokens))[:, None]
+        tail, own = torch.empty_like(hidden[:, :1]), torch.empty_like(hidden[:, :1])
+        for some, logits in head.over(self.graft.shared[subset.ids]).logits(hidden):
+            tail[some, 0] = subset.tail_bucket(logits).to(hidden.device)
+            own[some] = logits.gather(1, columns[some].clamp(min=0).to(logits.device)).to(hidden.device)
+        return tail, ((tail - own) * (columns >= 0).to(hidden.device))[:, 0]

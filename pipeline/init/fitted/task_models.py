@@ -1,4 +1,4 @@
-"""A task model's new rows: the blend of pieces under which its outputs on held-out text stay nearest the source's."""
+"""A task model's new embeddings: the blend of pieces that keeps its outputs on held-out text nearest the source's."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from tokengraft.pipeline.align.signal import Families
 from tokengraft.pipeline.checkpoint.architecture import move_pad
 from tokengraft.pipeline.checkpoint.embeddings import Embeddings, install_rows, weighted_rows
 from tokengraft.pipeline.checkpoint.token_ids import TokenIds, update_configs
 from tokengraft.pipeline.data.token_files import spread_sentences
 from tokengraft.pipeline.init.graft import Graft, Initialized
 from tokengraft.pipeline.model.adapters.task import Input, TaskAdapter, by_length
-from tokengraft.pipeline.model.lm_head import constant_direction
+from tokengraft.pipeline.model.lm_head import constant_direction, fold_bias
 from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.vocab.alignment import Alignment
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
@@ -22,7 +23,7 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 _SENTENCES = 32
 
 
-def fit_task_rows(graft: Graft, as_task: Callable[[PreTrainedModel, Vocabulary], TaskAdapter]) -> Initialized:
+def fit_task_embeddings(graft: Graft, as_task: Callable[[PreTrainedModel, Vocabulary], TaskAdapter]) -> Initialized:
     model, pieces = graft.load_model(), _pieces(graft)
     source = as_task(model, graft.source)
     held = source.inputs(spread_sentences(graft.texts.validation or graft.texts.train, _SENTENCES))
@@ -64,7 +65,7 @@ def _pieces(graft: Graft) -> Alignment:
 
 
 def _blends(graft: Graft, pieces: Alignment) -> Iterator[tuple[str, Alignment]]:
-    """A mean of rows is shorter than they are, so each blend is also tried at the length of a sum of unrelated rows."""
+    """A mean of vectors is shorter than they are, so each blend is also tried at the length of an unrelated sum."""
     lengths, places = graft.source.lengths[pieces.sources].clip(min=1), pieces.positions
     for name, weights in (("mean", np.ones(len(places))), ("by length", lengths), ("first", lengths * 0.5**places)):
         blend = pieces.with_values(weights).normalized()
@@ -76,31 +77,26 @@ def _blends(graft: Graft, pieces: Alignment) -> Iterator[tuple[str, Alignment]]:
 def _head_splitter(
     graft: Graft, pieces: Alignment, source: TaskAdapter, batches: Sequence[Sequence[Input]]
 ) -> Callable[[Embeddings], Embeddings]:
-    """A new token is written where its first piece was, as often as the corpus has it there.
+    """A new token is generated where its first piece was, as often as the corpus has it there.
 
-    The first piece keeps its row, so greedy decoding writes what the source would.
+    The first piece keeps its weights, so greedy decoding gives what the source would.
     """
     states: list[Tensor] = []
     with source.model.get_output_embeddings().register_forward_pre_hook(lambda _, given: states.append(given[0])):
         for inputs in batches:
             source.read(inputs)
     constant = constant_direction(torch.cat([part.flatten(0, 1) for part in states]).float().cpu())
-    new = np.flatnonzero(graft.new & (pieces.counts > 0))
-    firsts, counts = (
-        pieces.first(1),
-        np.bincount(graft.target.stream(graft.texts.train), minlength=len(graft.target)) + 0.5,
-    )
-    families = np.bincount(firsts.sources, counts[firsts.targets], len(graft.source))
-    firsts, stored = firsts.of_rows(new), graft.stored_rows
-    levels = torch.from_numpy(np.log(counts[new] / families[firsts.sources]).clip(max=-0.1)).float()
+    new, stored = np.flatnonzero(graft.new & (pieces.counts > 0)), graft.stored_rows
+    counts = np.bincount(graft.target.stream(graft.texts.train), minlength=len(graft.target)) + 0.5
+    shares = Families.of(pieces, torch.from_numpy(counts)).shares[new].log().clamp(max=-0.1).float()
+    firsts = pieces.first(1).of_rows(new)
 
-    def split(rows: Embeddings) -> Embeddings:
-        if not rows.tied:
-            rows.head[new] = weighted_rows(firsts, stored.head) + (
-                0 if rows.bias is not None else levels[:, None] * constant
-            )
-        if rows.bias is not None and stored.bias is not None:
-            rows.bias[new] = weighted_rows(firsts, stored.bias) + levels
-        return rows
+    def split(result: Embeddings) -> Embeddings:
+        if not result.tied:
+            weight = weighted_rows(firsts, stored.head)
+            result.head[new] = fold_bias(weight, shares, constant) if result.bias is None else weight
+        if result.bias is not None and stored.bias is not None:
+            result.bias[new] = weighted_rows(firsts, stored.bias) + shares
+        return result
 
     return split

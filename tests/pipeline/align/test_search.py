@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from tokengraft.pipeline.vocab.alignment import Alignment, load_alignments, save_alignments
 from tokengraft.pipeline.align import distributional, neighbours
+from tokengraft.pipeline.vocab.alignment import Alignment, load_alignments, save_alignments
 
 
 def vectors(count, seed):

@@ -14,7 +14,7 @@ from tokengraft import tasks
 from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.model.loading import linear
 from tokengraft.pipeline.teacher.aligned_positions import Retokenizer
-from tokengraft.pipeline.teacher.surprisal import choose_start, measure_surprisal, read_alone
+from tokengraft.pipeline.teacher.surprisal import choose_start, measure_surprisal
 from tokengraft.pipeline.vocab.files import as_vocabulary
 
 
@@ -77,14 +77,6 @@ def test_a_source_that_puts_a_space_in_front_still_reads_its_own_words(opening):
     target = as_vocabulary(tiny.byte_level(["a"], 257))
     read = Retokenizer(source, target)(target.encode([f"{opening} the the"])[0]).ids
     assert [source.tokens[i] for i in read[-2:]] == [b" the", b" the"]
-
-
-def test_tokens_read_alone_give_their_last_pieces_states(source_model):
-    states = read_alone(source_model, 0, np.array([5, 6, 7, 8, 9]), np.array([2, 0, 3]))
-    for place, ids in ((0, [0, 5, 6]), (2, [0, 7, 8, 9])):
-        expected = source_model(torch.tensor([ids]), output_hidden_states=True).hidden_states[1][0, -1]
-        torch.testing.assert_close(states[-1, place], expected)
-    assert not states[:, 1].any()
 
 
 def test_a_sampled_softmax_gives_nearly_the_true_surprisal(source_model, source_tokenizer, english, monkeypatch):
