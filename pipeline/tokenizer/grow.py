@@ -28,9 +28,9 @@ _STEPS_PER_DOUBLING = 4
 _EXAMPLES_WINDOW = 32
 _TOLERANCE = 0.01
 
-# An extension of automatic size stays where `check` passes; docs/tokenizers.md has the measurements. Its expected loss
-# leaves room under the limit of 10% for the estimate's error; a base model's training wins more back. Its saving is
-# bounded too, because words inside merged tokens are copied worse even where bits per byte do not show it.
+# An extension of automatic size stays where `check` passes. Its expected loss leaves room under the limit of 10% for
+# the estimate's error; a base model's training wins more back. Its saving is bounded too, because words inside merged
+# tokens are copied worse even where bits per byte do not show it.
 _AUTOMATIC_LOSS_OF_CHAT, _AUTOMATIC_LOSS_OF_BASE = 0.08, 0.09
 _ENOUGH_SAVING, _ENOUGH_SAVING_FOR_A_TASK = 0.19, 0.15
 

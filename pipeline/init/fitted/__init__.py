@@ -1,1 +1,1 @@
-"""`fitted`, the default initializer. docs/fitted.md explains it, and benchmarks/ablate_fitted.py measures each part."""
+"""`fitted`, the default initializer. docs/methods.md explains it; benchmarks/ablate_fitted.py measures each part."""
