@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from tokengraft.pipeline.checkpoint.architecture import language_part
 from tokengraft.pipeline.model.loading import final_hidden, scale_of
+from tokengraft.pipeline.system.errors import InputError
 
 FINAL = -1
 """The depth of the hidden states that reach the LM head."""
@@ -18,9 +19,15 @@ _STATES_PER_BLOCK = 17
 
 
 def blocks_of(model: PreTrainedModel) -> nn.ModuleList:
+    """Ask only where they are needed: ALBERT has none, as it runs one block again and again."""
     depth = model.config.get_text_config().num_hidden_layers
     modules = language_part(model).modules()
     lists = [module for module in modules if isinstance(module, nn.ModuleList) and len(module) == depth]
+    if not lists:
+        raise InputError(
+            f"A {type(model).__name__} has no separate blocks; leave train.body, train.self_distillation, "
+            "train.strategy and train.gradient_checkpointing as they are."
+        )
     return max(lists, key=lambda blocks: sum(part.numel() for part in blocks.parameters()))
 
 
@@ -40,8 +47,12 @@ def early_depth(model: PreTrainedModel) -> int:
 def replaced_embeddings(model: PreTrainedModel, embeddings: Tensor) -> Iterator[None]:
     """The model reads these, whatever ids it is given."""
     table = model.get_input_embeddings()
-    scale = scale_of(table)
-    with table.register_forward_hook(lambda *call: (scale * embeddings.float()).to(call[2].dtype)):
+    scaled = scale_of(table) * embeddings.float()
+
+    def replace(module: nn.Module, given: Any, own: Tensor) -> Tensor:
+        return torch.cat([scaled.to(own.dtype), own[:, scaled.shape[1] :]], 1)  # Longformer pads what it is given
+
+    with table.register_forward_hook(replace):
         yield
 
 
@@ -54,7 +65,7 @@ def hidden_states(model: PreTrainedModel, inputs: Tensor, depths: Collection[int
 
     `inputs` are windows of ids, or of embeddings as the model's table would hold them.
     """
-    blocks, states = blocks_of(model), {}
+    states = {}
 
     def keep(depth: int, block: nn.Module, given: Any, output: Any) -> None:
         states[depth] = output[0] if isinstance(output, tuple) else output
@@ -64,7 +75,7 @@ def hidden_states(model: PreTrainedModel, inputs: Tensor, depths: Collection[int
 
     with ExitStack() as hooks, suppress(_DeepEnough):
         for depth in set(depths) - {FINAL}:
-            hooks.enter_context(blocks[depth - 1].register_forward_hook(partial(keep, depth)))
+            hooks.enter_context(blocks_of(model)[depth - 1].register_forward_hook(partial(keep, depth)))
         if inputs.is_floating_point():
             hooks.enter_context(replaced_embeddings(model, inputs))
             # No id is the pad id, from which some models count positions.

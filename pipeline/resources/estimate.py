@@ -175,8 +175,11 @@ class Sizes:
         shares = processes if settings.strategy == "fsdp" else 1
         linears = [module for module in self.model.base_model.modules() if isinstance(module, torch.nn.Linear)]
         adapters = settings.lora_rank * sum(module.in_features + module.out_features for module in linears)
-        trained = {"frozen": 0, "lora": adapters, "full": self.backbone}[settings.body]
-        backbone = trained * _BYTES_PER_TRAINED_WEIGHT + (0 if settings.body == "full" else self.backbone * self.width)
+        layers = getattr(self.model.config.get_text_config(), "num_hidden_layers", 1)
+        share = min(1, len(settings.blocks) / layers) if settings.blocks else 1
+        trained = share * {"frozen": 0, "lora": adapters, "full": self.backbone}[settings.body]
+        frozen = (self.backbone - trained) * 4 if settings.body == "full" else self.backbone * self.width
+        backbone = trained * _BYTES_PER_TRAINED_WEIGHT + frozen
         # The best weights so far stay beside their shards, and otherwise on the host.
         best_here, best_on_host = (4 * trained / shares, 0.0) if shares > 1 else (0, 4 * trained)
         changed = {"all": self.matrix, "new": self.added, "auto": self.in_play}[settings.rows]
@@ -184,13 +187,15 @@ class Sizes:
         rows = changed * _BYTES_PER_TRAINED_ROW_VALUE + self.target * self.width + maps * _BYTES_PER_TRAINED_WEIGHT
         length, windows = min(settings.sequence_length, context_limit(self.model)), -(-settings.batch_size // processes)
         window = length * activation_values(self.model.config, settings.gradient_checkpointing) * self.width
-        logits = min(windows * length * self.target_rows, LOGITS_PER_BLOCK * (8 if self.on_gpu else 1))
+        widest = max(self.target_rows, self.source_rows if settings.reading_size else 0)
+        logits = min(windows * length * widest, LOGITS_PER_BLOCK * (8 if self.on_gpu else 1))
         working = windows * window + (0 if self.is_task else 4 * 4 * logits)
         # The last checkpoint stays until the next one is whole.
         disk = self.folder_bytes + 2 * (2 * changed + maps + trained) * _BYTES_PER_CHECKPOINTED_WEIGHT
         disk += settings.reading_size * 4 * self.row  # two hidden states, in 16 bits
         # Every process holds them whole. The source shares the student's blocks while they are its own.
-        is_live = settings.self_distillation or 0 < settings.reading_size < READ_PER_TRAINED * settings.tokens
+        outlasts_cache = 0 < settings.reading_size < READ_PER_TRAINED * settings.tokens
+        is_live = outlasts_cache or settings.self_distillation or self.workflow.tokenizer.read_only
         is_copied = self.is_task or (is_live and (settings.body == "full" or settings.origin))
         teachers = (self.teacher + (self.parameters if is_copied else 0) + self.source_rows * self.row) * self.width
         host = self.resident + changed * _HOST_BYTES_PER_TRAINED_ROW_VALUE + best_on_host

@@ -6,7 +6,7 @@ Either way it gives hidden states. Logits are made from them where they are need
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Protocol
 
@@ -91,16 +91,20 @@ class Teacher:
         For another, `stored` are the teacher's embeddings and LM head, and `backbone` lends a model with its blocks.
         """
         self.vocabulary, self.device, self.lm_head = vocabulary, model.device, LMHead(model, stored)
-        self.early_depth, self.cached = early_depth(model), cached
+        self._model, self.cached = model, cached
         self._table, self._backbone = stored.input if stored else None, backbone or partial(nullcontext, model)
         self._rows = len(stored or model.get_input_embeddings().weight)
         self._limit = context_limit(model)
         self.retokenizer = cache(partial(Retokenizer, vocabulary))
 
+    @cached_property
+    def early_depth(self) -> int:
+        return early_depth(self._model)
+
     @torch.no_grad()
     def targets(self, text: Text, depths: Collection[int]) -> Targets:
         spelled, positions = self.spell(text.windows, text.vocabulary)
-        names = {self.early_depth: "early", FINAL: "final"}
+        names = {self.early_depth: "early", FINAL: "final"} if self.cached else {}
         states = {
             depth: found.to(self.device)
             for depth in depths

@@ -104,7 +104,7 @@ class Checkpoints:
             state = self._read(latest)
         except Exception as error:  # a damaged file fails in any way
             log.info("%s could not be read: %r", latest, error)
-            history = TrainLog()
+            history = TrainLog(step=-1)
         if self.ranks.sum(history.step != step)[0]:
             log.warning("The checkpoint of step %d is damaged, so training starts again.", step)
             return TrainLog()

@@ -54,10 +54,12 @@ class TrainingContext:
     def teacher_cache(self) -> TeacherCache | None:
         return TeacherCache(self.spec.teacher_cache) if self.spec.teacher_cache else None
 
-    def source_teacher(self, is_cached: bool = False) -> Teacher:
-        """Past its cache, the source reads with the student's own blocks, unless those are no longer its own."""
+    def source_teacher(self, is_live: bool = True) -> Teacher:
+        """Where it `is_live`, the source reads with the student's own blocks, unless those are no longer its own."""
         shares = self.settings.body != "full" and not self.spec.earlier
         copy = cache(lambda: load_model(self.spec.source, self.runtime, spread=False))
+        if is_live and not shares:
+            copy()  # now, so that batches are fitted to the memory that it leaves
 
         @contextmanager
         def backbone() -> Iterator[PreTrainedModel]:
@@ -65,7 +67,7 @@ class TrainingContext:
                 yield self.model if shares else copy()
 
         # Ranks that share the blocks must all make the same passes, so none may skip one because of what it finds.
-        cached = self.teacher_cache if is_cached or not (shares and self.ranks.shards) else None
+        cached = None if is_live and shares and self.ranks.shards else self.teacher_cache
         return Teacher(self.model, self.pair.source, self.source_stored(), backbone, cached)
 
     def windows_in_budget(self, length: int) -> int:
@@ -111,14 +113,13 @@ class TrainingContext:
 
 def prepare_backbone(model: PreTrainedModel, settings: TrainSettings) -> None:
     """Marks the weights to train as requiring gradients."""
-    blocks = blocks_of(model)
     if settings.gradient_checkpointing:
         # Not transformers' own switch, which works only in training mode and so would bring dropout with it.
-        for block in blocks:
+        for block in blocks_of(model):
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-    chosen = nn.ModuleList([blocks[i] for i in settings.blocks]) if settings.blocks else None
+    chosen = nn.ModuleList([blocks_of(model)[i] for i in settings.blocks]) if settings.blocks else None
     if settings.body == "lora":
-        _add_lora(model, chosen or blocks, settings.lora_rank)
+        _add_lora(model, chosen or blocks_of(model), settings.lora_rank)
     elif settings.body == "full":
         names = vocabulary_names(model)
         fixed = {part for name, part in model.named_parameters(remove_duplicate=False) if name in names}

@@ -74,7 +74,7 @@ def recipe(context: TrainingContext) -> Recipe:
     del features, describer, start
     give_back_memory()
 
-    source = context.source_teacher(is_cached=bool(cache and cache.with_final >= budget))
+    source = context.source_teacher(cache.with_final < budget if cache else bool(spec.settings.self_distillation))
     losses = [CrossEntropy(judges=True), *(loss for make in LOSSES for loss in make(context, source))]
     judged = [loss for loss in losses if loss.judges]
 
@@ -144,7 +144,8 @@ def _source_weight(student: LanguageStudent, loss: ProjectedKL, batches: Sequenc
         return found[-1].sum()
 
     for batch in batches:
-        student.outputs(batch, [FINAL]).sum_over_blocks(partial(note, loss.teacher.targets(batch, [FINAL]), batch))
+        noting = partial(note, loss.teacher.targets(batch, [FINAL]), batch)
+        student.outputs(batch, [FINAL]).sum_over_blocks(noting, len(loss.teacher.lm_head.weight))
     return round(_MOST_SOURCE_WEIGHT * mixture_weight(*torch.cat(found, 1).cpu().numpy()), 2)
 
 

@@ -96,9 +96,10 @@ class Student(nn.Module, ABC):
         on_logits, others = ([loss for loss in losses if loss.reads_logits == side] for side in (True, False))
         found = dict(zip(others, sums(others, outputs), strict=True))
         if on_logits:
-            found.update(
-                zip(on_logits, outputs.sum_over_blocks(lambda block: torch.stack(sums(on_logits, block))), strict=True)
-            )
+            # Beside a whole softmax, a teacher's is whole too, and may be far wider.
+            heads = [len(loss.teacher.lm_head.weight) for loss in on_logits if loss.teacher and batch.subset is None]
+            summed = outputs.sum_over_blocks(lambda block: torch.stack(sums(on_logits, block)), max(heads, default=0))
+            found.update(zip(on_logits, summed, strict=True))
         return torch.stack([found[loss] for loss in losses])
 
 
@@ -164,15 +165,18 @@ class Outputs:
     """By depth, windows × positions × width. The final ones are only those of the scored positions."""
     lm_head: Callable[[], Head]
 
-    def sum_over_blocks(self, function: Callable[[Predictions], Tensor]) -> Tensor:
-        """No positions × vocabulary matrix is kept, since the backward pass computes each block's logits again."""
+    def sum_over_blocks(self, function: Callable[[Predictions], Tensor], widest: int = 0) -> Tensor:
+        """No positions × vocabulary matrix is kept, since the backward pass computes each block's logits again.
+
+        `widest` is how many logits of its own the function makes for a position.
+        """
         head, hidden = self.lm_head(), self.states[FINAL]
 
         def of_block(block: slice, states: Tensor) -> Tensor:
             return function(Predictions(block, head.subset.weigh(head.logits(states)).log_softmax(-1), head.subset))
 
         # Each block makes a gradient as large as the LM head, so a GPU takes fewer and larger ones.
-        size = max(1, LOGITS_PER_BLOCK * (8 if hidden.is_cuda else 1) // len(head.subset))
+        size = max(1, LOGITS_PER_BLOCK * (8 if hidden.is_cuda else 1) // max(widest, len(head.subset)))
         if size >= len(hidden):
             return of_block(slice(0, len(hidden)), hidden)
         blocks = [slice(start, start + size) for start in range(0, len(hidden), size)]

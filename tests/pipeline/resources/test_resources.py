@@ -40,6 +40,10 @@ def test_the_8b_recipe_fits_one_80_gb_gpu_with_room_to_spare(estimate):
     assert estimate(ONE_GPU, {}, content=recipe)["gpu_gb"] < 60
 
 
+def test_only_the_blocks_that_train_are_charged_for(estimate):
+    assert 32 < estimate(ONE_GPU, {"train.body": "full", "train.blocks": [0, -1]}, ["train"])["gpu_gb"] < 70
+
+
 def test_a_teacher_is_counted(estimate, tmp_path):
     small_gpu = Machine(128 * GB, (40 * GB,), 500 * GB)
     alone, taught = (estimate(ONE_GPU, {}, ["train"], teacher_folder=folder)["gpu_gb"] for folder in (None, tmp_path))

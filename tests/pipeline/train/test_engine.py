@@ -165,9 +165,11 @@ def test_training_that_makes_things_worse_keeps_the_best_weights(replacement, tm
     assert "made validation worse" in caplog.text and same_weights(replacement.start, tmp_path / "out")
 
 
-def test_a_damaged_checkpoint_starts_training_again(replacement, tmp_path, caplog):
+@pytest.mark.parametrize("name", ["step-6", "step-0"])
+def test_a_damaged_checkpoint_starts_training_again(replacement, tmp_path, caplog, name):
+    """A warm start's is of step 0."""
     engine_for(replacement, tmp_path, checkpoint_steps=2, **SHORT).train()
-    (folder,) = tmp_path.glob("checkpoints/step-*")
+    folder = (tmp_path / "checkpoints/step-6").rename(tmp_path / "checkpoints" / name)
     assert {path.suffix for path in folder.iterdir()} == {".safetensors", ".json"}  # and no pickle
     next(folder.glob("*.safetensors")).write_bytes(b"half")
     assert engine_for(replacement, tmp_path, **SHORT).train()["resumed_from_step"] == 0 and "damaged" in caplog.text

@@ -12,7 +12,7 @@ import tiny
 import torch
 from running import ONE_THREAD, built, invoke_json, states, weights, write_jsonl, write_yaml
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
 from tokengraft import tasks
 from tokengraft.pipeline import InputError
@@ -97,6 +97,16 @@ def test_half_precision_checkpoints_train_and_keep_their_dtype(
 def test_blocks_that_cannot_train_are_refused_before_any_stage(workflow, tmp_path, body, words):
     with pytest.raises(InputError, match=words):
         tasks.run(workflow, settings={"train.body": body, "train.blocks": [0, 2]}, outputs=tmp_path, dry_run=True)
+
+
+@pytest.mark.parametrize("config", [{"model_type": "albert"}, {"model_type": "longformer", "attention_window": 16}])
+def test_masked_models_that_share_blocks_or_pad_their_input_train(workflow, tmp_path, english, ukrainian, config):
+    tokenizer = architectures.tokenizer_for("roberta", [*english, *ukrainian[:1]])
+    sizes = architectures.MASKED["roberta"] | {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}
+    model = AutoModelForMaskedLM.from_config(AutoConfig.for_model(**config, **sizes))
+    workflow["model"] = str(tiny.save(tmp_path / "source", tokenizer, model))
+    curve = losses(trained(workflow, tmp_path / "o", init__method="retok", tokens=512))["validation"]
+    assert curve[-1]["bits_per_byte"] < curve[0]["bits_per_byte"]
 
 
 def test_a_loss_that_is_not_finite_fails_and_caches_nothing(workflow, outputs):
@@ -311,10 +321,14 @@ def test_a_tracker_gets_the_losses(workflow, outputs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("strategy", "body"), [("ddp", "lora"), ("fsdp", "lora"), ("fsdp", "full")])
-def test_two_processes_train_as_one_does_and_resume(workflow, outputs, tmp_path, strategy, body):
+@pytest.mark.parametrize(
+    ("strategy", "body", "mode"), [("ddp", "lora", "replace"), ("fsdp", "lora", "extend"), ("fsdp", "full", "replace")]
+)
+def test_two_processes_train_as_one_does_and_resume(workflow, outputs, tmp_path, strategy, body, mode):
+    """Both warm starts run under `extend`, and the teacher is live past its cache."""
     from running import spawn, wait_for
 
+    workflow["tokenizer"] = {"mode": mode, "vocab_size": 360}
     workflow["train"] |= {
         "tokens": 32 * 3 * 60,
         "read_tokens": 4096,
