@@ -38,7 +38,14 @@ def audit(
     outputs: Annotated[Path | None, typer.Option(help="Accepted as by every command; audit writes nothing.")] = None,
 ) -> None:
     """Measure how well tokenizers fit your text, and say whether a transplant is worth it."""
-    from tokengraft.pipeline.audit.report import audit_model, interleaved, read_corpus, read_languages, read_parallel
+    from tokengraft.pipeline.audit.report import (
+        audit_model,
+        interleaved,
+        measured_bytes,
+        read_corpus,
+        read_languages,
+        read_parallel,
+    )
     from tokengraft.pipeline.hub.repository import fetch, pin_model
 
     if language and not parallel:
@@ -57,7 +64,7 @@ def audit(
         folder = fetch(pin, "weights" if verify or price else "embeddings" if weights else "tokenizer")
         reports[model] = audit_model(folder, texts, translations, weights, verify, price, languages)
     if as_json:
-        print_json({"corpus_bytes": sum(len(text.encode()) for text in texts), "models": reports})
+        print_json({"corpus_bytes": measured_bytes(texts), "models": reports})
         return
     scripts = list(dict.fromkeys(s for report in reports.values() for s in list(report["scripts"])[:_SCRIPTS_SHOWN]))
     columns = [_figures(report, scripts) for report in reports.values()]

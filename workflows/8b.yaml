@@ -13,7 +13,6 @@ init:
   pad_to_multiple: 128
 train:
   tokens: 4000000
-  read_tokens: 4000000  # the source teaches throughout
   sequence_length: 512
   batch_size: 8
 eval:

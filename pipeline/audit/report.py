@@ -85,6 +85,11 @@ def audit_model(
     return report | {"recommendation": _recommend(request, report["trials"])}
 
 
+def measured_bytes(texts: Sequence[str]) -> int:
+    """More is read than is measured, to choose the mode."""
+    return size_in_bytes(_first_bytes(texts, _MEASURED_BYTES))
+
+
 def read_corpus(patterns: Sequence[str], column: str | list[str] | None = None, room: int = _READ_BYTES) -> list[str]:
     """As much as a run's forecast reads."""
     files = list(dict.fromkeys(file for pattern in patterns for file in expand(pattern, "--corpus")))

@@ -126,7 +126,8 @@ def pin_model(reference: str, key: str) -> Pin:
     folder = _download(repository, revision, list(filter(_is_tokenizer_file, pin.files)))
     with suppress(InputError):  # only an export reads them, and it says so if it finds no licence
         _download(repository, revision, [name for name in _CARD_FILES if name in names])
-    _note_commit(_repository_cache(repository), wanted, revision)
+    if not (wanted and revision.startswith(wanted)):  # a commit names its own snapshot
+        _note_commit(_repository_cache(repository), wanted, revision)
     return _described(pin, folder, key, no_weights)
 
 
@@ -345,7 +346,7 @@ def _noted_commit(cache: Path, branch: str) -> str | None:
 
 def _note_commit(cache: Path, branch: str, commit: str) -> None:
     """For offline use. The client's `resolve_revision` does this too, but has no time limit and logs its errors."""
-    if not ((branch and commit.startswith(branch)) or ".." in branch):
+    if ".." not in branch:
         with suppress(OSError):  # a read-only cache
             if _noted_commit(cache, branch) != commit:
                 (note := cache / "refs" / (branch or "main")).parent.mkdir(parents=True, exist_ok=True)

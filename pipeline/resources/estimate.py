@@ -22,6 +22,7 @@ from tokengraft.pipeline.model.loading import context_limit, linear
 from tokengraft.pipeline.system.hardware import choose_precision, gpu_memories, has_bf16_gpu
 from tokengraft.pipeline.system.memory import memory_limit
 from tokengraft.pipeline.system.runtime import Runtime
+from tokengraft.pipeline.tokenizer.modes import FORECAST_MB
 from tokengraft.pipeline.train.spec import DISTILLING, FITTING_HEAD, PASSES, SOFTMAX_TOKENS, TRAINING, Passes
 from tokengraft.pipeline.train.student import LOGITS_PER_BLOCK
 
@@ -207,7 +208,6 @@ class Sizes:
 _REPEATS = 8
 # Counting and merging text takes one core, whatever the model. From default runs, as are the tokens below.
 _SECONDS_PER_MB = {"corpus": 0.2, "forecast": 3.0, "tokenizer": 3.0, "signal": 0.3, "tokens": 0.5, "init": 1.0}
-_FORECAST_MB = 8
 _SHARE_OF_MATMUL_RATE = 0.7
 _SOURCE_TOKENS_PER_TOKEN = 1.25
 
@@ -249,7 +249,7 @@ def _step_seconds(name: str, sizes: Sizes, machine: Machine, is_chat: bool) -> f
         work = _tokens_read(kind, sizes, is_chat) * cost.decode(sizes.source_rows if is_source else sizes.target_rows)
     spread = len(machine.gpus) if kind in ("surprisal", "init", "reading", "score") else 1
     devices = workflow.train.processes if kind == "train" and machine.gpus else max(1, spread)
-    most_mb = {"corpus": float("inf"), "forecast": _FORECAST_MB}.get(kind, workflow.tokenizer.sample_mb)
+    most_mb = {"corpus": float("inf"), "forecast": FORECAST_MB}.get(kind, workflow.tokenizer.sample_mb)
     is_learned = not (kind == "tokenizer" and workflow.tokenizer.mode == "adopt")
     text = _SECONDS_PER_MB.get(kind, 0) * min(most_mb, sizes.text_bytes / 1e6) * is_learned
     return (

@@ -204,7 +204,10 @@ def read_only_recipe(context: TrainingContext) -> Recipe:
         embedder, training, [divergence, HiddenStates(teacher=source, depths=depths)], windows.length
     )
     beyond = range(main.windows, main.windows + spec.settings.reading_size // windows.length // 2)
-    phases = [*([_embedding_warm_start(context, embedder, source, batches, beyond)] if beyond else []), main]
+    phases = [
+        *([_embedding_warm_start(context, embedder, source, batches, beyond)] if beyond and not spec.earlier else []),
+        main,
+    ]
 
     def validate() -> Json:
         return {"divergence": float(mean_losses(student, validation, [divergence], context.ranks)[0])}

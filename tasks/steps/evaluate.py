@@ -108,8 +108,7 @@ def _score_step(
     settings["precision"] = inputs.scoring_precision
     read = inputs.fingerprint("eval.tasks", "eval.labelled", *([] if model else ["model"]))
     if inputs.pin("model").is_task_model:
-        build, parents = partial(_score_task), _text_parents(text, _TEST)
-        settings["brief"] = False
+        build, parents = _score_task, _text_parents(text, _TEST)
         if inputs.workflow.tokenizer.mode == "prune":
             parents["learned"] = Parent(text.corpus, LEARNED_FROM)
             settings, read = settings | inputs.language_weights, read | inputs.fingerprint("model")

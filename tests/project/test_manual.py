@@ -57,6 +57,17 @@ def test_every_workflow_key_that_is_shown_exists():
     assert len(shown) > 50 and not [name for name in shown if not any(fnmatchcase(name, key) for key in keys)]
 
 
+@pytest.mark.parametrize(
+    "listed", sorted(ROOT.glob("tests/fixtures/*/documented.txt")), ids=lambda path: path.parent.name
+)
+def test_no_flag_or_key_of_a_released_manual_is_gone(listed):
+    commands = typer.main.get_command(app).commands.items()
+    flags = {
+        f"{name} {flag}" for name, own in commands for one in own.params for flag in (*one.opts, *one.secondary_opts)
+    }
+    assert not set(listed.read_text().splitlines()) - flags - workflow_keys()
+
+
 def test_every_python_name_that_is_shown_is_public():
     imported = re.findall(r"^from (tokengraft\.\w+) import (.*)", FOR_USERS, re.MULTILINE)
     shown = {(module, name) for module, names in imported for name in names.split(", ")}

@@ -160,7 +160,6 @@ def test_a_setting_makes_stale_only_what_depends_on_it(workflow, finished_output
     assert list(dict.fromkeys(step.stage for step in run.plan.unbuilt(None))) == rebuilt
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("method", sorted(set(METHODS) - {"hypernetwork"}))
 def test_each_method_declares_the_settings_that_it_reads(workflow, tmp_path, target_tokenizer, english, method):
     pairs = zip(*(tiny.documents(grammar, 40, 1, seed=3) for grammar in (tiny.ENGLISH, tiny.UKRAINIAN)), strict=True)

@@ -42,9 +42,12 @@ _ENCODING_FIX = (
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[BinaryIO]:
-    decompress = _OPENERS[compression_of(path)]
     try:
-        with io.BufferedReader(_WatchedFile(path), _FIRST_BYTES) as file, decompress(file) as stream:
+        with (
+            io.BufferedReader(_WatchedFile(path), _FIRST_BYTES) as file,
+            # pandas names a file `.parquet.gzip` when only its columns are compressed.
+            _OPENERS[None if file.peek(4).startswith(b"PAR1") else compression_of(path)](file) as stream,
+        ):
             yield stream
     except (OSError, EOFError, lzma.LZMAError, zlib.error, pa.ArrowInvalid) as error:
         raise InputError(

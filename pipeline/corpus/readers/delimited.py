@@ -179,9 +179,9 @@ def _find_header(rows: list[list[str]], width: int, names: set[str]) -> tuple[in
     if first and width == 2 and not rows[first - 1][0] and _are_names(rows[first - 1]) and rows[first][0].isdecimal():
         return first - 1, False
     row, below = rows[first], rows[first + 1 :]
-    # Group names above the column names leave gaps, or repeat. A title of several cells is above words on numbers.
+    # Group names above the column names leave gaps, or repeat.
     are_groups = len({*row[1:]} - {""}) < width - 1 or row[0] in row[1:]
-    if below and len(below[0]) == width > 1 and is_header(below[0], below[1:], by_names=are_groups):
+    if are_groups and below and len(below[0]) == width > 1 and is_header(below[0], below[1:], by_names=True):
         return first + 1, False
     return first if is_header(row, below) and (width > 1 or " " not in row[0].strip()) else None, False
 

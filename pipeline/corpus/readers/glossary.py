@@ -53,7 +53,7 @@ def read_glossary(path: Path, encoding: str = "utf-8") -> list[str]:
     # Prose in a cell may hold another separator, above all a comma, so one that gives a header comes first.
     separator = max(parting, key=lambda one: (_is_headed(_rows(lines, one)), one != ","), default=ONE_COLUMN)
     is_table = is_table or separator not in ("\t", ONE_COLUMN)
-    rows = _rows(lines, separator, quoted=is_table or separator != ONE_COLUMN)
+    rows = _rows(lines, separator, quoted=is_table or _is_headed(_rows(lines, separator)))
     terms = []
     for number, term in _term_cells(path, _without_footer(path, rows, is_table), separator, is_table):
         if len(term) > _LONGEST or term.startswith(('["', '{"')) or term in ("[", "{"):

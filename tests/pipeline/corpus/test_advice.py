@@ -14,7 +14,7 @@ import pytest
 import running
 from corpora import json_lines, table_text
 
-from tokengraft.cli.terminal import parse_settings
+from tokengraft.cli.runs import _overrides
 from tokengraft.pipeline.audit.report import read_corpus
 from tokengraft.pipeline.config.stages import CorpusSettings
 from tokengraft.pipeline.config.workflow_file import build_workflow
@@ -56,7 +56,7 @@ class User:
 
     def texts(self, *settings):
         self.settings += settings
-        workflow = build_workflow({"model": "tiny", "language": "uk"}, parse_settings(self.settings))
+        workflow = build_workflow({"model": "tiny", "language": "uk"}, _overrides(self.settings, {}))
         corpus = anchored(workflow.corpus, Path.cwd())
         build_corpus(corpus, {str(Path("data").absolute()): Pin("data", None)}, 0, Path("out"))
         return sorted(text for split in SPLITS for text in read_test(Path("out"), split))

@@ -324,3 +324,13 @@ def test_missing_and_empty_paths_are_refused(saved, tmp_path):
     for pattern, cause in [(tmp_path / "*.txt", "does not exist"), (saved("a.csv", ""), "is empty"), ("x" * 999, "")]:
         with pytest.raises(InputError, match=rf"corpus\.train names .*{cause}"):
             expand(str(pattern), "corpus.train")
+
+
+def test_parquet_under_the_name_that_pandas_gives_it_is_read(tmp_path):
+    pq.write_table(pa.table({"text": ["кіт бачить місто"]}), tmp_path / "df.parquet.gzip", compression="gzip")
+    assert documents_in(tmp_path / "df.parquet.gzip") == ["кіт бачить місто"]
+
+
+def test_a_first_row_of_words_above_numbers_is_no_second_header(saved):
+    rows = "".join(f"It was fine on day {day},{day}\n" for day in range(1, 7))
+    assert documents_in(saved("a.csv", f"review,stars\nGreat,five\n{rows}"))[0] == "Great"
