@@ -24,7 +24,7 @@ from tokengraft.pipeline.corpus.folder import read_test
 from tokengraft.pipeline.init.fitted import lm_head, method, probe
 from tokengraft.pipeline.init.fitted.newton import LinearHead, fit_shares
 from tokengraft.pipeline.init.fitted.probe import HeldOutStates
-from tokengraft.pipeline.init.fitted.signals import Estimate
+from tokengraft.pipeline.init.fitted.signals import Guess
 
 CASES = {
     "Granite, de": QUALITY["extend"].rows["Granite on German"],
@@ -65,7 +65,7 @@ def spy(owner: Any, name: str) -> Any:
 
 
 def head_effects(
-    fitter: lm_head.HeadFitter, states: HeldOutStates, estimates: dict[str, Estimate], judged: HeldOutStates
+    fitter: lm_head.HeadFitter, states: HeldOutStates, estimates: dict[str, Guess], judged: HeldOutStates
 ) -> Effects:
     with spy(LinearHead, "sampled") as sampled, spy(lm_head, "fit_shares") as fitted:
         fitter.fit(states, estimates)

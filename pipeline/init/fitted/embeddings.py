@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 from transformers import PreTrainedModel
 
 from tokengraft.pipeline.init.fitted.probe import HeldOutStates, Probe, Read
-from tokengraft.pipeline.init.fitted.signals import Estimate, Estimator
+from tokengraft.pipeline.init.fitted.signals import Estimator, Guess
 from tokengraft.pipeline.model.adapters.language import language_adapter
 from tokengraft.pipeline.model.blocks import early_depth, hidden_states
 from tokengraft.pipeline.model.loading import context_limit
@@ -45,7 +45,7 @@ class NewEmbeddings:
     """The held-out windows that the race has read with them."""
 
 
-def estimate_embeddings(estimator: Estimator, model: PreTrainedModel) -> dict[str, Estimate]:
+def estimate_embeddings(estimator: Estimator, model: PreTrainedModel) -> dict[str, Guess]:
     """`model` must still have the source's embeddings."""
     estimates = {
         "pieces": estimator.mixture(estimator.weighted_pieces(first=0.25, last=0.4, each=0.35)),
@@ -57,7 +57,7 @@ def estimate_embeddings(estimator: Estimator, model: PreTrainedModel) -> dict[st
 
 
 def race_blends(
-    estimator: Estimator, estimates: dict[str, Estimate], probe: Probe, loss: Callable[[HeldOutStates], float]
+    estimator: Estimator, estimates: dict[str, Guess], probe: Probe, loss: Callable[[HeldOutStates], float]
 ) -> NewEmbeddings:
     blends = list(_CAUSAL_BLENDS if "assembled" in estimates else _MASKED_BLENDS)
     for name in (name for name in estimates if name not in _CAUSAL_BLENDS[0]):
@@ -77,7 +77,7 @@ def race_blends(
     return NewEmbeddings(vectors(best), mixture, best, done)
 
 
-def _assembled(estimator: Estimator, model: PreTrainedModel) -> Estimate:
+def _assembled(estimator: Estimator, model: PreTrainedModel) -> Guess:
     """The early blocks turn a word's pieces into much the state that one token for it would have (Kaplan et al., 2025).
 
     So the map from shared tokens' states back to their embeddings also gives one for a token that the source lacks.
@@ -98,7 +98,7 @@ def _assembled(estimator: Estimator, model: PreTrainedModel) -> Estimate:
         own = by_depth[:, read.searchsorted(estimator.ids)].to(estimator.device)
         size = (estimator.source_vectors(anchors) - estimator.centre).norm(dim=1).median()
         vectors += _UNMAPPED * size * normalize(own - own.mean(1, keepdim=True), dim=2).sum(0)
-    return Estimate(lambda: vectors)
+    return Guess(lambda: vectors)
 
 
 def _last_piece_states(model: PreTrainedModel, start: int, pieces: Alignment) -> Tensor:

@@ -17,7 +17,7 @@ from tokengraft.pipeline.align.signal import Families
 from tokengraft.pipeline.init.fitted.evidence import count_starts
 from tokengraft.pipeline.init.fitted.newton import Candidates, LinearHead, fit_shares
 from tokengraft.pipeline.init.fitted.probe import HeldOutStates
-from tokengraft.pipeline.init.fitted.signals import OUTLIER, Estimate, Estimator
+from tokengraft.pipeline.init.fitted.signals import OUTLIER, Estimator, Guess
 from tokengraft.pipeline.model.lm_head import indicator_direction
 from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.vocab.alignment import Alignment
@@ -111,11 +111,11 @@ class HeadFitter:
             best = head if losses[name] < to_beat else best
         return best, losses
 
-    def blends(self, states: HeldOutStates, embeddings: Tensor) -> dict[str, tuple[dict[str, Estimate], float]]:
+    def blends(self, states: HeldOutStates, embeddings: Tensor) -> dict[str, tuple[dict[str, Guess], float]]:
         """The sets of estimates to try, each with the share of the best loss so far that it must get below."""
         return {"blend": (self._all_estimates(states, embeddings), 1.0)}
 
-    def fit(self, states: HeldOutStates, estimates: dict[str, Estimate], fixed: Tensor | None = None) -> FittedHead:
+    def fit(self, states: HeldOutStates, estimates: dict[str, Guess], fixed: Tensor | None = None) -> FittedHead:
         """With a `fixed` weight and no estimates, only the biases are fitted."""
         estimator, generator = self.estimator, torch.Generator().manual_seed(self.estimator.graft.settings.seed)
         start, start_bias, is_own = self._start(states)
@@ -154,7 +154,7 @@ class HeadFitter:
         weight = torch.where(self.is_free[:, None], weight, estimator.own)
         return FittedHead(weight, stored_bias, estimator.for_all_tokens(mixture), report, at_source_level)
 
-    def _first_estimates(self) -> dict[str, Estimate]:
+    def _first_estimates(self) -> dict[str, Guess]:
         """Of the source's choice among first pieces, which a head that is built afresh must be told."""
         first = self.estimator.weighted_pieces(first=1)
         # A token that the source spelled as the start of a longer one must now stand for that one too.
@@ -165,18 +165,18 @@ class HeadFitter:
         }
 
     @cached_property
-    def _estimates(self) -> dict[str, Estimate]:
+    def _estimates(self) -> dict[str, Guess]:
         """Those that need no states."""
         others = {"other pieces": self.estimator.other_pieces(), "contexts": self.estimator.contexts()}
         return self._first_estimates() | others | self.estimator.optional()
 
-    def _all_estimates(self, states: HeldOutStates, embeddings: Tensor) -> dict[str, Estimate]:
+    def _all_estimates(self, states: HeldOutStates, embeddings: Tensor) -> dict[str, Guess]:
         estimates = self._estimates | {"embedding": self.estimator.from_embeddings(embeddings)}
         if len(states.labels) > _STATES_PER_DIMENSION_FOR_BIGRAMS * states.hidden.shape[1]:
             estimates |= self.estimator.from_bigrams(states)
         return self._tempered(estimates, states)
 
-    def _tempered(self, estimates: dict[str, Estimate], states: HeldOutStates) -> dict[str, Estimate]:
+    def _tempered(self, estimates: dict[str, Guess], states: HeldOutStates) -> dict[str, Guess]:
         estimator = self.estimator
         # A few random sums of the states. A token's products with them show how widely its logit swings.
         signs = torch.randn(len(states.labels), _SKETCH_SIZE, generator=torch.Generator().manual_seed(0))
@@ -254,16 +254,16 @@ class SplitFitter(HeadFitter):
     def rough_loss(self, states: HeldOutStates) -> float:
         return float(states.losses(*states.as_stored(*self._start(states)[:2])).mean())
 
-    def blends(self, states: HeldOutStates, embeddings: Tensor) -> dict[str, tuple[dict[str, Estimate], float]]:
-        def centred(estimate: Estimate) -> Estimate:
-            return Estimate(lambda: self._families.centred(estimate()))
+    def blends(self, states: HeldOutStates, embeddings: Tensor) -> dict[str, tuple[dict[str, Guess], float]]:
+        def centred(estimate: Guess) -> Guess:
+            return Guess(lambda: self._families.centred(estimate()))
 
         estimator, graft, whole = self.estimator, self.estimator.graft, self._all_estimates(states, embeddings)
         within = {name: centred(estimate) for name, estimate in whole.items()}
         if states.is_retained.any() and not states.is_retained.all():
             # In retained text, new tokens are rare and their pieces are not. The states tell which text this is.
             direction = indicator_direction(states.centred, states.is_retained)
-            within["language"] = Estimate(lambda: self._in_retained[:, None] * direction)
+            within["language"] = Guess(lambda: self._in_retained[:, None] * direction)
         if graft.source.is_chat and 0 < graft.added < _FEWEST_TO_OVERRULE:
             return {"blend": (within, 1.0)}
         # In a language that the source hardly knows, the corpus also chooses first pieces better.
@@ -271,7 +271,7 @@ class SplitFitter(HeadFitter):
         across["first piece"] = estimator.mixture(estimator.weighted_pieces(first=1))
         return {"blend": (within, 1.0), "across families": (within | across, _CLEARLY_BETTER)}
 
-    def _first_estimates(self) -> dict[str, Estimate]:
+    def _first_estimates(self) -> dict[str, Guess]:
         return {}
 
     @cached_property
@@ -311,7 +311,7 @@ def _best_step(states: HeldOutStates, start: tuple[Tensor, Tensor], end: tuple[T
     return _STEPS[int(losses.argmin())], float(losses.min() / losses[0])
 
 
-def _without_outliers(estimate: Estimate, sketch: Tensor, ceiling: float) -> Estimate:
+def _without_outliers(estimate: Guess, sketch: Tensor, ceiling: float) -> Guess:
     """Some tokens' logits would swing by hundreds. They are scaled back, or dropped if above the `ceiling`.
 
     In Pythia those are the unused tokens, and the bytes that continue a character.
@@ -323,7 +323,7 @@ def _without_outliers(estimate: Estimate, sketch: Tensor, ceiling: float) -> Est
         limit = _swing_limit(swings)
         return weight * (limit / swings.clamp(min=limit + 1e-12) * (swings <= ceiling))[:, None]
 
-    return Estimate(make, estimate.mixture)
+    return Guess(make, estimate.mixture)
 
 
 def _swing_limit(swings: Tensor) -> float:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tokengraft.pipeline.init.fitted.probe import HeldOutStates
-from tokengraft.pipeline.init.fitted.signals import Estimate
+from tokengraft.pipeline.init.fitted.signals import Guess
 
 _NEGATIVES = 23
 _FLATTENING = 0.8
@@ -60,7 +60,7 @@ class LinearHead:
 
     weight: Tensor
     bias: Tensor
-    estimates: dict[str, Estimate]
+    estimates: dict[str, Guess]
     """Added to the weight."""
     hints: dict[str, Tensor]
     """Added to the bias."""

@@ -34,8 +34,8 @@ VectorsOf = Callable[[np.ndarray], Tensor]
 
 
 @dataclass
-class Estimate:
-    """Offsets from a typical token's vector.
+class Guess:
+    """One signal's estimate for some tokens, as offsets from a typical token's vector.
 
     They are made again at each use when they are large: a dozen matrices of an 8B model's size would not fit together.
     """
@@ -88,28 +88,28 @@ class Estimator:
         placed = Alignment.from_entries(self.ids[found.targets], found.sources, found.values, own.shape)
         return own.keep(~np.isin(own.targets, self.ids)).followed_by(placed)
 
-    def mixture(self, weights: Alignment, copy_shared: bool = True) -> Estimate:
+    def mixture(self, weights: Alignment, copy_shared: bool = True) -> Guess:
         usable = self.usable(weights, copy_shared)
-        return Estimate(lambda: self.mixed(usable) - self.centre, usable.matrix())
+        return Guess(lambda: self.mixed(usable) - self.centre, usable.matrix())
 
-    def other_pieces(self) -> Estimate:
+    def other_pieces(self) -> Guess:
         usable = self.usable(self.pieces)
-        return Estimate(lambda: self.mixed(usable) - self.own, usable.matrix() - self.first_piece.matrix())
+        return Guess(lambda: self.mixed(usable) - self.own, usable.matrix() - self.first_piece.matrix())
 
-    def contexts(self) -> Estimate:
+    def contexts(self) -> Guess:
         """What a shared token's vector would be, given what follows a token (input) or precedes it (LM head)."""
         vectors = self.evidence.follows if self.side == "input" else self.evidence.precedes
         trust = np.sqrt(self.evidence.counts.clip(max=_ENOUGH_OCCURRENCES)) * self.common
         fit = self.regression(lambda ids: vectors[ids].to(self.device), trust, ridge=1.0)
-        return Estimate(lambda: fit(self.ids))
+        return Guess(lambda: fit(self.ids))
 
-    def from_embeddings(self, embeddings: Tensor) -> Estimate:
+    def from_embeddings(self, embeddings: Tensor) -> Guess:
         """A model copies a token by carrying its embedding forward to meet its weights in the LM head."""
         scale = float(embeddings[self.ids].float().std(0).norm()) or 1.0
         fit = self.regression(lambda ids: embeddings[ids].to(self.centre) / scale, self.graft.anchors, ridge=0.1)
-        return Estimate(lambda: fit(self.ids))
+        return Guess(lambda: fit(self.ids))
 
-    def from_bigrams(self, states: HeldOutStates) -> dict[str, Estimate]:
+    def from_bigrams(self, states: HeldOutStates) -> dict[str, Guess]:
         """Weights that read the corpus's bigram table off the hidden states, which show what token came before.
 
         A regression on them is linear in its targets, so one sparse matmul regresses every column of the table.
@@ -132,12 +132,12 @@ class Estimator:
         # Scaled to sum to one, a column picks out the mean state from which its token is predicted.
         means = columns(pairs.data)
         means = means * (count / (means @ np.bincount(places) + 2))[:, None]
-        return {"bigram lifts": Estimate(lambda: regressed(lifts)), "bigram states": Estimate(lambda: regressed(means))}
+        return {"bigram lifts": Guess(lambda: regressed(lifts)), "bigram states": Guess(lambda: regressed(means))}
 
-    def optional(self) -> dict[str, Estimate]:
+    def optional(self) -> dict[str, Guess]:
         """A donor's, and those that init.signals asks for. A token that one of those lacks falls back on its pieces."""
         graft, fallback = self.graft, 1e-4 * self.pieces.normalized().matrix()
-        estimates: dict[str, Estimate] = {
+        estimates: dict[str, Guess] = {
             name: self.mixture(Alignment.from_matrix(graft.links[name].matrix().maximum(0) + fallback))
             for name in graft.settings.init.signals
         }
@@ -145,7 +145,7 @@ class Estimator:
             estimates["donor"] = self._from_donor(getattr(graft.donor, self.side))
         return estimates
 
-    def _from_donor(self, donor: Tensor) -> Estimate:
+    def _from_donor(self, donor: Tensor) -> Guess:
         """Its vectors through the linear map that best suits shared tokens, corrected by that map's errors nearby."""
         scale = float(donor[:_MOST_ANCHORS].float().std(0).norm()) or 1.0
         mapped = self.regression(lambda ids: donor[ids].to(self.centre) / scale, self.graft.anchors, ridge=1.0)
@@ -157,7 +157,7 @@ class Estimator:
             errors = self.source_vectors(near) - self.centre - mapped(near)
             return mapped(self.ids) + weighted_rows(weights, errors.cpu()).to(self.device)
 
-        return Estimate(make)
+        return Guess(make)
 
     def regression(self, inputs: VectorsOf, trust: np.ndarray, ridge: float) -> VectorsOf:
         """Of the source's vectors on `inputs`, over the shared tokens that have any `trust`. With none, it is zero."""
