@@ -34,6 +34,7 @@ from tokengraft.pipeline.train.context import TrainingContext
 from tokengraft.pipeline.train.engine import Recipe, mean_losses
 from tokengraft.pipeline.train.language import self_distillation
 from tokengraft.pipeline.train.losses import CrossEntropy
+from tokengraft.pipeline.train.spec import Validation
 from tokengraft.pipeline.train.student import Batch, Head, LanguageEmbedder, LanguageStudent, ParamGroup
 from tokengraft.pipeline.train.task import TaskBatch, TaskStudent, TaskTeacher, TaskWindows
 from tokengraft.pipeline.vocab.files import load_vocabulary
@@ -148,7 +149,7 @@ def language_recipe(context: TrainingContext) -> Recipe:
                 windows[i] = with_repeated_span(windows[i], rng)
         return tokenizer.batch(windows[np.array(own) - numbers[0]], tokenizer.subset(windows.ravel(), rng))
 
-    def validate() -> Json:
+    def validate() -> Validation:
         return {"bits_per_byte": float(mean_losses(student, validation, [CrossEntropy()], context.ranks)[0])}
 
     # Towards the source's own early hidden states, so that the unchanged source can read composed embeddings too.
@@ -218,7 +219,7 @@ def task_recipe(context: TrainingContext) -> Recipe:
         saving = np.random.default_rng([spec.seed, numbers[0] // spec.settings.batch_size]).uniform(*_SAVINGS)
         return _MergingBatch(windows.training(own), saving, windows.training([n for n in numbers if n not in own]))
 
-    def validate() -> Json:
+    def validate() -> Validation:
         return {"divergence": float(mean_losses(student, validation, losses[:1], context.ranks)[0])}
 
     length, tokens = spec.settings.sequence_length, 2 * sum(map(len, source.encode(sentences["validation"]))) + 1

@@ -91,10 +91,10 @@ class StoredHypernetwork:
 
     def check_embeddings(self, table: Tensor) -> None:
         """`table` is the input embedding of a model that has passed `check_tokens`."""
-        theirs = table[_sketched(self.config["tokens"])].to("cpu", torch.float32)
-        if theirs.shape != self.sketch.shape:
+        own = table[_sketched(self.config["tokens"])].to("cpu", torch.float32)
+        if own.shape != self.sketch.shape:
             raise self._refusal("has embeddings of another width")
-        similarity = torch.cosine_similarity(theirs - theirs.mean(0), self.sketch - self.sketch.mean(0)).median()
+        similarity = torch.cosine_similarity(own - own.mean(0), self.sketch - self.sketch.mean(0)).median()
         if similarity < _LEAST_SIMILARITY:
             raise self._refusal(f"has unrelated embeddings (cosine {similarity:.2f})")
 

@@ -123,8 +123,8 @@ class LMHead:
             block = slice(first, first + size)
             yield block, self(hidden[block])
 
-    def nats(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        """What each label costs. It takes no gradient, so that the logits can be used up in place."""
+    def cross_entropy(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        """Of each label. It takes no gradient, so that the logits can be used up in place."""
         labels, parts = labels.to(self.weight.device), []
         for block, logits in self.logits(hidden):
             own = logits.sub_(logits.amax(1, keepdim=True)).gather(1, labels[block, None])[:, 0]
@@ -134,7 +134,7 @@ class LMHead:
 
 def token_losses(model: PreTrainedModel, ids: Tensor, given: int) -> Tensor:
     """What each token costs a causal model, but for the first `given`, which are at least one."""
-    return LMHead(model).nats(final_hidden(model, input_ids=ids[None, :-1])[0, given - 1 :], ids[given:])
+    return LMHead(model).cross_entropy(final_hidden(model, input_ids=ids[None, :-1])[0, given - 1 :], ids[given:])
 
 
 def constant_direction(hidden: Tensor) -> Tensor:

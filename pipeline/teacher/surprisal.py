@@ -60,7 +60,7 @@ def surprisal(
             logits, columns = subset.weigh(head(hidden, subset.ids)), subset.columns(labels)
             losses = logits.logsumexp(1) - logits[np.arange(len(labels)), columns]
         else:
-            losses = head.nats(hidden, torch.from_numpy(labels))
+            losses = head.cross_entropy(hidden, torch.from_numpy(labels))
         return np.split(losses.cpu().numpy() / np.log(2), np.cumsum([len(ids) for ids in batch[:-1]], dtype=int))
 
     batches = [sequences[i : i + _PASSAGES_PER_BATCH] for i in range(0, len(sequences), _PASSAGES_PER_BATCH)]

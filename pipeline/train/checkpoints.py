@@ -18,7 +18,7 @@ from torch import Tensor
 
 from tokengraft.pipeline.system.files import Json, publish_folder, read_json, write_json
 from tokengraft.pipeline.train.distributed import Ranks
-from tokengraft.pipeline.train.spec import latest_checkpoint
+from tokengraft.pipeline.train.spec import Validation, latest_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class TrainLog:
     losses: list[float] = field(default_factory=list)
     """Each step's, for each label."""
     scores: list[float] = field(default_factory=list)
-    validation: list[Json] = field(default_factory=list)
+    validation: list[Validation] = field(default_factory=list)
     phases: list[Json] = field(default_factory=list)
 
     def add_step(self, loss: float, score: float, tokens: int) -> None:

@@ -20,7 +20,7 @@ from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.system.progress import parts, track
 from tokengraft.pipeline.train.checkpoints import Checkpoints, TrainLog
 from tokengraft.pipeline.train.distributed import Ranks, whole
-from tokengraft.pipeline.train.spec import PASSES, TrainingSpec, plain_score
+from tokengraft.pipeline.train.spec import PASSES, TrainingSpec, Validation, plain_score
 from tokengraft.pipeline.train.student import Counted, Loss, ParamGroup, Student
 
 log = logging.getLogger(__name__)
@@ -77,12 +77,11 @@ class Recipe:
     """Tokens in a window."""
     measure: str
     """What its score is stored as: `bits_per_byte`, or `divergence` from a teacher."""
-    validate: Callable[[], Json]
-    """The score under that name. With `taught`, that decides which weights are kept; if `doubtful`, these are not."""
+    validate: Callable[[], Validation]
     validation_tokens: int
     write: Callable[[Json], None]
     """Given the loss log. Every rank calls it."""
-    start: Json | None = None
+    start: Validation | None = None
     """What `validate` would give before training, if that is known."""
     report: Json = field(default_factory=dict)
 
@@ -98,8 +97,7 @@ def mean_losses(student: Student, batches: Sequence[Counted], losses: Sequence[L
     return np.array(sums) / max(size, 1e-9)
 
 
-def _judged(point: Json) -> float:
-    """A student may come nearer to its teacher while it predicts the text itself worse."""
+def _judged(point: Validation) -> float:
     return math.inf if point.get("doubtful") else point.get("taught", plain_score(point))
 
 
@@ -246,13 +244,13 @@ class Engine:
                 return
         self._note(scores)
 
-    def _note(self, scores: Json) -> None:
-        done, measure = self.log, self.recipe.measure
+    def _note(self, scores: Validation) -> None:
+        done, measure, score = self.log, self.recipe.measure, plain_score(scores)
         if all(_judged(scores) < _judged(point) for point in done.validation):
             self.checkpoints.mark_best()
-        done.validation.append({"step": done.step, "tokens": done.tokens} | scores)
-        self.ranks.accelerator.log({f"validation/{measure}": scores[measure]}, done.step)
-        log.info("step %d: %.4f %s on validation", done.step, scores[measure], measure.replace("_", " "))
+        done.validation.append(Validation(step=done.step, tokens=done.tokens) | scores)
+        self.ranks.accelerator.log({f"validation/{measure}": score}, done.step)
+        log.info("step %d: %.4f %s on validation", done.step, score, measure.replace("_", " "))
 
     def _keep_best(self) -> int:
         """Its step."""

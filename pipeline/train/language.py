@@ -25,7 +25,7 @@ from tokengraft.pipeline.train.embedders import EmbeddingAndHeadDelta, Embedding
 from tokengraft.pipeline.train.engine import Phase, Recipe, mean_losses
 from tokengraft.pipeline.train.features import TokenDescriber
 from tokengraft.pipeline.train.losses import KL, CrossEntropy, HiddenStates, ProjectedKL, mixture_weight
-from tokengraft.pipeline.train.spec import DISTILLING, FITTING_HEAD
+from tokengraft.pipeline.train.spec import DISTILLING, FITTING_HEAD, Validation
 from tokengraft.pipeline.train.student import Batch, LanguageStudent, Loss, Predictions
 from tokengraft.pipeline.vocab.files import load_vocabulary
 
@@ -78,10 +78,10 @@ def recipe(context: TrainingContext) -> Recipe:
     losses = [CrossEntropy(judges=True), *(loss for make in LOSSES for loss in make(context, source))]
     judged = [loss for loss in losses if loss.judges]
 
-    def validate(given: Sequence[Batch] = validation) -> Json:
+    def validate(given: Sequence[Batch] = validation) -> Validation:
         scores = mean_losses(student, given, judged, context.ranks)
-        taught = {"taught": float(scores @ [loss.weight for loss in judged])} if len(judged) > 1 else {}
-        return {"bits_per_byte": float(scores[0])} | taught
+        taught = Validation(taught=float(scores @ [loss.weight for loss in judged]))
+        return Validation(bits_per_byte=float(scores[0])) | (taught if len(judged) > 1 else Validation())
 
     phases, report = [], Json(replayed_tokens=windows.replayed(budget) * windows.length)
     if chats := windows.chats(budget):
@@ -209,7 +209,7 @@ def read_only_recipe(context: TrainingContext) -> Recipe:
         main,
     ]
 
-    def validate() -> Json:
+    def validate() -> Validation:
         return {"divergence": float(mean_losses(student, validation, [divergence], context.ranks)[0])}
 
     return Recipe(

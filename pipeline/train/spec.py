@@ -1,13 +1,13 @@
 """What one training run starts from and where it writes. It travels to worker processes as JSON, and needs no torch."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 from pydantic import BaseModel
 
 from tokengraft.pipeline.config.stages import READ_PER_TRAINED, TrainSettings
 from tokengraft.pipeline.config.workflow import Workflow
-from tokengraft.pipeline.system.files import Json, read_json
+from tokengraft.pipeline.system.files import read_json
 
 if TYPE_CHECKING:
     from tokengraft.pipeline.align.signal import TokenizerPair
@@ -35,9 +35,22 @@ SOFTMAX_TOKENS = 8192
 """Of the tokens whose rows of the LM head are not trained, about so many get a logit in a step."""
 
 
-def plain_score(point: Json) -> float:
-    """Of one of the validations in LOSSES."""
-    return point["divergence" if "divergence" in point else "bits_per_byte"]
+class Validation(TypedDict, total=False):
+    """As LOSSES lists them. It has one of the two scores."""
+
+    step: int
+    tokens: int
+    bits_per_byte: float
+    divergence: float
+    """From the teacher, where the text is not predicted."""
+    taught: float
+    """The weighted losses that judge. A student may come nearer to its teacher while it predicts the text worse."""
+    doubtful: bool
+    """These weights were not shown better than the start, whatever their score. They are not kept."""
+
+
+def plain_score(point: Validation) -> float:
+    return point["divergence"] if "divergence" in point else point["bits_per_byte"]
 
 
 def latest_checkpoint(folder: Path) -> int | None:

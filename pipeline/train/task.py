@@ -14,12 +14,13 @@ from tokengraft.pipeline.checkpoint.embeddings import Embeddings
 from tokengraft.pipeline.data.token_files import SENTENCES
 from tokengraft.pipeline.model.adapters.task import Input, Output, TaskAdapter, by_length, overlap, task_adapter
 from tokengraft.pipeline.model.loading import load_model, scale_of
-from tokengraft.pipeline.system.files import Json, read_json
+from tokengraft.pipeline.system.files import read_json
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.train.context import TrainingContext
 from tokengraft.pipeline.train.embedders import INPUT_RATES, Delta, add_rows, scaled_rates
 from tokengraft.pipeline.train.engine import Recipe
 from tokengraft.pipeline.train.features import TokenDescriber
+from tokengraft.pipeline.train.spec import Validation
 from tokengraft.pipeline.train.student import Embedder, Loss, ParamGroup, Student
 
 _RATES, _HEAD_RATE = INPUT_RATES | {"residual": 60.0}, 0.25
@@ -188,11 +189,13 @@ def recipe(context: TrainingContext) -> Recipe:
 
     start_distances, start_misses = measure()
 
-    def scores(distances: np.ndarray, is_doubtful: bool) -> Json:
+    def scores(distances: np.ndarray, is_doubtful: bool) -> Validation:
         total, doubts = context.ranks.sum(float(distances.mean()), is_doubtful)
-        return {"divergence": total / context.ranks.count} | ({"doubtful": True} if doubts else {})
+        return Validation(divergence=total / context.ranks.count) | (
+            Validation(doubtful=True) if doubts else Validation()
+        )
 
-    def validate() -> Json:
+    def validate() -> Validation:
         distances, misses = measure()
         is_gain = is_clearly_lower(distances, start_distances)
         # A decoder's probabilities can come nearer to the source's while what it generates moves away.

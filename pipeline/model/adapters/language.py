@@ -91,4 +91,4 @@ class Masked(LanguageAdapter):
         read = read.repeat(min(_STRIDE, len(ids)), 1)
         read[places % _STRIDE, places + 1] = vocabulary.roles["mask"]
         hidden = final_hidden(model, input_ids=read)[places % _STRIDE, places + 1]
-        return LMHead(model).nats(hidden[skipped:], ids[skipped:])
+        return LMHead(model).cross_entropy(hidden[skipped:], ids[skipped:])

@@ -206,6 +206,6 @@ def task_adapter(model: PreTrainedModel, vocabulary: Vocabulary, folder: Path | 
     return adapter_class(model)(model, vocabulary, folder)
 
 
-def overlap(ours: str, theirs: str) -> float:
+def overlap(first: str, second: str) -> float:
     """The share of characters that lie in stretches which both texts have."""
-    return SequenceMatcher(None, ours, theirs, autojunk=False).ratio()
+    return SequenceMatcher(None, first, second, autojunk=False).ratio()
