@@ -43,7 +43,7 @@ _BEAMS, _BEAM_MARGIN = 6, 7.0
 class Scorer:
     def __init__(self, model: PreTrainedModel, vocabulary: Vocabulary, generates: Vocabulary | None = None) -> None:
         """`generates` is the source's vocabulary, for a model whose new tokens are read-only."""
-        self.unmerge = generates and Retokenizer(generates, vocabulary)
+        self.unmerge = Retokenizer(generates, vocabulary) if generates else None
         self.model, self.vocabulary, self.adapter = model, vocabulary, language_adapter(model)
         self.window = self.adapter.longest_window(model)
 

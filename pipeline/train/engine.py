@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from tokengraft.pipeline.model.blocks import activation_values
 from tokengraft.pipeline.system.files import Json
+from tokengraft.pipeline.system.memory import give_back_memory
 from tokengraft.pipeline.system.progress import parts, track
 from tokengraft.pipeline.train.checkpoints import Checkpoints, TrainLog
 from tokengraft.pipeline.train.distributed import Ranks, whole
@@ -124,6 +125,7 @@ class Engine:
                     self._run(phase, stop)
                 self.log.phase, self.log.phase_step = self.log.phase + 1, 0
         kept, tokens = self._keep_best(), sum(phase.windows for phase in budget) * recipe.length
+        give_back_memory()
         recipe.write(
             {
                 "steps_in_all": self.spec.earlier_steps() + self.log.step,
@@ -234,6 +236,7 @@ class Engine:
         """Warm starts are judged together, since one may leave the next to adapt the rest of the model to it."""
         if phase.is_warm_start and self.recipe.phases[self.log.phase + 1].is_warm_start:
             return
+        give_back_memory()  # or its whole softmax would come on top of what the steps have freed
         scores = self.recipe.validate()
         self._check_finite(plain_score(scores))
         if phase.is_warm_start:
