@@ -61,6 +61,7 @@ def test_every_rows_settings_are_a_workflows(tmp_path):
         build_workflow({}, settings)
 
 
+@pytest.mark.slow
 def test_a_row_is_scored_once_and_as_eval_scores_it(monkeypatch, bench, case):
     adopting = case(ADOPT | {"eval.prompts": 0, "eval.samples": 0, "eval.passages": 24})
     row = measure(monkeypatch, bench, "replace", adopting)

@@ -104,6 +104,7 @@ def test_an_unfinished_run_shows_what_it_has(outputs, workflow, until, expected)
     assert list(shown) == ["verdict", *expected] and "not finished" in shown["verdict"]
 
 
+@pytest.mark.slow
 def test_an_untrained_run_of_automatic_size_whose_source_is_gone(outputs, workflow, tmp_path):
     source = shutil.copytree(workflow["model"], tmp_path / "source")
     settings = {
@@ -127,6 +128,7 @@ def test_an_untrained_run_of_automatic_size_whose_source_is_gone(outputs, workfl
     assert (without["verdict"], without["loss"]) == (shown["verdict"], shown["loss"])
 
 
+@pytest.mark.slow
 def test_several_languages_a_control_and_a_ranking(outputs, workflow, english, corpus_file, tmp_path):
     languages = {"uk": str(corpus_file), "en": str(running.write_jsonl(tmp_path / "en.jsonl", english))}
     result = run(

@@ -89,6 +89,7 @@ def test_with_next_to_no_text_it_asks_for_some(stage):
         assert advice["mode"] is None and "--corpus" in advice["text"]
 
 
+@pytest.mark.slow
 def test_the_trade_is_drawn_before_any_run(source_folder, corpus_file):
     arguments = "audit", source_folder, "--corpus", corpus_file, "--price"
     points = invoke_json(*arguments)["models"][str(source_folder)]["prices"]
@@ -97,6 +98,7 @@ def test_the_trade_is_drawn_before_any_run(source_folder, corpus_file):
     assert "--corpus" in invoke("audit", source_folder, "--price").stderr
 
 
+@pytest.mark.slow
 def test_every_family_side_by_side(stage, tmp_path):
     corpus = jsonl(tmp_path / "corpus.jsonl", ({"text": text} for text in CYRILLIC[:9]))
     parallel = jsonl(tmp_path / "parallel.jsonl", [{"uk": "кіт бачить", "en": "the cat", "id": "7"}])

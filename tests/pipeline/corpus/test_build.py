@@ -87,6 +87,7 @@ def test_three_documents_fill_the_splits_however_many_are_reserved(jsonl, tmp_pa
         assert [len(part) for part in splits_in(tmp_path / str(count)).values()] == [1, 1, 1]
 
 
+@pytest.mark.slow
 def test_the_files_do_not_depend_on_container_order_or_memory(jsonl, tmp_path, monkeypatch):
     """A tokenizer can only be reproducible if its text always comes in the same order."""
     monkeypatch.setattr(folder, "GROUP_BYTES", 5000)

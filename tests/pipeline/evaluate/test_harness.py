@@ -38,6 +38,7 @@ def task(tmp_path):
     return str(tmp_path / "order.yaml")
 
 
+@pytest.mark.slow
 def test_source_and_result_are_scored_on_a_local_task(task, source_folder, target_tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
     scores = run_harness(load(source_folder), source_folder, [task], None)

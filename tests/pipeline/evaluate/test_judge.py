@@ -81,5 +81,6 @@ def simulated(rng, source_rate, result_rate):
 
 
 @pytest.mark.parametrize(("rates", "least", "most"), [((0.1, 0.1), 19, 20), ((0.1, 0.5), 0, 1)])
+@pytest.mark.slow
 def test_noisy_rates_are_told_from_worse_ones(rates, least, most):
     assert least <= sum(simulated(np.random.default_rng(seed), *rates) for seed in range(20)) <= most

@@ -261,6 +261,7 @@ def test_an_unclear_option_is_refused(dynamic, options):
         dynamic(["a"], **options)
 
 
+@pytest.mark.slow
 def test_an_encoder_learns_to_read_merged_input(tmp_path, ukrainian):
     folder = task_models.save(tmp_path / "encoder", "embedding", ["the quick fox", " ".join(sorted(set(ukrainian[0])))])
     write_jsonl(tmp_path / "uk.jsonl", ukrainian)

@@ -55,6 +55,7 @@ def test_one_beam_is_the_tokenizers_own_spelling(small):
     assert found.spelled == pytest.approx(found.canonical, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_sampled_completions_follow_the_byte_probabilities(small):
     firsts = [complete(*small, "aa", 1, temperature=1, seed=seed)[:1] for seed in range(120)]
     assert firsts.count("b") / len(firsts) == pytest.approx(next_byte_probabilities(*small, "aa")[ord("b")], abs=0.13)
@@ -83,6 +84,7 @@ def test_a_prompt_may_end_inside_a_character(source_tokenizer, ukrainian):
         complete(model, source_tokenizer, ["a", "b"])
 
 
+@pytest.mark.slow
 def test_a_run_says_how_much_of_its_loss_is_segmentation(workflow, outputs):
     found = tasks.run(workflow, settings={"eval.prompts": 2}, outputs=outputs)["metrics"]["trained"]["segmentation"]
     assert 0 < found["gap"] == pytest.approx(found["canonical_bits_per_byte"] - found["summed_bits_per_byte"], abs=2e-4)

@@ -69,6 +69,7 @@ def test_copies_on_other_devices_share_the_work_and_follow_the_rows(source_model
         model.get_input_embeddings().weight = torch.nn.Parameter(model.get_input_embeddings().weight.flip(0))
 
 
+@pytest.mark.slow
 def test_a_run_over_two_devices_gives_the_same_scores(workflow, tmp_path, monkeypatch):
     def lending(*given):
         lend(model := load(*given), [CPU])

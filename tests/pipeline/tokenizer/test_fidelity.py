@@ -278,6 +278,7 @@ def test_a_difference_fails_the_stage(stage, monkeypatch):
         pytest.param("only_tekken", "mistral", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_an_export_has_the_tokenizer_that_the_source_had(stage, workflow, tmp_path, name, architecture):
     source = shutil.copytree(stage.folders[name], tmp_path / "source")
     tiny.model(AutoTokenizer.from_pretrained(source), architecture).save_pretrained(source)

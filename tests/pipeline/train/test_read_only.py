@@ -18,7 +18,7 @@ from tokengraft.pipeline.evaluate.passages import choose_passages, halves
 READ_ONLY = {"tokenizer.mode": "extend", "tokenizer.read_only": True, "tokenizer.vocab_size": 370}
 
 
-@pytest.fixture(scope="module", params=["llama", "phi"])
+@pytest.fixture(scope="module", params=["llama", pytest.param("phi", marks=pytest.mark.slow)])
 def made(request, tmp_path_factory, source_tokenizer, english, ukrainian):
     folder = tmp_path_factory.mktemp("read_only")
     source = tiny.pretrained(source_tokenizer, [*english[:20], *ukrainian], request.param)

@@ -65,7 +65,7 @@ def test_the_saved_model_is_the_one_that_was_trained(workflow, outputs, body, un
     assert before[name].equal(after[name]) == (body == "frozen")
 
 
-@pytest.mark.parametrize("architecture", ["llama", "phi"])
+@pytest.mark.parametrize("architecture", [pytest.param("llama", marks=pytest.mark.slow), "phi"])
 def test_training_only_new_rows_leaves_old_ones_bit_identical(
     workflow, tmp_path, source_tokenizer, english, architecture
 ):
@@ -81,6 +81,7 @@ def test_training_only_new_rows_leaves_old_ones_bit_identical(
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.slow
 def test_half_precision_checkpoints_train_and_keep_their_dtype(
     workflow, tmp_path, source_folder, source_tokenizer, dtype
 ):
@@ -142,6 +143,7 @@ def test_further_training_is_not_tested_on_what_any_earlier_run_trained_on(workf
 
 
 @pytest.mark.parametrize("copied", [".", "runs/first", "runs/first/model"])
+@pytest.mark.slow
 def test_the_earlier_text_is_found_in_a_copy_or_said_to_be_gone(workflow, outputs, tmp_path, caplog, copied):
     shutil.copytree(outputs / copied, tmp_path / "laptop" / copied)
     model = str(tmp_path / "laptop/runs/first/model")
@@ -177,12 +179,14 @@ def test_further_training_with_another_vocabulary_is_refused_before_init(workflo
 
 
 @pytest.mark.parametrize("body", ["lora", "full"])
+@pytest.mark.slow
 def test_training_in_bf16_does_not_round_an_fp32_body(workflow, outputs, body):
     run = trained(workflow | {"precision": "bf16"}, outputs, tokens=256, body=body, body_learning_rate=1e-6)
     before, after = (weights(run / stage)["model.layers.0.mlp.up_proj.weight"] for stage in ("init", "train"))
     assert 0 < (after - before).abs().max() < 1e-5
 
 
+@pytest.mark.slow
 def test_shards_of_any_name_are_part_of_the_cache_keys(workflow, tmp_path, source_tokenizer, source_model):
     folder = tiny.save(tmp_path / "sharded", source_tokenizer, source_model, max_shard_size="40KB")
     for path in list(folder.glob("model-*")):
@@ -226,6 +230,7 @@ def test_a_student_is_judged_by_its_teacher_and_within_its_context(workflow, tmp
     assert json.loads((run / "train/report.json").read_text())["kept_step"] == last["step"]
 
 
+@pytest.mark.slow
 def test_a_student_keeps_its_tokenizer_and_follows_a_teacher_with_another(
     workflow, tmp_path, target_tokenizer, ukrainian
 ):
@@ -312,6 +317,7 @@ def test_several_languages_are_scored_apart(workflow, outputs, tmp_path, english
     assert before["en"]["bits_per_byte"] < before["uk"]["bits_per_byte"] > after["uk"]["bits_per_byte"]
 
 
+@pytest.mark.slow
 def test_a_tracker_gets_the_losses(workflow, outputs):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
