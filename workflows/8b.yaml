@@ -8,7 +8,6 @@ corpus:
 tokenizer:
   mode: extend
   vocab_size: 136448
-  priced_tokens: 262144
 init:
   pad_to_multiple: 128
 train:

@@ -122,6 +122,11 @@ class TokenizerSettings(Section):
         return bool(self.words or self.words_file) and self.size is None
 
     @property
+    def is_filled_by_frequency(self) -> bool:
+        """At a given size, cheaper merges save too little to be chosen. Costs then only forecast the loss."""
+        return self.size is not None and self.max_loss is None and not self.supertokens
+
+    @property
     def weighs_merge_costs(self) -> bool:
-        """Whether merges are chosen by what they cost the model, where that is a causal one."""
+        """Whether what merges cost the model is measured, where that is a causal one."""
         return (self.mode == "extend" or bool(self.supertokens)) and not (self.only_listed or self.read_only)

@@ -87,19 +87,17 @@ def sample_passages(model: PreTrainedModel, source: Vocabulary, texts: Sequence[
     return [passage for passage in passages if passage.strip()]
 
 
-def measure_surprisal(
-    model: PreTrainedModel, source: Vocabulary, texts: CorpusSample, tokens: int, most_held_out: int | None = None
-) -> Surprisal:
+def measure_surprisal(model: PreTrainedModel, source: Vocabulary, texts: CorpusSample, tokens: int) -> Surprisal:
     """On about `tokens` tokens, half from the training text and half from the validation text."""
-    sizes, inclusion = (tokens // 2, min(tokens // 2, most_held_out or tokens)), None
+    inclusion = None
     if (rows := len(model.get_input_embeddings().weight)) > 4 * _SOFTMAX_TOKENS:
         counted = source.encode([text[: _COUNTED_CHARACTERS // len(texts.train) + 64] for text in texts.train])
         inclusion = inclusion_probabilities(
             np.bincount(np.concatenate(counted), minlength=rows)[:rows], _SOFTMAX_TOKENS
         )
     halves = []
-    for own, size, part in zip((texts.train, texts.validation or texts.train), sizes, parts(*sizes), strict=True):
-        encoded = source.encode(passages := sample_passages(model, source, own, size))
+    for own, part in zip((texts.train, texts.validation or texts.train), parts(1, 1), strict=True):
+        encoded = source.encode(passages := sample_passages(model, source, own, tokens // 2))
         with part:
             halves.append(list(map(Passage, passages, encoded, surprisal(model, source.start, encoded, inclusion))))
     return Surprisal(*halves)

@@ -73,7 +73,7 @@ def grow_as_requested(base: Vocabulary, request: Request, longest_number: int | 
             scored = surprisal if len(base) >= len(source) else None
             base, _, spent = grower.grow_by_cost(word_level, source, scored, budget and _WORD_LEVEL_SHARE * budget)
         grower = Grower(with_pretokenizer(base, loose), mixture)
-    target, trade, _ = grower.grow_by_cost(size, source, surprisal, budget, spent)
+    target, trade, _ = grower.grow_by_cost(size, source, surprisal, budget, spent, settings.is_filled_by_frequency)
     return Built(target, curve, trade)
 
 
@@ -125,7 +125,13 @@ class Grower:
         return merges, choose_size(sizes, tokens, examples, size_in_bytes(self.mixture.held_out), cost)
 
     def grow_by_cost(
-        self, size: int, source: Vocabulary, surprisal: Surprisal | None, max_loss: float | None, spent: float = 0
+        self,
+        size: int,
+        source: Vocabulary,
+        surprisal: Surprisal | None,
+        max_loss: float | None,
+        spent: float = 0,
+        by_frequency: bool = False,
     ) -> tuple[Vocabulary, Trade | None, float]:
         """To `size` tokens, or within `max_loss` to at most that. With no `surprisal`, merges go by frequency.
 
@@ -133,7 +139,8 @@ class Grower:
         """
         if surprisal is None or not surprisal.held_out or size <= len(self.base):
             return self.grow(size), None, spent
-        series = self._learn_series(size - len(self.base), source, surprisal, must_fill=max_loss is None)
+        limits = _MOST_COSTS[-1:] if by_frequency else _MOST_COSTS
+        series = self._learn_series(size - len(self.base), source, surprisal, limits, must_fill=max_loss is None)
         # Every opening of every series is a vocabulary that could be chosen.
         which = np.repeat(np.arange(len(series)), [len(merges) + 1 for merges in series])
         counts = np.concatenate([np.arange(len(merges) + 1) for merges in series])
@@ -158,7 +165,9 @@ class Grower:
         trade = Trade(points=list(map(point, cheapest)), chosen=point(best), max_loss=max_loss)
         return self.with_merges(series[which[best]], counts[best]), trade, float(losses[best])
 
-    def _learn_series(self, room: int, source: Vocabulary, surprisal: Surprisal, must_fill: bool) -> list[Merges]:
+    def _learn_series(
+        self, room: int, source: Vocabulary, surprisal: Surprisal, limits: Sequence[float], must_fill: bool
+    ) -> list[Merges]:
         cutter = self.base.marker_reader()
         cutter.pre_tokenizer = parsed(word_cutter(self.base)["pre_tokenizer"])
         baseline = CostBaseline(surprisal, source, self.base, cutter, self.words[: len(self.mixture.voters)])
@@ -168,7 +177,7 @@ class Grower:
             fewest = 1 if must_fill and most == math.inf else _FEWEST_USES
             return self._learner(MergeCosts(baseline, most)).learn(room, fewest)
 
-        return list(map(learn, _MOST_COSTS))
+        return list(map(learn, limits))
 
     def _learner(self, costs: MergeCosts | None = None) -> MergeLearner:
         return MergeLearner(self.words, self.mixture, self.base.tokens, self._allows, costs)

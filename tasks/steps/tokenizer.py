@@ -26,7 +26,7 @@ def tokenizer_step(inputs: Inputs, text: TextSteps) -> Step:
         parents["surprisal"] = _surprisal_parent(inputs, text, asked.priced_tokens)
     settings = _settings(inputs, without=("tokenizer.from", "tokenizer.words_file"))
     read = inputs.fingerprint("model.tokenizer", "tokenizer.from.tokenizer", "tokenizer.words_file")
-    return Step("tokenizer", "tokenizer", _build, settings, read, parents, version=12)
+    return Step("tokenizer", "tokenizer", _build, settings, read, parents, version=13)
 
 
 def tokenizer_parent(target: Step) -> dict[str, Parent]:
@@ -85,20 +85,19 @@ def _settings(inputs: Inputs, *more: str, without: tuple[str, ...]) -> Json:
 
 
 def _surprisal_parent(inputs: Inputs, text: TextSteps, tokens: int) -> Parent:
+    tokens = min(tokens, _FORECAST_TOKENS) if inputs.workflow.tokenizer.is_filled_by_frequency else tokens
     settings = {"tokenizer.priced_tokens": tokens} | inputs.select("precision") | inputs.language_weights
     read, parents = inputs.fingerprint("model"), text.parents("corpus", "start")
-    # Where the user has chosen the size, held-out text only forecasts the loss, and less of it will do.
-    asked = inputs.workflow.tokenizer
-    only_forecasts = asked.size is not None and asked.max_loss is None and not inputs.is_auto
-    build = partial(_measure_surprisal, most_held_out=_FORECAST_TOKENS // 2 if only_forecasts else None)
-    return Parent(Step("surprisal", "tokenizer", build, settings, read, parents, version=2), ("surprisal.json",))
+    return Parent(
+        Step("surprisal", "tokenizer", _measure_surprisal, settings, read, parents, version=2), ("surprisal.json",)
+    )
 
 
-def _measure_surprisal(job: Job, most_held_out: int | None) -> Json:
+def _measure_surprisal(job: Job) -> Json:
     from tokengraft.pipeline.teacher.surprisal import measure_surprisal
 
     texts, tokens = texts_of(job, _SURPRISAL_SAMPLE_MB), job.workflow.tokenizer.priced_tokens
-    surprisal = measure_surprisal(*model_of(job), texts, tokens, most_held_out)
+    surprisal = measure_surprisal(*model_of(job), texts, tokens)
     surprisal.save(job.out)
     return {"passages": len(surprisal.choosing), "held_out_passages": len(surprisal.held_out)}
 
