@@ -242,15 +242,18 @@ def test_training_and_resuming(
 def _read(workflow, outputs, precision):
     settings = {"init.method": "retok", "train.tokens": 64, "train.read_tokens": 256, "precision": precision}
     tasks.run(workflow, settings=settings, outputs=outputs, until="train")
-    return np.load(next(outputs.glob("store/reading-*/chance.npy")))
+    return np.load(next(outputs.glob("store/reading-*/final.npy"))).view(np.float16).astype(np.float32)
 
 
 @pytest.mark.parametrize("precision", [case("fp32"), case("bf16")])
-def test_the_sources_reading(stand_in, workflow, tmp_path, precision):
+def test_the_teacher_cache(stand_in, workflow, tmp_path, precision):
     workflow["corpus"]["train"] = str(running.write_jsonl(tmp_path / "en.jsonl", ENGLISH))
     workflow["corpus"]["retain"] = str(running.write_jsonl(tmp_path / "uk.jsonl", UKRAINIAN))
-    chances = stand_in(_read, workflow, tmp_path / "other", precision)
-    assert np.abs(chances - _read(workflow, tmp_path / "cpu", "fp32")).mean() < TOLERANCE[precision]
+    states, expected = (
+        stand_in(_read, workflow, tmp_path / "other", precision),
+        _read(workflow, tmp_path / "cpu", "fp32"),
+    )
+    assert np.linalg.norm(states - expected) < TOLERANCE[precision] * np.linalg.norm(expected)
 
 
 def _score(folder, precision):

@@ -129,8 +129,13 @@ def test_in_memory_a_model_answers_as_before_on_text_that_is_cut_as_before(name,
     "name", ["classifier", *(pytest.param(n, marks=pytest.mark.slow) for n in ("reranker", "tagger", "spans"))]
 )
 def test_training_brings_each_kinds_outputs_on_test_text_nearer_to_the_sources(name, tmp_path):
-    source, run = task_models.save(tmp_path / "source", name, KNOWN), tmp_path / "outputs/runs/run"
-    content = workflow_for(source, "extend", tmp_path, train={"tokens": 8192}, init={"method": "mean"})
+    tokenizer, model = task_models.build(name, KNOWN)
+    if name == "reranker":  # or its one score would hardly depend on the text
+        model.classifier.weight.data *= 300
+    source, run = tiny.save(tmp_path / "source", tokenizer, model), tmp_path / "outputs/runs/run"
+    content = workflow_for(
+        source, "extend", tmp_path, train={"tokens": 32768 if name == "reranker" else 8192}, init={"method": "mean"}
+    )
     tasks.run(content, name="run", outputs=tmp_path / "outputs", until="train")
     teacher, *students = map(task_in, (source, run / "init", run / "train"))
     with torch.no_grad():

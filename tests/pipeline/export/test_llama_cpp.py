@@ -156,7 +156,9 @@ def test_an_extended_model_continues_as_it_does_in_transformers(tmp_path, model)
     text = f"{texts[0]}\n{MIXED}"
     ids = AutoTokenizer.from_pretrained(folder).encode(text)
     assert max(ids) >= size and llama_ids(path, text) == ids
-    assert_same_greedy_text(path, folder, "Meine Schwester untersucht die Geschichte. In English, this means")
+    # With bf16 weights llama.cpp rounds the activations too, which decides a near tie otherwise.
+    llama("llama-quantize", path, exact := path.with_name("exact.gguf"), "F32", 1)
+    assert_same_greedy_text(exact, folder, "Meine Schwester untersucht die Geschichte. In English, this means")
 
 
 @torch.no_grad()
