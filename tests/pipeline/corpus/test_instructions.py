@@ -120,8 +120,9 @@ def test_a_field_that_first_comes_late_is_not_dropped_in_silence(tmp_path, caplo
     assert GIVEN in str(read(path, column=["instruction", "why", "output"])[-1])
 
 
-CALL = {"name": "weather", "arguments": {"city": "Київ"}}
-CALLED = '{"name": "weather", "arguments": {"city": "Київ"}}'
+# In alphabetical order, since older versions of pyarrow write a struct's fields so.
+CALL = {"arguments": {"city": "Київ"}, "name": "weather"}
+CALLED = '{"arguments": {"city": "Київ"}, "name": "weather"}'
 
 
 @pytest.mark.parametrize(
