@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tokengraft.pipeline.model.blocks import FINAL
 from tokengraft.pipeline.teacher.teacher import Targets
-from tokengraft.pipeline.train.losses import label_losses, teacher_positions
+from tokengraft.pipeline.train.losses import label_losses, teacher_positions, window_numbers
 from tokengraft.pipeline.train.student import Batch, Loss, Predictions
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -52,7 +52,7 @@ class ALM(Loss):
             parts.append(torch.stack([logs[np.arange(len(logs)), following[block]], boundary]))
         taken, boundaries = torch.cat(parts, 1).cpu().double().numpy()
         cuts = aligned[boundaries[positions[aligned] - first] > _LEAST_BOUNDARY]
-        read, windows = positions[cuts] - first, batch.examples.scored.nonzero()[:, 0][student.block].numpy()[cuts]
+        read, windows = positions[cuts] - first, window_numbers(student, batch)[cuts]
         costs = -np.diff(np.append(0, taken.cumsum())[read]) - boundaries[read[1:]]
         is_whole = windows[1:] == windows[:-1]
         return cuts[:-1][is_whole], cuts[1:][is_whole], costs[is_whole]

@@ -95,7 +95,7 @@ def cache_teacher(spec: TrainingSpec) -> Json:
         if left <= 0 or (uses <= 0 and len(training) * windows.length >= spec.settings.tokens):
             break
     VocabularyProjection.count(retokenize, [*files.corpus, files.retain]).save(spec.out)
-    held_out, budget = windows.validation(_HELD_OUT_TOKENS), max(1, spec.settings.tokens // windows.length)
+    held_out, budget = windows.validation(_HELD_OUT_TOKENS), spec.windows_in_budget(windows.length)
     return write_teacher_cache(model, retokenize, held_out, np.stack(training), budget, spec.out)
 
 

@@ -70,10 +70,6 @@ class TrainingContext:
         cached = None if is_live and shares and self.ranks.shards else self.teacher_cache
         return Teacher(self.model, self.pair.source, self.source_stored(), backbone, cached)
 
-    def windows_in_budget(self, length: int) -> int:
-        """Rounded down, so that the budget is never overspent."""
-        return max(1, self.settings.tokens // length)
-
     def main_phase(self, embedder: Embedder, batches: Batches, losses: list[Loss], length: int) -> Phase:
         """The one that spends `train.tokens`. The backbone joins it if it is trained."""
         settings, groups = self.settings, embedder.groups(self.settings.learning_rate)
@@ -81,7 +77,7 @@ class TrainingContext:
         for kind in dict.fromkeys(map(type, self._backbone)):  # sharded weights cannot share a group with whole ones
             alike = [part for part in self._backbone if type(part) is kind]
             groups.append(ParamGroup(alike, rate, start=settings.body_start))
-        windows = self.windows_in_budget(length)
+        windows = self.spec.windows_in_budget(length)
         return Phase(TRAINING, groups, batches, losses, windows, settings.batch_size, settings.accumulation)
 
     def write(self, fold_into: Callable[[Embeddings], None], losses: Json) -> None:

@@ -63,7 +63,7 @@ def recipe(context: TrainingContext) -> Recipe:
     longest = min(adapter.longest_window(model), context_limit(skeleton(spec.teacher)) if spec.teacher else math.inf)
     added = context.pair.added if cache else 0
     windows = spec.windows(TokenFiles.open(spec.tokens), context.pair.target, int(longest), added)
-    describer, start, budget = TokenDescriber(context), context.stored(), context.windows_in_budget(windows.length)
+    describer, start, budget = TokenDescriber(context), context.stored(), spec.windows_in_budget(windows.length)
     inputs, outputs = describer.trained_ids(start)
     # Another teacher's word boundaries need every logit.
     batches = WindowBatches(context, windows, None if spec.teacher else np.union1d(outputs, describer.new_or_piece))

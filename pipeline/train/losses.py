@@ -28,6 +28,11 @@ def teacher_positions(student: Predictions, teacher: Targets, batch: Batch) -> n
     return batch.aligned(teacher)[batch.examples.scored.numpy()][student.block]
 
 
+def window_numbers(student: Predictions, batch: Batch) -> np.ndarray:
+    """For each of these positions, which of the batch's windows it is in."""
+    return batch.examples.scored.nonzero()[:, 0][student.block].numpy()
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class CrossEntropy(Loss):
     reads_logits: bool = True
@@ -80,7 +85,7 @@ class ProjectedKL(Loss):
 
     def __call__(self, student: Predictions, teacher: Targets, batch: Batch) -> Tensor:
         taught, wanted, given, following = self.distributions(student, teacher, batch)
-        windows = batch.examples.scored.nonzero()[:, 0][student.block].numpy()[taught]
+        windows = window_numbers(student, batch)[taught]
         weights = np.where(np.broadcast_to(batch.is_prose, len(batch.windows)), self.prose_weight, 1.0)[windows]
         wanted[np.arange(len(taught)), following] -= 1
         return -(given.new_tensor(weights) @ (wanted * given.log()).sum(1))

@@ -120,6 +120,10 @@ class TrainingSpec(BaseModel):
         drills = Drills(share, drilled // length)
         return Windows(files, vocabulary, length, self.settings, self.retain_share, seed, chat_share, drills)
 
+    def windows_in_budget(self, length: int) -> int:
+        """Rounded down, so that the budget is never overspent."""
+        return max(1, self.settings.tokens // length)
+
     def earlier_steps(self) -> int:
         return read_json(self.earlier / LOSSES).get("steps_in_all", 1) if self.earlier else 0
 

@@ -124,7 +124,7 @@ class TaskWindows:
 
     def __init__(self, context: TrainingContext, inputs: Sequence[Input]) -> None:
         pair, length, size = context.pair, context.settings.sequence_length, context.settings.batch_size
-        budget = context.windows_in_budget(length) * length
+        budget = context.spec.windows_in_budget(length) * length
         draw = np.random.default_rng(context.spec.seed + context.spec.earlier_seed)
         order = draw.permutation(len(inputs))
         enough = np.searchsorted(np.cumsum([inputs[i].size for i in order]), _CHOICE * _BYTES_PER_TOKEN * budget)
