@@ -33,6 +33,8 @@ class TrainLog:
     tokens: int = 0
     phase: int = 0
     phase_step: int = 0
+    cooldown: list[int] = field(default_factory=list)
+    """Once validation has stalled: the phase's step at which it did, and the one at which the phase now ends."""
     losses: list[float] = field(default_factory=list)
     """Each step's, for each label."""
     scores: list[float] = field(default_factory=list)

@@ -20,6 +20,7 @@ from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.system.memory import give_back_memory
 from tokengraft.pipeline.system.progress import parts, track
 from tokengraft.pipeline.train.checkpoints import Checkpoints, TrainLog
+from tokengraft.pipeline.train.curve import cooldown_steps, describe_curve, judged_score
 from tokengraft.pipeline.train.distributed import Ranks, whole
 from tokengraft.pipeline.train.spec import PASSES, TrainingSpec, Validation, plain_score
 from tokengraft.pipeline.train.student import Counted, Loss, ParamGroup, Student
@@ -85,6 +86,7 @@ class Recipe:
     start: Validation | None = None
     """What `validate` would give before training, if that is known."""
     report: Json = field(default_factory=dict)
+    """Its keys that end in `_tokens` count parts of the whole budget."""
 
 
 @torch.no_grad()
@@ -99,7 +101,7 @@ def mean_losses(student: Student, batches: Sequence[Counted], losses: Sequence[L
 
 
 def _judged(point: Validation) -> float:
-    return math.inf if point.get("doubtful") else point.get("taught", plain_score(point))
+    return math.inf if point.get("doubtful") else judged_score(point)
 
 
 class Engine:
@@ -123,8 +125,9 @@ class Engine:
             for phase, share in zip(left, parts(*(one.cost for one in left)), strict=True):
                 with share:
                     self._run(phase, stop)
-                self.log.phase, self.log.phase_step = self.log.phase + 1, 0
-        kept, tokens = self._keep_best(), sum(phase.windows for phase in budget) * recipe.length
+                self.log.phase, self.log.phase_step, self.log.cooldown = self.log.phase + 1, 0, []
+        kept, tokens, planned = self._keep_best(), self.log.tokens, sum(one.windows for one in budget) * recipe.length
+        shares = {key: count * tokens // planned for key, count in recipe.report.items() if key.endswith("_tokens")}
         give_back_memory()
         recipe.write(
             {
@@ -139,10 +142,12 @@ class Engine:
         return {
             "steps": self.log.step,
             "tokens": tokens,
+            "budget": planned,
+            **describe_curve(self.log.validation, stopped_early=tokens < planned),
             "body": self.settings.body,
             "processes": self.ranks.count,
             "kept_step": kept,
-            **recipe.report,
+            **recipe.report | shares,
             "phases": self.log.phases,
             "validation": self.log.validation,
             "resumed_from_step": resumed_from,
@@ -157,15 +162,18 @@ class Engine:
             done.phases.append({"name": phase.name, "tokens": phase.windows * self.recipe.length})
         saved_at = began = time.monotonic()
         for step in track(range(done.phase_step, phase.steps), phase.name):
+            if step == (end := done.cooldown[1] if done.cooldown else phase.steps):
+                break
             loss, score = self.step(phase, optimizer, step)
             done.phase_step = step + 1
             if not phase.is_warm_start:
                 done.add_step(loss, score, sum(map(len, phase.numbers(step))) * self.recipe.length)
                 self.ranks.accelerator.log({"train/loss": loss, f"train/{self.recipe.measure}": score}, done.step)
-            if done.phase_step == phase.steps:
+            if done.phase_step == end:
                 log.info("%s took %.1f s", phase.name, time.monotonic() - began)
-            if done.phase_step == phase.steps or (done.phase_step % every == 0 and not phase.is_warm_start):
+            if done.phase_step == end or (done.phase_step % every == 0 and not phase.is_warm_start):
                 self._validate(phase)
+                self._cool_down_if_stalled(phase)
             stopping, overdue = self.ranks.sum(stop.is_set(), time.monotonic() - saved_at > _CHECKPOINT_SECONDS)
             is_counted = settings.checkpoint_steps and not phase.is_warm_start
             if stopping or (done.step % (settings.checkpoint_steps or 1) == 0 if is_counted else overdue):
@@ -173,6 +181,16 @@ class Engine:
                 saved_at = time.monotonic()
             if stopping:
                 raise KeyboardInterrupt
+
+    def _cool_down_if_stalled(self, phase: Phase) -> None:
+        """Every rank has the same scores, and a checkpoint holds the decision."""
+        done = self.log
+        joined = done.step - done.phase_step + max(int(phase.steps * group.start) for group in phase.groups)
+        points = [point for point in done.validation if point["step"] > joined]
+        if not done.cooldown and (more := cooldown_steps(points, done.phase_step, phase.steps)):
+            done.cooldown = [done.phase_step, end := done.phase_step + more]
+            done.phases[-1]["tokens"] = end * phase.batch_size * phase.accumulation * self.recipe.length
+            log.warning("Validation stopped improving, so training ends after %d of its %d steps.", end, phase.steps)
 
     def optimizer(self, phase: Phase) -> torch.optim.Optimizer:
         groups = [{"params": group.parameters} for group in phase.groups]
@@ -205,7 +223,9 @@ class Engine:
     def _rate_factor(self, step: int, start: int, steps: int) -> float:
         done, total = step - start, steps - start
         decay = {"linear": 1 - done / total, "cosine": (1 + math.cos(math.pi * done / total)) / 2, "constant": 1.0}
-        return max(0, min(1.0, (done + 1) / (1 + self.settings.warmup * total))) * decay[self.settings.decay]
+        factor = max(0, min(1.0, (done + 1) / (1 + self.settings.warmup * total))) * decay[self.settings.decay]
+        stalled, end = self.log.cooldown or (step, steps)
+        return factor * ((end - step) / (end - stalled))
 
     def _backward(self, phase: Phase, numbers: range, now: range) -> tuple[float, float, float]:
         """A rank with no window of its own reads one anyway, at no weight, to stay in step with the others."""

@@ -20,7 +20,7 @@ from tokengraft.tasks.steps.unseen import unseen_parent
 from tokengraft.tasks.store.artifacts import REPORT
 
 MODEL = ("*.safetensors*", "config.json", "generation_config.json", *TOKENIZER)
-_VERSION = 7
+_VERSION = 8
 _FEWEST_TOKENS = 1 << 24
 _TOKENS_PER_MB = 1 << 18
 _REPLIES = "replies.json"

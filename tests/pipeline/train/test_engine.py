@@ -165,6 +165,56 @@ def test_training_that_makes_things_worse_keeps_the_best_weights(replacement, tm
     assert "made validation worse" in caplog.text and same_weights(replacement.start, tmp_path / "out")
 
 
+def scripted(spec, folder, scores, **settings):
+    """Forty steps, whose validation after every fourth is given. Returns the engine, and its rate at each step."""
+    engine = engine_for(spec, folder, tokens=40 * 32, batch_size=1, validation_steps=4, **settings)
+    step, rates = engine.step, []
+
+    def noting(phase, optimizer, number):
+        result = step(phase, optimizer, number)
+        rates.append(optimizer.param_groups[0]["lr"])
+        return result
+
+    def validate():
+        return {"bits_per_byte": scores[-(-engine.log.step // 4)]}
+
+    engine.recipe = replace(engine.recipe, phases=engine.recipe.phases[-1:], validate=validate, start=None)
+    engine.step = noting
+    return engine, rates
+
+
+STALLS = [2.0, 1.8, 1.7, 1.7, 1.71, 1.7, 1.69, 1.6, 1.6, 1.6, 1.6]
+
+
+def test_stalled_training_cools_down_before_it_stops_and_resumes_alike(replacement, tmp_path):
+    whole, rates = scripted(replacement, tmp_path / "whole", STALLS)
+    report = whole.train()
+    assert (report["steps"], report["kept_step"], report["tokens"], report["budget"]) == (25, 25, 25 * 32, 40 * 32)
+    assert report["stopped_early"] and not report["more_would_help"] and report["phases"][0]["tokens"] == 25 * 32
+    assert read_json(tmp_path / "whole/out/losses.json")["tokens_in_all"] == 25 * 32
+    assert rates[-1] < rates[20] / 5 and rates[20] > 0.9 * rates[19]
+    for every in (11, 25):  # the last checkpoint is in the cooldown, or at its end
+        scripted(replacement, folder := tmp_path / str(every), STALLS, checkpoint_steps=every)[0].train()
+        assert scripted(replacement, folder, STALLS)[0].train() == report | {"resumed_from_step": 25 // every * every}
+        assert same_weights(folder / "out", tmp_path / "whole/out")
+
+
+@pytest.mark.parametrize(
+    ("scores", "settings", "helps"),
+    [
+        ([2.0, 2.4, 2.3, 2.2, 2.15, 2.1, 2.05, 2.0, 1.9, 1.8, 1.7], {}, True),  # a high rate first leaves the start
+        (STALLS, {"body": "lora", "body_start": 0.5}, True),  # the backbone has yet to join
+        ([2.0, 1.9, 1.8, 1.7, 1.6, 1.5, 1.4999, 1.4998, 1.4997, 1.4996, 1.4995], {}, False),
+        ([2.0, 1.9, 1.8, 1.7, 1.6, 1.5, 1.4, 1.3, 1.2, 1.3, 1.4], {}, False),
+    ],
+)
+def test_training_that_may_still_gain_goes_on_and_says_whether_more_would_help(
+    replacement, tmp_path, scores, settings, helps
+):
+    report = scripted(replacement, tmp_path, scores, **settings)[0].train()
+    assert (report["steps"], report["stopped_early"], report["more_would_help"]) == (40, False, helps)
+
+
 @pytest.mark.parametrize("name", ["step-6", "step-0"])
 def test_a_damaged_checkpoint_starts_training_again(replacement, tmp_path, caplog, name):
     """A warm start's is of step 0."""
