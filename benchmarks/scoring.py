@@ -19,7 +19,7 @@ from tokengraft.pipeline.teacher.surprisal import choose_start
 from tokengraft.pipeline.vocab.files import read_vocabulary
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
-_PASSAGES = 24
+_PASSAGES, _QUIZZED = 24, 10
 Value = TypeVar("Value")
 
 
@@ -64,7 +64,7 @@ class Scores:
         return self._once("echo", text, lambda own: echo(self.scorer, own[::3]).bits_per_byte)
 
     def answering(self, text: Path) -> float:
-        return self._once("answering", text, lambda own: answering(self.scorer, own).bits_per_byte)
+        return self._once("answering", text, lambda own: answering(self.scorer, own[:_QUIZZED]).bits_per_byte)
 
     @cached_property
     def scorer(self) -> Scorer:

@@ -20,7 +20,9 @@ from tokengraft.pipeline.evaluate.metrics import (
 )
 from tokengraft.pipeline.system.files import Json
 
-_MAX_LOSS, _MAX_DISAGREEMENT, _MAX_FORGETTING = 0.1, 0.05, 0.25
+_MAX_LOSS, _MAX_DISAGREEMENT, _MAX_FORGETTING = 0.05, 0.05, 0.25
+_DEARER_ANSWERS = 0.15
+"""Of the source's bits per byte on plain text, so that it suits any script. docs/evaluation.md derives it from F1."""
 _MIN_SAVED, _MIN_SAVED_IF_SMALLER, _MIN_SHOWN = 0.05, -0.1, 0.5
 _UNKNOWN_PASSAGES, _ROUNDING = 0.05, 1e-3
 _COPIES, _DEARER_ECHO, _ECHO_SLACK = 0.75, 1.25, 0.1
@@ -96,6 +98,8 @@ def check_run(
             checks.append(Check("saving", MEASURES["tokens_saved"].on(text), tokens_saved(metrics, text), limit))
     if source.get("echo") is not None:
         checks.append(Check("copying", MEASURES["echo"], result["echo"], _most_echo(metrics)))
+        rise = result.get("answering_change")
+        checks.append(Check("answering", MEASURES["answering_change"], rise, _most_answering_rise(metrics, max_loss)))
         generated = check_generation(source.get("generation", {}), result.get("generation", {}))
         checks += generated or [Check("generation", Measure("generation", "generated text"))]
     return [*checks, *_round_trips(metrics.get("round_trip"))]
@@ -154,6 +158,16 @@ def _most_echo(metrics: Metrics) -> float | None:
     if source["echo"] >= _COPIES * source["bits_per_byte"]:
         return None
     return max(_DEARER_ECHO * source["echo"] + _ECHO_SLACK, _COPIES * metrics["trained"]["bits_per_byte"])
+
+
+def _most_answering_rise(metrics: Metrics, max_loss: float | None) -> float | None:
+    """None if the passage saves the source so little that a model which never read it would pass."""
+    source, result = metrics["source"], metrics["trained"]
+    rise, interval = result.get("answering_change"), result.get("answering_change_interval")
+    if rise is None or not interval or (source.get("answering_gain") or 0) <= _DEARER_ANSWERS * source["bits_per_byte"]:
+        return None
+    # On few passages, a rise whose interval still reaches zero is no evidence.
+    return max(max(_DEARER_ANSWERS, max_loss or 0) * source["bits_per_byte"], rise - interval[0])
 
 
 def _generation(source: Figures, result: Figures) -> Iterator[tuple[Check, set[str]]]:

@@ -37,6 +37,9 @@ class Scores(TypedDict, total=False):
     read_only: bool
     echo: float
     answering: float | None
+    answering_change: float | None
+    answering_change_interval: list[float] | None
+    answering_gain: float | None
     context_gain: float | None
     name_recall: float
     name_unseen: float
@@ -131,6 +134,7 @@ _TABLE = (
     Measure("bits_per_byte", "bits per byte"),
     Measure("echo", "bits per byte of a repeated line"),
     Measure("answering", "bits per byte of answers from context"),
+    Measure("answering_change", "rise in bits per byte of answers from context", is_detail=True),
     Measure("name_recall", "bits per byte of a name seen before", is_detail=True),
     Measure("name_unseen", "bits per byte of a name not seen", better="", is_detail=True),
     Measure("context_gain", "bits per byte saved by context", better="higher"),
@@ -228,7 +232,7 @@ def _rows(metrics: Metrics) -> Iterator[Measure]:
         if key in ("bits_per_byte", "perplexity"):
             measure = replace(measure, title=qualifier + measure.title)
         yield measure
-        if key.startswith(("agreement", "labelled", "bits_per_byte")):
+        if key.startswith(("agreement", "labelled", "bits_per_byte", "answering_change")):
             yield measure.interval
         if key in (main.key, "bytes_per_token"):
             yield from (replace(measure.on(text), is_detail=key != main.key) for text in other_texts(source))

@@ -28,7 +28,6 @@ from tokengraft.pipeline.evaluate.metrics import Figures, Metrics, quality_lost
 from tokengraft.pipeline.evaluate.passages import PASSAGE_BYTES, HeldOut, choose_passages, halves
 from tokengraft.pipeline.evaluate.scorer import (
     ECHO_BYTES,
-    QUIZZED_PASSAGES,
     RECALL_BYTES,
     Scorer,
     answering,
@@ -52,12 +51,15 @@ log = logging.getLogger(__name__)
 _PROMPT_BYTES, _NEW_TOKENS = 500, 12
 _GENERATION_BYTES = 2000
 """Generating a few texts takes about as long as scoring this much."""
+_FEWEST_QUIZZED = 10
 _SENTENCES_PER_PASSAGE = 8
 _PROBES = 1024
 _CHANGED_ANSWERS = 6
 
 
-def score_model(scorer: Scorer, text: HeldOut, settings: EvalSettings, brief: bool = False) -> Json:
+def score_model(
+    scorer: Scorer, text: HeldOut, settings: EvalSettings, brief: bool = False, is_source: bool = False
+) -> Json:
     """Of a language model. One that training has yet to improve is scored in `brief`: nothing is checked of it."""
     passages, spare, generates = text.test.first, text.test.spare, scorer.adapter.generates
     others = {"retain": text.retain and text.retain.first}
@@ -81,8 +83,9 @@ def score_model(scorer: Scorer, text: HeldOut, settings: EvalSettings, brief: bo
     if generates:
         work.append((2 * size(passages[::3], ECHO_BYTES), lambda: echo(scorer, passages[::3]).summary("echo")))
     if generates and not brief:
+        quizzed = spare[: max(_FEWEST_QUIZZED, settings.passages)] if isinstance(settings.passages, int) else spare
         work += [
-            (size(spare[:QUIZZED_PASSAGES]), lambda: answering(scorer, spare).summary("answering")),
+            (size(quizzed), partial(_score_answers, scorer, quizzed, is_source)),
             (size(passages[::4]), lambda: context_gain(scorer, passages[::4]).summary("context_gain")),
             (2 * size(passages[::6], RECALL_BYTES), recall),
             (_GENERATION_BYTES, lambda: {"samples": greedy_samples(scorer, passages, settings.samples)}),
@@ -160,6 +163,8 @@ def compare_scores(
 
     def difference(own: Json, source: Json) -> Figures:
         change = Costs(**own["costs"]).minus(Costs(**source["costs"])).summary("change")
+        if "answer_costs" in own:
+            change |= Costs(**own["answer_costs"]).minus(Costs(**source["answer_costs"])).summary("answering_change")
         return change | {"perplexity_ratio": round(own["perplexity"] / source["perplexity"], 3)}
 
     metrics = {name: _against(own, scores["source"], difference) for name, own in scores.items()}
@@ -188,9 +193,19 @@ def compare_tasks(kind: str, scores: dict[str, Json]) -> Json:
     return metrics
 
 
+def _score_answers(scorer: Scorer, passages: Sequence[str], is_source: bool) -> Json:
+    """Of the source, also what the passages save it, which says whether it can do the task at all."""
+    costs = answering(scorer, passages)
+    scores = costs.summary("answering") | {"answer_costs": asdict(costs)}
+    if is_source:
+        guessed = answering(scorer, passages[:_FEWEST_QUIZZED], withheld=True)
+        scores |= guessed.minus(Costs(costs.nats[: len(guessed.nats)], guessed.bytes)).summary("answering_gain")
+    return scores
+
+
 def _against(own: Json, source: Json, difference: Callable[[Json, Json], Figures]) -> Json:
     """On every text, with the difference from the source in the place of what it was worked out from."""
-    compared = {key: value for key, value in own.items() if key not in ("costs", "inputs", "answers")}
+    compared = {key: value for key, value in own.items() if key not in ("costs", "answer_costs", "inputs", "answers")}
     for key in filter(own.get, ("inside", "validation", "retain", "beyond")):
         compared[key] = _against(own[key], source[key], difference)
     if languages := own.get("languages"):

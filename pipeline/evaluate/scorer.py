@@ -26,7 +26,7 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 ECHO_BYTES, RECALL_BYTES, _CONTEXT_BYTES = 300, 400, 600
 _NAME_LETTERS = 9
 _LONG_TEXTS = 2
-QUIZZED_PASSAGES, _QUIZZED_BYTES, _QUOTED_BYTES = 10, 500, 24
+_QUIZZED_BYTES, _QUOTED_BYTES = 500, 24
 _QUESTIONS = 6
 """For each passage. The first shows the task, and is not scored."""
 # Where no spaces mark words, a change of script does, or else a few letters stand for one.
@@ -141,7 +141,7 @@ def long_context(scorer: Scorer, documents: Sequence[str], passages: Sequence[st
     return {"tokens": tokens} | {name: round(rate, 4) for name, rate in rates.items()}
 
 
-def answering(scorer: Scorer, passages: Sequence[str]) -> Costs:
+def answering(scorer: Scorer, passages: Sequence[str], withheld: bool = False) -> Costs:
     """The cost of filling gaps in quotes from each passage, which needs no labels and suits any language:
 
         wurde 1962 in ___ gegründet und
@@ -149,10 +149,11 @@ def answering(scorer: Scorer, passages: Sequence[str]) -> Costs:
 
     An answer must be found by the words around it, and opens a line as a reply would. So it is cut otherwise than in
     the passage, and the model must fetch it from inside the tokens that it read, as it must for a real question.
+    If the passages are `withheld`, it has only the quotes to guess from.
     """
     sequences, is_answer, sizes = [], [], []
-    for passage in (opening(text, _QUIZZED_BYTES) for text in passages[:QUIZZED_PASSAGES]):
-        pieces, gaps = [scorer.encode(passage + "\n")], gaps_in(passage)
+    for passage in (opening(text, _QUIZZED_BYTES) for text in passages):
+        pieces, gaps = [scorer.encode("\n" if withheld else passage + "\n")], gaps_in(passage)
         for quote, answer in gaps:
             pieces.append(encode_after(scorer.vocabulary, ".\n", f"\n{quote}\n")[1])
             pieces.append(scorer.as_generated(encode_after(scorer.vocabulary, f"{quote}\n", f"{answer}\n")[1]))

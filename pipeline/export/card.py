@@ -92,6 +92,10 @@ def cautions(model: Path, facts: CardFacts) -> list[str]:
         said.append(f"{subject} fails {len(failed)} of its checks. {sentences}")
     if not facts.metrics:
         said.append("This model has not been checked against its source.")
+    elif facts.metrics["trained"].get("read_only"):
+        said.append(
+            "Its new tokens are read and never generated. Do not fine-tune it: its tokenizer puts them in the labels."
+        )
     if facts.source_folder and _untied_size(facts.source_folder) == 0 and (size := _untied_size(model)):
         said.append(
             f"The LM head was untied from the embeddings, which adds {size / 1e6:,.1f}M parameters. "

@@ -24,6 +24,8 @@ Advice = tuple[str, Json]
 """A reason, and the settings to try."""
 
 _FIRST_TOKENS = 16384
+_MODEST_SAVING = 0.2
+"""An extension of automatic size saves no more."""
 
 
 @dataclass(frozen=True)
@@ -104,8 +106,8 @@ def _language_findings(metrics: Metrics) -> Iterator[Finding]:
         detail = f"Bits per byte of a line's second copy, from {source['echo']:.2f}."
         yield Finding("Copying", f"{result['echo']:.2f}", detail, "copying")
     if (answering := MEASURES["answering"]).of(result) is not None:
-        detail = f"{_from_source(answering, metrics)} No check limits it."
-        yield Finding("Loss on answers", _change(*answering.before_and_after(metrics)), detail)
+        detail = _from_source(answering, metrics) + _about_change(result.get("answering_change_interval"))
+        yield Finding("Loss on answers", _change(*answering.before_and_after(metrics)), detail, "answering")
     figure, detail = "n/a", "Set corpus.retain to measure what the model forgets."
     if result.get("retain"):
         figure, longer = _change(*bits.on("retain").before_and_after(metrics)), 1 - tokens_saved(metrics, "retain")
@@ -117,8 +119,7 @@ def _about_loss(metrics: Metrics) -> str:
     source, result = metrics["source"], metrics["trained"]
     own, other = result["bits_per_byte"], source["bits_per_byte"]
     detail = f"{own:.3f} {'pseudo-' if result.get('masked') else ''}bits per byte, from {other:.3f}."
-    if interval := result["change_interval"]:
-        detail += " The change is {:+.3f} to {:+.3f} (95%).".format(*interval).replace("-", "−")
+    detail += _about_change(result["change_interval"])
     if "control" in metrics:
         detail += f" The source, trained alike, gets {metrics['control']['bits_per_byte']:.3f}."
     if own > other and "segmentation" in result:
@@ -131,6 +132,10 @@ def _about_loss(metrics: Metrics) -> str:
     if result["lossy_passages"] or source["lossy_passages"]:
         detail += " A tokenizer drops or changes some of the text, which flatters its score."
     return detail
+
+
+def _about_change(interval: list[float] | None) -> str:
+    return " The change is {:+.3f} to {:+.3f} (95%).".format(*interval).replace("-", "−") if interval else ""
 
 
 def _task_findings(metrics: Metrics) -> Iterator[Finding]:
@@ -167,7 +172,7 @@ def _change(before: float, after: float) -> str:
 def _advise(failed: set[str], metrics: Metrics, workflow: Workflow, tokenizers: Json) -> Iterator[Advice]:
     tokenizer, train = workflow.tokenizer, workflow.train
     old, new = (tokenizers[side]["vocab_size"] for side in ("source", "target"))
-    if is_worse := failed & {"loss", "beyond", "copying", "generation", "retention"}:
+    if is_worse := failed & {"loss", "beyond", "copying", "answering", "generation", "retention"}:
         if tokenizer.mode == "replace":
             extension = {"tokenizer.mode": "extend"} | ({"tokenizer.vocab_size": "auto"} if tokenizer.size else {})
             extension |= {"tokenizer.algorithm": "bpe"} if tokenizer.algorithm != "bpe" else {}
@@ -180,6 +185,10 @@ def _advise(failed: set[str], metrics: Metrics, workflow: Workflow, tokenizers: 
         elif not train.tokens:
             yield "Train the new embeddings.", {"train.tokens": _FIRST_TOKENS}
         if tokenizer.mode == "extend" and not tokenizer.only_listed and (fewer := (new - old) // 3):
+            # Answers suffer with the share of the text that is merged, and the first third of the tokens merge most.
+            is_sized = tokenizer.size and tokenizer.max_loss is None and not (tokenizer.words or tokenizer.words_file)
+            if "answering" in failed and is_sized and tokens_saved(metrics) > _MODEST_SAVING:
+                yield "Merge fewer words, at a size that the run chooses.", {"tokenizer.vocab_size": "auto"}
             yield "Add fewer tokens.", {"tokenizer.vocab_size": old + fewer}
     if "retention" in failed and not tokenizer.read_only and (share := workflow.corpus.retain_share) < 0.3:
         yield "Replay more of the retained text.", {"corpus.retain_share": round(share + 0.2, 2)}

@@ -55,7 +55,7 @@ def evaluate_step(inputs: Inputs, text: TextSteps, target: Step, initialized: St
         return Step("eval", "eval", _compare_tasks, parents=parents)
     parents |= tokenizer_parent(target) | _text_parents(text, LEARNED_FROM) | {"passages": Parent(passages)}
     settings = inputs.select("align.sample_mb", "tokenizer.max_loss") | inputs.language_weights
-    return Step("eval", "eval", _compare, settings, parents=parents, version=3)
+    return Step("eval", "eval", _compare, settings, parents=parents, version=4)
 
 
 def read_labelled(workflow: Workflow, model: Path) -> "Labelled | None":
@@ -118,9 +118,7 @@ def _score_step(
         settings["tokenizer.read_only"] = True
         read |= inputs.fingerprint("model.tokenizer") if model else {}
     parents |= text.parents("start") | ({"model": Parent(model, MODEL)} if model else {})
-    return Step(
-        f"score:{name}", "eval", build, settings, read, parents, version=7 if inputs.pin("model").is_task_model else 6
-    )
+    return Step(f"score:{name}", "eval", build, settings, read, parents, version=7)
 
 
 def _score(job: Job, brief: bool) -> Json:
@@ -135,7 +133,7 @@ def _score(job: Job, brief: bool) -> Json:
     # As tokenizer.json has it, so that a score does not hang on a tokenizer class's defaults.
     writes = read_vocabulary(job.folder("model", "tokenizer")) if job.workflow.tokenizer.read_only else None
     scorer = Scorer(model, read_vocabulary(folder).starting_with(start_text_of(job)), writes)
-    scores = score_model(scorer, HeldOut.load(job.parents["passages"]), settings, brief)
+    scores = score_model(scorer, HeldOut.load(job.parents["passages"]), settings, brief, "model" not in job.parents)
     scores["start"] = scorer.vocabulary.label(scorer.vocabulary.start)
     if settings.tasks:
         from tokengraft.pipeline.evaluate.harness import run_harness

@@ -193,8 +193,8 @@ def _scores(bits, per_token, echo, retained, change):
     [
         ("extend", {}, "needs 75% fewer tokens, and predicts this text 16.7% better than the source.", [], None),
         ("extend", {"change_interval": [-0.3, 0.1]}, "about as well as", [], None),
-        ("extend", {"bits_per_byte": 1.3, "change_interval": [0.05, 0.2]}, "8.3% worse than the source.", [], None),
-        ("extend", {"bits_per_byte": 1.5}, "", ["Loss against the source"], "tokenizer.vocab_size"),
+        ("extend", {"bits_per_byte": 1.25, "change_interval": [0.02, 0.1]}, "4.2% worse than the source.", [], None),
+        ("extend", {"bits_per_byte": 1.3}, "", ["Loss against the source"], "tokenizer.vocab_size"),
         ("prune", {"bits_per_byte": 1.5}, "", ["Loss against the source"], "tokenizer.vocab_size"),
         ("adopt", {"bits_per_byte": 2.5}, "", ["Loss against the source"], "train.learning_rate"),
         ("adopt", {"echo": 0.9}, "", ["Copying"], "train.tokens"),

@@ -12,10 +12,11 @@ from tokengraft import tasks
 from tokengraft.pipeline.config.workflow import dotted
 from tokengraft.pipeline.evaluate.checks import check_run
 from tokengraft.pipeline.evaluate.metrics import MEASURES, Metrics, Scores
+from tokengraft.tasks.report.findings import judge
 from tokengraft.tasks.runs.records import Record
 from tokengraft.tasks.store.artifacts import Store
 
-GROUPS = {"loss", "saving", "retention", "copying", "generation", "tokenizer", "export"}
+GROUPS = {"loss", "saving", "retention", "copying", "answering", "generation", "tokenizer", "export"}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -98,7 +99,7 @@ def test_eval_gives_the_result_its_own_scores_and_a_damaged_copy_worse_ones(meas
     invoke_json("export", "sound", folder, "--outputs", measured)
     before = sorted(measured.rglob("*"))
     same = invoke_json("eval", "sound", folder, "--outputs", measured)
-    for key in ("bits_per_byte", "echo", "answering", "retain", "generation"):
+    for key in ("bits_per_byte", "echo", "answering", "answering_change_interval", "retain", "generation"):
         assert same["metrics"][key] == run.metrics["trained"][key]
     assert same["checks"] == json.loads(invoke("check", "sound", "--outputs", measured, "--json").stdout)["checks"]
     model = AutoModelForCausalLM.from_pretrained(folder)
@@ -155,6 +156,7 @@ def test_a_run_that_keeps_every_limit_exits_with_0(workflow, tmp_path):
     [
         ("trained.bits_per_byte", 99, "loss"),
         ("trained.retain.bits_per_byte", 99, "retention"),
+        ("trained.answering_change_interval", [98, 100], "answering"),
         ("trained.generation.repetition", 0.9, "generation"),
         ("trained.generation.broken_utf8", 0.9, "generation"),
         ("trained.generation.drift", 0.9, "generation"),
@@ -174,7 +176,8 @@ def test_each_check_can_fail_alone(measured, key, value, name):
     sound = {"repetition": 0, "broken_utf8": 0, "drift": 0, "saving_shown": 1, "copied": 1, "copied_floor": 0.8}
     metrics["source"]["generation"] |= sound | {"chat": {"new": {"stopped": 1, "stopped_interval": [0.8, 1]}}}
     metrics["trained"] = copy.deepcopy(metrics["source"]) | {"bytes_per_token": 99, "inside": None}
-    metrics["source"]["inside"] = None
+    metrics["source"] |= {"inside": None, "answering_gain": 99}
+    metrics["trained"] |= {"answering_change": 99, "answering_change_interval": [-1, 199]}  # which proves nothing
     assert not failed(check_run(metrics, run.workflow))
     *path, last = key.split(".")
     part = metrics
@@ -182,6 +185,49 @@ def test_each_check_can_fail_alone(measured, key, value, name):
         part = part[step]
     part[last] = value
     assert failed(check_run(metrics, run.workflow)) == {name}
+
+
+@pytest.mark.parametrize(
+    ("bits", "rise", "gain", "max_loss", "passed"),
+    [
+        pytest.param(1.240, 0.26, 0.5, None, False, id="Granite, which lost 0.08 of its F1"),
+        pytest.param(1.207, 0.28, 0.5, 0.1, False, id="read-only Granite, which lost 0.06"),
+        pytest.param(1.207, 0.14, 0.5, 0.02, True, id="half of that"),
+        pytest.param(1.583, 1.09, 0.5, None, False, id="SmolLM2"),
+        pytest.param(1.240, 0.26, 0.5, 0.3, True, id="more loss is allowed"),
+        pytest.param(1.240, 0.26, 0.1, None, None, id="a source that guesses"),
+        pytest.param(1.240, None, None, None, None, id="an earlier release"),
+    ],
+)
+def test_the_limit_on_answering(measured, bits, rise, gain, max_loss, passed):
+    run = Record(Store(measured), "sound")
+    metrics = copy.deepcopy(run.metrics)
+    for name in ("source", "trained"):
+        metrics[name] = {key: value for key, value in metrics[name].items() if not key.startswith("answering")}
+    if rise:
+        metrics["source"] |= {"bits_per_byte": bits, "answering_gain": gain}
+        metrics["trained"] |= {"answering_change": rise, "answering_change_interval": [rise - 0.08, rise + 0.08]}
+    assert [one.passed for one in check_run(metrics, run.workflow, max_loss) if one.name == "answering"] == [passed]
+
+
+def test_worse_answers_alone_are_met_with_a_size_that_merges_less(measured):
+    run = Record(Store(measured), "sound")
+    metrics = copy.deepcopy(run.metrics)
+    metrics["source"] |= {"answering_gain": 99, "inside": None, "generation": {}}
+    metrics["trained"] = metrics["source"] | {"bytes_per_token": run.metrics["trained"]["bytes_per_token"]}
+    metrics["trained"] |= {"answering_change": 9, "answering_change_interval": [8, 10]}
+    workflow = run.workflow.model_copy(update={"train": run.workflow.train.model_copy(update={"tokens": 512})})
+    verdict = judge(metrics, workflow, run.finished("tokenizer").report)
+    assert failed(verdict.checks) == {"answering"} and verdict.advice[0][1] == {"tokenizer.vocab_size": "auto"}
+    assert [one.title for one in verdict.findings if verdict.tone_of(one) == "bad"] == ["Loss on answers"]
+
+
+@pytest.mark.parametrize(("bits", "passed"), [(1.04, True), (1.06, False)])
+def test_the_default_loss_is_a_twentieth(measured, bits, passed):
+    run = Record(Store(measured), "sound")
+    metrics = copy.deepcopy(run.metrics)
+    metrics["source"]["bits_per_byte"], metrics["trained"]["bits_per_byte"] = 1, bits
+    assert check_run(metrics, run.workflow)[0].passed is passed
 
 
 def test_an_unfinished_run_is_refused(workflow, tmp_path):
