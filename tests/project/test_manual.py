@@ -1,7 +1,10 @@
 """What the manual shows exists: its names, flags and keys, and its commands, which are run as written."""
 
+import json
 import re
 import shlex
+import subprocess
+import sys
 from fnmatch import fnmatchcase
 from importlib import import_module
 from pathlib import Path
@@ -10,14 +13,17 @@ import pytest
 import task_models
 import tiny
 import typer.main
-from running import invoke
+from running import invoke, invoke_json, weights
 from workflow_keys import workflow_keys
 
+from tokengraft import tasks
 from tokengraft.cli.main import app
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FOR_USERS = "\n".join(page.read_text() for page in PAGES if page.name != "architecture.md")
+GUIDES = (ROOT / "docs/guides.md").read_text()
+FINE_TUNING = re.search(r"## Train it further\n.*?(?=\n## )", GUIDES, re.DOTALL)[0]
 # What makes a recipe quick on a tiny model.
 SMALL = [
     "train.tokens=512",
@@ -29,14 +35,20 @@ SMALL = [
 ]
 
 
-def commands(page):
-    blocks = re.findall(r"```(?:sh|bash)\n(.*?)```", page.read_text(), re.DOTALL)
-    lines = [line for block in blocks for line in block.replace("\\\n", " ").splitlines()]
+def lines_in(block):
+    return block.replace("\\\n", " ").splitlines()
+
+
+def commands(text):
+    lines = [line for block in re.findall(r"```(?:sh|bash)\n(.*?)```", text, re.DOTALL) for line in lines_in(block)]
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("tokengraft ")]
 
 
 def test_every_command_parses():
-    known, shown = typer.main.get_command(app).commands, [words for page in PAGES for words in commands(page)]
+    known, shown = (
+        typer.main.get_command(app).commands,
+        [words for page in PAGES for words in commands(page.read_text())],
+    )
     assert shown
     for name, *words in shown:
         known[name].make_context(name, words[: words.index(">")] if ">" in words else words)
@@ -83,8 +95,40 @@ def test_the_guides_run(tmp_path, monkeypatch, source_folder, corpus_file, targe
     encoder = task_models.save(tmp_path / "encoder", "embedding", tiny.documents(tiny.UKRAINIAN))
     variables = {"$MODEL": source_folder, "$TEXT": corpus_file, "$LARGE": large, "$ENCODER": encoder}
     monkeypatch.chdir(tmp_path)
-    for words in commands(ROOT / "docs/guides.md"):
+    for words in commands(GUIDES.replace(FINE_TUNING, "")):
         words = [re.sub(r"\$[A-Z]+", lambda name: str(variables[name[0]]), word) for word in words]
         result = invoke(*words, *(word for one in SMALL if words[0] == "run" for word in ("--set", one)))
         assert result.exit_code == 0 or (words[0] == "check" and "FAIL" in result.stdout), (words, result.stderr)
     assert (tmp_path / "model-uk/README.md").exists() and (tmp_path / "outputs/runs/uk/report.html").exists()
+
+
+@pytest.mark.slow
+def test_the_guide_to_training_further_runs(tmp_path, monkeypatch, workflow, ukrainian, saved):
+    monkeypatch.chdir(tmp_path)
+    for name, value in {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub"), "CUDA_VISIBLE_DEVICES": ""}.items():
+        monkeypatch.setenv(name, value)
+    pairs = (json.dumps({"prompt": text[:40], "completion": text[40:80]}) for text in ukrainian[:8])
+    chats = saved("chats/train.jsonl", "\n".join(pairs)).parent
+    before = tasks.run(workflow, settings={"tokenizer.mode": "extend", "tokenizer.vocab_size": 360}, name="uk")
+    invoke_json("export", "uk", "model-uk")
+    scores = {}
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", FINE_TUNING.replace("$CHATS", str(chats)), re.DOTALL):
+        if language == "python":
+            exec(block, {})
+            continue
+        for program, *words in (shlex.split(line, comments=True) for line in lines_in(block)):
+            if program == "tokengraft":
+                scores[Path(words[-1])] = invoke_json(*words)
+            else:
+                subprocess.run(
+                    [Path(sys.executable).with_name(program), *words, "--use_cpu", "--bf16", "false"], check=True
+                )
+    assert len(scores) == 2
+    for folder, scored in scores.items():
+        start, end = weights(Path("model-uk")), weights(folder)
+        assert "lm_head.weight" in end and start.keys() == end.keys()
+        assert not [name for name in start if "norm" not in name and start[name].equal(end[name])]
+        assert scored["metrics"]["bits_per_byte"] == pytest.approx(
+            before["metrics"]["trained"]["bits_per_byte"], rel=0.05
+        )
+        assert {one["passed"] for one in scored["checks"] if one["name"] in ("tokenizer", "export")} == {True}
