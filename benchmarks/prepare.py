@@ -1,4 +1,4 @@
-"""Build the benchmarks' corpora and fixed tokenizers from their public sources. Files that exist are kept."""
+"""Build the benchmarks' corpora, questions and tokenizers from their public sources. Files that exist are kept."""
 
 import argparse
 import hashlib
@@ -8,6 +8,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, chain
 from pathlib import Path
 
@@ -25,6 +26,7 @@ END = "<|endoftext|>"
 _WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
 _SHORT_MODULE = 20_000
 _OTHER_RECORDS, _SENTENCES_PER_OTHER_RECORD = 100, 10
+_ASKED_PASSAGES, _QUESTIONS_PER_PASSAGE = 100, 3
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ CORPORA = {
     "python": Corpus(sources.python, test_opening=_SHORT_MODULE, shared_span=100, may_test=_is_short_module),
 }
 PARALLEL = {"flores": sources.flores, "ntrex": sources.ntrex}
+QUESTIONS = {f"questions-{code}": partial(sources.xquad, language=code) for code in ("de", "en")}
+QUESTIONS["questions-ja"] = sources.jsquad
 WITH_TOKENIZER = ("de", "uk", "hi", "python")
 WITH_OTHER_DOMAIN = ("de", "uk", "hi")
 
@@ -133,6 +137,28 @@ def prepare_parallel(bench: Path, name: str) -> None:
     _write_rows(path, rows)
 
 
+def prepare_questions(bench: Path, name: str) -> None:
+    """Passages are taken in rounds, one of each article, and stay in their source's order."""
+    path = bench / "tasks" / f"{name}.jsonl"
+    if path.exists():
+        return
+    articles = []
+    for article in QUESTIONS[name](bench / "downloads"):
+        distinct = (list({row["question"]: row for row in passage}.values()) for passage in article)
+        articles.append(
+            [_evenly(own, _QUESTIONS_PER_PASSAGE) for own in distinct if len(own) >= _QUESTIONS_PER_PASSAGE]
+        )
+    chosen: list[tuple[int, int]] = []
+    for turn in range(max(map(len, articles))):
+        places = [(i, turn) for i, article in enumerate(articles) if turn < len(article)]
+        chosen += _evenly(places, min(len(places), _ASKED_PASSAGES - len(chosen)))
+    _write_rows(path, (row for i, turn in sorted(chosen) for row in articles[i][turn]))
+
+
+def _evenly(items: list, count: int) -> list:
+    return [items[i * len(items) // count] for i in range(count)]
+
+
 def _size(texts: list[str]) -> int:
     return sum(len(text.encode()) for text in texts)
 
@@ -142,7 +168,7 @@ def _write_texts(path: Path, texts: list[str]) -> None:
     print(f"{path}: {len(texts):,} records, {_size(texts):,} bytes", flush=True)
 
 
-def _write_rows(path: Path, rows: Iterable[dict[str, str]]) -> None:
+def _write_rows(path: Path, rows: Iterable[dict]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft:
         draft.write_bytes("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())
@@ -151,14 +177,16 @@ def _write_rows(path: Path, rows: Iterable[dict[str, str]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bench", type=Path, help="the folder to build")
-    parser.add_argument("--only", nargs="+", choices=[*CORPORA, *PARALLEL], default=[*CORPORA, *PARALLEL])
+    builders = dict.fromkeys(CORPORA, prepare_language) | dict.fromkeys(PARALLEL, prepare_parallel)
+    builders |= dict.fromkeys(QUESTIONS, prepare_questions)
+    parser.add_argument("--only", nargs="+", choices=builders, default=list(builders))
     arguments = parser.parse_args()
     credits = arguments.bench / "corpora/SOURCES.md"
     if not credits.exists():
         credits.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(Path(__file__).with_name("SOURCES.md"), credits)
     for name in arguments.only:
-        (prepare_language if name in CORPORA else prepare_parallel)(arguments.bench, name)
+        builders[name](arguments.bench, name)
 
 
 if __name__ == "__main__":

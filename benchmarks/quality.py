@@ -3,8 +3,11 @@
 import json
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from statistics import mean
 
+from questions import f1_lost
 from runner import (
     GPT2,
     GRANITE,
@@ -62,9 +65,19 @@ def _cost(run: Finished) -> list[str]:
     return [f"{cost.cpu_seconds / 60:.1f}", f"{cost.peak_gb:.1f}"]
 
 
-def _against_source(bench: Bench, case: Case) -> Measured:
+def _f1(bench: Bench, case: Case, source: Scores, result: Scores) -> list[str]:
+    """Only a chat model is asked, and not every language has questions."""
+    questions = bench.folder / f"tasks/questions-{case.language}.jsonl"
+    if not (bench.asks_questions and source.vocabulary.is_chat and questions.exists()):
+        return ["", ""]
+    scores = [replace(model).f1(questions) for model in (source, result)]  # copies, so that each model is let go
+    return [" → ".join(f"{mean(map(mean, own)):.3f}" for own in scores), "{:.3f} ± {:.3f}".format(*f1_lost(*scores))]
+
+
+def _against_source(bench: Bench, case: Case, with_f1: bool = False) -> Measured:
     run, source, test = bench.run(case), Scores.of_source(bench, case), bench.text(case.language)
     result = source.of(run.model)
+    f1 = _f1(bench, case, source, result) if with_f1 else []
     texts = test, bench.text(case.language, "other"), bench.text("en")
     cells = [
         f"{len(source.vocabulary):,} → {len(result.vocabulary):,}",
@@ -72,7 +85,7 @@ def _against_source(bench: Bench, case: Case) -> Measured:
         *(_change(Scores.bits_per_byte, text, source, result) for text in texts),
         *(_change(measure, test, source, result, digits=2) for measure in (Scores.echo, Scores.answering)),
     ]
-    return Measured([*cells, *_cost(run)], run.hardware)
+    return Measured([*cells, *f1, *_cost(run)], run.hardware)
 
 
 def _replaced(bench: Bench, case: Case) -> Measured:
@@ -116,31 +129,23 @@ def _encoder(bench: Bench, case: Case) -> Measured:
     return Measured([*cells, *_cost(run)], run.hardware)
 
 
-_AGAINST_SOURCE = [
-    "Vocabulary",
-    "Tokens saved",
-    "Bits per byte",
-    "Other domain",
-    "English",
-    "Echo",
-    "Answering",
-    *_COST,
-]
+_AGAINST_SOURCE = ["Vocabulary", "Tokens saved", "Bits per byte", "Other domain", "English", "Echo", "Answering"]
+_F1 = ["F1", "F1 lost"]
 _REPLACED = ["Bytes per token", "Source", "Bigram table", "No gradient", "Trained", "Other domain", "English", "Echo"]
 _METHODS = ["fitted", "retok", "vipi", "morphological", "tokenadapt", "focus", "tokalign", "transtokenizer"]
 TABLES = {
     "plain": Benchmark(
-        ["No setting", *_AGAINST_SOURCE],
+        ["No setting", *_AGAINST_SOURCE, *_F1, *_COST],
         {
             "Granite on German": Case(GRANITE, "de", {}),
             "Granite on Japanese": Case(GRANITE, "ja", {}),
             "SmolLM2 on Ukrainian": Case(SMOL, "uk", {}),
             "SmolLM2-Instruct on Ukrainian": Case(INSTRUCT, "uk", {}),
         },
-        _against_source,
+        partial(_against_source, with_f1=True),
     ),
     "extend": Benchmark(
-        ["`extend`", *_AGAINST_SOURCE],
+        ["`extend`", *_AGAINST_SOURCE, *_F1, *_COST],
         {
             "Granite on German": _extending(GRANITE, "de"),
             "Granite on German (read-only)": _extending(GRANITE, "de", read_only=True),
@@ -148,10 +153,10 @@ TABLES = {
             "Granite on Japanese (read-only)": _extending(GRANITE, "ja", read_only=True),
             "SmolLM2 on Ukrainian": _extending(SMOL, "uk"),
         },
-        _against_source,
+        partial(_against_source, with_f1=True),
     ),
     "prune": Benchmark(
-        ["`prune`", *_AGAINST_SOURCE],
+        ["`prune`", *_AGAINST_SOURCE, *_COST],
         {"Granite on German": _pruning(40_960), "Granite on German (auto)": _pruning("auto")},
         _against_source,
     ),

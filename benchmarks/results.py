@@ -1,4 +1,5 @@
-"""results.json, which holds every measured table. Run as a script, it writes them into the README and the docs.
+"""results.json, which holds every measured table. Run as a script, it writes them into the README and the docs,
+and draws docs/budget.png.
 
 A page places a table between two comments, and may pick its rows and columns:
 
@@ -120,5 +121,9 @@ def with_tables(page: str) -> str:
 
 
 if __name__ == "__main__":
+    if budget := load().get("budget"):
+        from plot import draw_budget
+
+        draw_budget([row["cells"] for row in budget["rows"]], ROOT / "docs/budget.png")
     for path in PAGES:
         path.write_text(with_tables(path.read_text("utf-8")), "utf-8")

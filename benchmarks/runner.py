@@ -8,11 +8,13 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+import pyarrow.parquet as pq
 import results
 
 Json = dict[str, Any]
@@ -54,12 +56,18 @@ class Finished:
     def model(self) -> Path:
         return (self.folder / "model").resolve()
 
+    @property
+    def precision(self) -> str:
+        return self.read("run.json")["inputs"]["precision"]
+
     @cached_property
     def hardware(self) -> str:
         import torch
 
-        precision = self.read("run.json")["inputs"]["precision"]
-        return results.hardware(precision, torch.cuda.get_device_name() if torch.cuda.is_available() else None)
+        return results.hardware(self.precision, torch.cuda.get_device_name() if torch.cuda.is_available() else None)
+
+    def text(self, split: str) -> Path:
+        return (self.folder / "corpus").resolve() / f"{split}.parquet"
 
     def read(self, name: str) -> Json:
         return json.loads((self.folder / name).read_bytes())
@@ -80,6 +88,7 @@ class Finished:
 class Bench:
     folder: Path
     outputs: Path
+    asks_questions: bool = True
 
     def text(self, language: str, split: str = "test") -> Path:
         return self.folder / "corpora" / language / f"{split}.jsonl"
@@ -116,6 +125,8 @@ def digest(*values: object) -> str:
 
 
 def read_documents(path: Path) -> list[str]:
+    if path.suffix == ".parquet":
+        return pq.read_table(path)["text"].to_pylist()
     return [json.loads(line)["text"] for line in path.read_bytes().splitlines()]
 
 
@@ -142,7 +153,8 @@ def main(description: str | None, tables: Mapping[str, Benchmark]) -> None:
     )
     parser.add_argument("bench", type=Path, help="the folder that prepare.py builds")
     parser.add_argument("table", nargs="?", choices=tables, help="by default, all")
-    parser.add_argument("rows", nargs="*", help="by default, all")
+    parser.add_argument("rows", nargs="*", help="names, or patterns with *; by default, all")
+    parser.add_argument("--no-f1", action="store_true", help="leave F1 empty; the same command without this adds it")
     parser.add_argument(
         "--outputs",
         type=Path,
@@ -152,11 +164,12 @@ def main(description: str | None, tables: Mapping[str, Benchmark]) -> None:
     given = parser.parse_args()
     if not (given.bench / "corpora").is_dir():
         parser.error(f"{given.bench} has no corpora; run `python benchmarks/prepare.py {given.bench}` first")
-    if unknown := [row for row in given.rows if row not in tables[given.table].rows]:
+    picked = {one: [row for row in tables[given.table].rows if fnmatchcase(row, one)] for one in given.rows}
+    if unknown := [pattern for pattern, rows in picked.items() if not rows]:
         parser.error(f"{given.table} has no row {unknown[0]!r}; --help lists them")
-    bench = Bench(given.bench.resolve(), given.outputs.resolve())
+    bench = Bench(given.bench.resolve(), given.outputs.resolve(), not given.no_f1)
     for name in [given.table] if given.table else tables:
         table, line = tables[name], f"python benchmarks/{parser.prog} BENCH {name}"
-        for row in given.rows or table.rows:
+        for row in [row for rows in picked.values() for row in rows] or table.rows:
             cells, hardware = table.measure(bench, table.rows[row])
             results.record(name, table.header, [[row, *cells]], command=line, hardware=hardware, among=list(table.rows))

@@ -3,17 +3,20 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
+from questions import INSTRUCTION, ask, batches_in
 from runner import Bench, Case, digest, read_documents
+from transformers import PreTrainedTokenizerFast
 
 from tokengraft.pipeline.evaluate.passages import choose_passages
 from tokengraft.pipeline.evaluate.score import score_passages
 from tokengraft.pipeline.evaluate.scorer import Scorer, answering, echo
 from tokengraft.pipeline.hub.repository import fetch, pin_model
 from tokengraft.pipeline.model.loading import load_model
+from tokengraft.pipeline.system.files import replacing
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.teacher.surprisal import choose_start
 from tokengraft.pipeline.vocab.files import read_vocabulary
@@ -66,6 +69,19 @@ class Scores:
     def answering(self, text: Path) -> float:
         return self._once("answering", text, lambda own: answering(self.scorer, own[:_QUIZZED]).bits_per_byte)
 
+    def f1(self, questions: Path) -> list[list[float]]:
+        """Of each question, by passage. Each batch is stored by itself, with its answers, so that a run resumes."""
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(self.folder)
+
+        def answered(batch: list) -> list:
+            return ask(self.scorer.model, tokenizer, batch)
+
+        batches = (
+            self._stored(digest("f1", self.folder, INSTRUCTION, batch), partial(answered, batch))
+            for batch in batches_in(questions)
+        )
+        return [[one["f1"] for one in passage] for batch in batches for passage in batch]
+
     @cached_property
     def scorer(self) -> Scorer:
         model = load_model(self.folder, Runtime.choose("auto", "fp32"))
@@ -74,8 +90,12 @@ class Scores:
     def _once(self, name: str, text: Path, measure: Callable[[list[str]], Value]) -> Value:
         """The folder of a run's model, and of a Hub revision, is named by its content."""
         passages = passages_of(text)
-        path = self.cache / f"{digest(name, self.folder, self.start, self.unmerged, passages)}.json"
+        return self._stored(digest(name, self.folder, self.start, self.unmerged, passages), partial(measure, passages))
+
+    def _stored(self, key: str, measure: Callable[[], Value]) -> Value:
+        path = self.cache / f"{key}.json"
         if not path.exists():
             self.cache.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(measure(passages)))
+            with replacing(path) as draft:
+                draft.write_text(json.dumps(measure()))
         return json.loads(path.read_text())

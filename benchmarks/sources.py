@@ -16,6 +16,8 @@ from tokengraft.pipeline.system.files import replacing
 
 Works = dict[str, list[str]]
 """The paragraphs of each article, story or module, by its name."""
+Asked = list[list[dict]]
+"""An article's passages, each as its questions: `context`, `question` and `answers`."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ HINDI_DISCOURSE = Repository("midas-research/hindi-discourse", "d367959")
 PRATHAM_BOOKS = Repository("global-asp/pb-source", "9ea530d")
 XQUAD = Repository("google-deepmind/xquad", "7d30520")
 JAQUAD = Repository("SkelterLabsInc/JaQuAD", "23f5d72cc273c49b35e2d9efe0f51757aa1770bd")
+JGLUE = Repository("yahoojapan/JGLUE", "6f071c09316baae89c3d083a90985b4b1cb9968c")
 CMRC = Repository("ymcui/cmrc2018", "c0eb1b6")
 OPUS_TEST_SETS = Repository("Helsinki-NLP/OPUS-MT-testsets", "ac0f19c0b")
 NTREX = Repository("MicrosoftTranslator/NTREX", "8561f6a")
@@ -153,6 +156,31 @@ def ntrex(downloads: Path) -> list[dict[str, str]]:
     return _aligned({name: NTREX.file(downloads, path.format(code)) for name, code in _NTREX_CODES.items()})
 
 
+def xquad(downloads: Path, language: str) -> list[Asked]:
+    """Its files are parallel, and the English decides, so that every language gets the same questions."""
+    english, own = (_squad_questions(XQUAD.file(downloads, f"xquad.{code}.json")) for code in ("en", language))
+
+    def is_short(row: dict) -> bool:
+        return len(row["context"]) <= 900 and len(row["answers"][0].split()) <= 4
+
+    return [
+        [
+            [row for judged, row in zip(*passage, strict=True) if is_short(judged)]
+            for passage in zip(*article, strict=True)
+        ]
+        for article in zip(english, own, strict=True)
+    ]
+
+
+def jsquad(downloads: Path) -> list[Asked]:
+    text = JGLUE.file(downloads, "datasets/jsquad-v1.3/valid-v1.3.json").replace(" [SEP] ", "\\n")
+
+    def is_short(row: dict) -> bool:
+        return 150 <= len(row["context"]) <= 450 and max(map(len, row["answers"])) <= 12
+
+    return [[list(filter(is_short, passage)) for passage in article] for article in _squad_questions(text)]
+
+
 def joined(sentences: list[str], count: int) -> list[str]:
     return [" ".join(sentences[i : i + count]) for i in range(0, len(sentences), count)]
 
@@ -169,6 +197,18 @@ def _squad_articles(files: Iterable[str]) -> Works:
         for article in json.loads(text)["data"]:
             works.setdefault(article["title"], []).extend(paragraph["context"] for paragraph in article["paragraphs"])
     return works
+
+
+def _squad_questions(text: str) -> list[Asked]:
+    def tidy(text: str) -> str:
+        return text.replace("\ufeff", "").strip()
+
+    def row(context: str, asked: dict) -> dict:
+        answers = list(dict.fromkeys(tidy(answer["text"]) for answer in asked["answers"]))
+        return {"context": tidy(context), "question": tidy(asked["question"]), "answers": answers}
+
+    articles = (article["paragraphs"] for article in json.loads(text)["data"])
+    return [[[row(one["context"], asked) for asked in one["qas"]] for one in article] for article in articles]
 
 
 def _conllu_paragraphs(document: str) -> list[str]:

@@ -177,6 +177,41 @@ def test_the_command_builds_a_language_once(github, tmp_path, monkeypatch):
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == written
 
 
+def asked(articles):
+    """SQuAD's format, from each article's passages: a context, and its questions with their answers."""
+
+    def paragraph(context, pairs):
+        return {"context": context, "qas": [{"question": q, "answers": [{"text": a}] * 2} for q, a in pairs]}
+
+    return json.dumps({"data": [{"paragraphs": [paragraph(*one) for one in article]} for article in articles]})
+
+
+def questions_in(folder, name):
+    prepare.prepare_questions(folder, name)
+    return [json.loads(line) for line in (folder / f"tasks/{name}.jsonl").read_bytes().splitlines()]
+
+
+def test_questions_are_chosen_by_their_english_and_from_every_article(github, tmp_path, monkeypatch):
+    monkeypatch.setattr(prepare, "_ASKED_PASSAGES", 3)
+    for code, long_answer, long_passage in (("en", "a b c d e", "x" * 901), ("de", "kurz", "kurz")):
+        pairs = [(f"{code} 0", long_answer), *((f"{code} {i}", "yes") for i in (1, 2, 3))]
+        first = [(long_passage, pairs), ("few", pairs[:3]), *((f"\ufeffA{i} ", pairs) for i in range(3))]
+        github.add_file(sources.XQUAD, f"xquad.{code}.json", asked([first, [("B0", pairs)]]))
+    assert questions_in(tmp_path, "questions-de") == [
+        {"context": context, "question": f"de {i}", "answers": ["yes"]}
+        for context in ("A0", "A1", "B0")
+        for i in (1, 2, 3)
+    ]
+
+
+def test_a_japanese_passage_has_its_title_on_a_line_of_its_own(github, tmp_path):
+    pairs = [("一", "川"), ("二", "川" * 13), ("三", "川"), ("三", "川"), ("四", "川")]
+    article = [("川 [SEP] 短い", pairs), ("川 [SEP] " + "水" * 200, pairs)]
+    github.add_file(sources.JGLUE, "datasets/jsquad-v1.3/valid-v1.3.json", asked([article]))
+    rows = questions_in(tmp_path, "questions-ja")
+    assert [(row["context"], row["question"]) for row in rows] == [("川\n" + "水" * 200, one) for one in "一三四"]
+
+
 def test_every_repository_is_credited():
     credits = (Path(prepare.__file__).parent / "SOURCES.md").read_text("utf-8")
     repositories = [value for value in vars(sources).values() if isinstance(value, sources.Repository)]

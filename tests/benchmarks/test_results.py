@@ -2,6 +2,7 @@
 
 import pytest
 import results
+from plot import draw_budget
 
 HEADER = ["Run", "Score", "Tokens"]
 
@@ -45,3 +46,17 @@ def test_a_page_cannot_show_what_was_not_measured(no_results, place):
     record(["a", 1.0, 1])
     with pytest.raises(SystemExit, match="lacks"):
         results.with_tables(f"<!-- table: {place} -->\n<!-- end -->")
+
+
+def test_the_plot_shows_whichever_points_were_measured(tmp_path):
+    rows = [
+        ["SmolLM2, tokengraft, 65,536 tokens", "1.500", "1,200", ""],
+        ["SmolLM2, tokengraft, 16,384 tokens", "1.600", "300", ""],
+        ["SmolLM2, mean initialization, 16,384 tokens", "2.100", "120", "0.0003"],
+        ["SmolLM2, source, 16,384 tokens", "1.570", "280", "0.0003"],
+        ["Granite, source, 0 tokens", "1.240", "0", ""],
+    ]
+    by_tokens, by_time, lone, _ = draw_budget(rows, tmp_path / "budget.png").axes
+    assert by_tokens.lines[0].get_xydata().tolist() == [[16384, 1.6], [65536, 1.5]]
+    assert [list(line.get_xdata()) for line in by_time.lines[:2]] == [[5, 20], [2]]
+    assert [line.get_label() for line in lone.lines] == ["source"] and (tmp_path / "budget.png").exists()

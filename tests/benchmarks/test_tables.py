@@ -5,6 +5,7 @@ import shutil
 import sys
 from dataclasses import replace
 
+import budget
 import device
 import pytest
 import quality
@@ -14,12 +15,12 @@ import scale
 import serving
 import task_models
 import tiny
-from running import invoke_json, write_jsonl
+from running import invoke_json, same_weights, write_jsonl
 from scoring import Scores
 
 from tokengraft.pipeline.config.workflow_file import build_workflow
 
-TABLES = quality.TABLES | serving.TABLES | scale.TABLES
+TABLES = quality.TABLES | budget.TABLES | serving.TABLES | scale.TABLES
 SMALL = {"train.tokens": 256, "train.sequence_length": 32, "corpus.generated_tokens": 256, "device": "cpu"}
 ADOPT = {"tokenizer.mode": "adopt", "tokenizer.from": "{bench}/tokenizers/de"}
 EXTEND = {"tokenizer.mode": "extend", "tokenizer.vocab_size": 360}
@@ -46,9 +47,11 @@ def case(source_folder):
     return lambda settings: runner.Case(str(source_folder), "de", SMALL | {"init.method": "retok"} | settings)
 
 
-def measure(monkeypatch, bench, name, row):
+def measure(monkeypatch, bench, name, row, *flags):
     """Through the scripts' command line, with `row` as the table's only one."""
-    monkeypatch.setattr(sys, "argv", ["script.py", str(bench.folder), name, "tiny", "--outputs", str(bench.outputs)])
+    monkeypatch.setattr(
+        sys, "argv", ["script.py", str(bench.folder), name, "t*", "--outputs", str(bench.outputs), *flags]
+    )
     runner.main(None, {name: replace(TABLES[name], rows={"tiny": row})})
     table = results.load()[name]
     return dict(zip(table["header"], table["rows"][0]["cells"], strict=True))
@@ -79,6 +82,44 @@ def test_a_row_is_scored_once_and_as_eval_scores_it(monkeypatch, bench, case):
 def test_an_extension_saves_tokens(monkeypatch, bench, case, read_only):
     row = measure(monkeypatch, bench, "extend", case(EXTEND | {"tokenizer.read_only": read_only}))
     assert row["Vocabulary"].endswith("360") and float(row["Tokens saved"][:-1]) > 10 and not row["Other domain"]
+
+
+@pytest.mark.slow
+def test_f1_can_be_added_later_and_is_asked_once(monkeypatch, bench, case, tmp_path, source_model, english, saved):
+    tokenizer = tiny.byte_level(english)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }} {% endfor %}"
+    chat = replace(case(EXTEND | {"train.tokens": 0}), model=str(tiny.save(tmp_path / "chat", tokenizer, source_model)))
+    rows = ({"context": text[:80], "question": one, "answers": [text[:20]]} for text in english[:7] for one in "abc")
+    saved("bench/tasks/questions-de.jsonl", "\n".join(map(json.dumps, rows)))
+    assert not measure(monkeypatch, bench, "extend", chat, "--no-f1")["F1"]
+    row = measure(monkeypatch, bench, "extend", chat)
+    before, after = map(float, row["F1"].split(" → "))
+    assert before > 0 and float(row["F1 lost"].split(" ± ")[0]) == pytest.approx(before - after, abs=2e-3)
+    monkeypatch.delattr(Scores, "scorer")
+    assert measure(monkeypatch, bench, "extend", chat) == row
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("series", [budget.MEAN, budget.SOURCE])
+def test_ordinary_training_learns_and_goes_on_as_if_it_had_not_stopped(monkeypatch, bench, case, series):
+    monkeypatch.setattr(budget, "_BUDGETS", [512, 1024])
+    points = [budget.Point(case(EXTEND), series, tokens, 1e-2) for tokens in (0, 512, 1024)]
+    scores = [float(measure(monkeypatch, bench, "budget", point)["Bits per byte"]) for point in points]
+    assert scores[0] > scores[1] > scores[2]
+    early, late = (budget._trained(bench, point) for point in points[1:])
+    assert 0 < early.cpu_seconds < late.cpu_seconds
+    resumed = late.model.parent.rename(bench.outputs / "resumed") / late.model.name
+    assert same_weights(budget._trained(bench, points[2]).model, resumed)
+    assert float(measure(monkeypatch, bench, "budget-rates", points[1])["Bits per byte on validation text"]) > 0
+
+
+@pytest.mark.slow
+def test_a_budgets_model_is_fine_tuned(monkeypatch, bench, case):
+    monkeypatch.setattr(budget, "_FINE_TUNE", budget._FINE_TUNE | {"max_steps": 4, "learning_rate": 1e-3})
+    point = budget.Point(case(EXTEND), budget.OURS, 512)
+    before = measure(monkeypatch, bench, "budget", point)["Bits per byte"]
+    row = measure(monkeypatch, bench, "fine-tune", point)
+    assert float(row["After it"]) < float(row["Before the fine-tune"]) == float(before)
 
 
 @pytest.mark.slow

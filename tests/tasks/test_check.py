@@ -12,6 +12,7 @@ from tokengraft import tasks
 from tokengraft.pipeline.config.workflow import dotted
 from tokengraft.pipeline.evaluate.checks import check_run
 from tokengraft.pipeline.evaluate.metrics import MEASURES, Metrics, Scores
+from tokengraft.pipeline.export.card import CardFacts, cautions
 from tokengraft.tasks.report.findings import judge
 from tokengraft.tasks.runs.records import Record
 from tokengraft.tasks.store.artifacts import Store
@@ -92,6 +93,12 @@ def test_run_export_and_the_card_name_every_check_that_fails(measured, tmp_path)
 def test_export_and_the_card_say_that_the_head_was_untied(measured, tmp_path):
     said = invoke("export", "sound", tmp_path / "out", "--outputs", measured).stderr
     assert "head was untied" in said and "head was untied" in (tmp_path / "out/README.md").read_text()
+
+
+@pytest.mark.parametrize("read_only", [False, True])
+def test_a_read_only_model_warns_against_fine_tuning(tmp_path, read_only):
+    said = cautions(tmp_path, CardFacts("source", metrics={"trained": {"read_only": read_only}}))
+    assert ("Do not fine-tune it" in "".join(said)) == read_only
 
 
 def test_eval_gives_the_result_its_own_scores_and_a_damaged_copy_worse_ones(measured, tmp_path):
