@@ -7,7 +7,8 @@ from runner import Bench, Benchmark, Finished, Json, Measured, main
 
 from tokengraft.pipeline.checkpoint.architecture import skeleton
 from tokengraft.pipeline.hub.model_config import ModelCost
-from tokengraft.pipeline.resources.estimate import multiply_adds, multiply_adds_per_second
+from tokengraft.pipeline.resources.budget import multiply_adds
+from tokengraft.pipeline.resources.estimate import multiply_adds_per_second
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.train.spec import PASSES, SOFTMAX_TOKENS, Passes
 

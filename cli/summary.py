@@ -37,6 +37,8 @@ def print_summary(description: RunState) -> None:
         say(f"{'PASS' if verdict['passed'] else 'FAIL'}. {verdict['verdict']}", "green" if verdict["passed"] else "red")
         for failure in verdict["failed"]:
             say(f"  {failure}")
+        if verdict["training"]:
+            say(verdict["training"])
         say(f"Next: {verdict['next']}")
 
 

@@ -7,14 +7,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tokengraft.pipeline.config.workflow import Workflow
+from tokengraft.pipeline.config.workflow import Workflow, stages_until
 from tokengraft.pipeline.evaluate.checks import describe_checks
 from tokengraft.pipeline.evaluate.metrics import Metrics
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.system.memory import keeping
 from tokengraft.tasks.plan.keys import FORECAST
-from tokengraft.tasks.plan.outlook import describe_outlook
+from tokengraft.tasks.plan.outlook import describe_budget, describe_outlook
 from tokengraft.tasks.plan.preflight import preflight
 from tokengraft.tasks.plan.request import Given, RunRequest, read_request
 from tokengraft.tasks.report.files import attach_reports
@@ -138,7 +138,8 @@ def _planned(
             estimate = preflight(run.plan, invocation.until, invocation.workers)
             if estimate and cell == name and (run.plan.is_decided or invocation.dry_run):
                 _say_estimate(estimate, invocation)
-            for line in describe_outlook(run.plan) if invocation.dry_run and cell == name else ():
+            is_told = invocation.dry_run and cell == name
+            for line in [*describe_outlook(run.plan), *describe_budget(run.plan)] if is_told else ():
                 invocation.log(logging.INFO, line)
             runs.append(run)
         except InputError as error:
@@ -151,10 +152,10 @@ def _planned(
 
 def _verdict(run: Run, metrics: Metrics) -> Json:
     """What `check` says, and what to do next."""
-    made, store = run.plan.result("tokenizer"), run.store
-    assert made, "there are scores"
-    verdict = judge(metrics, run.plan.inputs.workflow, made.report)
-    described = describe_checks(verdict.checks) | {"headline": verdict.headline}
+    made, trained, store = run.plan.result("tokenizer"), run.plan.artifact(run.plan.finals["train"]), run.store
+    assert made and trained, "there are scores"
+    verdict = judge(metrics, run.plan.inputs.workflow, made.report, trained.report)
+    described = describe_checks(verdict.checks) | {"headline": verdict.headline, "training": verdict.training}
     if described["passed"]:
         return described | {"next": f"write it to a folder of its own with {store.command('export', run.name, 'DIR')}."}
     if not verdict.advice:
@@ -167,7 +168,7 @@ def _verdict(run: Run, metrics: Metrics) -> Json:
 
 def _build(runs: list[Run], invocation: Invocation, alone: bool) -> dict[str, RunState]:
     """Returns the cells that turn out not to work in the mode that was chosen for them."""
-    unfinished = [run for run in runs if run.plan.unbuilt(invocation.until)]
+    unfinished = [run for run in runs if _has_work(run, invocation)]
     for run in unfinished:
         stages = describe_run(run)["stages"]
         run.reasons = {stage: state["reason"] for stage, state in stages.items() if state["state"] == "stale"}
@@ -175,7 +176,7 @@ def _build(runs: list[Run], invocation: Invocation, alone: bool) -> dict[str, Ru
         for run in runs:
             if run in unfinished or not run.is_saved() or run.has_leftovers():
                 active.enter_context(run.activate())
-        if not (unfinished := [run for run in runs if run.plan.unbuilt(invocation.until)]):
+        if not (unfinished := [run for run in runs if _has_work(run, invocation)]):
             return {}
         from tokengraft.tasks.runs.scheduling import schedule
 
@@ -190,8 +191,46 @@ def _build(runs: list[Run], invocation: Invocation, alone: bool) -> dict[str, Ru
                 if alone:
                     raise
                 refused[run.name] = describe_refusal(run.name, explain(error))
-        schedule([run for run in unfinished if run.name not in refused], invocation, invocation.until)
+        unfinished = [run for run in unfinished if run.name not in refused]
+        _build_until_chosen(unfinished, invocation, alone)
+        schedule(unfinished, invocation, invocation.until)
         return refused
+
+
+def _has_work(run: Run, invocation: Invocation) -> bool:
+    return bool(run.plan.unbuilt(invocation.until)) or (run.plan.is_budget_due and invocation.until != "corpus")
+
+
+def _build_until_chosen(runs: list[Run], invocation: Invocation, alone: bool) -> None:
+    """As far as the tokenizer, for the budget; then as far as validation, until that lets the vocabulary stand."""
+    from tokengraft.tasks.runs.scheduling import schedule
+
+    def say(run: Run, lines: Sequence[str]) -> None:
+        for line in lines:
+            invocation.log(logging.INFO, line if alone else f"{run.name}: {line}")
+
+    def choose(run: Run) -> bool:
+        if has_chosen := run.choose():
+            run.force([stage for stage in invocation.force if stage != "corpus"], invocation.id)
+            run.save()
+        return has_chosen
+
+    stages = stages_until(invocation.until)
+    if "tokenizer" not in stages:
+        return
+    schedule([run for run in runs if run.plan.inputs.workflow.train.budget is None], invocation, "tokenizer")
+    for run in runs:
+        choose(run)
+        if run.plan.inputs.workflow.train.budget:
+            say(run, [*describe_budget(run.plan), *run.plan.inputs.shrinks])
+    for stage in stages:
+        on_trial = [run for run in runs if run.plan.validation and run.plan.validation.stage == stage]
+        while on_trial:
+            schedule(on_trial, invocation, stage)
+            said = {run: len(run.plan.inputs.shrinks) for run in on_trial}
+            on_trial = list(filter(choose, on_trial))
+            for run in on_trial:
+                say(run, run.plan.inputs.shrinks[said[run] :])
 
 
 def _announce(run: Run, invocation: Invocation, alone: bool, was_undecided: bool) -> None:

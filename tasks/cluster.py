@@ -20,7 +20,7 @@ _POLL_SECONDS = 1.0
 
 def train_as_rank(run: Run, rank: int) -> None:
     plan, step = run.plan, run.plan.finals["train"]
-    if not plan.result("init"):
+    if not plan.result("init") or plan.is_budget_due:
         mend = run.store.command("rerun", run.name, "--until", "init")
         raise InputError(f"Stage init of {run.name} is not done; run {mend}.")
     if plan.artifact(step):
@@ -30,6 +30,9 @@ def train_as_rank(run: Run, rank: int) -> None:
         with run.activate():
             for due in plan.steps_of("train"):
                 build_step(plan, due, run.name, "cluster")
+            if run.choose():
+                mend = run.store.command("rerun", run.name, "--until", "init")
+                sys.stderr.write(f"{run.plan.inputs.shrinks[-1]} Run {mend}, and launch this again.\n")
         return
     while not (key := plan.key(step)):  # rank 0 is writing the token files
         time.sleep(_POLL_SECONDS)

@@ -33,8 +33,8 @@ class HypernetworkPlan(Plan):
 def train_hypernetwork(store: Store, model: str, settings: Json, out: Path, invocation: Invocation) -> Json:
     check_keys(list(dotted(settings)))
     (workflow,) = read_request(None, DEFAULTS | settings | {"model": model}, NAME).cells.values()
-    if not workflow.train.tokens:
-        raise InputError("train.tokens is 0, so the hypernetwork would learn nothing; raise it.")
+    if not workflow.train.budget:
+        raise InputError("train.tokens is 0 or null, so the hypernetwork would learn nothing; raise it.")
     plan = HypernetworkPlan(read_inputs(workflow, store.hashes, RunRecord.blank(workflow).inputs, None), store, {})
     is_there = _holds(out := out.expanduser().absolute(), plan)
     out = out if is_there else new_folder(out)

@@ -22,7 +22,7 @@ _UNUSED_IN_TRAINING = ("read_tokens", "from", "rows", "body", "blocks", "body_st
 
 
 def check_keys(keys: list[str]) -> None:
-    unused = (*_UNUSED, *(f"train.{key}" for key in (*_UNUSED_IN_TRAINING, "teacher", "teacher_weight")))
+    unused = (*_UNUSED, *(f"train.{key}" for key in (*_UNUSED_IN_TRAINING, "teacher", "teacher_weight", "minutes")))
     for key in keys:
         if within(key, unused):
             raise InputError(f"{key} does nothing for a hypernetwork; remove it, or give it to the run that uses one.")

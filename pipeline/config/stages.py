@@ -171,11 +171,14 @@ class InitSettings(Section):
 
 
 READ_PER_TRAINED = 3
+FEWEST_TOKENS = 16384
+"""That a run chooses to train on."""
 _MOST_READ = 1 << 18
 
 
 class TrainSettings(Section):
-    tokens: Annotated[int, Field(ge=0)] = 16384
+    budget: Annotated[int, Field(ge=0)] | None = Field(default=None, alias="tokens")
+    minutes: Positive | None = None
     read_tokens: Annotated[int, Field(ge=0)] | None = None
     """How many of its own tokens the source reads as the teacher."""
     origin: Name | None = Field(default=None, alias="from")
@@ -204,6 +207,17 @@ class TrainSettings(Section):
     processes: Count = 1
     strategy: Literal["ddp", "fsdp"] = "ddp"
     tracker: Name | None = None
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if self.minutes and self.budget is not None:
+            raise ValueError("train.tokens and train.minutes are both set; remove one of them, or set it to null")
+        return self
+
+    @property
+    def tokens(self) -> int:
+        """Until a run has chosen its budget, the least stands in."""
+        return FEWEST_TOKENS if self.budget is None else self.budget
 
     @property
     def reading_size(self) -> int:

@@ -6,6 +6,9 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from tokengraft.pipeline.config.section import Name, Positive, Section
 
+DEFAULT_MAX_LOSS = 0.05
+"""The rise in bits per byte that passes `check`."""
+
 
 def _size(given: Any) -> Any:
     """Checked here, so that a bad value gets one message rather than one for each side of the union."""
@@ -120,6 +123,12 @@ class TokenizerSettings(Section):
     def only_listed(self) -> bool:
         """Whether the listed words are all that is added."""
         return bool(self.words or self.words_file) and self.size is None
+
+    @property
+    def loss_limit(self) -> float | None:
+        """What a causal model's extension may lose, if that is what sizes it."""
+        is_automatic = self.mode == "extend" and self.weighs_merge_costs and self.size is None
+        return DEFAULT_MAX_LOSS if is_automatic and self.max_loss is None else self.max_loss
 
     @property
     def is_filled_by_frequency(self) -> bool:

@@ -65,6 +65,9 @@ class Workflow(Section):
     def in_mode(self, mode: str) -> "Workflow":
         return self.model_copy(update={"tokenizer": self.tokenizer.in_mode(mode)})
 
+    def with_tokens(self, tokens: int) -> "Workflow":
+        return self.model_copy(update={"train": self.train.model_copy(update={"budget": tokens})})
+
     def select(self, *keys: str) -> dict[str, Any]:
         """The values at these dotted keys; a section's key stands for every key inside it."""
         return {key: value for key, value in dotted(self.model_dump(mode="json")).items() if within(key, keys)}

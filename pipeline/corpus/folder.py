@@ -165,10 +165,10 @@ def read_test(folder: Path, split: str = "test") -> list[str]:
     return [text for table in read_groups(folder / f"{split}.parquet") for text in table["text"].to_pylist()]
 
 
-def read_test_by_language(folder: Path) -> dict[str, list[str]]:
+def read_test_by_language(folder: Path, split: str = "test") -> dict[str, list[str]]:
     """Empty unless the corpus names its languages."""
     texts: dict[str, list[str]] = {}
-    for table in read_groups(folder / "test.parquet"):
+    for table in read_groups(folder / f"{split}.parquet"):
         for language, rows in rows_by_language(table):
             if language is not None:
                 texts.setdefault(language, []).extend(table["text"].take(rows).to_pylist())

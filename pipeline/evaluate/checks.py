@@ -6,6 +6,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tokengraft.pipeline.config.tokenizer import DEFAULT_MAX_LOSS
 from tokengraft.pipeline.config.workflow import Workflow, dotted
 from tokengraft.pipeline.evaluate.metrics import (
     MEASURES,
@@ -20,7 +21,7 @@ from tokengraft.pipeline.evaluate.metrics import (
 )
 from tokengraft.pipeline.system.files import Json
 
-_MAX_LOSS, _MAX_DISAGREEMENT, _MAX_FORGETTING = 0.05, 0.05, 0.25
+_MAX_DISAGREEMENT, _MAX_FORGETTING = 0.05, 0.25
 _DEARER_ANSWERS = 0.15
 """Of the source's bits per byte on plain text, so that it suits any script. docs/evaluation.md derives it from F1."""
 _MIN_SAVED, _MIN_SAVED_IF_SMALLER, _MIN_SHOWN = 0.05, -0.1, 0.5
@@ -141,7 +142,7 @@ def _loss(name: str, metrics: Metrics, text: str, most: float | None) -> Check:
     if is_task(metrics):
         return Check(name, main.on(text), figure, 1 - (_MAX_DISAGREEMENT if most is None else most))
     lost = None if figure is None else quality_lost(metrics, text)
-    return Check(name, MEASURES["quality_lost"].on(text), lost, _MAX_LOSS if most is None else most)
+    return Check(name, MEASURES["quality_lost"].on(text), lost, DEFAULT_MAX_LOSS if most is None else most)
 
 
 def _least_saving(metrics: Metrics, workflow: Workflow) -> float:

@@ -53,6 +53,13 @@ def bootstrap(name: str, statistic: Callable[[np.ndarray], np.ndarray], count: i
     return {name: round(float(statistic(np.arange(count)[None])[0]), 4), f"{name}_interval": interval}
 
 
+def paired_rise(before: ArrayLike, after: ArrayLike) -> tuple[float, float]:
+    """The share by which the same texts' total cost rose, and its standard error."""
+    old, new = np.asarray(before, float), np.asarray(after, float)
+    growth = new.sum() / old.sum()
+    return float(growth - 1), float((new - growth * old).std() / old.mean() / math.sqrt(max(1, len(old) - 1)))
+
+
 def wilson(rate: float, count: int) -> list[float]:
     """Unlike a bootstrap interval, it has a width when all outcomes agree."""
     spread = _Z * (rate * (1 - rate) / count + (_Z / 2 / count) ** 2) ** 0.5

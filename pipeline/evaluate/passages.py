@@ -49,7 +49,6 @@ class Passages:
 class HeldOut:
     test: Passages
     retain: Passages | None = None
-    validation: Passages | None = None
     languages: dict[str, Passages] = field(default_factory=dict)
 
     def save(self, folder: Path) -> None:

@@ -64,7 +64,7 @@ def score_model(
     passages, spare, generates = text.test.first, text.test.spare, scorer.adapter.generates
     others = {"retain": text.retain and text.retain.first}
     if not brief:
-        others |= {"inside": text.test.inside, "validation": text.validation and text.validation.first}
+        others["inside"] = text.test.inside
     others |= {f"languages.{name}": own.first for name, own in text.languages.items()}
 
     def aside(name: str, own: list[str]) -> Json:
@@ -157,9 +157,14 @@ def bigram_costs(vocabulary: Vocabulary, train: Sequence[str], passages: Sequenc
 
 
 def compare_scores(
-    scores: dict[str, Json], target: Vocabulary, texts: CorpusSample, held_out: HeldOut, max_loss: float | None
+    scores: dict[str, Json],
+    target: Vocabulary,
+    texts: CorpusSample,
+    held_out: HeldOut,
+    max_loss: float | None,
+    validation: float | None,
 ) -> Json:
-    """`scores` is by model."""
+    """`scores` is by model. `validation` is the loss on that text, if it was measured."""
 
     def difference(own: Json, source: Json) -> Figures:
         change = Costs(**own["costs"]).minus(Costs(**source["costs"])).summary("change")
@@ -172,8 +177,9 @@ def compare_scores(
     if held_out.retain:
         metrics["bigram"]["retain"] = bigram_costs(target, texts.retain, held_out.retain.first).summary("bits_per_byte")
     if max_loss is not None:
-        splits = {"test": ""} | ({"validation": "validation"} if held_out.validation else {})
-        losses = {split: quality_lost(cast(Metrics, metrics), text) for split, text in splits.items()}
+        losses = {"test": quality_lost(cast(Metrics, metrics))} | (
+            {} if validation is None else {"validation": validation}
+        )
         metrics["budget"] = {"max_loss": max_loss, "kept": max(losses.values()) <= max_loss}
         metrics["budget"] |= {split: round(loss, 4) for split, loss in losses.items()}
     return metrics
@@ -206,7 +212,7 @@ def _score_answers(scorer: Scorer, passages: Sequence[str], is_source: bool) -> 
 def _against(own: Json, source: Json, difference: Callable[[Json, Json], Figures]) -> Json:
     """On every text, with the difference from the source in the place of what it was worked out from."""
     compared = {key: value for key, value in own.items() if key not in ("costs", "answer_costs", "inputs", "answers")}
-    for key in filter(own.get, ("inside", "validation", "retain", "beyond")):
+    for key in filter(own.get, ("inside", "retain", "beyond")):
         compared[key] = _against(own[key], source[key], difference)
     if languages := own.get("languages"):
         compared["languages"] = {

@@ -213,6 +213,7 @@ class ModelCost:
     """Its weights."""
     width: int
     """The LM head's weights for each token of the vocabulary."""
+    blocks: int = 1
 
     @classmethod
     def of(cls, config: Json) -> Self:
@@ -224,7 +225,7 @@ class ModelCost:
 
         width = first("hidden_size", "n_embd", "d_model", "dim", default=768)
         layers = first("num_hidden_layers", "n_layer", "n_layers", "num_layers", default=12)
-        return cls(12 * layers * width**2, width)
+        return cls(12 * layers * width**2, width, layers)
 
     def prefill(self) -> float:
         """A prompt's token, for which an engine computes no logits."""

@@ -2,7 +2,8 @@
 
 import shutil
 import time
-from collections.abc import Iterable
+from bisect import bisect
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -19,11 +20,12 @@ from tokengraft.pipeline.model.blocks import activation_values
 from tokengraft.pipeline.model.generation import cached_values_per_token
 from tokengraft.pipeline.model.lm_head import positions_per_block
 from tokengraft.pipeline.model.loading import context_limit, linear
+from tokengraft.pipeline.resources.budget import SOURCE_TOKENS_PER_TOKEN, launch_seconds, multiply_adds
 from tokengraft.pipeline.system.hardware import choose_precision, gpu_memories, has_bf16_gpu
 from tokengraft.pipeline.system.memory import memory_limit
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.tokenizer.modes import FORECAST_MB
-from tokengraft.pipeline.train.spec import DISTILLING, FITTING_HEAD, PASSES, SOFTMAX_TOKENS, TRAINING, Passes
+from tokengraft.pipeline.train.spec import DISTILLING, FITTING_HEAD, PASSES, SOFTMAX_TOKENS, TRAINING
 from tokengraft.pipeline.train.student import LOGITS_PER_BLOCK
 
 # From default runs of models with 50,000 to 250,000 tokens; `benchmarks/scale.py` compares them with real peaks.
@@ -114,6 +116,7 @@ class Sizes:
         table = model.get_input_embeddings().weight
         head = getattr(model.get_output_embeddings(), "weight", table)
         (self.source_rows, self.row), self.target_rows = table.shape, target_rows
+        self.blocks: int = getattr(model.config.get_text_config(), "num_hidden_layers", 1)
         self.is_task = kind_name(model) not in LANGUAGE_MODELS
         self.parameters: int = self.model.num_parameters()
         self.source = table.numel() * (1 if head is table else 2)
@@ -176,8 +179,7 @@ class Sizes:
         shares = processes if settings.strategy == "fsdp" else 1
         linears = [module for module in self.model.base_model.modules() if isinstance(module, torch.nn.Linear)]
         adapters = settings.lora_rank * sum(module.in_features + module.out_features for module in linears)
-        layers = getattr(self.model.config.get_text_config(), "num_hidden_layers", 1)
-        share = min(1, len(settings.blocks) / layers) if settings.blocks else 1
+        share = min(1, len(settings.blocks) / self.blocks) if settings.blocks else 1
         trained = share * {"frozen": 0, "lora": adapters, "full": self.backbone}[settings.body]
         frozen = (self.backbone - trained) * 4 if settings.body == "full" else self.backbone * self.width
         backbone = trained * _BYTES_PER_TRAINED_WEIGHT + frozen
@@ -209,7 +211,6 @@ _REPEATS = 8
 # Counting and merging text takes one core, whatever the model. From default runs, as are the tokens below.
 _SECONDS_PER_MB = {"corpus": 0.2, "forecast": 3.0, "tokenizer": 3.0, "signal": 0.3, "tokens": 0.5, "init": 1.0}
 _SHARE_OF_MATMUL_RATE = 0.7
-_SOURCE_TOKENS_PER_TOKEN = 1.25
 
 
 @cache
@@ -233,6 +234,25 @@ def run_seconds(steps: Iterable[str], sizes: Sizes, machine: Machine, is_chat: b
     return sum(_step_seconds(name, sizes, machine, is_chat) for name in steps)
 
 
+def tokens_within(
+    seconds: float,
+    steps: Sequence[str],
+    model: PreTrainedModel,
+    workflow: Workflow,
+    rows: int,
+    teacher: int,
+    machine: Machine,
+) -> int:
+    """The budget with which these steps take so long: at least a window, and one of four round numbers a doubling."""
+
+    def taken(tokens: int) -> float:
+        sizes = Sizes(model, workflow.with_tokens(tokens), rows, teacher, 0, bool(machine.gpus))
+        return run_seconds(steps, sizes, machine, "replies" in steps)
+
+    budgets = [quarters << shift for shift in range(40) for quarters in range(4, 8)]
+    return max(workflow.train.sequence_length, budgets[max(0, bisect(budgets, seconds, key=taken) - 1)])
+
+
 def _step_seconds(name: str, sizes: Sizes, machine: Machine, is_chat: bool) -> float:
     workflow, (kind, _, which) = sizes.workflow, name.partition(":")
     cost = ModelCost(sizes.backbone, 0 if sizes.is_task else sizes.row)
@@ -242,7 +262,7 @@ def _step_seconds(name: str, sizes: Sizes, machine: Machine, is_chat: bool) -> f
         )
         work = _training_work(settings, sizes, cost)
     elif kind == "reading":  # where the source turns out not to teach, it reads only a trial
-        read, budget = workflow.train.reading_size, _SOURCE_TOKENS_PER_TOKEN * workflow.train.tokens
+        read, budget = workflow.train.reading_size, SOURCE_TOKENS_PER_TOKEN * workflow.train.tokens
         work = cost.prefill() * (min(read, budget) * 2 / 3 + read / 3) * (1 if _is_taught(sizes) else 0.5)
     else:
         is_source = which in ("source", "control") or kind in ("generated", "surprisal", "replies")
@@ -252,11 +272,10 @@ def _step_seconds(name: str, sizes: Sizes, machine: Machine, is_chat: bool) -> f
     most_mb = {"corpus": float("inf"), "forecast": FORECAST_MB}.get(kind, workflow.tokenizer.sample_mb)
     is_learned = not (kind == "tokenizer" and workflow.tokenizer.mode == "adopt")
     text = _SECONDS_PER_MB.get(kind, 0) * min(most_mb, sizes.text_bytes / 1e6) * is_learned
-    return (
-        work / (_SHARE_OF_MATMUL_RATE * machine.speed * devices)
-        + text
-        + _decoding_seconds(kind, sizes, machine, is_chat)
-    )
+    seconds = work / (_SHARE_OF_MATMUL_RATE * machine.speed * devices)
+    if kind == "train" and machine.gpus:
+        seconds = max(seconds, workflow.train.tokens * launch_seconds(sizes.blocks, workflow.train))
+    return seconds + text + _decoding_seconds(kind, sizes, machine, is_chat)
 
 
 def _is_taught(sizes: Sizes) -> bool:
@@ -266,18 +285,14 @@ def _is_taught(sizes: Sizes) -> bool:
 def _training_work(settings: TrainSettings, sizes: Sizes, cost: ModelCost) -> float:
     """The phases' own passes, and then those of the teachers that are not cached."""
     extends, read_only = sizes.workflow.tokenizer.mode == "extend", sizes.workflow.tokenizer.read_only
-    cached = settings.reading_size / _SOURCE_TOKENS_PER_TOKEN if _is_taught(sizes) and not sizes.is_task else 0
+    cached = settings.reading_size / SOURCE_TOKENS_PER_TOKEN if _is_taught(sizes) and not sizes.is_task else 0
     tokens = {DISTILLING: cached, FITTING_HEAD: min(cached, settings.tokens) * extends, TRAINING: settings.tokens}
     logits = min(sizes.target_rows, sizes.in_play // sizes.row + SOFTMAX_TOKENS)
     work = sum(count * multiply_adds(PASSES[phase], cost, logits) for phase, count in tokens.items())
     live = settings.tokens if read_only or sizes.is_task else max(0, settings.tokens - cached) * bool(cached)
     # A trained backbone's weights need a gradient too.
-    passes = _SOURCE_TOKENS_PER_TOKEN * live + settings.tokens * (settings.body == "full")
+    passes = SOURCE_TOKENS_PER_TOKEN * live + settings.tokens * (settings.body == "full")
     return work + passes * cost.prefill() + sizes.teacher * settings.tokens
-
-
-def multiply_adds(passes: Passes, cost: ModelCost, logits: int) -> float:
-    return passes.backbone * cost.prefill() + passes.lm_head * (cost.decode(logits) - cost.prefill())
 
 
 def _tokens_read(kind: str, sizes: Sizes, is_chat: bool) -> float:
@@ -288,6 +303,7 @@ def _tokens_read(kind: str, sizes: Sizes, is_chat: bool) -> float:
         "surprisal": workflow.tokenizer.priced_tokens,
         "init": 3 * held_out_tokens(sizes.row) * (sizes.runs_model and workflow.tokenizer.mode != "prune"),
         "replies": 0.5 * min(workflow.train.tokens, 1 << 20),
+        "validation": 7000,
         "score": 800 * (100 if workflow.eval.passages == "all" else workflow.eval.passages),
         "generation": (1700 if is_chat else 600) * workflow.eval.prompts,
     }
@@ -297,5 +313,4 @@ def _tokens_read(kind: str, sizes: Sizes, is_chat: bool) -> float:
 def _decoding_seconds(kind: str, sizes: Sizes, machine: Machine, is_chat: bool) -> float:
     """On a GPU a decoded token takes about a millisecond for each block, however large the batch."""
     passes = {"generated": 300, "replies": 300, "score": 150, "generation": 600 if is_chat else 300}.get(kind, 0)
-    blocks = getattr(sizes.model.config.get_text_config(), "num_hidden_layers", 1)
-    return passes * blocks * 1e-3 if machine.gpus and not sizes.is_task else 0
+    return passes * sizes.blocks * 1e-3 if machine.gpus and not sizes.is_task else 0

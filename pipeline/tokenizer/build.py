@@ -12,6 +12,7 @@ from tokengraft.pipeline.tokenizer.adopt import adopt_tokenizer, with_needed_mar
 from tokengraft.pipeline.tokenizer.extend import term_fates
 from tokengraft.pipeline.tokenizer.fidelity import check_fidelity
 from tokengraft.pipeline.tokenizer.grow import TRADE_FILE
+from tokengraft.pipeline.tokenizer.loss_limit import NEXT_TO_NO_SAVING
 from tokengraft.pipeline.tokenizer.modes import MODES, check_tokenizers, warn_if_unsuitable
 from tokengraft.pipeline.tokenizer.pretokenizers import cuts_at_marks, cuts_digits, digit_groups
 from tokengraft.pipeline.tokenizer.prune import warn_of_lost_characters
@@ -24,7 +25,6 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-_NEXT_TO_NO_SAVING = 0.01
 _DROPPED_REPORTED, _DROPPED_SHOWN = 20, 5
 
 
@@ -149,9 +149,13 @@ def _report_learning(request: Request, built: Built) -> Json:
     warn_if_unsuitable(request, target)
     if built.trade:
         report["expected_loss"] = built.trade["chosen"]["loss"]
+    if request.loss_scale != 1:
+        log.warning(
+            "A larger vocabulary lost %.1f times what was estimated, so this one is smaller.", request.loss_scale
+        )
     delivered = len(target) + built.details.get("pruned", 0)
     if settings.max_loss is not None:
-        if built.trade and built.trade["chosen"]["saved"] < _NEXT_TO_NO_SAVING:
+        if built.trade and built.trade["chosen"]["saved"] < NEXT_TO_NO_SAVING:
             log.warning("Within tokenizer.max_loss almost no tokens can be saved; raise it.")
     elif settings.size is not None and delivered != settings.size:
         log.warning("The corpus allows %d tokens, not the %d asked for.", delivered, settings.size)

@@ -11,6 +11,7 @@ import numpy as np
 from tokengraft.pipeline.hub.model_config import LANGUAGE_MODELS, ModelCost
 from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.teacher.passages import Surprisal
+from tokengraft.pipeline.tokenizer.loss_limit import AIMED_SHARE
 from tokengraft.pipeline.tokenizer.merge_costs import CostBaseline, MergeCosts
 from tokengraft.pipeline.tokenizer.merges import MergeLearner, Merges, Spelled, count_words, spell, spell_lots
 from tokengraft.pipeline.tokenizer.pretokenizers import across_words, parsed, within_words
@@ -28,10 +29,8 @@ _STEPS_PER_DOUBLING = 4
 _EXAMPLES_WINDOW = 32
 _TOLERANCE = 0.01
 
-# An extension of automatic size stays where `check` passes. Its expected loss leaves room under the limit of 10% for
-# the estimate's error; a base model's training wins more back. Its saving is bounded too, because words inside merged
-# tokens are copied worse even where bits per byte do not show it.
-_AUTOMATIC_LOSS_OF_CHAT, _AUTOMATIC_LOSS_OF_BASE = 0.08, 0.09
+# An extension of automatic size stays where `check` passes. Beside its loss, its saving is bounded, because words
+# inside merged tokens are copied worse even where bits per byte do not show it.
 _ENOUGH_SAVING, _ENOUGH_SAVING_FOR_A_TASK = 0.19, 0.15
 
 # Each gives one series of merges: the cost at which a merge is worth nothing, in the source's bits per token.
@@ -61,8 +60,7 @@ def grow_as_requested(base: Vocabulary, request: Request, longest_number: int | 
         size = curve["chosen"]
         if not (settings.supertokens or surprisal):
             return Built(grower.with_merges(merges, size - len(base)), curve)
-    automatic = _AUTOMATIC_LOSS_OF_CHAT if source.is_chat else _AUTOMATIC_LOSS_OF_BASE
-    budget, spent = automatic if request.is_sized_to_pass else settings.max_loss, 0.0
+    budget, scale, spent = settings.loss_limit, request.loss_scale, 0.0
     if settings.supertokens:
         mixture, loose = request.mixture, across_words(source, base.definition["pre_tokenizer"])
         if settings.supertokens == "chunks":
@@ -71,9 +69,13 @@ def grow_as_requested(base: Vocabulary, request: Request, longest_number: int | 
             word_level = len(base) + round(_WORD_LEVEL_SHARE * (size - len(base)))
             # A new vocabulary's words are mostly the source's own, so there only merges across them have a cost.
             scored = surprisal if len(base) >= len(source) else None
-            base, _, spent = grower.grow_by_cost(word_level, source, scored, budget and _WORD_LEVEL_SHARE * budget)
+            base, _, spent = grower.grow_by_cost(
+                word_level, source, scored, budget and _WORD_LEVEL_SHARE * budget, scale
+            )
         grower = Grower(with_pretokenizer(base, loose), mixture)
-    target, trade, _ = grower.grow_by_cost(size, source, surprisal, budget, spent, settings.is_filled_by_frequency)
+    target, trade, _ = grower.grow_by_cost(
+        size, source, surprisal, budget, scale, spent, settings.is_filled_by_frequency
+    )
     return Built(target, curve, trade)
 
 
@@ -130,12 +132,14 @@ class Grower:
         source: Vocabulary,
         surprisal: Surprisal | None,
         max_loss: float | None,
+        scale: float = 1,
         spent: float = 0,
         by_frequency: bool = False,
     ) -> tuple[Vocabulary, Trade | None, float]:
         """To `size` tokens, or within `max_loss` to at most that. With no `surprisal`, merges go by frequency.
 
-        `base` has `spent` some loss already. Returns the vocabulary, its trade and the loss that it has spent.
+        Estimates are multiplied by `scale`, and `base` has `spent` some loss already. Returns the vocabulary, its trade
+        and the loss that it has spent.
         """
         if surprisal is None or not surprisal.held_out or size <= len(self.base):
             return self.grow(size), None, spent
@@ -149,11 +153,11 @@ class Grower:
         saved = 1 - np.concatenate([merges.held_out_tokens for merges in series]) / max(1, before)
         head_losses, gained = _HEAD_LOSS_PER_COST * costs, saved - saved[0]
         mean_cost = max(0, costs[-1]) / gained[-1] if gained[-1] > 0 else 0  # the last series goes by frequency
-        losses = spent + head_losses + _INPUT_LOSS_PER_COST * mean_cost * gained
+        losses = spent + scale * (head_losses + _INPUT_LOSS_PER_COST * mean_cost * gained)
         if max_loss is None:
             value = np.where(counts == counts.max(), saved - _SAVING_PER_LOSS * head_losses, -np.inf)
         else:
-            value = np.where((losses <= max_loss) | (counts == 0), saved, -np.inf)
+            value = np.where((losses <= AIMED_SHARE * max_loss) | (counts == 0), saved, -np.inf)
         best = int(value.argmax())
 
         def point(i: int) -> TradePoint:

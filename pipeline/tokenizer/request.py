@@ -39,6 +39,8 @@ class Request:
     surprisal: Surprisal | None = None
     """Without it, merges go by frequency."""
     terms: Sequence[str] = ()
+    loss_scale: float = 1.0
+    """What a training of this model lost, over what was estimated."""
 
     @classmethod
     def of(cls, folder: Path, texts: CorpusSample, settings: TokenizerSettings, seed: int = 0, **fields: Any) -> Self:

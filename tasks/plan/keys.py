@@ -4,7 +4,8 @@ from functools import cache, cached_property
 from typing import cast
 
 from tokengraft.pipeline.config.workflow import stages_until
-from tokengraft.tasks.steps import corpus, evaluate, init, tokenizer, train
+from tokengraft.pipeline.system.files import Json
+from tokengraft.tasks.steps import corpus, evaluate, init, tokenizer, train, validation
 from tokengraft.tasks.steps.inputs import Inputs
 from tokengraft.tasks.steps.step import Step
 from tokengraft.tasks.store.artifacts import Artifact, Ingredients, Store, key_for
@@ -35,6 +36,9 @@ class Plan:
     def _ends(self, text: corpus.TextSteps) -> tuple[dict[str, Step], Step | None]:
         return _final_steps(self.inputs, text), tokenizer.forecast_step(self.inputs, text)
 
+    def given(self, inputs: Inputs) -> "Plan":
+        return Plan(inputs, self.store, self.generations)
+
     def _add(self, step: Step) -> None:
         if step.name not in self.steps:
             for parent in step.parents.values():
@@ -48,6 +52,29 @@ class Plan:
             return True
         found = self.artifact(self.forecast)
         return bool(found and found.report["best"] == self.inputs.workflow.tokenizer.mode)
+
+    @property
+    def validation(self) -> Step | None:
+        return self.steps.get("validation")
+
+    @property
+    def is_budget_due(self) -> bool:
+        """Whether the run has yet to choose it, and has the tokenizer to choose it for."""
+        return self.inputs.workflow.train.budget is None and self.result("tokenizer") is not None
+
+    def awaits_budget(self, step: Step) -> bool:
+        return self.inputs.workflow.train.budget is None and step.kind in train.BUDGETED
+
+    def shrinking(self) -> Json | None:
+        """The validation's ruling, if that is for a smaller vocabulary."""
+        found = self.artifact(self.validation) if self.validation else None
+        return ruling if found and (ruling := found.report)["next_scale"] else None
+
+    def _is_on_trial(self, step: Step) -> bool:
+        """A model is the run's only once its validation has let it stand."""
+        if not (step is self.finals["train"] and self.validation):
+            return False
+        return not self.artifact(self.validation) or bool(self.shrinking())
 
     def steps_of(self, stage: str) -> list[Step]:
         return [step for step in self.steps.values() if step.stage == stage]
@@ -69,7 +96,7 @@ class Plan:
         return set(map(self.identity, self.steps.values()))
 
     def ingredients(self, step: Step) -> Ingredients | None:
-        if step is self.finals.get("tokenizer") and not self.is_decided:
+        if (step is self.finals.get("tokenizer") and not self.is_decided) or self.awaits_budget(step):
             return None
         parents = {}
         for alias, parent in step.parents.items():
@@ -89,11 +116,12 @@ class Plan:
         return self._found.get(step.name)
 
     def result(self, stage: str) -> Artifact | None:
-        return self.artifact(self.finals[stage])
+        return None if self._is_on_trial(step := self.finals[stage]) else self.artifact(step)
 
     def built(self) -> dict[str, Artifact]:
         """By step."""
-        return {name: found for name, step in self.steps.items() if (found := self.artifact(step))}
+        steps = {name: step for name, step in self.steps.items() if not self._is_on_trial(step)}
+        return {name: found for name, step in steps.items() if (found := self.artifact(step))}
 
     def unbuilt(self, until: str | None) -> list[Step]:
         return [step for step in self.goals(until) if not self.artifact(step)]
@@ -112,11 +140,12 @@ def _final_steps(inputs: Inputs, text: corpus.TextSteps) -> dict[str, Step]:
     trained = (
         train.train_step(inputs, text, target, initialized, tokens) if inputs.workflow.train.tokens else initialized
     )
+    validated = validation.validation_step(inputs, text, target, trained)
     return {
         "corpus": text.corpus,
         "tokenizer": target,
         "align": init.align_step(signals),
         "init": initialized,
         "train": trained,
-        "eval": evaluate.evaluate_step(inputs, plain, target, initialized, trained),
+        "eval": evaluate.evaluate_step(inputs, plain, target, initialized, trained, validated),
     }

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from tokengraft.pipeline.config.workflow import embedding_rows
 from tokengraft.pipeline.corpus.paths import expand, sources_of
 from tokengraft.pipeline.system.errors import InputError
+from tokengraft.tasks.plan.choices import choose_budget
 from tokengraft.tasks.plan.keys import Plan
 from tokengraft.tasks.steps.inputs import Inputs
 from tokengraft.tasks.steps.step import Step
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 # `vocab_size: auto` learns about one token from so much text, and pruning keeps more than that.
 _BYTES_PER_LEARNED_TOKEN = 1024
+_BYTES_PER_TOKEN = 4
 _FEWEST_LEARNED, _MOST_KEPT, _MOST_KEPT_SHARE = 1024, 60_000, 0.75
 
 
@@ -34,6 +36,11 @@ def estimate(
 
     # Workers share the machine, so its speed would not be theirs, and measuring it would take up one of their GPUs.
     speed = multiply_adds_per_second(Runtime.choose(workflow.device, inputs.precision)) if workers == 1 else 0
+    text_bytes = _text_bytes(inputs)
+    tokens = target_size or workflow.tokenizer.size or _likely_size(plan, source_size, text_bytes)
+    if workflow.train.budget is None and (speed or not workflow.train.minutes):
+        new = max(0, tokens - source_size) if workflow.tokenizer.mode == "extend" else tokens
+        workflow = workflow.with_tokens(choose_budget(plan, tokens, new, text_bytes / _BYTES_PER_TOKEN).tokens)
     check = partial(
         check_resources,
         inputs.folder("model", "tokenizer"),
@@ -43,10 +50,9 @@ def estimate(
         machine=Machine.here(workflow.device, plan.store.outputs, speed),
         teacher_folder=inputs.folder("train.teacher", "tokenizer") if workflow.train.teacher else None,
         steps=[step.name for step in steps],
-        text_bytes=(text_bytes := _text_bytes(inputs)),
+        text_bytes=text_bytes,
         is_chat=inputs.pin("model").is_chat,
     )
-    tokens = target_size or workflow.tokenizer.size or _likely_size(plan, source_size, text_bytes)
     rows = embedding_rows(init.embedding_rows or tokens, init)
     try:
         return check(rows)
@@ -69,7 +75,8 @@ def describe_outlook(plan: Plan) -> list[str]:
     report, workflow, trial = found.report, inputs.workflow, found.report["modes"][mode]
     reason = report["reason"] if report["best"] == mode else "this run began in it"
     lines = [f"Mode: {mode}, because {reason}."] if inputs.is_auto else []
-    training = f"train on {workflow.train.tokens:,} tokens" if workflow.train.tokens else "no training"
+    budget = workflow.train.budget
+    training = "train" if budget is None else f"train on {budget:,} tokens" if budget else "no training"
     lines.append(
         f"Plan: {mode} the {report['source_size']:,} tokens, to about {trial['vocab_size']:,}; "
         f"initialize with {workflow.init.method}; {training}."
@@ -81,6 +88,15 @@ def describe_outlook(plan: Plan) -> list[str]:
         )
     lines.append(f"{expected}.")
     return lines + [f"Note: {note}" for note in found.manifest["notes"]]
+
+
+def describe_budget(plan: Plan) -> list[str]:
+    """Nothing where the workflow sets it."""
+    settings, reason = plan.inputs.workflow.train, plan.inputs.budget_reason
+    if settings.budget is None:
+        rule = f"{settings.minutes:g} min on this device" if settings.minutes else "the model, device and corpus"
+        return [f"Budget: sized to {rule}, once the tokenizer is made."]
+    return [f"Budget: {settings.tokens:,} tokens of training, because {reason}."] if reason else []
 
 
 def _depends_on(inputs: Inputs) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from tokengraft.pipeline.config.stages import FEWEST_TOKENS
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.evaluate.checks import Check, check_run, failures
 from tokengraft.pipeline.evaluate.metrics import (
@@ -23,7 +24,7 @@ Tone = Literal["good", "bad", "plain"]
 Advice = tuple[str, Json]
 """A reason, and the settings to try."""
 
-_FIRST_TOKENS = 16384
+_LONGER = 4
 _MODEST_SAVING = 0.2
 """An extension of automatic size saves no more."""
 
@@ -44,6 +45,8 @@ class Verdict:
     findings: list[Finding]
     advice: list[Advice]
     """The likeliest to help comes first. Empty if the run passes."""
+    training: str | None
+    """Whether more of it would help."""
 
     @property
     def tone(self) -> Tone:
@@ -54,14 +57,25 @@ class Verdict:
         return "bad" if False in outcomes else "good" if True in outcomes else "plain"
 
 
-def judge(metrics: Metrics, workflow: Workflow, tokenizers: Json) -> Verdict:
-    """`tokenizers` is the report of that stage."""
+def judge(metrics: Metrics, workflow: Workflow, tokenizers: Json, training: Json) -> Verdict:
+    """`tokenizers` and `training` are the reports of those stages."""
     checks = check_run(metrics, workflow)
-    advice = list(_advise({one.name for one in failures(checks)}, metrics, workflow, tokenizers))
+    advice = list(_advise({one.name for one in failures(checks)}, metrics, workflow, tokenizers, training))
     for _, settings in advice:
         if workflow.train.origin and any(key.startswith("tokenizer.") for key in settings):
             settings["train.from"] = "null"  # that model has the old tokens
-    return Verdict(_headline(metrics), checks, list(_findings(metrics)), advice)
+    return Verdict(_headline(metrics), checks, list(_findings(metrics)), advice, _about_training(training))
+
+
+def _about_training(report: Json) -> str | None:
+    if "more_would_help" not in report:
+        return None
+    spent = f"{report['tokens']:,} tokens"
+    if report["stopped_early"]:
+        return f"More training would not help: validation stalled, so it ended after {spent} of {report['budget']:,}."
+    if report["more_would_help"]:
+        return f"More training should help: validation still fell by {report['late_gain']:.1%} late in its {spent}."
+    return f"More training is unlikely to help: validation was no longer falling by the end of its {spent}."
 
 
 def _headline(metrics: Metrics) -> str:
@@ -169,7 +183,9 @@ def _change(before: float, after: float) -> str:
     return f"{after / before - 1:+.1%}".replace("-", "−") if before else "n/a"
 
 
-def _advise(failed: set[str], metrics: Metrics, workflow: Workflow, tokenizers: Json) -> Iterator[Advice]:
+def _advise(
+    failed: set[str], metrics: Metrics, workflow: Workflow, tokenizers: Json, training: Json
+) -> Iterator[Advice]:
     tokenizer, train = workflow.tokenizer, workflow.train
     old, new = (tokenizers[side]["vocab_size"] for side in ("source", "target"))
     if is_worse := failed & {"loss", "beyond", "copying", "answering", "generation", "retention"}:
@@ -183,7 +199,7 @@ def _advise(failed: set[str], metrics: Metrics, workflow: Workflow, tokenizers: 
             size = min(2 * new, (old + new) // 2)
             yield "Keep more tokens.", {"tokenizer.mode": "prune", "tokenizer.vocab_size": size}
         elif not train.tokens:
-            yield "Train the new embeddings.", {"train.tokens": _FIRST_TOKENS}
+            yield "Train the new embeddings.", {"train.tokens": "none"}
         if tokenizer.mode == "extend" and not tokenizer.only_listed and (fewer := (new - old) // 3):
             # Answers suffer with the share of the text that is merged, and the first third of the tokens merge most.
             is_sized = tokenizer.size and tokenizer.max_loss is None and not (tokenizer.words or tokenizer.words_file)
@@ -195,8 +211,9 @@ def _advise(failed: set[str], metrics: Metrics, workflow: Workflow, tokenizers: 
     if is_worse and train.tokens:
         if not is_task(metrics) and metrics["trained"]["bits_per_byte"] >= metrics["init"]["bits_per_byte"]:
             yield "Training did not help, so lower its rate.", {"train.learning_rate": train.learning_rate / 4}
-        else:
-            yield "Train for longer.", {"train.tokens": max(_FIRST_TOKENS, 8 * train.tokens)}
+        elif training.get("more_would_help", True):  # an earlier release did not say
+            tokens = {"train.tokens": max(FEWEST_TOKENS, _LONGER * train.tokens)}
+            yield "Train for longer.", {"train.minutes": _LONGER * train.minutes} if train.minutes else tokens
         if is_task(metrics) and train.body == "frozen":
             yield "Let the backbone learn too.", {"train.body": "full", "train.body_start": 0}
     if "copying" in failed and train.tokens and not train.repeated_spans:

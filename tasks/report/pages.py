@@ -52,6 +52,7 @@ def write_run_page(record: Record) -> Path:
         "generated": record.read("eval", WRITTEN),
         "warnings": [(stage, note) for stage in stages for note in stages[stage]["notes"]],
         "is_trained": is_trained,
+        "spent": record.read("train").get("tokens", record.workflow.train.budget),
         "tokenizers": record.read("tokenizer"),
         "init": record.read("init"),
         "is_task": record.source_pin.is_task_model,
@@ -84,7 +85,9 @@ def write_comparison_page(records: list[Record], title: str, path: Path) -> Path
 
 
 def _verdict(record: Record) -> Verdict | None:
-    return judge(record.metrics, record.workflow, record.read("tokenizer")) if record.metrics else None
+    if not record.metrics:
+        return None
+    return judge(record.metrics, record.workflow, record.read("tokenizer"), record.read("train"))
 
 
 def _training_chart(record: Record) -> charts.Chart | None:

@@ -30,6 +30,8 @@ class Record:
             log.warning("The last rerun of %s has made no model, so this is the run as it was before.", name)
         self.outcome = record.standing
         self.workflow = record.workflow.in_mode(self.outcome.inputs.mode or record.workflow.tokenizer.mode)
+        if tokens := self.outcome.inputs.tokens:
+            self.workflow = self.workflow.with_tokens(tokens)
         self._whole: dict[str, Artifact] = {}
 
     @property

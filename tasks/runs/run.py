@@ -10,6 +10,7 @@ from tokengraft.pipeline.config.workflow import STAGES, Workflow
 from tokengraft.pipeline.config.workflow_file import build_workflow, read_workflow_file
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import check_format, json_bytes, read_json
+from tokengraft.tasks.plan.choices import with_new_choices, with_stored_choices
 from tokengraft.tasks.plan.keys import Plan
 from tokengraft.tasks.plan.request import RunRequest, resolved
 from tokengraft.tasks.runs.source_copy import copy_source
@@ -35,6 +36,7 @@ class Run:
         inputs.is_auto, inputs.keeps_mode = is_auto, bool(kept)
         self.plan = Plan(inputs, store, dict(self.record.generations))
         self.follow_forecast()
+        self.plan = with_new_choices(with_stored_choices(self.plan, self.record, self.workflow), may_measure=False)
         self.stops_before_train, self.source = self.record.stops_before_train, self.record.source
         self.forced: set[str] = set()
         self.failures: dict[str, Failure] = {}
@@ -45,8 +47,19 @@ class Run:
     def follow_forecast(self) -> None:
         plan = self.plan
         if not plan.is_decided and plan.forecast and (found := plan.artifact(plan.forecast)):
-            inputs = replace(plan.inputs, workflow=self.workflow.in_mode(found.report["best"]))
-            self.plan = Plan(inputs, self.store, plan.generations)
+            self.plan = plan.given(replace(plan.inputs, workflow=plan.inputs.workflow.in_mode(found.report["best"])))
+
+    def choose(self) -> bool:
+        """Make and store the choices that what is built now allows. Returns whether there were any."""
+        before = self.plan
+        if before.is_budget_due and self.workflow.train.minutes:
+            # Another process of this run may have timed its device first.
+            before = with_stored_choices(before, _record_or_blank(self.store, self.name, self.workflow), self.workflow)
+        if (plan := with_new_choices(before, may_measure=True)) is self.plan:
+            return False
+        self.plan = plan
+        self.save()
+        return True
 
     def force(self, stages: Sequence[str], mark: str) -> None:
         """Give these stages' steps keys of their own, so that what other runs link to stays as it is."""

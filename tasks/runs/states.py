@@ -61,6 +61,8 @@ class StageState(TypedDict, total=False):
     bad_input: bool
     log: str
     # Of `train`:
+    tokens: int | None
+    """The budget, once it is chosen."""
     resumed_from_step: int
     checkpoint_step: int | None
 
@@ -182,6 +184,7 @@ def _describe_stage(run: Run, stage: str, invocation: str | None) -> StageState:
         state["reason"] = run.reasons[stage].replace("it waits for", "it follows")
     if stage == "train":
         key, found = plan.key(final), plan.artifact(final)
+        state["tokens"] = plan.inputs.workflow.train.budget
         state["resumed_from_step"] = found.report.get("resumed_from_step", 0) if found else 0
         state["checkpoint_step"] = latest_checkpoint(run.store.work_folder(key).checkpoints) if key else None
     return state
@@ -213,6 +216,8 @@ def _why_stale(run: Run, step: Step) -> str | None:
     now = plan.ingredients(step)
     if not (now or plan.is_decided):
         return "it waits for auto to choose a mode"
+    if plan.awaits_budget(step):
+        return "it waits for a new budget"
     if not (before := run.store.manifest(last[step.name]).get("ingredients")):
         return "its artifact was deleted"
     old, new = before["settings"], step.ingredients["settings"]

@@ -14,6 +14,7 @@ from tokengraft.tasks.steps.inputs import Inputs
 from tokengraft.tasks.steps.step import Job, Parent, Step
 from tokengraft.tasks.steps.tokenizer import tokenizer_parent
 from tokengraft.tasks.steps.train import MODEL, control_step
+from tokengraft.tasks.steps.validation import LOSS
 
 if TYPE_CHECKING:
     from tokengraft.pipeline.evaluate.agreement import Labelled
@@ -38,7 +39,14 @@ _ORDER = (
 )
 
 
-def evaluate_step(inputs: Inputs, text: TextSteps, target: Step, initialized: Step | None, trained: Step) -> Step:
+def evaluate_step(
+    inputs: Inputs,
+    text: TextSteps,
+    target: Step,
+    initialized: Step | None,
+    trained: Step,
+    validated: Step | None = None,
+) -> Step:
     passages = _passages_step(inputs, text)
     scored = partial(_score_step, inputs, text, passages)
     steps = {"score:source": scored("source", None)}
@@ -54,6 +62,7 @@ def evaluate_step(inputs: Inputs, text: TextSteps, target: Step, initialized: St
     if inputs.pin("model").is_task_model:
         return Step("eval", "eval", _compare_tasks, parents=parents)
     parents |= tokenizer_parent(target) | _text_parents(text, LEARNED_FROM) | {"passages": Parent(passages)}
+    parents |= {"validation": Parent(validated)} if validated else {}
     settings = inputs.select("align.sample_mb", "tokenizer.max_loss") | inputs.language_weights
     return Step("eval", "eval", _compare, settings, parents=parents, version=4)
 
@@ -80,19 +89,16 @@ def _test_of(job: Job, parent: str) -> list[str]:
 
 
 def _passages_step(inputs: Inputs, text: TextSteps) -> Step:
-    build = partial(_choose_passages, validation=inputs.workflow.tokenizer.max_loss is not None)
     parents = _text_parents(text, LEARNED_FROM + _TEST)
-    return Step("passages", "eval", build, inputs.select("eval.passages"), parents=parents)
+    return Step("passages", "eval", _choose_passages, inputs.select("eval.passages"), parents=parents, version=2)
 
 
-def _choose_passages(job: Job, validation: bool) -> Json:
+def _choose_passages(job: Job) -> Json:
     from tokengraft.pipeline.corpus.folder import read_groups, read_test, read_test_by_language
     from tokengraft.pipeline.evaluate.passages import hold_out
 
     corpus = job.parents["corpus"]
     splits = {"test": read_test(corpus), "retain": _test_of(job, "retain")}
-    if validation:
-        splits["validation"] = read_test(corpus, "validation")
     tables = (table for folder in job.parents.values() for table in read_groups(folder / "train.parquet"))
     training = (table["text"].to_pylist() for table in tables)
     held_out = hold_out(splits, read_test_by_language(corpus), training, job.workflow.eval.passages)
@@ -275,7 +281,8 @@ def _compare(job: Job) -> Json:
     scores, held_out = _scores_of(job), HeldOut.load(job.parents["passages"])
     write_json(job.out / TOKEN_COSTS, {name: own.pop("token_costs") for name, own in scores.items()})
     target, texts = load_vocabulary(job.parents["tokenizer"]), texts_of(job, job.workflow.align.sample_mb)
-    metrics = compare_scores(scores, target, texts, held_out, job.workflow.tokenizer.max_loss)
+    validation = read_json(job.parents["validation"] / LOSS)["loss"] if "validation" in job.parents else None
+    metrics = compare_scores(scores, target, texts, held_out, job.workflow.tokenizer.max_loss, validation)
     if generated := job.parents.get("generation:trained"):
         write_json(job.out / WRITTEN, read_json(generated / WRITTEN))
         for name, own in read_json(generated / _SCORES).items():

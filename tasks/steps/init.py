@@ -76,7 +76,7 @@ def _method_step(
     settings["init.method"] = method
     if method in ("fitted", "hypernetwork"):  # they change the LM head for old tokens unless told not to
         settings["train.rows"] = "new" if workflow.train.rows == "new" else "auto"
-    if settings.get("init.untie") and is_served_tied(_source_config(inputs)):
+    if settings.get("init.untie") and is_served_tied(source_config(inputs)):
         settings["init.untie"] = False
     if workflow.tokenizer.read_only:
         settings |= inputs.select("tokenizer.read_only", "align.sample_mb", "precision", "seed")
@@ -88,7 +88,7 @@ def _method_step(
     return Step(name, "init", _initialize, settings, read, parents, version=_VERSION + entry.version)
 
 
-def _source_config(inputs: Inputs) -> Json:
+def source_config(inputs: Inputs) -> Json:
     """Empty if the source is out of reach, which is refused only where a step has yet to read it."""
     if (folder := folder_at_hand(inputs.pin("model"))) and (config := read_json(folder / "config.json")):
         return config

@@ -39,6 +39,14 @@ class Inputs:
     """Whether the mode in `workflow` stands for `auto`."""
     keeps_mode: bool = False
     """Whether that is the mode in which the stored run made its tokenizer, whatever `auto` would choose now."""
+    budget_reason: str | None = None
+    """If the run chose the budget in `workflow`: why it is that."""
+    loss_scale: float = 1.0
+    """What the tokenizer's estimates of loss are multiplied by, once a training has lost more."""
+    shrinks: list[str] = field(default_factory=list)
+    """Why each larger vocabulary was given up."""
+    first_try: str | None = None
+    """The recipe of the largest one's validation, for which alone those hold."""
 
     @cached_property
     def _values(self) -> Json:
@@ -87,6 +95,10 @@ class Inputs:
             pins=self.pins,
             fingerprints=self.fingerprints,
             mode=self.workflow.tokenizer.mode if self.is_auto else None,
+            tokens=self.workflow.train.budget if self.budget_reason else None,
+            loss_scale=self.loss_scale,
+            shrinks=self.shrinks,
+            first_try=self.first_try,
         )
 
 

@@ -33,6 +33,7 @@ _UNSET_UNLESS_HASHED = (
     *("corpus.train", "corpus.test", "corpus.retain", "corpus.parallel", "corpus.languages.*.test"),
     *("tokenizer.from", "train.from", "train.teacher", *FILE_KEYS),
     "tokenizer.read_only",
+    "train.minutes",  # which is train.tokens by then
     "precision",  # which is then fp32
 )
 """To a step that does not hash one of these, it has its default: an input that a step is not given is not there."""

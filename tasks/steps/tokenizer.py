@@ -26,7 +26,8 @@ def tokenizer_step(inputs: Inputs, text: TextSteps) -> Step:
         parents["surprisal"] = _surprisal_parent(inputs, text, asked.priced_tokens)
     settings = _settings(inputs, without=("tokenizer.from", "tokenizer.words_file"))
     read = inputs.fingerprint("model.tokenizer", "tokenizer.from.tokenizer", "tokenizer.words_file")
-    return Step("tokenizer", "tokenizer", _build, settings, read, parents, version=13)
+    build = partial(_build, loss_scale=inputs.loss_scale)
+    return Step("tokenizer", "tokenizer", build, settings, read, parents, version=14)
 
 
 def tokenizer_parent(target: Step) -> dict[str, Parent]:
@@ -57,7 +58,7 @@ def forecast_step(inputs: Inputs, text: TextSteps) -> Step | None:
         settings,
         inputs.fingerprint("model", "tokenizer.words_file"),
         parents,
-        version=7,
+        version=8,
     )
 
 
@@ -102,12 +103,12 @@ def _measure_surprisal(job: Job) -> Json:
     return {"passages": len(surprisal.choosing), "held_out_passages": len(surprisal.held_out)}
 
 
-def _build(job: Job) -> Json:
+def _build(job: Job, loss_scale: float) -> Json:
     from tokengraft.pipeline.tokenizer.build import build_tokenizer
 
     settings, source = job.workflow.tokenizer, job.folder("model", "tokenizer")
     adopted = job.folder("tokenizer.from", "tokenizer") if settings.origin else None
-    return build_tokenizer(_request(job, settings.sample_mb), source, adopted, job.out)
+    return build_tokenizer(replace(_request(job, settings.sample_mb), loss_scale=loss_scale), source, adopted, job.out)
 
 
 def _forecast(job: Job, may_prune: bool) -> Json:

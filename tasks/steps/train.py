@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 from tokengraft.pipeline.config.hypernetwork import WORDS
@@ -20,6 +20,8 @@ from tokengraft.tasks.steps.unseen import unseen_parent
 from tokengraft.tasks.store.artifacts import REPORT
 
 MODEL = ("*.safetensors*", "config.json", "generation_config.json", *TOKENIZER)
+BUDGETED = ("tokens", "sentences", "replies", "reading", "train")
+"""The kinds of step that depend on the budget."""
 _VERSION = 8
 _FEWEST_TOKENS = 1 << 24
 _TOKENS_PER_MB = 1 << 18
@@ -38,7 +40,9 @@ def train_step(inputs: Inputs, text: TextSteps, target: Step, initialized: Step,
     parents |= text.parents("start")
     if text.start and inputs.workflow.train.reading_size and not inputs.workflow.tokenizer.read_only:
         parents["reading"] = Parent(_teacher_cache_step(inputs, text, target, tokens))
-    return _training_step("train", "train", _train, inputs, inputs.workflow.train, parents)
+    step = _training_step("train", "train", _train, inputs, inputs.workflow.train, parents)
+    # In the model's manifest, it leads a run that goes on from the model to the same vocabulary.
+    return step if inputs.loss_scale == 1 else replace(step, settings=step.settings | {"loss_scale": inputs.loss_scale})
 
 
 def probe_step(name: str, inputs: Inputs, text: TextSteps, candidate: Step, tokens: Step) -> Step:
@@ -144,7 +148,7 @@ def _training_step(
     parents: dict[str, Parent],
 ) -> Step:
     own = dotted(train.model_dump(mode="json"), "train.")
-    settings = {key: value for key, value in own.items() if key not in (*OPERATIONAL, *_MODEL_NAMES)}
+    settings = {key: value for key, value in own.items() if key not in (*OPERATIONAL, *_MODEL_NAMES, "train.minutes")}
     settings |= inputs.select("corpus.retain_share", "tokenizer.mode", "tokenizer.read_only", "precision", "seed")
     read = inputs.fingerprint("model", *(key for key in _MODEL_NAMES if own[key]))
     return Step(name, stage, build, settings, read, parents, version=_VERSION)

@@ -24,6 +24,12 @@ class RecordedInputs(BaseModel):
     fingerprints: dict[str, str]
     mode: str | None = None
     """What `auto` stands for."""
+    tokens: int | None = None
+    """The budget, if the run chose it."""
+    loss_scale: float = 1.0
+    shrinks: list[str] = []
+    first_try: str | None = None
+    """These three are as in `Inputs`."""
 
 
 class Outcome(BaseModel):

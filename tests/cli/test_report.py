@@ -220,7 +220,7 @@ def test_the_verdict_follows_the_checks_and_its_advice_can_be_typed(mode, change
         "source": {"vocab_size": 1000, "family": "byte-level BPE"},
         "target": {"vocab_size": 1300 if mode == "extend" else 400},
     }
-    verdict = judge(metrics, build_workflow(content, {}), sizes)
+    verdict = judge(metrics, build_workflow(content, {}), sizes, {})
     assert verdict.tone == ("bad" if bad else "good") and words in verdict.headline
     assert [one.title for one in verdict.findings if verdict.tone_of(one) == "bad"] == bad
     assert key in verdict.advice[0][1] if key else not verdict.advice

@@ -223,8 +223,8 @@ def test_worse_answers_alone_are_met_with_a_size_that_merges_less(measured):
     metrics["source"] |= {"answering_gain": 99, "inside": None, "generation": {}}
     metrics["trained"] = metrics["source"] | {"bytes_per_token": run.metrics["trained"]["bytes_per_token"]}
     metrics["trained"] |= {"answering_change": 9, "answering_change_interval": [8, 10]}
-    workflow = run.workflow.model_copy(update={"train": run.workflow.train.model_copy(update={"tokens": 512})})
-    verdict = judge(metrics, workflow, run.finished("tokenizer").report)
+    workflow = run.workflow.with_tokens(512)
+    verdict = judge(metrics, workflow, run.finished("tokenizer").report, {})
     assert failed(verdict.checks) == {"answering"} and verdict.advice[0][1] == {"tokenizer.vocab_size": "auto"}
     assert [one.title for one in verdict.findings if verdict.tone_of(one) == "bad"] == ["Loss on answers"]
 

@@ -88,7 +88,8 @@ def test_every_workflow_key_changes_some_steps_hash_or_is_operational(plan_of):
 
     outcomes = {key: changes_a_hash(key, NAMED.get(key) or [*own, *VALUES]) for key, own in keys_and_choices().items()}
     assert len(outcomes) > 80
-    assert {key: found for key, found in outcomes.items() if not found} == dict.fromkeys(OPERATIONAL, False)
+    unhashed = (*OPERATIONAL, "train.minutes")  # which becomes train.tokens
+    assert {key: found for key, found in outcomes.items() if not found} == dict.fromkeys(unhashed, False)
 
 
 def test_a_step_that_reads_text_has_its_encoding_in_its_own_key(plan_of):

@@ -1,6 +1,7 @@
 """Extending a model that knows the language: whole runs, on a source that is trained until it does."""
 
 import json
+import logging
 import random
 from pathlib import Path
 
@@ -8,10 +9,12 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from running import invoke_json, tiny_workflow, write_jsonl
+from running import built, invoke_json, states, tiny_workflow, write_jsonl
 from transformers import AutoModelForCausalLM
 
 from tokengraft import tasks
+from tokengraft.pipeline.config.workflow import STAGES
+from tokengraft.pipeline.tokenizer import grow
 from tokengraft.pipeline.vocab.files import load_vocabulary
 
 pytestmark = pytest.mark.slow
@@ -70,8 +73,35 @@ def test_a_budget_buys_obvious_merges_and_not_those_that_hide_a_choice(knowing, 
     assert "rise in bits per byte" in (run / "report.html").read_text()
 
 
+def test_a_first_estimate_that_misses_is_corrected_and_the_outcome_is_stored(knowing, tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "tokengraft.tasks")
+    for constant in ("_HEAD_LOSS_PER_COST", "_INPUT_LOSS_PER_COST"):
+        monkeypatch.setattr(grow, constant, getattr(grow, constant) / 20)
+    settings = {"tokenizer__max_loss": 0.07, "train__tokens": None}
+    result, run = extended(knowing, tmp_path, until="train", **settings)
+    assert "over the limit of 7.0%, so it is made again with fewer" in caplog.text
+    assert 266 < len(load_vocabulary(run / "model")) < 280 and not load_vocabulary(run / "model").index.get(b" cx")
+    assert "earlier_models" not in result and list(result["stages"]) == list(STAGES)
+    shown = invoke_json("inspect", "e", "train", "--outputs", tmp_path)["report"]
+    assert "within the limit" in shown["against_the_source"] and shown["shrinks"]
+
+    assert any("train-" in str(one) for one in invoke_json("gc", "--outputs", tmp_path)["removed"])
+    assert states(invoke_json("status", "e", "--outputs", tmp_path))["train"] == "done"
+    result, _ = extended(knowing, tmp_path, **settings)
+    assert built(result) == ["eval"] and result["metrics"]["budget"]["kept"]
+    assert not built(invoke_json("rerun", "e", "--outputs", tmp_path))
+    assert built(invoke_json("rerun", "e", "--force", "train", "--until", "train", "--outputs", tmp_path)) == ["train"]
+    assert states(invoke_json("status", "e", "--outputs", tmp_path))["train"] == "done"
+    invoke_json("export", "e", tmp_path / "export", "--outputs", tmp_path)
+    assert len(load_vocabulary(tmp_path / "export")) == len(load_vocabulary(run / "tokenizer"))
+
+    further = {"train__from": str(run / "model"), "train__tokens": 256}
+    assert "train" in built(extended(knowing, tmp_path, "on", until="train", **settings | further)[0])
+
+
 def test_a_missed_budget_is_said(knowing, outputs):
     result, _ = extended(knowing, outputs, tokenizer__max_loss=0.05, init__method="mean", train__tokens=0)
+    assert "over the limit of 5.0%, and " in " ".join(result["stages"]["init"]["notes"])
     assert not result["metrics"]["budget"]["kept"]
     assert "where at most 5.0% passes" in result["check"]["failed"][0]
 

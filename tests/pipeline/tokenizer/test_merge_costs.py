@@ -13,6 +13,7 @@ from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.teacher.passages import Passage, Surprisal
 from tokengraft.pipeline.tokenizer.extend import extend_tokenizer
 from tokengraft.pipeline.tokenizer.grow import Grower
+from tokengraft.pipeline.tokenizer.loss_limit import AIMED_SHARE
 from tokengraft.pipeline.tokenizer.merge_costs import CostBaseline, MergeCosts
 from tokengraft.pipeline.tokenizer.merges import MergeLearner
 from tokengraft.pipeline.tokenizer.request import Mixture, Request
@@ -54,7 +55,7 @@ def extended(source, train=None, **settings):
 
 
 def test_a_budget_buys_obvious_merges_and_not_those_that_hide_a_choice(source):
-    built = extended(source, vocab_size=280, max_loss=0.15)
+    built = extended(source, vocab_size=280, max_loss=0.15 / AIMED_SHARE)
     new = set(built.target.tokens[len(source) :])
     assert {b" dem", b" ap"} <= new and not new & {b" cx", b" cy"}
     assert 0 < built.trade["chosen"]["loss"] <= 0.15
