@@ -146,7 +146,7 @@ def _card_facts(run: Record, model: Path) -> "CardFacts":
         "Adopted tokenizer": adopted and Path(public_name(run.store, adopted)).name,
         "Initializer": run.finished("init").report["method"] if initializer == "auto" else initializer,
         "Training tokens": tokens,
-        "Backbone during training": workflow.train.body if tokens else None,
+        "Backbone during training": run.finished("train").report.get("body") if tokens else None,
         "Seed": workflow.seed,
     }
     source, checks = public_name(run.store, pin.reference), check_run(run.metrics, workflow) if run.metrics else []

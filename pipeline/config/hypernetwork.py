@@ -14,6 +14,7 @@ DEFAULTS: Json = {
     "tokenizer.mode": "replace",
     "train.tokens": 200_000,
     "train.batch_size": 4,
+    "train.body": "frozen",
     "train.self_distillation": 1.0,
 }
 """Where they differ from a run's."""

@@ -190,13 +190,13 @@ class TrainSettings(Section):
     decay: Literal["linear", "cosine", "constant"] = "linear"
     clip: Positive | None = 1.0
     rows: Literal["auto", "all", "new"] = "auto"
-    body: Literal["frozen", "lora", "full"] = "frozen"
+    body: Literal["auto", "frozen", "lora", "full"] = "auto"
     blocks: list[int] | None = None
     """Which blocks `body` applies to, counted from 0, or from the end if negative. All by default."""
-    body_start: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    body_start: Annotated[float, Field(ge=0, lt=1)] | None = None
     body_learning_rate: Positive | None = None
-    lora_rank: Count = 16
-    self_distillation: Annotated[float, Field(ge=0)] = 0.0
+    lora_rank: Count = 32
+    self_distillation: Annotated[float, Field(ge=0)] | None = None
     repeated_spans: Share = 0.25
     random_splits: Share = 0.0
     teacher: Name | None = None

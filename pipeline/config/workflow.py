@@ -65,6 +65,14 @@ class Workflow(Section):
     def in_mode(self, mode: str) -> "Workflow":
         return self.model_copy(update={"tokenizer": self.tokenizer.in_mode(mode)})
 
+    def training(self, is_causal: bool) -> TrainSettings:
+        """With `body` and `body_start` settled. Three settings promise the source's own states on the old tokens."""
+        train, tokenizer = self.train, self.tokenizer
+        is_kept = train.rows == "new" or tokenizer.read_only or tokenizer.mode == "prune"
+        body = train.body if train.body != "auto" else "lora" if is_causal and not is_kept else "frozen"
+        start = train.body_start if train.body_start is not None else 0.0 if is_causal and body == "lora" else 0.5
+        return train.model_copy(update={"body": body, "body_start": start})
+
     def with_tokens(self, tokens: int) -> "Workflow":
         return self.model_copy(update={"train": self.train.model_copy(update={"budget": tokens})})
 

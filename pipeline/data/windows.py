@@ -1,7 +1,9 @@
 """Training windows. Each is a function of the seed and its number, so resuming needs no sampler state."""
 
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _SCRAPS, _RETAINED_SCRAPS, _SCRAP_TOKENS = 8, 2, (2, 7)
+_PASSAGE_SHARE, _QUOTE_TOKENS = 0.45, 7
 
 
 class RandomSplitter:
@@ -51,7 +54,14 @@ class Drills(NamedTuple):
     """No window from this number on is a drill."""
 
 
-_NO_DRILLS = Drills(0, 0)
+class Quotes(NamedTuple):
+    share: float
+    """Of the windows that are left after the drills."""
+    as_generated: Callable[[np.ndarray], np.ndarray] = np.asarray
+    """Gives ids as the model would generate their text."""
+
+
+_NO_DRILLS, _NO_QUOTES = Drills(0, 0), Quotes(0)
 
 
 class Windows:
@@ -65,12 +75,13 @@ class Windows:
         seed: int,
         chat_share: float = 0.0,
         drills: Drills = _NO_DRILLS,
+        quotes: Quotes = _NO_QUOTES,
     ) -> None:
         """`chat_share` is of the windows that are not retained text."""
         self.files, self.length, self.seed, self.settings = files, length, seed, settings
         self.replay_share = retain_share if len(files.retain) else 0.0
         self.chat_share = chat_share if files.conversations else 0.0
-        self.drilling = drills
+        self.vocabulary, self.drilling, self.quoting = vocabulary, drills, quotes
         self.splitter = RandomSplitter(vocabulary) if settings.random_splits else None
 
     def replayed(self, count: int) -> int:
@@ -86,9 +97,14 @@ class Windows:
         count = min(count, self.drilling.until)
         return int((count - self.replayed(count) - self.chats(count)) * self.drilling.share)
 
+    def quotes(self, count: int) -> int:
+        """How many of the first `count` windows quote from a passage."""
+        return int((count - self.replayed(count) - self.chats(count) - self.drills(count)) * self.quoting.share)
+
     def is_prose(self, number: int) -> bool:
         """Whether that window is the corpus's own text."""
-        return all(count(number + 1) == count(number) for count in (self.replayed, self.chats, self.drills))
+        kinds = self.replayed, self.chats, self.drills, self.quotes
+        return all(count(number + 1) == count(number) for count in kinds)
 
     def training(self, numbers: Iterable[int]) -> np.ndarray:
         return np.stack([self._training_window(number) for number in numbers])
@@ -106,11 +122,13 @@ class Windows:
             return self._conversations_at(chats)
         if self.drills(number + 1) > (drills := self.drills(number)):
             return self._drill(self._language_of(drills)[0], rng)
-        place = number - replays - chats - drills
-        window = self._window_at(*self._language_of(place))
+        quotes = self.quotes(number)
+        window = self._window_at(*self._language_of(number - replays - chats - drills))
+        if self.quotes(number + 1) > quotes:
+            return self._quoted(window, rng)
         if self.splitter:
             window = self.splitter(window, self.settings.random_splits, rng)[: self.length]
-        share = self.settings.repeated_spans
+        share, place = self.settings.repeated_spans, number - replays - chats - drills - quotes
         return with_repeated_span(window, rng) if int((place + 1) * share) > int(place * share) else window
 
     def _drill(self, stream: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -124,6 +142,21 @@ class Windows:
             chosen = (streams[i] if len(streams[i]) else stream for i in rng.permutation(_SCRAPS))
             said += 2 * [self._cut(own, int(rng.integers(len(own))))[: rng.integers(*_SCRAP_TOKENS)] for own in chosen]
         return np.concatenate(said)[: self.length]
+
+    def _quoted(self, window: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """A passage, and then its phrases in any order, each opening a line as an answer would.
+
+        Most wrong answers are misspelled ones. A phrase is cut otherwise than in the passage, so the model must fetch
+        its letters from inside the tokens that it read, which prose seldom asks for.
+        """
+        passage = window[: math.ceil(_PASSAGE_SHARE * self.length)]
+        text, count = self.vocabulary.decode(passage).replace("\ufffd", ""), len(passage) // _QUOTE_TOKENS
+        spaces = [found.start() for found in re.finditer(r"\s+", text)]
+        places = spaces if len(spaces) > count else range(len(text))  # some scripts have no spaces
+        cuts = np.sort(rng.permutation(places)[:count]).astype(int).tolist()
+        phrases = [text[start:end].strip() for start, end in pairwise([0, *cuts, len(text)])]
+        lines = "".join(f"\n{phrases[i]}" for _ in range(2) for i in rng.permutation(len(phrases)))
+        return np.resize(np.append(passage, self.quoting.as_generated(self.vocabulary.encode([lines])[0])), self.length)
 
     def _conversations_at(self, place: int) -> np.ndarray:
         """From one's beginning, since a template cut in half tells the model nothing. Others fill what is left."""

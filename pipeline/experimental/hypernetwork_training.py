@@ -32,8 +32,7 @@ from tokengraft.pipeline.teacher.aligned_positions import Retokenizer
 from tokengraft.pipeline.train.batches import validation_tokens
 from tokengraft.pipeline.train.context import TrainingContext
 from tokengraft.pipeline.train.engine import Recipe, mean_losses
-from tokengraft.pipeline.train.language import self_distillation
-from tokengraft.pipeline.train.losses import CrossEntropy
+from tokengraft.pipeline.train.losses import CrossEntropy, HiddenStates
 from tokengraft.pipeline.train.spec import Validation
 from tokengraft.pipeline.train.student import Batch, Head, LanguageEmbedder, LanguageStudent, ParamGroup
 from tokengraft.pipeline.train.task import TaskBatch, TaskStudent, TaskTeacher, TaskWindows
@@ -153,7 +152,10 @@ def language_recipe(context: TrainingContext) -> Recipe:
         return {"bits_per_byte": float(mean_losses(student, validation, [CrossEntropy()], context.ranks)[0])}
 
     # Towards the source's own early hidden states, so that the unchanged source can read composed embeddings too.
-    distilling = self_distillation(context, context.source_teacher()) if adapter.generates else []
+    distilling = []
+    if adapter.generates and (weight := spec.settings.self_distillation):
+        source = context.source_teacher()
+        distilling = [HiddenStates(weight=weight, teacher=source, depths=(source.early_depth,))]
     losses = [CrossEntropy(), *(replace(loss, weight=_DISTILLATION_SHARE * loss.weight) for loss in distilling)]
     phases, report = [context.main_phase(embedder, batches, losses, length)], [len(one.vocabulary) for one in sampled]
     return Recipe(

@@ -43,6 +43,11 @@ def early_depth(model: PreTrainedModel) -> int:
     return max(1, round(len(blocks_of(model)) / 3))
 
 
+def middle_depth(model: PreTrainedModel) -> int:
+    """Two thirds of the blocks. Those above turn to the next token, which a new vocabulary must predict otherwise."""
+    return min(2 * early_depth(model), len(blocks_of(model)))
+
+
 @contextmanager
 def replaced_embeddings(model: PreTrainedModel, embeddings: Tensor) -> Iterator[None]:
     """The model reads these, whatever ids it is given."""

@@ -175,7 +175,7 @@ class Sizes:
         return Footprint(self.resident, self._running(values, 4 if exact else self.width, rows), control)
 
     def train(self) -> Footprint:
-        settings, processes = self.workflow.train, self.workflow.train.processes
+        settings, processes = self.workflow.training(kind_name(self.model) == "causal"), self.workflow.train.processes
         shares = processes if settings.strategy == "fsdp" else 1
         linears = [module for module in self.model.base_model.modules() if isinstance(module, torch.nn.Linear)]
         adapters = settings.lora_rank * sum(module.in_features + module.out_features for module in linears)
@@ -195,7 +195,7 @@ class Sizes:
         working = windows * window + (0 if self.is_task else 4 * 4 * logits)
         # The last checkpoint stays until the next one is whole.
         disk = self.folder_bytes + 2 * (2 * changed + maps + trained) * _BYTES_PER_CHECKPOINTED_WEIGHT
-        disk += settings.reading_size * 4 * self.row  # two hidden states, in 16 bits
+        disk += settings.reading_size * 6 * self.row  # three hidden states, in 16 bits
         # Every process holds them whole. The source shares the student's blocks while they are its own.
         outlasts_cache = 0 < settings.reading_size < READ_PER_TRAINED * settings.tokens
         is_live = outlasts_cache or settings.self_distillation or self.workflow.tokenizer.read_only

@@ -17,7 +17,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from tokengraft.pipeline.checkpoint.embeddings import Embeddings
-from tokengraft.pipeline.model.blocks import FINAL, early_depth, hidden_states
+from tokengraft.pipeline.model.blocks import FINAL, early_depth, hidden_states, middle_depth
 from tokengraft.pipeline.model.lm_head import LMHead
 from tokengraft.pipeline.model.loading import context_limit, map_over_devices
 from tokengraft.pipeline.system.progress import parts
@@ -27,7 +27,7 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 _TOKENS_PER_BATCH = 768
 # A few early activations are too large for fp16, and final ones need more digits than bf16 has.
-_STORED_AS = {"early": torch.bfloat16, "final": torch.float16}
+_STORED_AS = {"early": torch.bfloat16, "middle": torch.bfloat16, "final": torch.float16}
 
 
 class Text(Protocol):
@@ -61,14 +61,14 @@ class TeacherCache:
         )
         whole = np.searchsorted(self.offsets, len(np.load(folder / "final.npy", "r")))
         self.with_final = int(whole) - len(self.held_out)
-        """How many of `windows` have final states. The others have only the early ones."""
+        """How many of `windows` have middle and final states. The others have only the early ones."""
         self.projection = VocabularyProjection.load(folder)
         self._folder = folder
         # Of equal windows the first, which is the likeliest to have final states.
         self._numbers = {one.tobytes(): i for i, one in reversed(list(enumerate([*self.held_out, *self.windows])))}
 
     def states(self, windows: np.ndarray, name: str) -> Tensor | None:
-        """The `early` or the `final` ones, unless it lacks any of these windows."""
+        """The `early`, `middle` or `final` ones, unless it lacks any of these windows."""
         numbers = np.array([self._numbers.get(window.tobytes(), -1) for window in windows])
         stored = np.load(self._folder / f"{name}.npy", "r")  # anew, so that pages which were read do not pile up
         if numbers.min() < 0 or self.offsets[numbers.max() + 1] > len(stored):
@@ -101,10 +101,15 @@ class Teacher:
     def early_depth(self) -> int:
         return early_depth(self._model)
 
+    @cached_property
+    def depths(self) -> dict[str, int]:
+        """Of the states that a cache holds."""
+        return {"early": self.early_depth, "middle": middle_depth(self._model), "final": FINAL}
+
     @torch.no_grad()
     def targets(self, text: Text, depths: Collection[int]) -> Targets:
         spelled, positions = self.spell(text.windows, text.vocabulary)
-        names = {self.early_depth: "early", FINAL: "final"} if self.cached else {}
+        names = {depth: name for name, depth in reversed(self.depths.items())} if self.cached else {}
         states = {
             depth: found.to(self.device)
             for depth in depths
@@ -152,12 +157,13 @@ def write_teacher_cache(
     offsets, width = np.append(0, lengths.cumsum()), model.config.get_text_config().hidden_size
     shapes = {
         "early": (int(offsets[-1]), width),
+        "middle": (int(lengths[:whole].sum()), width),
         "final": (int(lengths[:whole].sum()), teacher.lm_head.weight.shape[1]),
     }
     stored = {name: open_memmap(out / f"{name}.npy", "w+", np.int16, shape) for name, shape in shapes.items()}
 
     def read(own: PreTrainedModel, numbers: np.ndarray) -> None:
-        depths = {"early": teacher.early_depth} | ({"final": FINAL} if numbers[0] < whole else {})
+        depths = teacher.depths if numbers[0] < whole else {"early": teacher.early_depth}
         states = teacher.read(own, [spelled[i] for i in numbers], depths.values())
         places = np.concatenate([np.arange(offsets[i], offsets[i + 1]) for i in numbers])
         for name, depth in depths.items():

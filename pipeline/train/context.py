@@ -76,7 +76,7 @@ class TrainingContext:
         rate = settings.body_learning_rate or _BACKBONE_RATES[settings.body]
         for kind in dict.fromkeys(map(type, self._backbone)):  # sharded weights cannot share a group with whole ones
             alike = [part for part in self._backbone if type(part) is kind]
-            groups.append(ParamGroup(alike, rate, start=settings.body_start))
+            groups.append(ParamGroup(alike, rate, start=settings.body_start or 0))
         windows = self.spec.windows_in_budget(length)
         return Phase(TRAINING, groups, batches, losses, windows, settings.batch_size, settings.accumulation)
 

@@ -12,8 +12,9 @@ from torch import Tensor
 from tokengraft.pipeline.checkpoint.architecture import skeleton
 from tokengraft.pipeline.data.token_files import TokenFiles
 from tokengraft.pipeline.model.adapters.language import language_adapter
-from tokengraft.pipeline.model.blocks import FINAL, blocks_of, early_depth, hidden_states
+from tokengraft.pipeline.model.blocks import FINAL, hidden_states
 from tokengraft.pipeline.model.loading import context_limit, load_model
+from tokengraft.pipeline.model.softmax import VocabSubset
 from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.system.memory import give_back_memory
 from tokengraft.pipeline.teacher.surprisal import choose_start
@@ -30,10 +31,11 @@ from tokengraft.pipeline.train.student import Batch, LanguageStudent, Loss, Pred
 from tokengraft.pipeline.vocab.files import load_vocabulary
 
 _MOST_SOURCE_WEIGHT = 0.8
+# Against one nat. The states tell far more than the next token does, and hold an adapted backbone near the source.
+_HIDDEN_WEIGHT = 3.0
 _EMBEDDING_RATE, _TOKENS_PER_EMBEDDING_STEP, _TOKENS_PER_HEAD_STEP = 1.5, 384, 512
 # Of trained embeddings in a window, as a share of the mean.
 _FEWEST_USES = 0.25
-_UNMERGED_EVERY = 4
 
 
 def _another_teacher(context: TrainingContext, source: Teacher) -> list[Loss]:
@@ -48,12 +50,15 @@ def _another_teacher(context: TrainingContext, source: Teacher) -> list[Loss]:
     return [ALM(weight=weight, teacher=Teacher(model, vocabulary), judges=True)]
 
 
-def self_distillation(context: TrainingContext, source: Teacher) -> list[Loss]:
-    weight = context.settings.self_distillation
-    return [HiddenStates(weight=weight, teacher=source, depths=(source.early_depth,))] if weight else []
+def _self_distillation(context: TrainingContext, source: Teacher) -> list[Loss]:
+    if (weight := context.settings.self_distillation) is None:
+        weight = _HIDDEN_WEIGHT if context.teacher_cache or context.spec.read_only else 0
+    if not weight:
+        return []
+    return [HiddenStates(weight=weight, teacher=source, depths=(source.depths["early"], source.depths["middle"]))]
 
 
-LOSSES: list[Callable[[TrainingContext, Teacher], list[Loss]]] = [_another_teacher, self_distillation]
+LOSSES: list[Callable[[TrainingContext, Teacher], list[Loss]]] = [_another_teacher, _self_distillation]
 """What the settings add to the text's cross-entropy. Each is given the source as a teacher."""
 
 
@@ -179,30 +184,25 @@ def read_only_recipe(context: TrainingContext) -> Recipe:
     spec, model, pair = context.spec, context.model, context.pair
     # Replayed text has hardly an embedding to teach, and with a frozen backbone nothing can be forgotten.
     spec = spec.model_copy(update={"retain_share": 0}) if spec.settings.body == "frozen" else spec
-    windows = spec.windows(TokenFiles.open(spec.tokens), pair.target, context_limit(model) - 1)
     describer, start, source = TokenDescriber(context), context.stored(), context.source_teacher()
+    files, retokenize = TokenFiles.open(spec.tokens), source.retokenizer(pair.target)
+    windows = spec.windows(files, pair.target, context_limit(model) - 1, unmerge=lambda ids: retokenize(ids).ids)
     features = describer.for_embeddings(describer.trained_ids(start)[0])
     embedder = EmbeddingDelta(model, start, features, context.runtime.dtype)
     student, batches = LanguageStudent(model, embedder, context.runtime), WindowBatches(context, windows, None)
-    retokenize = source.retokenizer(pair.target)
     common = batches.common_tokens(retokenize)
 
-    def compared(batch: Batch) -> Batch:
-        return replace(batch, subset=common, in_bits_per_byte=False)
+    def compared(read: np.ndarray, among: np.ndarray) -> Batch:
+        """A rare word that is quoted needs its logit, so the tokens of the whole batch `among` join the commonest."""
+        ids = np.union1d(common.ids, np.concatenate([retokenize(window).ids for window in among]))
+        return replace(batches.of(read), subset=VocabSubset.shortlist(ids[ids < batches.rows]), in_bits_per_byte=False)
 
     def training(numbers: range, own: range) -> Batch:
-        read = windows.training(own)
-        # A backbone that trains must stay the source's on old tokens, which are all that it will generate.
-        for i in np.flatnonzero(np.array(own) % _UNMERGED_EVERY == 0) if spec.settings.body != "frozen" else ():
-            read[i] = np.resize(retokenize(read[i]).ids, windows.length)
-        return compared(batches.of(read))
+        return compared(windows.training(own), windows.training(numbers))
 
     held = windows.validation(validation_tokens(spec.settings.tokens, None))
-    validation, divergence = list(map(compared, batches.held_out(held))), KL(teacher=source)
-    depths = early_depth(model), min(2 * early_depth(model), len(blocks_of(model)))
-    main = context.main_phase(
-        embedder, training, [divergence, HiddenStates(teacher=source, depths=depths)], windows.length
-    )
+    validation, divergence = [compared(one.windows, held) for one in batches.held_out(held)], KL(teacher=source)
+    main = context.main_phase(embedder, training, [divergence, *_self_distillation(context, source)], windows.length)
     beyond = range(main.windows, main.windows + spec.settings.reading_size // windows.length // 2)
     phases = [
         *([_embedding_warm_start(context, embedder, source, batches, beyond)] if beyond and not spec.earlier else []),

@@ -1,5 +1,6 @@
 """What one training run starts from and where it writes. It travels to worker processes as JSON, and needs no torch."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
@@ -10,6 +11,8 @@ from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.system.files import read_json
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from tokengraft.pipeline.align.signal import TokenizerPair
     from tokengraft.pipeline.data.token_files import TokenFiles
     from tokengraft.pipeline.data.windows import Windows
@@ -18,6 +21,8 @@ if TYPE_CHECKING:
 LOSSES = "losses.json"
 # A base model is there to predict text, so more of its windows stay prose.
 _CHAT_DRILLS, _BASE_DRILLS = 0.75, 0.35
+# Read-only tokens are never predicted, so prose teaches them nothing that a passage does not.
+_QUOTED, _QUOTED_IF_READ_ONLY = 0.4, 0.8
 _TOKENS_PER_ADDED, _MOST_DRILLED = 16, 32768
 
 
@@ -100,13 +105,20 @@ class TrainingSpec(BaseModel):
         settings = Workflow(model=str(self.source), device=self.device, seed=self.seed).in_mode(self.mode)
         return TokenizerPair(source, target, settings.model_copy(update={"precision": self.precision}))
 
-    def windows(self, files: "TokenFiles", vocabulary: "Vocabulary", longest: int, added: int = 0) -> "Windows":
+    def windows(
+        self,
+        files: "TokenFiles",
+        vocabulary: "Vocabulary",
+        longest: int,
+        added: int = 0,
+        unmerge: "Callable[[np.ndarray], np.ndarray] | None" = None,
+    ) -> "Windows":
         """Going on from an earlier run, it reads other windows than that run did.
 
         `added` counts the tokens of an extension that the source teaches. The fewer they are, the sooner prose has
-        taught them, and the more of the budget goes to copying them.
+        taught them, and the more of the budget goes to copying them. `unmerge` takes read-only tokens apart.
         """
-        from tokengraft.pipeline.data.windows import Drills, Windows
+        from tokengraft.pipeline.data.windows import Drills, Quotes, Windows
 
         length = min(self.settings.sequence_length, longest)
         # A head that is fitted anew must learn again to take turns and stop.
@@ -118,7 +130,9 @@ class TrainingSpec(BaseModel):
         most = _CHAT_DRILLS if vocabulary.is_chat else _BASE_DRILLS
         share = most * max(0, spare) if added and self.settings.repeated_spans else 0
         drills = Drills(share, drilled // length)
-        return Windows(files, vocabulary, length, self.settings, self.retain_share, seed, chat_share, drills)
+        quotes = Quotes(_QUOTED_IF_READ_ONLY, unmerge) if unmerge else Quotes(_QUOTED if added else 0)
+        quotes = quotes if self.settings.repeated_spans else Quotes(0)
+        return Windows(files, vocabulary, length, self.settings, self.retain_share, seed, chat_share, drills, quotes)
 
     def windows_in_budget(self, length: int) -> int:
         """Rounded down, so that the budget is never overspent."""

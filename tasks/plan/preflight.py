@@ -56,7 +56,7 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> "Estimate | No
 
     check_model(source)
     if workflow.train.blocks:
-        _check_blocks(workflow.train, len(blocks_of(skeleton(source))))
+        _check_blocks(inputs.training, len(blocks_of(skeleton(source))))
     if workflow.tokenizer.read_only:
         _check_read_only(inputs, source)
     if "hypernetwork" in inputs.methods:

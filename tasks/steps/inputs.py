@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tokengraft.pipeline.config.catalog import METHODS, needs_of
 from tokengraft.pipeline.config.hypernetwork import CONFIG, WEIGHTS, WORDS, read_config
-from tokengraft.pipeline.config.stages import HubDataset
+from tokengraft.pipeline.config.stages import HubDataset, TrainSettings
 from tokengraft.pipeline.config.workflow import FILE_KEYS, MODEL_KEYS, Workflow, methods_to_run, within
 from tokengraft.pipeline.corpus.paths import expand, kind_of, sources_of
 from tokengraft.pipeline.evaluate.harness import data_files, is_task_file
@@ -71,6 +71,10 @@ class Inputs:
     def language_weights(self) -> Json:
         """The settings that shape any sample of the corpus."""
         return {f"corpus.languages.{name}.weight": one.weight for name, one in self.workflow.corpus.languages.items()}
+
+    @property
+    def training(self) -> TrainSettings:
+        return self.workflow.training(self.pin("model").is_causal)
 
     @property
     def has_corpus(self) -> bool:

@@ -22,7 +22,7 @@ from tokengraft.tasks.store.artifacts import REPORT
 MODEL = ("*.safetensors*", "config.json", "generation_config.json", *TOKENIZER)
 BUDGETED = ("tokens", "sentences", "replies", "reading", "train")
 """The kinds of step that depend on the budget."""
-_VERSION = 8
+_VERSION = 9
 _FEWEST_TOKENS = 1 << 24
 _TOKENS_PER_MB = 1 << 18
 _REPLIES = "replies.json"
@@ -40,7 +40,7 @@ def train_step(inputs: Inputs, text: TextSteps, target: Step, initialized: Step,
     parents |= text.parents("start")
     if text.start and inputs.workflow.train.reading_size and not inputs.workflow.tokenizer.read_only:
         parents["reading"] = Parent(_teacher_cache_step(inputs, text, target, tokens))
-    step = _training_step("train", "train", _train, inputs, inputs.workflow.train, parents)
+    step = _training_step("train", "train", _train, inputs, inputs.training, parents)
     # In the model's manifest, it leads a run that goes on from the model to the same vocabulary.
     return step if inputs.loss_scale == 1 else replace(step, settings=step.settings | {"loss_scale": inputs.loss_scale})
 
@@ -48,15 +48,14 @@ def train_step(inputs: Inputs, text: TextSteps, target: Step, initialized: Step,
 def probe_step(name: str, inputs: Inputs, text: TextSteps, candidate: Step, tokens: Step) -> Step:
     """A short training at the default settings, so that the ranking outlives changes to `train`."""
     parents = {"init": Parent(candidate, MODEL), "tokens": Parent(tokens)} | text.parents("start")
-    return _training_step(
-        name, "init", _probe, inputs, TrainSettings(tokens=inputs.workflow.init.probe_tokens), parents
-    )
+    settings = TrainSettings(tokens=inputs.workflow.init.probe_tokens, body="frozen")
+    return _training_step(name, "init", _probe, inputs, settings, parents)
 
 
 def control_step(inputs: Inputs, text: TextSteps) -> Step:
     """The source model, with its own tokenizer, given the same training."""
     unsuited = {"origin": None, "teacher": None, "self_distillation": 0.0, "rows": "all"}
-    settings = inputs.workflow.train.model_copy(update=unsuited)
+    settings = inputs.training.model_copy(update=unsuited)
     parents = {"tokens": Parent(tokens_step(inputs, text, None, "eval"))} | text.parents("start")
     return _training_step("train:control", "eval", _train_control, inputs, settings, parents)
 
@@ -129,7 +128,7 @@ def _teacher_cache_step(inputs: Inputs, text: TextSteps, target: Step, tokens: S
     settings = inputs.select(*_SHAPE_WINDOWS, "train.tokens", "train.read_tokens", "tokenizer.mode", "precision")
     parents = {"tokens": Parent(tokens)} | tokenizer_parent(target) | text.parents("start")
     return Step(
-        "reading", "train", _cache_teacher, settings, inputs.fingerprint("model", "train.from"), parents, version=8
+        "reading", "train", _cache_teacher, settings, inputs.fingerprint("model", "train.from"), parents, version=9
     )
 
 
