@@ -15,6 +15,7 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _SCRAPS, _RETAINED_SCRAPS, _SCRAP_TOKENS = 8, 2, (2, 7)
 _PASSAGE_SHARE, _QUOTE_TOKENS = 0.45, 7
+_THINNED, _FLATTENING, _WITH_NEXT_WORD, _UNSPACED_WORD = 16, 0.4, 0.6, 4
 
 
 class RandomSplitter:
@@ -121,9 +122,9 @@ class Windows:
         if self.chats(number + 1) > (chats := self.chats(number)):
             return self._conversations_at(chats)
         if self.drills(number + 1) > (drills := self.drills(number)):
-            return self._drill(self._language_of(drills)[0], rng)
+            return self._drill(self.language_of(drills)[0], rng)
         quotes = self.quotes(number)
-        window = self._window_at(*self._language_of(number - replays - chats - drills))
+        window = self._window_at(*self.language_of(number - replays - chats - drills))
         if self.quotes(number + 1) > quotes:
             return self._quoted(window, rng)
         if self.splitter:
@@ -168,7 +169,7 @@ class Windows:
             chosen.append(known[int(draw.integers(len(known)))])
         return np.concatenate(chosen)[: self.length].astype(np.int64)
 
-    def _language_of(self, place: int) -> tuple[np.ndarray, int]:
+    def language_of(self, place: int) -> tuple[np.ndarray, int]:
         """The stream that the corpus's window number `place` comes from, and its number within that stream."""
         left = sum(self.files.weights)
         for stream, weight in zip(self.files.corpus[:-1], self.files.weights, strict=False):
@@ -188,6 +189,30 @@ class Windows:
 
     def _cut(self, stream: np.ndarray, start: int) -> np.ndarray:
         return np.asarray(stream[np.arange(start, start + self.length) % len(stream)], np.int64)
+
+
+class DenseWindows:
+    """The corpus without most of its words that have no new token, or only a common one.
+
+    Embeddings learn only where their tokens stand, and their early states hardly depend on what was left out.
+    """
+
+    def __init__(self, windows: Windows, is_new: np.ndarray) -> None:
+        self.windows, counts = windows, 1 + windows.files.counts(len(is_new))
+        self.is_spaced = np.array([token[:1].isspace() for token in windows.vocabulary.tokens])
+        self.kept = is_new * (np.median(counts[is_new]) / counts) ** _FLATTENING
+
+    def __call__(self, number: int) -> np.ndarray:
+        windows, rng = self.windows, np.random.default_rng([self.windows.seed, number])
+        stream = windows.language_of(number)[0]
+        ids = np.take(stream, rng.integers(len(stream)) + np.arange(_THINNED * windows.length), mode="wrap")
+        starts = self.is_spaced[ids]
+        starts[::_UNSPACED_WORD] |= starts.mean() < 1 / (2 * _UNSPACED_WORD)
+        words, shares = starts.cumsum(), np.zeros(len(ids) + 1)
+        np.maximum.at(shares, words, self.kept[ids])
+        is_kept = rng.random(len(shares)) < shares
+        is_kept[1:] |= is_kept[:-1] & (rng.random(len(ids)) < _WITH_NEXT_WORD)  # which reads the new token
+        return np.append(ids[is_kept[words]], ids)[: windows.length].astype(np.int64)
 
 
 def with_repeated_span(window: np.ndarray, rng: np.random.Generator) -> np.ndarray:

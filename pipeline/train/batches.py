@@ -1,7 +1,7 @@
 """The windows that a language model is trained on: as batches, and in the teacher's cache."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 
@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from tokengraft.pipeline.data.bigrams import Bigrams, count_following
 from tokengraft.pipeline.data.token_files import TokenFiles
-from tokengraft.pipeline.data.windows import Windows
+from tokengraft.pipeline.data.windows import DenseWindows, Windows
 from tokengraft.pipeline.model.adapters.language import language_adapter
 from tokengraft.pipeline.model.loading import context_limit, shared_model
 from tokengraft.pipeline.model.softmax import VocabSubset, inclusion_probabilities
@@ -55,10 +55,6 @@ class WindowBatches:
         rng = np.random.default_rng([self.windows.seed, number, len(windows)])
         return None if self.inclusion is None else VocabSubset.sampled(self.inclusion, windows.ravel(), rng)
 
-    def among(self, chosen: Sequence[int]) -> Callable[[range, range], Batch]:
-        """For a phase whose windows are these."""
-        return lambda numbers, own: self([chosen[i] for i in numbers], [chosen[i] for i in own])
-
     def common_tokens(self, retokenize: Retokenizer) -> VocabSubset:
         """The corpus's commonest, as the source would be given it."""
         counts = np.bincount(retokenize(self.windows.files.openings()[0][: 32 * SOFTMAX_TOKENS]).ids)
@@ -88,14 +84,15 @@ def cache_teacher(spec: TrainingSpec) -> Json:
     training, left, is_new = [], spec.settings.reading_size, pair.shared < 0
     # Past the windows that training reads, more serve only the warm starts, which a few new tokens soon have enough of.
     uses = _ENOUGH_USES * is_new.sum() if pair.extends and spec.settings.read_tokens is None else math.inf
+    budget, dense = spec.windows_in_budget(windows.length), DenseWindows(windows, is_new) if pair.added else None
     for number in count():
-        training.append(windows.training([number])[0])
+        training.append(dense(number) if dense and number >= budget else windows.training([number])[0])
         left -= max(windows.length, len(retokenize(training[-1]).ids))
         uses -= is_new[training[-1]].sum()
         if left <= 0 or (uses <= 0 and len(training) * windows.length >= spec.settings.tokens):
             break
     VocabularyProjection.count(retokenize, [*files.corpus, files.retain]).save(spec.out)
-    held_out, budget = windows.validation(_HELD_OUT_TOKENS), spec.windows_in_budget(windows.length)
+    held_out = windows.validation(_HELD_OUT_TOKENS)
     return write_teacher_cache(model, retokenize, held_out, np.stack(training), budget, spec.out)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tokengraft.pipeline.checkpoint.architecture import skeleton
 from tokengraft.pipeline.data.token_files import TokenFiles
+from tokengraft.pipeline.data.windows import DenseWindows
 from tokengraft.pipeline.model.adapters.language import language_adapter
 from tokengraft.pipeline.model.blocks import FINAL, hidden_states
 from tokengraft.pipeline.model.loading import context_limit, load_model
@@ -102,7 +103,7 @@ def recipe(context: TrainingContext) -> Recipe:
             # Under `extend`, replayed text has hardly an embedding to teach.
             uses = np.isin(cache.windows, inputs).sum(1)
             # Backwards, so that the windows which the whole model is about to read are not yet stale.
-            chosen = np.flatnonzero(uses >= _FEWEST_USES * uses.mean())[::-1].tolist()
+            chosen = cache.windows[uses >= _FEWEST_USES * uses[:budget].mean()][::-1]
             phases.append(_embedding_warm_start(context, embedder, source, batches, chosen))
             if context.pair.extends and not embedder.tied:
                 phases.append(_lm_head_warm_start(context, embedder, loss, batches, cache.with_final))
@@ -155,23 +156,27 @@ def _source_weight(student: LanguageStudent, loss: ProjectedKL, batches: Sequenc
 
 
 def _embedding_warm_start(
-    context: TrainingContext, embedder: EmbeddingDelta, source: Teacher, batches: WindowBatches, chosen: Sequence[int]
+    context: TrainingContext, embedder: EmbeddingDelta, source: Teacher, batches: WindowBatches, windows: np.ndarray
 ) -> Phase:
     """Through the early blocks alone, towards the source's hidden states there."""
     groups = embedder.input.groups(_EMBEDDING_RATE * context.settings.learning_rate)
     losses = [HiddenStates(teacher=source, depths=(source.early_depth,))]
     size = max(1, _TOKENS_PER_EMBEDDING_STEP // batches.windows.length)
-    return Phase(DISTILLING, groups, batches.among(chosen), losses, len(chosen), size, is_warm_start=True)
+
+    def batch(numbers: range, own: range) -> Batch:
+        return batches.of(windows[own])
+
+    return Phase(DISTILLING, groups, batch, losses, len(windows), size, is_warm_start=True)
 
 
 def _lm_head_warm_start(
     context: TrainingContext, embedder: EmbeddingAndHeadDelta, loss: ProjectedKL, batches: WindowBatches, windows: int
 ) -> Phase:
     """On the source's own final hidden states, so that no block is run."""
-    shuffled = batches.among(np.random.default_rng(0).permutation(windows).tolist())
+    shuffled = np.random.default_rng(0).permutation(windows)
 
     def on_teacher_states(numbers: range, own: range) -> Batch:
-        batch = shuffled(numbers, own)
+        batch = batches(shuffled[numbers].tolist(), shuffled[own].tolist())
         return batch.on_teacher_states(loss.teacher.targets(batch, [FINAL]))
 
     groups = embedder.head_groups(context.settings.learning_rate)
@@ -203,11 +208,10 @@ def read_only_recipe(context: TrainingContext) -> Recipe:
     held = windows.validation(validation_tokens(spec.settings.tokens, None))
     validation, divergence = [compared(one.windows, held) for one in batches.held_out(held)], KL(teacher=source)
     main = context.main_phase(embedder, training, [divergence, *_self_distillation(context, source)], windows.length)
-    beyond = range(main.windows, main.windows + spec.settings.reading_size // windows.length // 2)
-    phases = [
-        *([_embedding_warm_start(context, embedder, source, batches, beyond)] if beyond and not spec.earlier else []),
-        main,
-    ]
+    phases = [main]
+    if (count := spec.settings.reading_size // windows.length // 2) and not spec.earlier:
+        dense = np.stack(list(map(DenseWindows(windows, pair.shared < 0), range(count))))
+        phases.insert(0, _embedding_warm_start(context, embedder, source, batches, dense))
 
     def validate() -> Validation:
         return {"divergence": float(mean_losses(student, validation, [divergence], context.ranks)[0])}
