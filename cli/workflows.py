@@ -31,7 +31,7 @@ MEANINGS = {
     "tokenizer.supertokens": "let tokens span words",
     "init.method": "how the new embeddings start; auto tries several and keeps the best",
     "train.tokens": "the budget in new tokens, such as 100k; 0 skips training; if blank, the run chooses",
-    "train.body": "frozen | lora | full: what is trained besides the embeddings and LM head",
+    "train.body": "auto | frozen | lora | full: what is trained besides the embeddings and LM head",
     "eval.passages": "how many test passages are scored, or all",
     "eval.control": "also train the source with its own tokenizer",
     "export": "formats that the result must suit, such as [gguf]",
