@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
+from statistics import median
 
 import torch
 from accelerate.utils import set_seed
@@ -28,7 +29,10 @@ from tokengraft.pipeline.train.student import Embedder, Loss, ParamGroup
 from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.pipeline.vocab.shared import check_same_vocabulary
 
-_BACKBONE_RATES = {"frozen": 0.0, "lora": 3e-4, "full": 5e-5}
+_FULL_RATE = 5e-5
+# LoRA's change is a product, so each factor's rate goes with the root of the weights' spread. That of SmolLM2 is nine
+# times Granite's. The steps' noise adds up, so a long run's rate is lower.
+_LORA_RATE, _LORA_STEPS, _SAMPLED_ROWS = 3e-3, 64, 16
 
 
 class TrainingContext:
@@ -73,11 +77,13 @@ class TrainingContext:
     def main_phase(self, embedder: Embedder, batches: Batches, losses: list[Loss], length: int) -> Phase:
         """The one that spends `train.tokens`. The backbone joins it if it is trained."""
         settings, groups = self.settings, embedder.groups(self.settings.learning_rate)
-        rate = settings.body_learning_rate or _BACKBONE_RATES[settings.body]
+        windows = self.spec.windows_in_budget(length)
+        steps = max(_LORA_STEPS, windows / (settings.batch_size * settings.accumulation))
+        lora_rate = _LORA_RATE * self._spread**0.5 * (_LORA_STEPS / steps) ** 0.25
+        rate = settings.body_learning_rate or (lora_rate if settings.body == "lora" else _FULL_RATE)
         for kind in dict.fromkeys(map(type, self._backbone)):  # sharded weights cannot share a group with whole ones
             alike = [part for part in self._backbone if type(part) is kind]
             groups.append(ParamGroup(alike, rate, start=settings.body_start or 0))
-        windows = self.spec.windows_in_budget(length)
         return Phase(TRAINING, groups, batches, losses, windows, settings.batch_size, settings.accumulation)
 
     def write(self, fold_into: Callable[[Embeddings], None], losses: Json) -> None:
@@ -98,6 +104,8 @@ class TrainingContext:
         loaded = Runtime(torch.device("cpu"), self._stored_dtype) if shards else Runtime(runtime.device, dtype)
         model = load_model(self.folder, loaded, spread=False)
         prepare_backbone(model, self.settings)
+        adapted = [layer.base_layer.weight for layer in model.modules() if hasattr(layer, "lora_A")]
+        self._spread = median([float(weight[:_SAMPLED_ROWS].float().std()) for weight in adapted] or [0.0])
         cast = partial(_cast_weights, stored=loaded.dtype, dtype=dtype)
         if shards:
             self.ranks.shard(model, cast)
