@@ -32,7 +32,7 @@ def default_budget(
     seconds = work / _CPU_SPEED
     if on_gpu:
         seconds = max(work / _GPU_SPEEDS[precision] / settings.processes, launch_seconds(cost.blocks, settings))
-    device = "a CPU" if not on_gpu else "a GPU" if settings.processes == 1 else f"{settings.processes} GPUs"
+    device = "two fast CPU cores" if not on_gpu else "a GPU" if settings.processes == 1 else f"{settings.processes} GPUs"
     most, reason = min(
         (_SECONDS / seconds, f"a run of this model should take about 20 minutes at most on {device}"),
         (_TOKENS_PER_NEW_TOKEN * new_tokens, f"that is enough for {new_tokens:,} new tokens"),

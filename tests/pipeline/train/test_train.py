@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import architectures
 import numpy as np
@@ -18,7 +19,7 @@ from tokengraft import tasks
 from tokengraft.pipeline import InputError
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.data.token_files import TokenFiles
-from tokengraft.pipeline.data.windows import Windows, with_repeated_span
+from tokengraft.pipeline.data.windows import DenseWindows, Quotes, Windows, with_repeated_span
 from tokengraft.pipeline.model.adapters.language import Causal
 from tokengraft.pipeline.vocab.chat import ChatEncoder
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
@@ -283,6 +284,46 @@ def test_a_repeated_span_is_an_earlier_stretch_of_the_window():
     for seed in range(50):
         window = with_repeated_span(np.arange(32), np.random.default_rng(seed))
         assert len(window) == 32 and 4 <= 32 - len(set(window)) <= 12
+
+
+@pytest.mark.parametrize("space", [" ", ""])
+def test_quotes_are_the_passages_own_phrases_in_the_tokens_that_are_generated(target_tokenizer, ukrainian, space):
+    vocabulary = as_vocabulary(target_tokenizer)
+    stream = vocabulary.encode([space.join(" ".join(ukrainian).split())])[0]
+    files, settings = TokenFiles([stream], [1.0], stream[:0], stream[:0]), build_workflow({"model": "m"}, {}).train
+    letters = np.array([vocabulary.index[bytes([byte])] for byte in range(256)])
+
+    def spelled(ids):
+        return letters[list(b"".join(vocabulary.tokens[i] for i in ids))]
+
+    windows = Windows(files, vocabulary, 200, settings, 0, 0, quotes=Quotes(0.5, spelled))
+    assert [windows.is_prose(number) for number in range(4)] == [True, False, True, False]
+    for window in windows.training(range(1, 20, 2)):
+        passage, (_, *phrases, _) = vocabulary.decode(window[:90]), vocabulary.decode(window[90:]).split("\n")
+        assert phrases and all(phrase in passage for phrase in phrases)
+        assert (vocabulary.lengths[window[90:]] == 1).all() and vocabulary.lengths[window[:90]].mean() > 1.5
+
+
+def test_dense_windows_hold_more_new_tokens_and_favour_the_rare(source_tokenizer):
+    vocabulary = as_vocabulary(source_tokenizer)
+    old, common, *rare = [i for i, token in enumerate(vocabulary.tokens) if token.startswith(b" ")][:5]
+    stream = np.random.default_rng(0).choice([old, common, *rare], 20_000, p=[0.85, 0.12, 0.01, 0.01, 0.01])
+    dense = DenseWindows(windows_of(vocabulary, [stream]), np.isin(np.arange(len(vocabulary)), [common, *rare]))
+    ids = np.concatenate([dense(number) for number in range(200)])
+    assert len(ids) == 200 * 16 and (ids != old).mean() > 0.5
+    assert np.isin(ids, rare).sum() > 0.5 * (ids == common).sum()
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_adapted"),
+    [({}, True), ({"train.rows": "new"}, False), ({"tokenizer.read_only": True}, False)],
+)
+def test_the_backbone_is_adapted_unless_a_setting_promises_the_sources(workflow, outputs, settings, is_adapted):
+    workflow["tokenizer"] = {"mode": "extend", "vocab_size": len(load_vocabulary(Path(workflow["model"]))) + 40}
+    tasks.run(workflow, settings=settings | {"init.method": "retok"}, name="t", outputs=outputs, until="train")
+    before, after = (weights(outputs / "runs/t" / stage) for stage in ("init", "train"))
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed and any("self_attn" in name for name in changed) == is_adapted
 
 
 def test_conversations_are_trained_through_the_chat_template(workflow, tmp_path, english, ukrainian):
