@@ -103,8 +103,8 @@ class Windows:
         return int((count - self.replayed(count) - self.chats(count) - self.drills(count)) * self.quoting.share)
 
     def is_prose(self, number: int) -> bool:
-        """Whether that window is the corpus's own text."""
-        kinds = self.replayed, self.chats, self.drills, self.quotes
+        """Whether that window is the corpus's own text, or quotes it."""
+        kinds = self.replayed, self.chats, self.drills
         return all(count(number + 1) == count(number) for count in kinds)
 
     def training(self, numbers: Iterable[int]) -> np.ndarray:

@@ -31,9 +31,9 @@ from tokengraft.pipeline.train.spec import DISTILLING, FITTING_HEAD, Validation
 from tokengraft.pipeline.train.student import Batch, LanguageStudent, Loss, Predictions
 from tokengraft.pipeline.vocab.files import load_vocabulary
 
-_MOST_SOURCE_WEIGHT = 0.8
+_MOST_SOURCE_WEIGHT = 0.5
 # Against one nat. The states tell far more than the next token does, and hold an adapted backbone near the source.
-_HIDDEN_WEIGHT = 2.0
+_HIDDEN_WEIGHT = 1.0
 _EMBEDDING_RATE, _TOKENS_PER_EMBEDDING_STEP, _TOKENS_PER_HEAD_STEP = 1.5, 384, 512
 # Of trained embeddings in a window, as a share of the mean.
 _FEWEST_USES = 0.25

@@ -23,7 +23,7 @@ LOSSES = "losses.json"
 _CHAT_DRILLS, _BASE_DRILLS = 0.75, 0.35
 # Read-only tokens are never predicted, so prose teaches them nothing that a passage does not.
 _QUOTED, _QUOTED_IF_READ_ONLY = 0.4, 0.8
-_TOKENS_PER_ADDED, _MOST_DRILLED = 16, 32768
+_TOKENS_PER_ADDED, _MOST_DRILLED = 16, 16384
 
 
 class Passes(NamedTuple):

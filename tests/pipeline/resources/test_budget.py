@@ -15,11 +15,12 @@ GRANITE, SMOL, LLAMA, TINY = (1024, 28), (576, 30), (4096, 32), (64, 6)
 @pytest.mark.parametrize(
     ("shape", "on_gpu", "settings", "new_tokens", "corpus_tokens", "expected", "words"),
     [
-        (GRANITE, False, {}, 4096, 1e6, 1 << 16, "20 minutes at most on a CPU"),
+        (GRANITE, False, {}, 4096, 1e6, 1 << 16, "20 minutes at most on two fast CPU cores"),
         (LLAMA, True, {}, 32768, 1e9, 1 << 21, "on a GPU"),
         (LLAMA, True, {"processes": 4, "batch_size": 32}, 65536, 1e9, 1 << 23, "on 4 GPUs"),
         (SMOL, True, {}, 65536, 1e9, 1 << 21, "on a GPU"),  # small batches leave it idle
-        (SMOL, False, {}, 200, 1e6, 1 << 15, "200 new tokens"),
+        (SMOL, False, {}, 300, 1e6, 1 << 16, "300 new tokens"),
+        (SMOL, False, {}, 20, 1e6, 1 << 15, "20 new tokens"),
         (LLAMA, True, {}, 8192, 50_000, 1 << 17, "about 50,000"),
         (LLAMA, False, {}, 8192, 1e9, 1 << 14, "the least"),
         (TINY, False, {}, 4096, 1e9, 1 << 14, "small"),
@@ -31,6 +32,11 @@ def test_the_budget_is_what_the_device_affords_unless_less_is_enough(
     cost = ModelCost.of({"hidden_size": shape[0], "num_hidden_layers": shape[1]})
     tokens, reason = default_budget(cost, TrainSettings(**settings), on_gpu, "bf16", new_tokens, corpus_tokens)
     assert tokens == expected and words in reason
+
+
+def test_a_cpu_without_bf16_gets_half_the_budget():
+    cost = ModelCost.of({"hidden_size": GRANITE[0], "num_hidden_layers": GRANITE[1]})
+    assert default_budget(cost, TrainSettings(), False, "fp32", 4096, 1e6).tokens == 1 << 15
 
 
 @pytest.mark.parametrize("gpus", [(), (8e10,)])
