@@ -88,6 +88,22 @@ def _against_source(bench: Bench, case: Case, with_f1: bool = False) -> Measured
     return Measured([*cells, *f1, *_cost(run)], run.hardware)
 
 
+def _plain(bench: Bench, case: Case) -> Measured:
+    """By the run's own `eval` and `check`."""
+    run, source = bench.run(case, "eval"), Scores.of_source(bench, case)
+    metrics, checked = run.read("eval/metrics.json"), run.check()
+    before, after = metrics["source"], metrics["trained"]
+    cells = [
+        f"{run.read('train/report.json')['budget']:,}",
+        f"{1 - before['bytes_per_token'] / after['bytes_per_token']:.1%}",
+        f"{before['bits_per_byte']:.3f} → {after['bits_per_byte']:.3f}",
+        *(f"{before[key]:.2f} → {after[key]:.2f}" for key in ("echo", "answering")),
+        *_f1(bench, case, source, source.of(run.model)),
+        ", ".join(dict.fromkeys(f"fails {one['name']}" for one in checked if one["passed"] is False)) or "passes",
+    ]
+    return Measured([*cells, *_cost(run)], run.hardware)
+
+
 def _replaced(bench: Bench, case: Case) -> Measured:
     run, source, test = bench.run(case), Scores.of_source(bench, case), bench.text(case.language)
     initialized, trained = source.of(run.folder / "init"), source.of(run.model)
@@ -135,14 +151,14 @@ _REPLACED = ["Bytes per token", "Source", "Bigram table", "No gradient", "Traine
 _METHODS = ["fitted", "retok", "vipi", "morphological", "tokenadapt", "focus", "tokalign", "transtokenizer"]
 TABLES = {
     "plain": Benchmark(
-        ["No setting", *_AGAINST_SOURCE, *_F1, *_COST],
+        ["No setting", "Budget", "Tokens saved", "Bits per byte", "Echo", "Answering", *_F1, "`check`", *_COST],
         {
             "Granite on German": Case(GRANITE, "de", {}),
             "Granite on Japanese": Case(GRANITE, "ja", {}),
             "SmolLM2 on Ukrainian": Case(SMOL, "uk", {}),
             "SmolLM2-Instruct on Ukrainian": Case(INSTRUCT, "uk", {}),
         },
-        partial(_against_source, with_f1=True),
+        _plain,
     ),
     "extend": Benchmark(
         ["`extend`", *_AGAINST_SOURCE, *_F1, *_COST],

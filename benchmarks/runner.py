@@ -72,6 +72,10 @@ class Finished:
     def read(self, name: str) -> Json:
         return json.loads((self.folder / name).read_bytes())
 
+    def check(self) -> list[Json]:
+        line = [*COMMAND, "check", self.folder.name, "--json", "--outputs", self.folder.parents[1]]
+        return json.loads(subprocess.run(line, stdout=subprocess.PIPE, check=False).stdout)["checks"]
+
     def cost(self, *stages: str) -> Cost:
         """Of these stages, or of all. A cached step counts for what it cost when it was built."""
         paths = {

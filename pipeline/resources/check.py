@@ -138,7 +138,7 @@ def _mends(demand: _Demand) -> dict[str, Callable[[_Demand], _Demand]]:
     mends = setting("precision", "bf16") | setting("train.gradient_checkpointing", True)
     mends |= setting("train.strategy", "fsdp") | (setting("train.body", "lora") if train.body == "full" else {})
     mends |= setting("train.read_tokens", min(train.reading_size, usual.reading_size))
-    for name in ("lora_rank", "sequence_length", "self_distillation"):
+    for name in ("lora_rank", "sequence_length"):
         mends |= setting(f"train.{name}", min(getattr(train, name), getattr(usual, name)))
     if mode != "adopt" and modest < demand.rows:
         mends[f"lower tokenizer.vocab_size to {modest}"] = lambda one: replace(one, rows=modest)

@@ -297,7 +297,7 @@ def test_quotes_are_the_passages_own_phrases_in_the_tokens_that_are_generated(ta
         return letters[list(b"".join(vocabulary.tokens[i] for i in ids))]
 
     windows = Windows(files, vocabulary, 200, settings, 0, 0, quotes=Quotes(0.5, spelled))
-    assert [windows.is_prose(number) for number in range(4)] == [True, False, True, False]
+    assert [windows.quotes(count) for count in range(5)] == [0, 0, 1, 1, 2]
     for window in windows.training(range(1, 20, 2)):
         passage, (_, *phrases, _) = vocabulary.decode(window[:90]), vocabulary.decode(window[90:]).split("\n")
         assert phrases and all(phrase in passage for phrase in phrases)
