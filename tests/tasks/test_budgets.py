@@ -23,6 +23,7 @@ def unset(workflow):
 def test_an_unset_budget_is_said_stored_and_shared_with_a_run_that_names_it(unset, tmp_path, monkeypatch):
     monkeypatch.setattr("tokengraft.pipeline.resources.budget.FEWEST_TOKENS", 128)
     monkeypatch.setattr("tokengraft.pipeline.resources.budget._TOKENS_PER_NEW_TOKEN", 2)
+    monkeypatch.setattr("tokengraft.pipeline.resources.budget._TOKENS_FOR_THE_BACKBONE", 0)
     path, flags = write_yaml(tmp_path / "w.yaml", unset), ("--outputs", tmp_path / "o")
     assert "Budget: sized to the model" in invoke("run", path, "--dry-run", *flags).stderr
     result = invoke("run", path, *flags)

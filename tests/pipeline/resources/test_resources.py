@@ -72,7 +72,7 @@ def test_surgery_alone_fits_a_laptop(estimate):
         ),
         (Machine(30 * GB, (), 500 * GB), {"precision": "fp32"}, "set precision to bf16"),
         (ONE_GPU, {"train.body": "full"}, "GPU memory but has 80.0 GB; set train.body to lora"),
-        (Machine(128 * GB, (36 * GB,), 500 * GB), {"train.sequence_length": 2048}, "train.gradient_checkpointing"),
+        (Machine(128 * GB, (39 * GB,), 500 * GB), {"train.sequence_length": 2048}, "train.gradient_checkpointing"),
         (ONE_GPU, {"train.processes": 8}, "there are 1 GPUs"),
         (Machine(128 * GB, (24 * GB,) * 4, 900 * GB), SHARDED, "GPU memory .* train.body to lora"),
         (Machine(128 * GB, (80 * GB,), 20 * GB), {}, "disk but 20.0 GB are free.*--outputs"),

@@ -41,6 +41,10 @@ class Dense:
         table = self.stock.get_input_embeddings().weight.detach() + embedder._embedding_change(ids)
         head = table if embedder.tied else self.stock.lm_head.weight.detach() + embedder._head_change(ids)[0]
         weights = {"model.embed_tokens.weight": table, "lm_head.weight": head}
+        for name, layer in self.student.model.named_modules():
+            if hasattr(layer, "lora_A"):
+                change = layer.lora_B["default"].weight @ layer.lora_A["default"].weight
+                weights[f"{name}.weight"] = layer.base_layer.weight + change
         outputs = functional_call(self.stock, weights, self.batch.examples.inputs, {"output_hidden_states": True})
         return outputs.logits.log_softmax(-1), outputs.hidden_states
 

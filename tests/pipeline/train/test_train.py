@@ -249,7 +249,7 @@ def test_a_student_keeps_its_tokenizer_and_follows_a_teacher_with_another(
 
 
 def windows_of(vocabulary, corpus, weights=(1.0,), retain=(), **settings):
-    files = TokenFiles([np.asarray(stream) for stream in corpus], list(weights), np.asarray(retain), np.zeros(0))
+    files = TokenFiles([np.asarray(stream) for stream in corpus], list(weights), np.asarray(retain, int), np.zeros(0))
     workflow = build_workflow({"model": "m", "train": {"repeated_spans": 0}}, settings)
     return Windows(files, vocabulary, 16, workflow.train, workflow.corpus.retain_share, 0)
 
