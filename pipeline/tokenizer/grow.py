@@ -31,7 +31,9 @@ _TOLERANCE = 0.01
 
 # An extension of automatic size stays where `check` passes. Beside its loss, its saving is bounded, because words
 # inside merged tokens are copied worse even where bits per byte do not show it.
-_ENOUGH_SAVING, _ENOUGH_SAVING_FOR_A_TASK = 0.19, 0.15
+# Its room is what the commonest merges need to save more than that, so that cheaper ones can take their place.
+_ENOUGH_SAVING, _SAVING_OF_ROOM, _SAVING_OF_ROOM_FOR_A_TASK = 0.165, 0.19, 0.15
+_TIE_BREAK = 1e-6
 
 # Each gives one series of merges: the cost at which a merge is worth nothing, in the source's bits per token.
 _MOST_COSTS = (0.3, 0.45, 0.7, 1.2, 3.0, math.inf)
@@ -73,8 +75,9 @@ def grow_as_requested(base: Vocabulary, request: Request, longest_number: int | 
                 word_level, source, scored, budget and _WORD_LEVEL_SHARE * budget, scale
             )
         grower = Grower(with_pretokenizer(base, loose), mixture)
+    enough = _ENOUGH_SAVING if request.is_sized_to_pass else 1
     target, trade, _ = grower.grow_by_cost(
-        size, source, surprisal, budget, scale, spent, settings.is_filled_by_frequency
+        size, source, surprisal, budget, scale, spent, settings.is_filled_by_frequency, enough
     )
     return Built(target, curve, trade)
 
@@ -113,7 +116,7 @@ class Grower:
 
     def measure_sizes(self, request: Request) -> tuple[Merges, SizeCurve]:
         """The knee of the held-out compression curve, for merges by frequency."""
-        saved = _ENOUGH_SAVING if request.kind in LANGUAGE_MODELS else _ENOUGH_SAVING_FOR_A_TASK
+        saved = _SAVING_OF_ROOM if request.kind in LANGUAGE_MODELS else _SAVING_OF_ROOM_FOR_A_TASK
         enough = (1 - saved) * count_tokens(request.source, self.mixture.held_out) if request.is_sized_to_pass else 0
         # A little past the last size that could be chosen, so that the curve shows what is given up.
         merges, base = self._learner().learn(_MOST_NEW_TOKENS, FEWEST_EXAMPLES // 2, enough), len(self.base)
@@ -135,11 +138,12 @@ class Grower:
         scale: float = 1,
         spent: float = 0,
         by_frequency: bool = False,
+        enough: float = 1,
     ) -> tuple[Vocabulary, Trade | None, float]:
         """To `size` tokens, or within `max_loss` to at most that. With no `surprisal`, merges go by frequency.
 
-        Estimates are multiplied by `scale`, and `base` has `spent` some loss already. Returns the vocabulary, its trade
-        and the loss that it has spent.
+        Estimates are multiplied by `scale`, and `base` has `spent` some loss already. No loss is given for more saving
+        than is `enough`. Returns the vocabulary, its trade and the loss that it has spent.
         """
         if surprisal is None or not surprisal.held_out or size <= len(self.base):
             return self.grow(size), None, spent
@@ -157,7 +161,8 @@ class Grower:
         if max_loss is None:
             value = np.where(counts == counts.max(), saved - _SAVING_PER_LOSS * head_losses, -np.inf)
         else:
-            value = np.where((losses <= AIMED_SHARE * max_loss) | (counts == 0), saved, -np.inf)
+            is_within = (losses <= AIMED_SHARE * max_loss) | (counts == 0)
+            value = np.where(is_within, np.minimum(saved, enough) - _TIE_BREAK * losses, -np.inf)
         best = int(value.argmax())
 
         def point(i: int) -> TradePoint:

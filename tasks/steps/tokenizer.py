@@ -27,7 +27,7 @@ def tokenizer_step(inputs: Inputs, text: TextSteps) -> Step:
     settings = _settings(inputs, without=("tokenizer.from", "tokenizer.words_file"))
     read = inputs.fingerprint("model.tokenizer", "tokenizer.from.tokenizer", "tokenizer.words_file")
     build = partial(_build, loss_scale=inputs.loss_scale)
-    return Step("tokenizer", "tokenizer", build, settings, read, parents, version=14)
+    return Step("tokenizer", "tokenizer", build, settings, read, parents, version=15)
 
 
 def tokenizer_parent(target: Step) -> dict[str, Parent]:
@@ -58,7 +58,7 @@ def forecast_step(inputs: Inputs, text: TextSteps) -> Step | None:
         settings,
         inputs.fingerprint("model", "tokenizer.words_file"),
         parents,
-        version=8,
+        version=9,
     )
 
 
