@@ -27,6 +27,7 @@ Answers = Sequence[Any]
 
 _NEIGHBOURS = 10
 _QUERIES = 1024
+_ROUNDING = 1e-4
 _FIRST = ("text", "sentence", "sentence1", "premise", "query", "text1")
 _SECOND = ("text_pair", "sentence2", "hypothesis", "passage", "text2")
 _COLUMNS = {
@@ -43,6 +44,19 @@ _COLUMNS = {
 def agreement(kind: str, result: Answers, source: Answers) -> Figures:
     """A kind that has no entry is judged as a classifier is, by whether its answers are equal."""
     return _AGREEMENT.get(kind, _labels)(result, source)
+
+
+def moved_most(kind: str, source: Json, result: Json, count: int) -> list[Json]:
+    """The `inputs` whose `answers`, which are vectors or scores, lie furthest from the source's."""
+    old, new = source["answers"], result["answers"]
+    if kind == "embedding":
+        moves = 1 - (_unit_length(old) * _unit_length(new)).sum(1)
+        rows = [{"cosine": round(1 - float(move), 4)} for move in moves]
+    else:
+        moves = np.abs(np.subtract(new, old))
+        rows = [{"source": round(a, 4), "trained": round(b, 4)} for a, b in zip(old, new, strict=True)]
+    furthest = np.argsort(-moves, kind="stable")[:count]
+    return [{"input": source["inputs"][i]} | rows[i] for i in furthest if moves[i] > _ROUNDING]
 
 
 @dataclass(frozen=True)

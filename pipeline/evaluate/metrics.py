@@ -65,7 +65,9 @@ class Metrics(TypedDict, total=False):
     budget: Figures
     kind: str
     """Only a task model's metrics name it."""
-    changed_answers: list[dict[str, object]]
+    changed_answers: list[dict[str, Any]]
+    moved_inputs: list[dict[str, Any]]
+    """Where the answer is a vector or a score: the inputs whose answers moved most."""
 
 
 MODELS: dict[ModelName, str] = {
@@ -131,6 +133,11 @@ _TABLE = (
     Measure("labelled.exact_match", "exact match on your labels", better="higher"),
     Measure("labelled.text_overlap", "text in common with your labels", better="higher"),
     Measure("labelled.spearman", "rank correlation with your labels", better="higher"),
+    Measure("labelled.ndcg_at_10", "nDCG@10 on your queries", better="higher"),
+    Measure("labelled.recall_at_1", "recall@1 on your queries", better="higher"),
+    Measure("labelled.recall_at_10", "recall@10 on your queries", better="higher"),
+    Measure("labelled.queries", "queries asked", ",", "", is_detail=True),
+    Measure("labelled.passages", "passages searched", ",", "", is_detail=True),
     Measure("bits_per_byte", "bits per byte"),
     Measure("echo", "bits per byte of a repeated line"),
     Measure("answering", "bits per byte of answers from context"),

@@ -21,7 +21,7 @@ from tokengraft.pipeline.config.stages import EvalSettings
 from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.data.bigrams import bigram_nats
 from tokengraft.pipeline.data.token_files import sentences_in, spread_sentences
-from tokengraft.pipeline.evaluate.agreement import agreement
+from tokengraft.pipeline.evaluate.agreement import agreement, moved_most
 from tokengraft.pipeline.evaluate.generation import greedy_samples
 from tokengraft.pipeline.evaluate.intervals import Costs
 from tokengraft.pipeline.evaluate.metrics import Figures, Metrics, quality_lost
@@ -192,7 +192,9 @@ def compare_tasks(kind: str, scores: dict[str, Json]) -> Json:
         return {"agreement": agreement(kind, own["answers"], source["answers"])}
 
     metrics: Json = {"kind": kind} | {name: _against(own, scores["source"], difference) for name, own in scores.items()}
-    if kind not in ("embedding", "reranker"):
+    if kind in ("embedding", "reranker"):
+        metrics["moved_inputs"] = moved_most(kind, scores["source"], scores["trained"], _CHANGED_ANSWERS)
+    else:
         rows = zip(scores["source"]["inputs"], scores["source"]["answers"], scores["trained"]["answers"], strict=True)
         changed = [{"input": asked, "source": old, "trained": new} for asked, old, new in rows if old != new]
         metrics["changed_answers"] = changed[:: len(changed) // _CHANGED_ANSWERS + 1]

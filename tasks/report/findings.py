@@ -157,7 +157,8 @@ def _task_findings(metrics: Metrics) -> Iterator[Finding]:
 
     def finding(measure: Measure, more: list[str], check: str | None = None) -> Finding:
         interval = [f"{measure.shown(ends)} (95%)."] if (ends := measure.interval.of(result)) else []
-        return Finding(measure.title.capitalize(), measure.shown(measure.of(result)), " ".join(interval + more), check)
+        title = measure.title if measure.title.startswith("nDCG") else measure.title.capitalize()
+        return Finding(title, measure.shown(measure.of(result)), " ".join(interval + more), check)
 
     for text, check in {"": "loss", "retain": "retention"}.items():
         measures = (one.on(text) for one in measures_in(result, "agreement"))
@@ -165,7 +166,8 @@ def _task_findings(metrics: Metrics) -> Iterator[Finding]:
             main, *others = found
             yield finding(main, [f"{one.title.capitalize()}: {one.shown(one.of(result))}." for one in others], check)
     for labelled in measures_in(result, "labelled")[:1]:
-        yield finding(labelled, [f"The source gets {labelled.shown(labelled.of(source))}."])
+        recalls = [_from_source(one, metrics) for one in measures_in(result, "labelled.recall")]
+        yield finding(labelled, [f"The source gets {labelled.shown(labelled.of(source))}.", *recalls])
     before, after = source["file_bytes"], result["file_bytes"]
     yield Finding(
         "File size", _change(before, after), f"{after / 1e6:,.1f} MB of weights, from {before / 1e6:,.1f} MB."

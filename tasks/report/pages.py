@@ -111,6 +111,7 @@ def _about_tokens(record: Record, is_trained: bool) -> Json | None:
         "merge_cost": charts.merge_cost_chart(trade, measured) if trade else None,
         "has_source": usage.source is not None,
         "sentences": usage.sentences(),
+        "cuts": usage.cuts,
         "curve": curve,
         "compression": charts.compression_chart(curve) if curve else None,
         "loss": loss,

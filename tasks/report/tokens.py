@@ -156,12 +156,14 @@ class TokenUsage:
         languages = read_test_by_language(corpus.folder) if corpus and self.record.workflow.corpus.languages else {}
         texts = [(name, documents, 1) for name, documents in languages.items()] or [("", self.test, _SENTENCES)]
         texts += [("retained text", read_test(retain.folder), 1)] if retain else []
-        sides = {"old": self.source, "new": self.target}
         return [
-            {"title": title, "sides": {side: stretches(own, text) for side, own in sides.items() if own}}
+            {"title": title, "sides": self.cuts(text)}
             for title, documents, count in texts
             for text in choose_passages(documents, count, _SENTENCE_BYTES)
         ]
+
+    def cuts(self, text: str) -> dict[str, list[Stretch]]:
+        return {side: stretches(own, text) for side, own in (("old", self.source), ("new", self.target)) if own}
 
 
 def compression_curve(usage: TokenUsage) -> Json:

@@ -106,15 +106,18 @@ def model_of(job: Job, folder: Path | None = None) -> tuple["PreTrainedModel", "
 def _holds_labelled(workflow: Workflow) -> bool:
     """Whether a folder or a glob of the corpus takes in eval.labelled."""
     file = Path(workflow.eval.labelled or "")
+    file = file / "queries.jsonl" if workflow.eval.labelled and file.is_dir() else file
     named = (one for sources in sources_of(workflow.corpus).values() for one in sources if isinstance(one, str))
     return any(Path(one) in file.parents or ("*" in one and fnmatch(str(file), one)) for one in named)
 
 
 def _split_corpus(job: Job, key: str = "corpus.train") -> Json:
     from tokengraft.pipeline.corpus.build import build_corpus
+    from tokengraft.pipeline.evaluate.judgments import beir_file
 
     workflow = job.workflow
     labelled = [Path(workflow.eval.labelled)] if workflow.eval.labelled else []
+    labelled = [beir_file(one, "queries") if one.is_dir() else one for one in labelled]  # passages may be learned from
     return build_corpus(workflow.corpus, job.pins, workflow.seed, job.out, key, job.parents.get("corpus"), labelled)
 
 

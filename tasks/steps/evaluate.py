@@ -19,6 +19,7 @@ from tokengraft.tasks.steps.validation import LOSS
 if TYPE_CHECKING:
     from tokengraft.pipeline.evaluate.agreement import Labelled
     from tokengraft.pipeline.evaluate.generation import Prompts
+    from tokengraft.pipeline.evaluate.retrieval import Retrieval
     from tokengraft.pipeline.evaluate.scorer import Scorer
 
 KINDS = ("passages", "score", "round_trip", "generation", "eval")
@@ -60,22 +61,27 @@ def evaluate_step(
         steps |= {step.name: step for step in _generation_steps(inputs, text, passages, trained)}
     parents = {alias: Parent(steps[alias]) for alias in _ORDER if alias in steps}
     if inputs.pin("model").is_task_model:
-        return Step("eval", "eval", _compare_tasks, parents=parents)
+        return Step("eval", "eval", _compare_tasks, parents=parents, version=2)
     parents |= tokenizer_parent(target) | _text_parents(text, LEARNED_FROM) | {"passages": Parent(passages)}
     parents |= {"validation": Parent(validated)} if validated else {}
     settings = inputs.select("align.sample_mb", "tokenizer.max_loss") | inputs.language_weights
     return Step("eval", "eval", _compare, settings, parents=parents, version=4)
 
 
-def read_labelled(workflow: Workflow, model: Path) -> "Labelled | None":
+def read_labelled(workflow: Workflow, model: Path) -> "Labelled | Retrieval | None":
     if not (path := workflow.eval.labelled):
         return None
     from transformers import AutoConfig
 
     from tokengraft.pipeline.evaluate.agreement import Labelled
+    from tokengraft.pipeline.evaluate.judgments import holds_judgments
+    from tokengraft.pipeline.evaluate.retrieval import MOST_QUERIES, Retrieval
 
+    kind, encoding = str(folder_kind(model)), workflow.corpus.encoding
+    if kind in MOST_QUERIES and Path(path).exists() and holds_judgments(Path(path), encoding):
+        return Retrieval.read(Path(path), kind, encoding, whole=workflow.eval.passages == "all")
     labels = AutoConfig.from_pretrained(model, trust_remote_code=False).id2label
-    return Labelled.read(Path(path), str(folder_kind(model)), labels, workflow.corpus.encoding)
+    return Labelled.read(Path(path), kind, labels, encoding)
 
 
 def _text_parents(text: TextSteps, files: tuple[str, ...]) -> dict[str, Parent]:
