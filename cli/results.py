@@ -120,6 +120,8 @@ def export(
         warn("Note: the source has changed or gone, so the folder lacks its licence; add that before you share it.")
     for caution in result["cautions"]:
         warn(f"Note: {caution}")
+    if (tried := result.get("onnx")) and not as_json:
+        say(f"In ONNX Runtime, the least cosine to PyTorch is {tried['cosine']:.5f}, where {tried['limit']} passes.")
     print_json(result) if as_json else say(f"Wrote {short(result['folder'])}.")
 
 

@@ -137,6 +137,7 @@ def _model(run: Record) -> Path:
 
 def _card_facts(run: Record, model: Path) -> "CardFacts":
     """Only chosen settings, since others hold paths; and what was done, which may not be what was asked for."""
+    from tokengraft.pipeline.corpus.folder import read_test
     from tokengraft.pipeline.export.card import CardFacts
 
     workflow, pin, tokens = run.workflow, run.source_pin, read_json(model / LOSSES).get("tokens_in_all", 0)
@@ -150,7 +151,8 @@ def _card_facts(run: Record, model: Path) -> "CardFacts":
         "Seed": workflow.seed,
     }
     source, checks = public_name(run.store, pin.reference), check_run(run.metrics, workflow) if run.metrics else []
-    return CardFacts(source, pin.revision, run.source_folder(), workflow.language, method, run.metrics, checks)
+    facts = CardFacts(source, pin.revision, run.source_folder(), workflow.language, method, run.metrics, checks)
+    return replace(facts, test_text=lambda: read_test(run.finished("corpus").folder))
 
 
 def _source_weights(run: Record) -> Path:

@@ -125,6 +125,9 @@ EXPORTERS = {
     "hf": Exporter("hf:check_hf", "hf:export_hf", adapter="beside"),
     "gguf": Exporter("gguf:check_gguf", "gguf:export_gguf", ("gguf",), quantizations=("q8_0",), llama_cpp=True),
     "vllm": Exporter("hf:check_vllm", "hf:export_hf", adapter="merged", narrows="hf"),
+    "onnx": Exporter(
+        "onnx:check_onnx", "onnx:export_onnx", ("onnx", "onnxruntime", "onnxscript"), quantizations=("int8",)
+    ),
 }
 
 

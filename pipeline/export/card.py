@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -29,6 +29,8 @@ class CardFacts:
     metrics: Metrics | None = None
     """None if the run's scores are not this model's."""
     checks: Sequence[Check] = ()
+    test_text: Callable[[], Sequence[str]] = tuple
+    """For a format that tries the model which it wrote. No card quotes it."""
 
     @property
     def short_name(self) -> str:

@@ -86,7 +86,7 @@ def ignored_head(folder: Path) -> str | None:
 def export_hf(model: Path, out: Path, facts: CardFacts, quantize: None = None) -> Json:
     """Real copies of just the files that a model needs, with a model card."""
     checked = _copy_model(model, out)
-    write_card(model, out, facts, *_library_and_usage(model))
+    write_card(model, out, facts, *library_and_usage(model))
     pretokenizer = llama_cpp_pretokenizer(load_vocabulary(model).definition)
     return {"auto_tokenizer": checked, "llama_cpp_pretokenizer": pretokenizer}
 
@@ -161,7 +161,7 @@ def _without_paths(given: Any) -> Any:
     }
 
 
-def _library_and_usage(folder: Path) -> tuple[str, str]:
+def library_and_usage(folder: Path) -> tuple[str, str]:
     if wrapper := {"embedding": "SentenceTransformer", "reranker": "CrossEncoder"}.get(folder_kind(folder) or ""):
         return "sentence-transformers", _SENTENCE_USAGE.format(wrapper=wrapper)
     return "transformers", _USAGE.format(auto=auto_class(folder).__name__)

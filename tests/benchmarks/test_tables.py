@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import budget
 import device
+import encoders
 import pytest
 import quality
 import results
@@ -20,7 +21,7 @@ from scoring import Scores
 
 from tokengraft.pipeline.config.workflow_file import build_workflow
 
-TABLES = quality.TABLES | budget.TABLES | serving.TABLES | scale.TABLES
+TABLES = quality.TABLES | budget.TABLES | serving.TABLES | scale.TABLES | encoders.TABLES
 SMALL = {"train.tokens": 256, "train.sequence_length": 32, "corpus.generated_tokens": 256, "device": "cpu"}
 ADOPT = {"tokenizer.mode": "adopt", "tokenizer.from": "{bench}/tokenizers/de"}
 EXTEND = {"tokenizer.mode": "extend", "tokenizer.vocab_size": 360}
@@ -160,3 +161,14 @@ def test_the_device_checks_fail_without_a_gpu(monkeypatch):
     monkeypatch.setattr("sys.argv", ["device.py"])
     with pytest.raises(SystemExit, match="no GPU"):
         device.main()
+
+
+@pytest.mark.slow
+def test_an_encoder_is_measured_in_onnx_runtime(monkeypatch, bench, tmp_path):
+    passages = [text[:30] for text in tiny.documents(tiny.UKRAINIAN, 12)]
+    source = task_models.save_sentence_encoder(tmp_path / "encoder", tiny.documents(tiny.UKRAINIAN))
+    (bench.folder / "tasks").mkdir()
+    questions = (json.dumps({"question": text, "context": text}) + "\n" for text in passages)
+    (bench.folder / "tasks/questions-de.jsonl").write_text("".join(questions))
+    cells = measure(monkeypatch, bench, "onnx", encoders.Row(runner.Case(str(source), "de", {}), True, "int8"))
+    assert cells["Recall@1"] == "1.000" and int(cells["Sentences a second"].replace(",", "")) > 0

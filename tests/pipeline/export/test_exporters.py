@@ -48,9 +48,9 @@ def test_a_run_is_exported_through_a_new_entry(export_toy, tmp_path):
 
 
 def test_its_options_its_check_and_its_extra_follow_from_the_entry(export_toy, tmp_path, monkeypatch):
-    assert "q8_0, with --format gguf, or int3, with --format toy" in export_toy("--quantize", "q8_0")["error"]
+    assert "int8, with --format onnx, or int3, with --format toy" in export_toy("--quantize", "q8_0")["error"]
     assert "does not go with --format toy" in export_toy("--adapter", tmp_path)["error"]
-    assert "choose from hf, gguf, vllm, toy" in export_toy("--format", "other")["error"]
+    assert "choose from hf, gguf, vllm, onnx, toy" in export_toy("--format", "other")["error"]
     import_module(f"{export.__name__}.toy").LANGUAGES = {"de"}
     assert export_toy()["error"] == "The toy has no uk."
     EXPORTERS["toy"] = replace(EXPORTERS["toy"], packages=("toy_runtime",))
