@@ -25,6 +25,8 @@ _QUERY = ("query", "question", "anchor")
 _POSITIVE = ("positive", "positives", "pos", "positive_passages", "positive_ctxs")
 _PASSAGE = (*_POSITIVE, "passage", "context", "document", "answer")
 _NEGATIVE = re.compile(r"(hard_)?neg(atives?)?(_?\d+|_passages|_ctxs)?")
+_SCORES = ("score", "scores", "label", "labels", "relevance", "relevant", "is_relevant", "rating", "similarity")
+"""With one of these, a record's passage may well be one that does not answer."""
 _ID = ("_id", "id")
 # A file with no header has numbered columns: three, or TREC's four.
 _QRELS = (("query-id", "query_id", "qid", "1"), ("corpus-id", "corpus_id", "doc_id", "docid"), ("score", "relevance"))
@@ -67,7 +69,7 @@ def holds_judgments(path: Path, encoding: str) -> bool:
         return True
     names = set(next(_records(path, encoding), (0, {}))[1])
     is_named = not names.isdisjoint((*_QUERY, *_PASSAGE))
-    return not names.isdisjoint(_POSITIVE) or (is_named and names.isdisjoint(("score", "label")))
+    return not names.isdisjoint(_POSITIVE) or (is_named and names.isdisjoint(_SCORES))
 
 
 def beir_file(folder: Path, name: str) -> Path:

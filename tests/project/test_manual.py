@@ -103,6 +103,22 @@ def test_the_guides_run(tmp_path, monkeypatch, source_folder, corpus_file, targe
 
 
 @pytest.mark.slow
+def test_the_guide_to_deploying_an_encoder_runs(tmp_path, monkeypatch, corpus_file, ukrainian, saved):
+    guide, names = (ROOT / "docs/encoders.md").read_text(), {}
+    pairs = saved("pairs.jsonl", "\n".join(json.dumps({"query": one[:20], "positive": one[:60]}) for one in ukrainian))
+    encoder = task_models.save(tmp_path / "encoder", "embedding", tiny.documents(tiny.UKRAINIAN))
+    variables = {"$ENCODER": encoder, "$TEXT": corpus_file, "$PAIRS": pairs}
+    monkeypatch.chdir(tmp_path)
+    results = [
+        invoke(*(re.sub(r"\$[A-Z]+", lambda name: str(variables[name[0]]), word) for word in words))
+        for words in commands(guide)
+    ]
+    assert [one.exit_code for one in results] == [0, 0] and "recall@10" in results[0].stdout
+    exec(re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1], names)
+    assert names["vectors"].shape == (2, 32) and (names["vectors"][0] != names["vectors"][1]).all()
+
+
+@pytest.mark.slow
 def test_the_guide_to_training_further_runs(tmp_path, monkeypatch, workflow, ukrainian, saved):
     monkeypatch.chdir(tmp_path)
     for name, value in {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub"), "CUDA_VISIBLE_DEVICES": ""}.items():

@@ -59,7 +59,8 @@ def test_pairs_are_read_however_they_are_kept(saved, tmp_path):
         assert read(path) == Judgments(GRADES, ["Köln, am Rhein", "Ulm", "[1] Bonn"]), path.name
     triplets = saved("h.jsonl", 2 * lines({"query": "a", "positive": "b", "negative_1": "c", "neg": ["b", "d"]}))
     assert read(triplets).grades == {"a": {"b": 1, "c": 0, "d": 0}}
-    assert not holds_judgments(saved("i.csv", "query,passage,score\na,b,0.5\n"), "utf-8")
+    for column in ("score", "relevant"):
+        assert not holds_judgments(saved("i.csv", f"query,passage,{column}\na,b,0\n"), "utf-8")
 
 
 @pytest.mark.parametrize(
