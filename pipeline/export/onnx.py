@@ -169,7 +169,7 @@ def _converted(graph: _Graph, feed: Feed) -> onnx.ModelProto:
                 dynamo=True,
                 verbose=False,
             )
-    except torch.onnx.OnnxExporterError as error:
+    except RuntimeError as error:  # torch's own errors, and those of the passes that tidy the graph
         raise InputError(
             f"torch {torch.__version__} cannot convert a {type(graph.model).__name__} to ONNX "
             f"({first_line(error.__cause__ or error)}); export it as hf."
