@@ -50,6 +50,7 @@ hooks: $(VENV)/.dev  ## Lint before each commit
 benchmarks: $(VENV)/.demo  ## Build the corpora in BENCH from their public sources, then measure every mode and method, which takes hours on a CPU
 	$(BIN)/python benchmarks/prepare.py $(BENCH)
 	$(BIN)/python benchmarks/quality.py $(BENCH)
+	$(BIN)/python benchmarks/translation.py $(BENCH)
 	$(BIN)/python benchmarks/results.py
 
 $(BIN)/python:

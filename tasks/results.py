@@ -145,6 +145,7 @@ def _card_facts(run: Record, model: Path) -> "CardFacts":
     method: dict[str, object] = {
         "Tokenizer mode": workflow.tokenizer.mode,
         "Adopted tokenizer": adopted and Path(public_name(run.store, adopted)).name,
+        "New language code": run.read("pairs").get("new_code"),
         "Initializer": run.finished("init").report["method"] if initializer == "auto" else initializer,
         "Training tokens": tokens,
         "Backbone during training": run.finished("train").report.get("body") if tokens else None,

@@ -109,7 +109,8 @@ def check_supported(model: PreTrainedModel) -> None:
         raise InputError(f"This model {problem}.")
     if model.main_input_name != "input_ids" or (kind_name(model) == "embedding" and model.config.sub_configs):
         raise InputError(f"A {name} gives no output for text alone; choose a model that does.")
-    if kind_name(model) == "seq2seq" and not hasattr(model, "prepare_decoder_input_ids_from_labels"):
+    shifts_labels = hasattr(model, "prepare_decoder_input_ids_from_labels") or model.config.model_type == "m2m_100"
+    if kind_name(model) == "seq2seq" and not shifts_labels:
         raise InputError(f"A {name} does not say how its decoder reads a reply; choose a model such as T5 or BART.")
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     has_head = isinstance(head, torch.nn.Linear) or (head is None and kind_name(model) not in LANGUAGE_MODELS)

@@ -145,7 +145,7 @@ def _unused_ids(vocabulary: Vocabulary, size: int) -> list[int]:
     """Rows that no text can have trained; failing those, the reserved special tokens, which mostly are the same."""
     ids = [vocabulary.index.get(bytes([byte]), size) for byte in NEVER_IN_UTF8]
     ids = [i for i in ids if i < size]
-    if len(ids) < _FEWEST_UNUSED:
+    if len(ids) < _FEWEST_UNUSED and not vocabulary.translator_class:  # whose special tokens are its language codes
         ids += [i for i in np.flatnonzero(vocabulary.special[:size]).tolist() if i not in vocabulary.roles.values()]
     return ids
 

@@ -2,11 +2,14 @@
 
 import json
 import shutil
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
+from typing import Any
 
+import numpy as np
 import transformers
 from tokenizers import Tokenizer
 from torch import Tensor
@@ -29,12 +32,13 @@ from tokengraft.pipeline.checkpoint.layout import (
     write_tensors,
 )
 from tokengraft.pipeline.checkpoint.token_ids import TokenIds, declared_tie, resized, with_default_ids, without_padding
-from tokengraft.pipeline.hub.model_config import folder_kind
+from tokengraft.pipeline.hub.model_config import SPM_FILES, folder_kind, translator_class
 from tokengraft.pipeline.hub.repository import INDEX, PROCESSOR_FILES, SINGLE_FILE, listed_files, side_paths
 from tokengraft.pipeline.system.errors import InputError, first_line
 from tokengraft.pipeline.system.files import Json, read_json, write_json
 from tokengraft.pipeline.system.progress import track
 from tokengraft.pipeline.vocab.files import load_vocabulary, save_vocabulary
+from tokengraft.pipeline.vocab.spm_files import other_side
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 PLAIN_TOKENIZER_FILE = "tokenization_plain.py"
@@ -178,13 +182,19 @@ def keep_pipeline(folder: Path) -> None:
 
 def check_loads_faithfully(model_folder: Path) -> Json:
     """AutoTokenizer gives tokenizer.json's length and ids, on mixed scripts and on text made of its own tokens."""
-    difference, report = _difference(model_folder)
+    difference, report = (_spm_difference if translator_class(model_folder) in SPM_FILES else _difference)(model_folder)
     if difference:
         raise InputError(
             f"AutoTokenizer of transformers {transformers.__version__} does not load the new tokenizer as it was saved "
             f"({difference}); install another version of transformers, or set tokenizer.pretokenizer to source."
         )
     return {"transformers": transformers.__version__} | report
+
+
+def stock_tokenizer(folder: Path) -> Any:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*sacremoses")  # Marian's class asks for it, and encodes without it
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 def _sum(stored: StoredTensor, change: Tensor) -> Tensor:
@@ -251,6 +261,23 @@ def _difference(folder: Path, loader: str = "AutoTokenizer", strictly: bool = Fa
             return f"it encodes {text[:30]!r} differently", report
     if strictly and _pipeline(loaded.backend_tokenizer) != _pipeline(saved):
         return "its pipeline differs", report
+    return None, report
+
+
+def _spm_difference(folder: Path) -> tuple[str | None, Json]:
+    """On each side. SentencePiece may break a tie the other way, as between 0 00 and 00 0, so order does not count."""
+    vocabulary, loaded = load_vocabulary(folder), stock_tokenizer(folder)
+    sample = np.flatnonzero(vocabulary.lengths)[:: len(vocabulary) // _SAMPLED_TOKENS + 1]
+    words = [word for i in sample if (word := vocabulary.label(i).strip()).isalpha()]
+    texts = [" ".join(words[start : start + _TOKENS_PER_TEXT]) for start in range(0, len(words), _TOKENS_PER_TEXT)]
+    report = {"tokenizer_class": type(loaded).__name__, "tokens": len(vocabulary), "texts_compared": len(texts)}
+    if loaded.convert_tokens_to_ids(vocabulary.names) != list(range(len(vocabulary))):
+        return "it numbers its tokens otherwise", report
+    outputs = other_side(vocabulary)
+    for key, side in ({"text": vocabulary} | ({} if outputs is vocabulary else {"text_target": outputs})).items():
+        for text, ids in zip(texts, side.encode(texts), strict=True):
+            if sorted(loaded(**{key: text}, add_special_tokens=False, verbose=False).input_ids) != sorted(ids):
+                return f"it encodes {text[:30]!r} differently", report
     return None, report
 
 

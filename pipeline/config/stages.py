@@ -1,4 +1,4 @@
-"""The `corpus`, `align`, `init`, `train` and `eval` keys."""
+"""The `corpus`, `translation`, `align`, `init`, `train` and `eval` keys."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -104,6 +104,23 @@ class CorpusSettings(Section):
             key = "train" if self.train else "test"
             raise ValueError(f"{key} and languages are both set; move corpus.{key} to corpus.languages.NAME.{key}")
         return self
+
+
+class TranslatorSettings(Section):
+    """A language is named as its column of corpus.parallel is."""
+
+    like: Name | None = None
+    """A related language that the model has. With it, the run's own language is added."""
+    keep: list[Name] = []
+    """Further languages whose directions are replayed and checked."""
+    codes: dict[Name, Name] = {}
+    """The model's code for a language, where that is not its name."""
+    test: Name | None = None
+    """A file with a column for each language."""
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.like or self.keep or self.codes or self.test)
 
 
 class CooccurrenceSettings(Section):

@@ -10,7 +10,14 @@ from pydantic import Field
 
 from tokengraft.pipeline.config.catalog import EXPORTERS, METHODS, needs_of
 from tokengraft.pipeline.config.section import Name, Section
-from tokengraft.pipeline.config.stages import AlignSettings, CorpusSettings, EvalSettings, InitSettings, TrainSettings
+from tokengraft.pipeline.config.stages import (
+    AlignSettings,
+    CorpusSettings,
+    EvalSettings,
+    InitSettings,
+    TrainSettings,
+    TranslatorSettings,
+)
 from tokengraft.pipeline.config.tokenizer import TokenizerSettings
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import read_json
@@ -20,7 +27,7 @@ log = logging.getLogger(__name__)
 STAGES = ("corpus", "tokenizer", "align", "init", "train", "eval")
 MODEL_KEYS = ("model", "tokenizer.from", "align.encoder", "train.teacher", "train.from")
 """Each names a folder or a Hub id."""
-FILE_KEYS = ("tokenizer.words_file", "init.hypernetwork", "eval.labelled")
+FILE_KEYS = ("tokenizer.words_file", "init.hypernetwork", "eval.labelled", "translation.test")
 """Each names one path. The corpus's keys, and eval.tasks, name several."""
 _MENDS = {
     "corpus": "text in the new language; give --corpus",
@@ -36,6 +43,7 @@ class Workflow(Section):
     language: Name | None = None
     corpus: CorpusSettings = CorpusSettings()
     tokenizer: TokenizerSettings = TokenizerSettings()
+    translation: TranslatorSettings = TranslatorSettings()
     align: AlignSettings = AlignSettings()
     init: InitSettings = InitSettings()
     train: TrainSettings = TrainSettings()
@@ -69,8 +77,9 @@ class Workflow(Section):
         """With `body` and `body_start` settled. Three settings promise the source's own states on the old tokens."""
         train, tokenizer = self.train, self.tokenizer
         is_kept = train.rows == "new" or tokenizer.read_only or tokenizer.mode == "prune"
-        body = train.body if train.body != "auto" else "lora" if is_causal and not is_kept else "frozen"
-        start = train.body_start if train.body_start is not None else 0.0 if is_causal and body == "lora" else 0.5
+        adapts = is_causal or bool(self.translation.like)
+        body = train.body if train.body != "auto" else "lora" if adapts and not is_kept else "frozen"
+        start = train.body_start if train.body_start is not None else 0.0 if adapts and body == "lora" else 0.5
         return train.model_copy(update={"body": body, "body_start": start})
 
     def with_tokens(self, tokens: int) -> "Workflow":

@@ -91,10 +91,10 @@ def build_parallel(settings: CorpusSettings, language: str | None, out: Path, be
 
     out.mkdir(parents=True, exist_ok=True)
     unfiltered = out / "unfiltered.parquet"
-    if not _write_pairs(tables(), unfiltered):
+    if not write_pairs(tables(), unfiltered):
         raise InputError(f"{settings.parallel.path} holds no pair with text on both sides; check {key}.")
     copies = np.union1d(*map(copies_in, _PAIR.names))
-    if not (pairs := _write_pairs(without(read_groups(unfiltered), copies), out / PAIRS_FILE)):
+    if not (pairs := write_pairs(without(read_groups(unfiltered), copies), out / PAIRS_FILE)):
         raise InputError(f"Every pair in {settings.parallel.path} is test text; give corpus.parallel other pairs.")
     unfiltered.unlink()
     tally.warn_of_broken()
@@ -102,7 +102,7 @@ def build_parallel(settings: CorpusSettings, language: str | None, out: Path, be
     return {"pairs": pairs, "dropped": dropped | {"also_in_test": len(copies)}}
 
 
-def _write_pairs(tables: Iterator[pa.Table], path: Path) -> int:
+def write_pairs(tables: Iterator[pa.Table], path: Path) -> int:
     with pq.ParquetWriter(path, _PAIR) as writer:
         for table in tables:
             writer.write_table(table)

@@ -154,7 +154,7 @@ def read_texts(
         validation=_interleaved(list(validation.values())),
         retain=sample(retain, "train", whole)[None],
         retain_validation=sample(retain, "validation", whole)[None],
-        parallel=_read_pairs(parallel / PAIRS_FILE, budget) if parallel else (),
+        parallel=read_pairs(parallel, budget) if parallel else (),
         languages={name: Language(train[name], validation[name], weights[name]) for name in weights if corpus},
         conversations=conversations,
         is_sampled=bool(corpus and corpus / "train.parquet" in sampled),
@@ -183,8 +183,10 @@ def stream_training(folder: Path, settings: CorpusSettings) -> Iterator[tuple[st
             yield language if language in settings.languages else None, documents
 
 
-def _read_pairs(path: Path, budget: float) -> list[tuple[str, str]]:
-    """In order. If they are over the budget, an evenly spaced sample."""
+def read_pairs(folder: Path, budget: float) -> list[tuple[str, str]]:
+    """In order. If they are over the budget, an evenly spaced sample. A translation run may have none."""
+    if not (path := folder / PAIRS_FILE).exists():
+        return []
     size = sum(pc.sum(pc.binary_length(column)).as_py() or 0 for table in read_groups(path) for column in table.columns)
     pairs = ((row["source"], row["target"]) for table in read_groups(path) for row in table.to_pylist())
     return list(islice(pairs, 0, None, max(1, math.ceil(size / budget))))

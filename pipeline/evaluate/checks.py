@@ -13,6 +13,7 @@ from tokengraft.pipeline.evaluate.metrics import (
     Figures,
     Measure,
     Metrics,
+    direction_measures,
     is_task,
     main_measure,
     other_texts,
@@ -22,6 +23,7 @@ from tokengraft.pipeline.evaluate.metrics import (
 from tokengraft.pipeline.system.files import Json
 
 _MAX_DISAGREEMENT, _MAX_FORGETTING = 0.05, 0.25
+_MAX_CHRF_LOST, _LEAST_CHRF_TO_SOURCE, _MAX_UNKNOWN = 0.02, 80.0, 0.001
 _DEARER_ANSWERS = 0.15
 """Of the source's bits per byte on plain text, so that it suits any script. docs/evaluation.md derives it from F1."""
 _MIN_SAVED, _MIN_SAVED_IF_SMALLER, _MIN_SHOWN = 0.05, -0.1, 0.5
@@ -90,6 +92,9 @@ def check_run(
     max_loss = workflow.tokenizer.max_loss if max_loss is None else max_loss
     least = _least_saving(metrics, workflow) if min_saved is None else min_saved
     source, result, checks = metrics["source"], metrics["trained"], []
+    if "directions" in source:
+        saving = Check("saving", MEASURES["tokens_saved"], tokens_saved(metrics), least)
+        return [*_translation(metrics, max_loss), saving, *_round_trips(metrics.get("round_trip"))]
     for text in dict.fromkeys(["", *other_texts(result), "retain"]):
         name = {"retain": "retention", "beyond": "beyond"}.get(text, "loss")
         checks.append(_loss(name, metrics, text, _MAX_FORGETTING if text == "retain" else max_loss))
@@ -145,12 +150,30 @@ def _loss(name: str, metrics: Metrics, text: str, most: float | None) -> Check:
     return Check(name, MEASURES["quality_lost"].on(text), lost, DEFAULT_MAX_LOSS if most is None else most)
 
 
+def _translation(metrics: Metrics, max_loss: float | None) -> Iterator[Check]:
+    """A new direction must beat the source, and text of its language that translates something else."""
+    source, result, directions = metrics["source"], metrics["trained"], direction_measures(metrics["source"])
+    for measure, own in directions:
+        name = "translation" if own["is_new"] else "retention" if source["new_language"] else "loss"
+        if own["chrf"] is None or (own["is_new"] and not own["has_references"]):
+            yield Check(name, measure)
+        elif own["is_new"]:
+            yield Check(name, measure, measure.of(result), max(own["chrf"], own["chance_chrf"]))
+        else:
+            kept = (1 - (_MAX_CHRF_LOST if max_loss is None else max_loss)) * own["chrf"]
+            yield Check(name, measure, measure.of(result), kept if own["has_references"] else _LEAST_CHRF_TO_SOURCE)
+    for language in source["unknown"]:
+        measure = MEASURES["unknown_share"].on(f"unknown.{language}")
+        before = 0 if source["new_language"] == language else measure.of(source)
+        yield Check("unknown", measure, measure.of(result), before + _MAX_UNKNOWN)
+
+
 def _least_saving(metrics: Metrics, workflow: Workflow) -> float:
     """Fewer tokens are not what every run is for."""
     tokenizer = workflow.tokenizer
     if tokenizer.mode in ("prune", "adopt") or metrics["trained"]["parameters"] < metrics["source"]["parameters"]:
         return _MIN_SAVED_IF_SMALLER
-    return 0.0 if tokenizer.only_listed else _MIN_SAVED
+    return 0.0 if tokenizer.only_listed or workflow.translation.like else _MIN_SAVED
 
 
 def _most_echo(metrics: Metrics) -> float | None:

@@ -53,6 +53,11 @@ class Scores(TypedDict, total=False):
     agreement: Figures
     labelled: Figures
     file_bytes: int
+    # Of a translation model.
+    chrf: float
+    new_language: str | None
+    directions: dict[str, Figures]
+    unknown: dict[str, Figures]
 
 
 class Metrics(TypedDict, total=False):
@@ -97,7 +102,8 @@ class Measure:
 
     def on(self, text: str) -> "Measure":
         """On one of `other_texts`, or for an empty name, on the test text."""
-        where = _TEXTS.get(text) or f"in {text.removeprefix('languages.')}"
+        group, _, name = text.partition(".")
+        where = _TEXTS.get(text) or (name if group == "directions" else f"in {name}")
         return replace(self, key=f"{text}.{self.key}", title=f"{self.title}, {where}") if text else self
 
     @property
@@ -118,6 +124,7 @@ class Measure:
 
 
 _TABLE = (
+    Measure("chrf", "chrF", ".1f", "higher"),
     Measure("agreement.cosine", "cosine to the source", better="higher"),
     Measure("agreement.same_neighbours", "nearest neighbours as before", better="higher"),
     Measure("agreement.same_order", "pairs ranked as before", better="higher"),
@@ -150,6 +157,7 @@ _TABLE = (
     Measure("long_context.alone", "bits per byte of a passage alone", is_detail=True),
     Measure("long_context.late", "the same, late in a long text", is_detail=True),
     Measure("long_context.echo_far", "bits per byte of a line repeated far back", is_detail=True),
+    Measure("unknown_share", "text that is read as unknown", ".2%"),
     Measure("bytes_per_token", "bytes per token", ".2f", "higher"),
     Measure("perplexity", "perplexity per token", ",.1f", ""),
     Measure("speed.prefill_bytes_per_second", "prefill, in bytes a second", ",.0f", "higher"),
@@ -207,6 +215,15 @@ def other_texts(scores: Scores) -> list[str]:
     return [*(f"languages.{name}" for name in scores.get("languages", {})), *filter(scores.get, _TEXTS)]
 
 
+def direction_measures(scores: Scores) -> list[tuple[Measure, Figures]]:
+    """A translation model's chrF in each direction, with all that is known of that direction."""
+    found = [(MEASURES["chrf"].on(f"directions.{name}"), own) for name, own in scores.get("directions", {}).items()]
+    return [
+        (one if own["has_references"] else replace(one, title=f"{one.title}, against the source's output"), own)
+        for one, own in found
+    ]
+
+
 def quality_lost(metrics: Metrics, text: str = "") -> float:
     before, after = MEASURES["bits_per_byte"].on(text).before_and_after(metrics)
     return after / before - 1
@@ -239,6 +256,10 @@ def _rows(metrics: Metrics) -> Iterator[Measure]:
         if key in ("bits_per_byte", "perplexity"):
             measure = replace(measure, title=qualifier + measure.title)
         yield measure
+        if key == "chrf":
+            yield from (row for one, _ in direction_measures(source) for row in (one, one.interval))
+        if key == "unknown_share":
+            yield from (measure.on(f"unknown.{name}") for name in source.get("unknown", {}))
         if key.startswith(("agreement", "labelled", "bits_per_byte", "answering_change")):
             yield measure.interval
         if key in (main.key, "bytes_per_token"):

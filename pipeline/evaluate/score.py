@@ -121,7 +121,7 @@ def score_passages(scorer: Scorer, passages: Sequence[str]) -> Json:
     by_token = np.bincount(places, np.concatenate(losses)).round(4)
     return {
         **_per_byte_and_token(costs, len(places)),
-        **_about_text(vocabulary, passages),
+        **about_text(vocabulary, passages),
         "bytes": sum(costs.bytes),
         "lossy_passages": lossy,
         "costs": asdict(costs),
@@ -234,7 +234,7 @@ def _per_byte_and_token(costs: Costs, tokens: int) -> Figures:
     return costs.summary("bits_per_byte") | {"perplexity": round(perplexity, 2)}
 
 
-def _about_text(vocabulary: Vocabulary, texts: Sequence[str]) -> Json:
+def about_text(vocabulary: Vocabulary, texts: Sequence[str]) -> Json:
     digest = hashlib.sha256(json.dumps(list(texts)).encode()).hexdigest()
     return {"bytes_per_token": round(bytes_per_token(vocabulary, texts), 3), "text_sha256": digest}
 
@@ -264,11 +264,11 @@ def _speed(scorer: Scorer, passages: Sequence[str], token_bytes: float) -> Figur
     return {
         "prefill_bytes_per_second": round(prefill * token_bytes),
         "generation_bytes_per_second": round(decode * generated_token_bytes, 1),
-        "device": _hardware(model.device),
+        "device": timing_device(model.device),
     }
 
 
-def _hardware(device: torch.device) -> str:
+def timing_device(device: torch.device) -> str:
     """Scores are cached, so two speeds compare only if this is the same for both."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
@@ -289,9 +289,9 @@ def _answer(task: TaskAdapter, documents: Sequence[str], settings: EvalSettings)
             if isinstance(task, Seq2Seq)
             else {"bits_per_byte": None, "perplexity": None}
         ),
-        **_about_text(task.vocabulary, sentences),
+        **about_text(task.vocabulary, sentences),
         "bytes": sum(len(text.encode()) for text in sentences),
-        "speed": {"inputs_per_second": round(rate, 1), "device": _hardware(task.model.device)},
+        "speed": {"inputs_per_second": round(rate, 1), "device": timing_device(task.model.device)},
         "inputs": [list(filter(None, one[:2])) for one in inputs],
         "answers": answers,
     }

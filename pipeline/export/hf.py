@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
 
 from tokengraft.pipeline.checkpoint.architecture import auto_class, skeleton
 from tokengraft.pipeline.checkpoint.layout import read_layout
@@ -18,11 +17,12 @@ from tokengraft.pipeline.checkpoint.surgery import (
     check_loads_faithfully,
     copy_side_files,
     keep_pipeline,
+    stock_tokenizer,
 )
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.evaluate.metrics import Figures
 from tokengraft.pipeline.export.card import CardFacts, write_card
-from tokengraft.pipeline.hub.model_config import folder_kind, is_served_tied
+from tokengraft.pipeline.hub.model_config import SPM_FILES, folder_kind, is_served_tied, translator_class
 from tokengraft.pipeline.hub.repository import INDEX, listed_files
 from tokengraft.pipeline.model.loading import context_limit, shared_model
 from tokengraft.pipeline.system.errors import InputError
@@ -92,12 +92,17 @@ def export_hf(model: Path, out: Path, facts: CardFacts, quantize: None = None) -
 
 
 def tokenizer_round_trip(source: Vocabulary, target: Vocabulary, passages: Sequence[str]) -> Figures:
-    """A passage is changed if it comes back neither as it was nor as the source gives it back."""
+    """A passage is changed if it comes back neither as it was nor as the source gives it back.
+
+    Where the source lacks its characters, it may come back as the source's normalizer leaves it.
+    """
+    normalizer = source.tokenizer.normalizer
 
     def is_changed(text: str, old: str, new: str) -> bool:
         if old.strip() == text:
             return new.strip() != text
-        return "".join(new.split()) not in ("".join(text.split()), "".join(old.split()))
+        forms = (text, old, normalizer.normalize_str(text) if normalizer else text)
+        return "".join(new.split()) not in ("".join(form.split()) for form in forms)
 
     returned = (map(vocabulary.decode, vocabulary.encode(passages)) for vocabulary in (source, target))
     changed = sum(map(is_changed, passages, *returned))
@@ -111,11 +116,13 @@ def export_round_trip(folder: Path, scratch: Path, passages: Sequence[str], runt
     """
     try:
         _copy_model(folder, scratch)
-        tokenizer = AutoTokenizer.from_pretrained(scratch, trust_remote_code=False)
+        tokenizer = stock_tokenizer(scratch)
         stock = tokenizer(list(passages), add_special_tokens=False)["input_ids"]
         own = deepcopy(load_vocabulary(folder).tokenizer)
         own.encode_special_tokens = tokenizer.split_special_tokens
         saved = [one.ids for one in own.encode_batch_fast(list(passages), add_special_tokens=False)]
+        if translator_class(folder) in SPM_FILES:  # SentencePiece may break a tie the other way
+            stock, saved = list(map(sorted, stock)), list(map(sorted, saved))
         framed = own.encode(passages[0][:_COMPARED_CHARACTERS]).ids
         exported, made = (_outputs(one, framed, runtime) for one in (scratch, folder))  # later steps read the second
     except InputError as error:
@@ -139,6 +146,8 @@ def _copy_model(model: Path, out: Path) -> Json:
     """Returns what checking the stock tokenizer found."""
     read_layout(model).check_whole()
     files = [*listed_files(model), *(model / name for name in (INDEX, "generation_config.json", *_TOKENIZER))]
+    if own := SPM_FILES.get(translator_class(model) or ""):
+        files += [model / name for name in (*own, "vocab.json")]
     out.mkdir()
     for path in track([path for path in files if path.exists()], "copying files"):
         shutil.copyfile(path, out / path.name)

@@ -21,13 +21,18 @@ MODULE_FILES = (
 """Those that sentence-transformers keeps beside a model."""
 _KNOWN_MODULES = ("Transformer", "Pooling", "Dense", "Normalize", "Dropout")
 _ENCODERS = {"albert", "bert", "camembert", "distilbert", "electra", "modernbert", "roberta", "xlm-roberta"}
-_TRANSLATORS = {"fsmt", "m2m_100", "marian", "nllb-moe", "seamless_m4t", "seamless_m4t_v2"}
-# These classes choose the language in their own code, which a tokenizer.json cannot hold.
-_SWITCHES_LANGUAGE = re.compile(r"(fsmt|m2m100|marian|mbart|mbart50|nllb|plbart|seamlessm4t|small100)tokenizer")
-_TRANSLATES = (
-    "is a translation model, whose tokenizer switches between languages as a new one cannot; "
-    "choose another kind, such as T5, BART or a chat model"
+NLLB, MBART50, M2M100, MARIAN = TRANSLATORS = (
+    "NllbTokenizer",
+    "MBart50Tokenizer",
+    "M2M100Tokenizer",
+    "MarianTokenizer",
 )
+"""These classes choose the language in their own code, which a tokenizer.json cannot hold. So a result keeps them."""
+SPM_FILES = {MARIAN: ("source.spm", "target.spm"), M2M100: ("sentencepiece.bpe.model",)}
+"""Of those that have no tokenizer.json."""
+_OTHER_TRANSLATORS = {"fsmt", "nllb-moe", "seamless_m4t", "seamless_m4t_v2"}
+_OTHER_SWITCHES = re.compile(r"(fsmt|mbart|plbart|seamlessm4t|small100)tokenizer")
+_TRANSLATES = "is a translation model of a kind that is not supported; choose an NLLB, M2M100, mBART-50 or Marian model"
 _NOT_FROM_TEXT = re.compile(r"whisper|moonshine.*|speech.*|vision-encoder-decoder")
 LANGUAGE_MODELS = ("causal", "masked")
 """The kinds that are judged by how they predict text. The others are judged by whether their outputs stay the same."""
@@ -141,12 +146,37 @@ def is_bf16(config: Json) -> bool:
     return any(part.get(key) == "bfloat16" for part in parts for key in ("dtype", "torch_dtype"))
 
 
+def translation_prefixes(config: Json) -> dict[tuple[str, str], str]:
+    """T5's, by the two languages."""
+    tasks = (config.get("task_specific_params") or {}).items()
+    named = ((re.fullmatch("translation_(.+)_to_(.+)", name), task) for name, task in tasks if isinstance(task, dict))
+    return {(found[1], found[2]): task["prefix"] for found, task in named if found and task.get("prefix")}
+
+
+def translator_class(folder: Path) -> str | None:
+    """Which of `TRANSLATORS` its tokenizer is, if any."""
+    return next((name for name in TRANSLATORS if _tokenizer_class(folder).startswith(name.lower())), None)
+
+
 def translator_problem(folder: Path) -> str | None:
     """By the tokenizer's class, since not every mBART has language codes."""
+    if not (kind := translator_class(folder)):
+        return _TRANSLATES if _OTHER_SWITCHES.match(_tokenizer_class(folder)) else None
+    config, options = (read_json(folder / name) for name in ("config.json", "tokenizer_config.json"))
+    if options.get("separate_vocabs") or config.get("share_encoder_decoder_embeddings") is False:
+        return "has one vocabulary for its inputs and another for its outputs; choose a model that shares one"
+    if kind == NLLB and options.get("legacy_behaviour"):
+        return "puts its language code after the text; set legacy_behaviour to false in its tokenizer_config.json"
+    if config and model_kind(config) != "seq2seq":
+        return f"has a {kind}, which is kept only for a model that translates; choose the model that it was made from"
+    return None
+
+
+def _tokenizer_class(folder: Path) -> str:
+    """In lower case. Where none is declared, transformers goes by the model's type."""
     config = read_json(folder / "config.json")
     declared = read_json(folder / "tokenizer_config.json").get("tokenizer_class") or config.get("tokenizer_class")
-    name = str(declared or f"{config.get('model_type')}tokenizer").lower()
-    return _TRANSLATES if _SWITCHES_LANGUAGE.match(name) else None
+    return str(declared or f"{config.get('model_type')}tokenizer").lower().replace("_", "")
 
 
 def folder_problem(folder: Path) -> str | None:
@@ -158,7 +188,7 @@ def folder_problem(folder: Path) -> str | None:
 def config_problem(config: Json, kind: str | None) -> str | None:
     if not config:
         return "has no config.json; name a folder or Hub id that holds a whole model"
-    if config.get("model_type") in _TRANSLATORS:
+    if config.get("model_type") in _OTHER_TRANSLATORS:
         return _TRANSLATES
     if _NOT_FROM_TEXT.fullmatch(str(config.get("model_type"))):
         return "writes from sound or images, so text alone cannot teach it new tokens; choose a model that reads text"

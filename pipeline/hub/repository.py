@@ -12,7 +12,16 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from tokengraft.pipeline.hub.model_config import MODULE_FILES, folder_kind, folder_problem, is_bf16
+from tokengraft.pipeline.hub.model_config import (
+    MARIAN,
+    MODULE_FILES,
+    SPM_FILES,
+    folder_kind,
+    folder_problem,
+    is_bf16,
+    translation_prefixes,
+    translator_class,
+)
 from tokengraft.pipeline.system.errors import InputError, Unavailable, redact
 from tokengraft.pipeline.system.files import read_json
 
@@ -34,6 +43,7 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
     *SENTENCEPIECE_FILES,
+    *SPM_FILES[MARIAN],
     TEKKEN_FILE,
     "vocab.json",
     "vocab.txt",
@@ -93,6 +103,7 @@ class Pin:
     is_bf16: bool = False
     is_chat: bool = False
     """Whether it is causal and has a chat template."""
+    translates_by: Literal["codes", "prefixes"] | None = None
 
     @property
     def is_task_model(self) -> bool:
@@ -263,6 +274,7 @@ def _described(pin: Pin, folder: Path, key: str, no_weights: str) -> Pin:
         problem=problem or (None if has_weights else no_weights),
         is_bf16=is_bf16(config),
         is_chat=kind == "causal" and has_chat_template(folder),
+        translates_by="codes" if translator_class(folder) else "prefixes" if translation_prefixes(config) else None,
     )
 
 

@@ -65,7 +65,11 @@ def overridden_id(target: Vocabulary, token: str) -> int:
 def _overrides(graft: Graft) -> Alignment:
     """For each overridden token, the source tokens of its text, in equal shares."""
     rows: list[list[int]] = [[] for _ in range(len(graft.target))]
-    for token, text in graft.settings.init.overrides.items():
+    # Whatever the method, a new language's code starts as the related one's.
+    related = {}
+    if (added := graft.languages) and added.code and added.like:
+        related[added.code] = f" {added.like}" if _marker(graft.source, added.like) is None else added.like
+    for token, text in (related | graft.settings.init.overrides).items():
         i, marker = overridden_id(graft.target, token), _marker(graft.source, text)
         pieces_of_text = graft.source.split(text.encode()) if marker is None else [marker]
         rows[i] = [piece for piece in pieces_of_text if graft.trained[piece]]

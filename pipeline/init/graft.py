@@ -14,6 +14,7 @@ from tokengraft.pipeline.checkpoint.embeddings import BLOCK_ROWS, Embeddings, un
 from tokengraft.pipeline.model.adapters.task import TaskAdapter
 from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.vocab.alignment import Alignment
+from tokengraft.pipeline.vocab.languages import Languages
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 # A row this much shorter than a typical one tells its token from no other.
@@ -42,6 +43,8 @@ class Graft(TokenizerPair):
     """The embeddings of a model that was trained with the target tokenizer, one per target token."""
     as_task: Callable[[PreTrainedModel, Vocabulary], TaskAdapter] | None = None
     """None for a language model."""
+    languages: Languages | None = None
+    """Of a translation model."""
 
     @cached_property
     def under_trained(self) -> np.ndarray:

@@ -300,6 +300,7 @@ def _tokens_read(kind: str, sizes: Sizes, is_chat: bool) -> float:
     workflow = sizes.workflow
     work = {
         "generated": (3 if is_chat else 1.7) * workflow.generated_tokens,
+        "translated": 2 * (workflow.corpus.generated_tokens or 16384),
         "surprisal": workflow.tokenizer.priced_tokens,
         "init": 3 * held_out_tokens(sizes.row) * (sizes.runs_model and workflow.tokenizer.mode != "prune"),
         "replies": 0.5 * min(workflow.train.tokens, 1 << 20),

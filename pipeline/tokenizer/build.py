@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tokengraft.pipeline.corpus.folder import FEWEST_HOLDERS
+from tokengraft.pipeline.hub.model_config import SPM_FILES
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json, write_json
 from tokengraft.pipeline.tokenizer.adopt import adopt_tokenizer, with_needed_markers
@@ -41,7 +42,8 @@ def build_tokenizer(request: Request, source_folder: Path, adopted_folder: Path 
 
     out.mkdir(parents=True, exist_ok=True)
     save_vocabulary(built.target, out)
-    check_fidelity(source_folder, adopted_folder, out, settings)
+    if source.translator_class not in SPM_FILES:  # `init` checks those, which have no fast class to compare
+        check_fidelity(source_folder, adopted_folder, out, settings)
     if built.curve:
         write_json(out / "curve.json", dict(built.curve))
     if built.trade:

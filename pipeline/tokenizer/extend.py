@@ -22,6 +22,8 @@ from tokengraft.pipeline.tokenizer.pretokenizers import across_words, choose_pre
 from tokengraft.pipeline.tokenizer.prune import essential, removal_order
 from tokengraft.pipeline.tokenizer.request import Built, Request
 from tokengraft.pipeline.vocab.editing import rearranged, with_bytes, with_pretokenizer, with_tokens
+from tokengraft.pipeline.vocab.languages import with_code
+from tokengraft.pipeline.vocab.spm_files import as_published
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -57,6 +59,8 @@ def extend_tokenizer(request: Request) -> Built:
     base = extension_base(source, settings.pretokenizer)
     details = {"added_bytes": len(base) - len(source)}
     base = _with_listed(base, request)
+    if request.languages and request.languages.adds:
+        base = _with_language(base, request.languages.code, request)
     if settings.size is not None and len(base) > settings.size:
         key = "words_file" if request.terms else "words"
         raise InputError(
@@ -70,6 +74,7 @@ def extend_tokenizer(request: Request) -> Built:
         base = with_characters(base, request.texts.train, FEWEST_EXAMPLES if room is None else 2, room)
         # The source already has the tokens that retained text needs.
         built = grow_as_requested(base, replace(request, retain_share=0.0))
+    built = replace(built, target=as_published(source, built.target, request.texts.train))
     details["added"] = len(built.target) - len(source)
     if not details["added"] and settings.max_loss is not None:
         raise InputError(
@@ -119,6 +124,19 @@ def term_fates(request: Request, target: Vocabulary) -> list[TermFate]:
         more = f" and {len(named) - _SHOWN} more, which `inspect` lists" * (len(named) > _SHOWN)
         log.warning("Not one token, since %s: %s%s.", why, ", ".join(map(repr, named[:_SHOWN])), more)
     return fates
+
+
+def _with_language(base: Vocabulary, code: str, request: Request) -> Vocabulary:
+    """Its code, and every character of its text in either case: one that is unknown can never be written."""
+    seen = sorted(set("".join(request.texts.train)))
+    cased = " ".join([*seen, *(other for one in seen if len(other := one.swapcase()) == 1)])
+    base = with_characters(with_code(base, code) if code else base, [*request.texts.train, cased], 1, None)
+    if (size := request.settings.size) is not None and len(base) > size:
+        raise InputError(
+            f"The new language's characters need {len(base)} tokens in all, but tokenizer.vocab_size is {size}; "
+            "raise it, or set it to auto."
+        )
+    return base
 
 
 def _at_source_size(extended: Vocabulary, request: Request) -> Vocabulary:

@@ -97,6 +97,9 @@ class Grower:
         # A fallback byte's name is not its text, so a merge of it would spell nothing.
         self.barred = {i for i, name in enumerate(base.names) if base.special[i] or base.spelling.is_fallback(name)}
         self.taken = {*base.tokens, *(base.spelling.to_bytes(base.names[i]) for i in base.added)}
+        if len(kept := base.stream(mixture.unmerged)):
+            lefts, rights = np.divmod(np.unique(kept[:-1] * len(base) + kept[1:]), len(base))
+            self.taken |= {base.tokens[left] + base.tokens[right] for left, right in zip(lefts, rights, strict=True)}
 
     @cached_property
     def words(self) -> list[Spelled]:

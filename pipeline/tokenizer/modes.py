@@ -198,6 +198,10 @@ def check_tokenizers(
     source: Vocabulary, adopted: Vocabulary | None, settings: TokenizerSettings, for_gguf: bool
 ) -> None:
     """Raises InputError if the settings cannot work on these tokenizers. Each mode relies on it."""
+    if (kind := source.translator_class) and settings.mode not in ("extend", "prune"):
+        raise InputError(
+            f"A {kind} cannot hold the tokens of mode {settings.mode}; set tokenizer.mode to extend or prune."
+        )
     if settings.mode in ("extend", "prune") and source.family not in EXTENDABLE:
         raise InputError(
             f"tokenizer.mode {settings.mode} cannot work on this model's {source.family} tokenizer, only on "

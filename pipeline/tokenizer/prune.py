@@ -58,7 +58,9 @@ def prune_tokenizer(request: Request) -> Built:
     removals, used = _order(base, request, uses)
     held = {name: own.validation for name, own in request.texts.languages.items()}
     held |= {"corpus": request.texts.validation, "retained": request.texts.retain_validation}
-    cut = {name: _cut_shares(removals, own, base.stream(held[name])) for name, own in shares.items()}
+    cut = {
+        name: _cut_shares(removals, own, _side(base, request, name).stream(held[name])) for name, own in shares.items()
+    }
     spared = sum(count >= _ALWAYS / 2 for count in used)
     most = min(len(removals) - spared, *(int(np.searchsorted(own, _MOST_CUT, "right")) - 1 for own in cut.values()))
     safe = min(len(base), -(-(len(base) - most) // ROUND_TO) * ROUND_TO)
@@ -155,14 +157,21 @@ def _cut_shares(removals: list[int], shares: np.ndarray, held_out: np.ndarray) -
 def _expected_uses(base: Vocabulary, request: Request) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """Each token's share of each language, and its uses in all."""
     prior, languages = Prior(base), {name: own for name, own in request.texts.languages.items() if own.train}
-    streams = {name: base.stream(own.train) for name, own in languages.items()}
+    sides = {name: _side(base, request, name) for name in languages}
+    streams = {name: sides[name].stream(own.train) for name, own in languages.items()}
     streams = streams or {"corpus": base.stream(request.texts.train)}
     total, weights = sum(map(len, streams.values())), [own.weight for own in languages.values()] or [1]
     says = [weight / sum(weights) for weight in weights]
     if retained := request.mixture.retain:
         streams["retained"], says = base.stream(retained), [*says, _RETAINED_SAY]
-    shares = {name: prior.shares(own) for name, own in streams.items()}
+    priors = {name: Prior(side) for name, side in sides.items() if side is not base}
+    shares = {name: priors.get(name, prior).shares(own) for name, own in streams.items()}
     return shares, total * np.array(says) @ np.stack(list(shares.values()))
+
+
+def _side(base: Vocabulary, request: Request, language: str) -> Vocabulary:
+    """The one that cuts this language, where a translation model has two."""
+    return request.languages.side(base, language) if request.languages else base
 
 
 def _order(base: Vocabulary, request: Request, uses: np.ndarray) -> tuple[list[int], list[float]]:
@@ -174,7 +183,8 @@ def _order(base: Vocabulary, request: Request, uses: np.ndarray) -> tuple[list[i
     room = max(_FEW_CHARACTERS, _CHARACTER_SHARE * (size or 0))
     keeps_all = request.settings.keep_characters or len(characters) <= room
     if not keeps_all:
-        seen, spare = _characters_in_use(base, characters, [*request.texts.train, *request.mixture.retain])
+        mixture = request.mixture
+        seen, spare = _characters_in_use(base, characters, [*request.texts.train, *mixture.retain, *mixture.unmerged])
         spare.sort(key=lambda i: -uses[i])
         uses[spare[: size and int(_CHARACTER_SHARE / 2 * size)]] += _ALWAYS / 2
         uses[seen] += _ALWAYS

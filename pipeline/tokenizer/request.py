@@ -16,6 +16,7 @@ from tokengraft.pipeline.system.files import Json, read_json
 from tokengraft.pipeline.teacher.passages import Surprisal
 from tokengraft.pipeline.tokenizer.statistics import size_in_bytes, unknown_share, within_budget
 from tokengraft.pipeline.vocab.files import load_vocabulary
+from tokengraft.pipeline.vocab.languages import Languages
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 _MOST_HELD_OUT_BYTES = 2_000_000
@@ -41,6 +42,8 @@ class Request:
     terms: Sequence[str] = ()
     loss_scale: float = 1.0
     """What a training of this model lost, over what was estimated."""
+    languages: Languages | None = None
+    """Of a translation model."""
 
     @classmethod
     def of(cls, folder: Path, texts: CorpusSample, settings: TokenizerSettings, seed: int = 0, **fields: Any) -> Self:
@@ -51,7 +54,9 @@ class Request:
 
     @property
     def is_sized_to_pass(self) -> bool:
-        """Whether it is an extension that is given neither a size nor a budget."""
+        """Whether it is an extension that is given neither a size nor a budget. A new language has nothing to lose."""
+        if self.languages and self.languages.adds:
+            return False
         return self.settings.mode == "extend" and self.settings.size is None and self.settings.max_loss is None
 
     @property
@@ -62,7 +67,10 @@ class Request:
         # A bare space is how the source begins a number. Prose seldom shows that, so a new token that began with one
         # would take its place, and the model would generate a word where it meant to copy a figure.
         alone = [b" "] if self.is_sized_to_pass and self.kind == "causal" else []
-        return Mixture(voters, retain, self.texts.validation, self.retain_share, self.source.index, never_first=alone)
+        mixture = Mixture(
+            voters, retain, self.texts.validation, self.retain_share, self.source.index, never_first=alone
+        )
+        return replace(mixture, unmerged=self.texts.retain) if self.languages else mixture
 
     def check_teachable(self) -> None:
         """A language model learns from the text itself. Any other has only its source's outputs to go by."""
@@ -94,6 +102,8 @@ class Mixture:
     """Makes of documents the texts that are learned from."""
     never_first: Container[bytes] = ()
     """Tokens with which no merge may begin."""
+    unmerged: Sequence[str] = ()
+    """Text whose neighbouring tokens no merge may join, so that it is cut as before."""
 
     def lots(self) -> list[list[Sequence[str]]]:
         """Each group that is learned from, dealt into lots. A document's copies fall together, so a string that is in

@@ -123,7 +123,8 @@ def prepare_backbone(model: PreTrainedModel, settings: TrainSettings) -> None:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     chosen = nn.ModuleList([blocks_of(model)[i] for i in settings.blocks]) if settings.blocks else None
     if settings.body == "lora":
-        _add_lora(model, chosen or blocks_of(model), settings.lora_rank)
+        halves = nn.ModuleList([model.get_encoder(), model.get_decoder()] if model.config.is_encoder_decoder else [])
+        _add_lora(model, chosen or halves or blocks_of(model), settings.lora_rank)
     elif settings.body == "full":
         names = vocabulary_names(model)
         fixed = {part for name, part in model.named_parameters(remove_duplicate=False) if name in names}

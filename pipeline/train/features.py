@@ -75,7 +75,7 @@ class TokenDescriber:
         """A new token's first piece, its last and their mean, in one of the source's tables."""
         places, is_new = self.pieces.positions, torch.from_numpy(self.pair.shared[ids] < 0)[:, None]
         mixes = (self._mixed(weights, table, ids) for weights in (places == 0, self._is_last, places >= 0))
-        return Features(ids, [_standardized(mix) * is_new for mix in mixes] if is_new.any() else [], [])
+        return Features(ids, [standardized(mix) * is_new for mix in mixes] if is_new.any() else [], [])
 
     def for_embeddings(self, ids: np.ndarray) -> Features:
         """Zero for shared tokens."""
@@ -84,7 +84,7 @@ class TokenDescriber:
         if not len(new):
             return Features(ids, [], [], shares)
         rows = [self._mixed(weights, self.source.input, new) for weights in (self._is_last, 0.5**places)]
-        rows, follows = list(map(_standardized, rows)), _CONTEXT_WEIGHT * _standardized(self._contexts[0][new])
+        rows, follows = list(map(standardized, rows)), _CONTEXT_WEIGHT * standardized(self._contexts[0][new])
         # A fixed random layer, through which the map need not be linear.
         known = torch.cat([*rows, follows], 1)
         mixing = torch.randn(known.shape[1], _HIDDEN_UNITS, generator=torch.Generator().manual_seed(0))
@@ -102,7 +102,7 @@ class TokenDescriber:
         first, table = self._mixed(self.pieces.positions == 0, self.source.head, ids), start.input[ids].float()
         if not self.pair.extends or self.pair.shared.min() >= 0:
             return Features(
-                ids, [], [*map(_standardized, (first, table)), _CONTEXT_WEIGHT * _standardized(self._contexts[1][ids])]
+                ids, [], [*map(standardized, (first, table)), _CONTEXT_WEIGHT * standardized(self._contexts[1][ids])]
             )
         return self._within_families(ids, table)
 
@@ -120,5 +120,5 @@ class TokenDescriber:
         return Features(ids, [centred(later)], [centred(table), _CONTEXT_WEIGHT * centred(self._contexts[1][ids])])
 
 
-def _standardized(rows: Tensor) -> Tensor:
+def standardized(rows: Tensor) -> Tensor:
     return functional.normalize(rows - rows.mean(0), dim=1)

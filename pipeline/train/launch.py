@@ -29,6 +29,7 @@ RECIPES = {
     "language": "train.language:recipe",
     "read_only": "train.language:read_only_recipe",
     "task": "train.task:recipe",
+    "translation": "train.translation:recipe",
     "language hypernetwork": "experimental.hypernetwork_training:language_recipe",
     "task hypernetwork": "experimental.hypernetwork_training:task_recipe",
 }
@@ -43,8 +44,10 @@ def train(spec: TrainingSpec) -> Json:
     from tokengraft.pipeline.train.context import TrainingContext
     from tokengraft.pipeline.train.distributed import Ranks, fast_matmul
     from tokengraft.pipeline.train.engine import Engine
+    from tokengraft.pipeline.vocab.languages import LANGUAGES_FILE
 
     name = "read_only" if spec.read_only else "language" if folder_kind(spec.source) in LANGUAGE_MODELS else "task"
+    name = "translation" if (spec.tokens / LANGUAGES_FILE).exists() else name
     recipe = resolve_name(f"tokengraft.pipeline.{RECIPES[f'{name} hypernetwork' if spec.sampled else name]}")
     ranks = Ranks(spec.settings, Runtime.choose(spec.device, spec.precision), str(spec.tracker_folder))
     with fast_matmul(ranks.runtime), torch.enable_grad():  # a Python caller may have turned gradients off

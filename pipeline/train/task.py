@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tokengraft.pipeline.align.signal import TokenizerPair
 from tokengraft.pipeline.checkpoint.architecture import input_tables
 from tokengraft.pipeline.checkpoint.embeddings import Embeddings
 from tokengraft.pipeline.data.token_files import SENTENCES
@@ -19,7 +20,7 @@ from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.train.context import TrainingContext
 from tokengraft.pipeline.train.embedders import INPUT_RATES, Delta, add_rows, scaled_rates
 from tokengraft.pipeline.train.engine import Recipe
-from tokengraft.pipeline.train.features import TokenDescriber
+from tokengraft.pipeline.train.features import Features, TokenDescriber
 from tokengraft.pipeline.train.spec import Validation
 from tokengraft.pipeline.train.student import Embedder, Loss, ParamGroup, Student
 
@@ -90,7 +91,8 @@ class TaskDelta(Embedder):
 
         def delta(side: str, factor: float) -> Delta:
             source = getattr(describer.source, side)
-            features = replace(describer.by_pieces(ids, source), shares=new_shares[ids] + _LEAST_SHARE)
+            features = self.describe(describer, ids, source, getattr(start, side))
+            features = replace(features, shares=new_shares[ids] + _LEAST_SHARE)
             return Delta(features, getattr(start, side), context.runtime.dtype, scaled_rates(_RATES, source, factor))
 
         self.input = delta("input", 1.0)
@@ -99,6 +101,10 @@ class TaskDelta(Embedder):
             table.register_forward_hook(partial(self._embed, scale_of(table)))
         if (head := context.model.get_output_embeddings()) is not None:
             head.register_forward_hook(self._add_logits)
+
+    def describe(self, describer: TokenDescriber, ids: np.ndarray, source: Tensor, start: Tensor) -> Features:
+        """Given one of the source's tables, and the same one as training finds it."""
+        return describer.by_pieces(ids, source)
 
     def _embed(self, scale: float, table: nn.Module, given: tuple[Tensor, ...], output: Tensor) -> Tensor:
         with torch.autocast(output.device.type, enabled=False):
@@ -132,24 +138,32 @@ class TaskWindows:
         texts = [f"{one.text} {one.pair}" if one.pair else one.text for one in inputs]
         in_target, in_source = pair.target.encode(texts), pair.source.encode(texts)
         lengths = np.array([len(ids) + 2 for ids in in_target])
-        uses = np.bincount(np.concatenate(in_target), minlength=len(pair.target))
-        before = np.bincount(np.concatenate(in_source), minlength=len(pair.source))[pair.shared]
-        self.new_shares = np.where(pair.shared < 0, 1, (uses - before).clip(min=0) / (uses + 1))
-        """Of each token's uses, those that the source would not have made."""
+        self.new_shares = new_shares(pair, in_target, in_source)
         dropped = ~np.isin(np.arange(len(pair.source)), pair.shared)
         interest = (_novelty(in_target, pair.shared < 0) + _novelty(in_source, dropped)) / lengths
         # Drawn without replacement, with probabilities that go by their interest.
         chosen = np.argsort(draw.exponential(size=len(inputs)) / (interest + 1e-12))
         most = np.count_nonzero(interest) or len(inputs)
         chosen = chosen[: min(int(np.searchsorted(lengths[chosen].cumsum(), budget)) + 1, most)]
-        # A batch holds inputs of one length, so that little of it is padding.
-        chosen = chosen[np.argsort(lengths[chosen], kind="stable")]
-        windows = np.split(chosen, np.flatnonzero(np.diff((lengths[chosen].cumsum() - lengths[chosen]) // length)) + 1)
-        whole = np.arange(max(1, len(windows) // size) * size).reshape(-1, size) % len(windows)
-        self.windows = [[inputs[i] for i in windows[number]] for number in draw.permutation(whole).ravel()]
+        self.windows = [[inputs[i] for i in chosen[window]] for window in packed(lengths[chosen], length, size, draw)]
 
     def training(self, numbers: Collection[int]) -> list[Input]:
         return [one for number in numbers for one in self.windows[number % len(self.windows)]]
+
+
+def new_shares(pair: TokenizerPair, in_target: list[np.ndarray], in_source: list[np.ndarray]) -> np.ndarray:
+    """Of each token's uses, those that the source would not have made."""
+    uses = np.bincount(np.concatenate(in_target), minlength=len(pair.target))
+    before = np.bincount(np.concatenate(in_source), minlength=len(pair.source))[pair.shared]
+    return np.where(pair.shared < 0, 1, (uses - before).clip(min=0) / (uses + 1))
+
+
+def packed(lengths: np.ndarray, length: int, batch_size: int, draw: np.random.Generator) -> list[np.ndarray]:
+    """The inputs' places, in windows of about `length`. A batch holds inputs of one length, so little is padding."""
+    order = np.argsort(lengths, kind="stable")
+    windows = np.split(order, np.flatnonzero(np.diff((lengths[order].cumsum() - lengths[order]) // length)) + 1)
+    whole = np.arange(max(1, len(windows) // batch_size) * batch_size).reshape(-1, batch_size) % len(windows)
+    return [windows[number] for number in draw.permutation(whole).ravel()]
 
 
 def _novelty(documents: list[np.ndarray], is_changed: np.ndarray) -> np.ndarray:

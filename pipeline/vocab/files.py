@@ -11,12 +11,13 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from tokengraft.pipeline.hub.model_config import translator_problem
+from tokengraft.pipeline.hub.model_config import SPM_FILES, TRANSLATORS, translator_class, translator_problem
 from tokengraft.pipeline.hub.repository import SENTENCEPIECE_FILES, TEKKEN_FILE, processor_template, tokenizer_paths
 from tokengraft.pipeline.system.errors import InputError, first_line
 from tokengraft.pipeline.system.files import Json, read_json, write_json
 from tokengraft.pipeline.system.memory import kept
 from tokengraft.pipeline.vocab.spelling import Spelling, adds_space, family_of
+from tokengraft.pipeline.vocab.spm_files import read_spm_files, write_spm_files
 from tokengraft.pipeline.vocab.vocabulary import ROLES, Vocabulary
 
 _DEFAULT_OPTIONS: Json = {
@@ -37,6 +38,8 @@ _ALWAYS_WRITTEN: Json = {
     **{key: _DEFAULT_OPTIONS[key] for key in ("model_input_names", "clean_up_tokenization_spaces")},
     **dict.fromkeys(("bos_token", "eos_token", "unk_token", "pad_token")),
 }
+CLASS_OPTIONS = ("tokenizer_class", "src_lang", "tgt_lang")
+"""What a translation model's tokenizer carries over too."""
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _MASKED_LM_ROLES = (
     {"cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]", "pad": "[PAD]", "unk": "[UNK]"},
@@ -66,10 +69,11 @@ def load_vocabulary(folder: Path) -> Vocabulary:
 
 def read_vocabulary(folder: Path) -> Vocabulary:
     """As the files say, without what the tokenizer's class would change, and without importing transformers."""
-    if not (folder / "tokenizer.json").exists():
+    if (kind := translator_class(folder)) in SPM_FILES or not (folder / "tokenizer.json").exists():
         return load_vocabulary(folder)
     config = _config(folder)
     options = {key: config[key] for key in _DEFAULT_OPTIONS if config.get(key) is not None}
+    options |= _class_options(kind, config)
     if (template := folder / "chat_template.jinja").exists():
         options["chat_template"] = template.read_text("utf-8")
     if further := sorted(folder.glob("additional_chat_templates/*.jinja")):
@@ -90,12 +94,17 @@ def read_vocabulary(folder: Path) -> Vocabulary:
 
 def as_vocabulary(tokenizer: Any) -> Vocabulary:
     """From a transformers tokenizer in memory."""
+    if (kind := type(tokenizer).__name__) in SPM_FILES:
+        raise InputError(f"A {kind} lives in its files; save the model, and give its folder to tokengraft.tasks.run.")
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise InputError(f"A {type(tokenizer).__name__} is not a fast tokenizer; pass one that AutoTokenizer loaded.")
     return Vocabulary(tokenizer.backend_tokenizer.to_str(), *_roles_and_options(tokenizer))
 
 
 def save_vocabulary(vocabulary: Vocabulary, folder: Path) -> None:
+    if vocabulary.translator_class in SPM_FILES:
+        write_spm_files(vocabulary, folder)
+        return
     vocabulary.tokenizer.save(str(folder / "tokenizer.json"))
     write_json(folder / "tokenizer_config.json", _config_to_save(vocabulary))
 
@@ -145,10 +154,15 @@ def _parsed(serialized: str, roles: dict[str, str], options: Json) -> Vocabulary
 @lru_cache(maxsize=4)
 def _loaded(folder: Path, digests: object) -> tuple[str, dict[str, str], Json]:
     """Cached, since a run asks for its source many times. `digests` is there so that a changed file misses."""
-    if (folder / "tokenizer.json").exists():
+    kind = translator_class(folder) or ""
+    if (folder / "tokenizer.json").exists() and kind not in SPM_FILES:
         read_vocabulary(folder)  # for a quick and clear error if a file is damaged
     elif problem := translator_problem(folder):
         raise InputError(f"The model in {folder} {problem}.")
+    elif kind in SPM_FILES:
+        config = _config(folder)
+        read = read_spm_files(folder, kind, config, [token.content for token in _declared_tokens(folder, config)])
+        return read.tokenizer.to_str(), read.role_names, read.options
     tokenizer, serialized = load_tokenizer(folder)
     return serialized, *_roles_and_options(tokenizer)
 
@@ -175,7 +189,13 @@ def _roles_and_options(tokenizer: Any) -> tuple[dict[str, str], Json]:
     roles = {role: str(name) for role in ROLES if (name := named.get(f"{role}_token"))}
     options = {key: value for key in _DEFAULT_OPTIONS if (value := getattr(tokenizer, key, None)) is not None}
     options["additional_special_tokens"] = list(map(str, tokenizer.extra_special_tokens))
-    return roles, _as_saved({key: value for key, value in options.items() if value != _DEFAULT_OPTIONS[key]}, named)
+    options = {key: value for key, value in options.items() if value != _DEFAULT_OPTIONS[key]}
+    return roles, _as_saved(options | _class_options(type(tokenizer).__name__, tokenizer.init_kwargs), named)
+
+
+def _class_options(kind: str | None, config: Json) -> Json:
+    given = config | {"tokenizer_class": kind}
+    return {key: given[key] for key in CLASS_OPTIONS if given.get(key) and kind in TRANSLATORS}
 
 
 def _as_saved(options: Json, config: Json) -> Json:

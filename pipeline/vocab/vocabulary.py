@@ -70,6 +70,11 @@ class Vocabulary:
         return bool(self.options.get("chat_template"))
 
     @property
+    def translator_class(self) -> str | None:
+        """The class that its folder must name, if that chooses the language."""
+        return self.options.get("tokenizer_class")
+
+    @property
     def reads_bytes(self) -> bool:
         """Whether text that no token spells is encoded byte by byte."""
         return self.spelling.byte_level or bool(self.definition["model"].get("byte_fallback"))

@@ -18,7 +18,8 @@ from tokengraft.tasks.steps.step import OPERATIONAL
 from tokengraft.tasks.store.artifacts import read_manifest
 from tokengraft.tasks.store.run_record import RunRecord
 
-_DECIDE_THE_BUDGET = ("model", "corpus", "tokenizer", "train")
+_DECIDE_THE_BUDGET = ("model", "corpus", "tokenizer", "translation", "train")
+_BYTES_PER_TOKEN = 4
 
 
 def with_stored_choices(plan: Plan, record: RunRecord, asked: Workflow) -> Plan:
@@ -60,7 +61,10 @@ def choose_budget(plan: Plan, size: int, new_tokens: int, corpus_tokens: float) 
     inputs, workflow = plan.inputs, plan.inputs.workflow
     if minutes := workflow.train.minutes:
         return Budget(_tokens_in_minutes(plan, size, minutes), f"they take about {minutes:g} min on this device")
-    if inputs.pin("model").is_task_model or workflow.tokenizer.mode == "prune":
+    if workflow.translation.like:  # the backbone learns too, so the pairs and the device are the only limits
+        pairs = plan.text.parallel and plan.artifact(plan.text.parallel)
+        new_tokens, corpus_tokens = size, pairs.report["bytes"] / _BYTES_PER_TOKEN if pairs else corpus_tokens
+    elif inputs.pin("model").is_task_model or workflow.tokenizer.mode == "prune":
         return Budget(FEWEST_TOKENS, "that is the default for a task model, and after pruning")
     cost, on_gpu = ModelCost.of(source_config(inputs)), bool(gpu_memories(workflow.device))
     return default_budget(cost, workflow.train, on_gpu, inputs.precision, new_tokens, corpus_tokens)

@@ -26,7 +26,7 @@ def estimate(
     """None if no step needs the model's weights. Refuses a run that cannot fit."""
     inputs, workflow, init = plan.inputs, plan.inputs.workflow, plan.inputs.workflow.init
     work = {step.name if step.name == "generated" else step.stage for step in steps}
-    if any(step.kind == "surprisal" for step in steps):
+    if any(step.kind in ("surprisal", "translated") for step in steps):
         work.add("generated")  # it too holds the model, and little else
     if not work & {"generated", "init", "train", "eval"}:
         return None
@@ -111,6 +111,8 @@ def _depends_on(inputs: Inputs) -> str:
 def _text_bytes(inputs: Inputs) -> float:
     """As stored. A dataset is taken to fill the tokenizer's sample."""
     workflow, total = inputs.workflow, 0.0
+    if inputs.translates and (pairs := workflow.corpus.parallel) and "corpus.parallel" not in inputs.missing:
+        total += sum(path.stat().st_size for path in expand(pairs.path, "corpus.parallel"))
     for key, sources in sources_of(workflow.corpus).items():
         for source in sources if key.endswith(".train") else ():
             if isinstance(source, str) and key not in inputs.missing:

@@ -16,6 +16,7 @@ from tokengraft.tasks.plan.outlook import estimate
 from tokengraft.tasks.steps.evaluate import read_labelled
 from tokengraft.tasks.steps.inputs import Inputs
 from tokengraft.tasks.steps.tokenizer import read_terms
+from tokengraft.tasks.steps.translation import check_translation
 
 if TYPE_CHECKING:
     from tokengraft.pipeline.resources.check import Estimate
@@ -39,6 +40,8 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> "Estimate | No
     read_terms(workflow)
     load = cache(load_vocabulary)
     source = inputs.folder("model", "tokenizer")
+    if inputs.translates:
+        check_translation(inputs, source)
     adopted = load(inputs.folder("tokenizer.from", "tokenizer")) if workflow.tokenizer.origin else None
     modes = [workflow.tokenizer.mode] if plan.is_decided else workflow.tokenizer.modes
     usable_modes(modes, read_vocabulary(source), adopted, workflow.tokenizer, workflow.for_llama_cpp)

@@ -100,7 +100,12 @@ def resolved(workflow: Workflow, file_folder: Path, overridden: set[str]) -> Wor
             kept[last] = taken[last]
     if workflow.train.teacher == "{tokenizer.from}" and workflow.tokenizer.origin:
         by_file["train"]["teacher"] = by_file["tokenizer"]["from"]
-    if workflow.tokenizer.needs_corpus and not workflow.corpus.has_training_text:
+    if workflow.translation.like:  # only an extension can add a language, and only pairs can teach it
+        by_file["tokenizer"]["mode"] = workflow.tokenizer.mode.replace("auto", "extend")
+        if not (workflow.corpus.parallel or workflow.train.budget or workflow.train.minutes):
+            by_file["train"]["tokens"] = 0
+    has_text = workflow.corpus.has_training_text or (workflow.corpus.parallel and workflow.translation.is_set)
+    if workflow.tokenizer.needs_corpus and not has_text:
         from tokengraft.pipeline.corpus.read import WIKIPEDIA_MB, wikipedia
 
         by_file["corpus"]["train"] = [wikipedia(workflow.language).model_dump()]

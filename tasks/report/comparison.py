@@ -22,6 +22,7 @@ from tokengraft.tasks.runs.states import format_value
 
 _COLUMNS = (
     Measure("agreement", "agreement", better="higher"),
+    MEASURES["chrf"],
     Measure("parameter_share", "parameters", ".0%"),
     MEASURES["bits_per_byte"],
     Measure("behind_best", "behind best", "+.3f"),
@@ -140,7 +141,7 @@ def _scores(record: Record) -> Figures:
         "seconds": round(sum(stage["seconds"] for stage in record.description["stages"].values()), 2),
     }
     if is_task(metrics):
-        scores["agreement"] = main_measure(metrics).of(result)
+        scores["chrf" if "chrf" in result else "agreement"] = main_measure(metrics).of(result)
         scores["parameter_share"] = round(result["parameters"] / source["parameters"], 4)
     return scores
 

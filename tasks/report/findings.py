@@ -1,7 +1,7 @@
 """A run's checks in plain words, its main figures, and what to try next. Only the checks say what is good or bad."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from tokengraft.pipeline.config.stages import FEWEST_TOKENS
@@ -11,6 +11,7 @@ from tokengraft.pipeline.evaluate.metrics import (
     MEASURES,
     Measure,
     Metrics,
+    direction_measures,
     is_task,
     main_measure,
     measures_in,
@@ -84,6 +85,8 @@ def _headline(metrics: Metrics) -> str:
     if is_task(metrics):
         figure = (main := main_measure(metrics)).of(result)
         keeps = f"a cosine of {figure:.3f} to the source" if "cosine" in main.key else f"{figure:.1%} of {main.title}"
+        if main.key == "chrf":
+            keeps = f"a chrF of {figure:.1f}, where the source gives {source['chrf']:.1f}"
         share = result["parameters"] / source["parameters"]
         return f"The new model has {share:.0%} of the parameters, needs {tokens}, and gives {keeps}."
     low, high = result["change_interval"] or [result["change"]] * 2
@@ -165,6 +168,11 @@ def _task_findings(metrics: Metrics) -> Iterator[Finding]:
         if found := [one for one in measures if one.of(result) is not None]:
             main, *others = found
             yield finding(main, [f"{one.title.capitalize()}: {one.shown(one.of(result))}." for one in others], check)
+    for measure, own in (one for one in direction_measures(source) if one[1]["chrf"] is not None):
+        chance = [f"Unrelated text gets {own['chance_chrf']:.1f}."] if own["is_new"] else []
+        more = [f"The source gets {own['chrf']:.1f}.", *chance] if own["has_references"] else []
+        check = "translation" if chance else "retention" if source["new_language"] else "loss"
+        yield replace(finding(measure, more, check), title=measure.title)
     for labelled in measures_in(result, "labelled")[:1]:
         recalls = [_from_source(one, metrics) for one in measures_in(result, "labelled.recall")]
         yield finding(labelled, [f"The source gets {labelled.shown(labelled.of(source))}.", *recalls])
@@ -190,6 +198,10 @@ def _advise(
 ) -> Iterator[Advice]:
     tokenizer, train = workflow.tokenizer, workflow.train
     old, new = (tokenizers[side]["vocab_size"] for side in ("source", "target"))
+    if "translation" in failed and train.tokens:
+        yield "Train for longer, and on more pairs if you have them.", {"train.tokens": _LONGER * train.tokens}
+    if "unknown" in failed and tokenizer.mode == "prune":
+        yield "Keep every character.", {"tokenizer.keep_characters": "true"}
     if is_worse := failed & {"loss", "beyond", "copying", "answering", "generation", "retention"}:
         if tokenizer.mode == "replace":
             extension = {"tokenizer.mode": "extend"} | ({"tokenizer.vocab_size": "auto"} if tokenizer.size else {})

@@ -15,7 +15,7 @@ from markupsafe import Markup
 
 from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.evaluate.checks import outcome
-from tokengraft.pipeline.evaluate.metrics import MODELS, quality_lost, score_table, tokens_saved
+from tokengraft.pipeline.evaluate.metrics import MODELS, is_task, quality_lost, score_table, tokens_saved
 from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.tokenizer.grow import TRADE_FILE
 from tokengraft.pipeline.train.spec import LOSSES
@@ -55,7 +55,7 @@ def write_run_page(record: Record) -> Path:
         "spent": record.read("train").get("tokens", record.workflow.train.budget),
         "tokenizers": record.read("tokenizer"),
         "init": record.read("init"),
-        "is_task": record.source_pin.is_task_model,
+        "is_task": record.source_pin.is_task_model and not record.artifact("pairs"),
         "training": _training_chart(record) if is_trained else None,
         "origins": {stage: _origin(record, stage) for stage in stages},
         "tokens": _about_tokens(record, is_trained),
@@ -76,7 +76,7 @@ def write_comparison_page(records: list[Record], title: str, path: Path) -> Path
         losses = {row["number"]: by_name[row["name"]].read("train", LOSSES) for row in rows[:_MOST_CURVES]}
         # A distillation loss has no place among bits per byte.
         curves = {number: own for number, own in losses.items() if "training_bits_per_byte" in own}
-        trade_off = None if "agreement" in rows[0]["scores"] else charts.trade_off_chart(rows)
+        trade_off = None if "parameter_share" in rows[0]["scores"] else charts.trade_off_chart(rows)
         groups.append({"rows": rows, "trade_off": trade_off, "curves": curves and charts.curves_chart(curves)})
     header, cells, numeric = table_of(comparison)
     table = {"header": header, "cells": cells, "numeric": numeric}
@@ -97,7 +97,8 @@ def _training_chart(record: Record) -> charts.Chart | None:
         label = "KL from the teacher" if record.workflow.tokenizer.read_only else "distillation loss"
         return charts.distillation_chart(losses, label)
     control, kept_step = record.read("train:control", LOSSES), record.read("train").get("kept_step", 0)
-    return charts.training_chart(losses, control, record.metrics, kept_step)
+    # A translation model is tested in one direction and validated in all, so the two do not compare.
+    return charts.training_chart(losses, control, {} if is_task(record.metrics) else record.metrics, kept_step)
 
 
 def _about_tokens(record: Record, is_trained: bool) -> Json | None:

@@ -16,6 +16,7 @@ import regex
 from tokengraft.pipeline.config.catalog import SIGNALS
 from tokengraft.pipeline.corpus.folder import opening, read_groups, read_test, read_test_by_language, sizes_of
 from tokengraft.pipeline.evaluate.passages import choose_passages
+from tokengraft.pipeline.hub.model_config import SPM_FILES, translator_class
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.vocab.alignment import Alignment, load_alignments
@@ -105,7 +106,8 @@ class TokenUsage:
         """None if it is out of reach, or if only transformers could read it."""
         try:
             folder = self.record.source_folder()
-            return read_vocabulary(folder) if folder and (folder / "tokenizer.json").exists() else None
+            is_plain = folder and ((folder / "tokenizer.json").exists() or translator_class(folder) in SPM_FILES)
+            return read_vocabulary(folder) if folder and is_plain else None
         except (InputError, OSError):
             return None
 

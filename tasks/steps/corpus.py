@@ -11,6 +11,7 @@ from tokengraft.pipeline.config.workflow import Workflow
 from tokengraft.pipeline.corpus.paths import sources_of
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json, read_json, write_json
+from tokengraft.tasks.steps import translation
 from tokengraft.tasks.steps.inputs import Inputs
 from tokengraft.tasks.steps.step import Job, Parent, Step
 from tokengraft.tasks.store.artifacts import copy_artifact
@@ -42,6 +43,12 @@ class TextSteps:
     """Finds the token that a causal model reads text after, so that the source and the result are both given that."""
     contexts: Step | None = None
     """Sentences around a glossary's terms. They go wherever the corpus goes."""
+    translated: Step | None = None
+    """What a translation model's source translates. Only such a run has it, and its `parallel` has its languages."""
+
+    @property
+    def of_translation(self) -> dict[str, Parent]:
+        return self.parents("parallel", "translated") if self.translated else {}
 
     def parents(self, *names: str) -> dict[str, Parent]:
         """Of `corpus`, `retain`, `parallel` and `start`, those that the run has. Never a test split."""
@@ -63,6 +70,13 @@ def corpus_steps(inputs: Inputs) -> TextSteps:
     # Retained text must keep clear of the test, wherever that is.
     beside = {"corpus": Parent(own, ("train*", "test*"))} if own else {}
     retain = splits("retain", _split_retained, "corpus.retain", *sources, **beside) if corpus.retain else None
+    if inputs.translates:
+        pairs = translation.pairs_step(inputs, None if corpus.parallel else own)
+        given = {"parallel": Parent(pairs, ("parallel*",))}
+        own = own or Step("corpus", "corpus", translation.pairs_as_corpus, parents=given)
+        text = TextSteps(own, retain, pairs, None)
+        read = text.parents("retain", "parallel", *([] if corpus.parallel else ["corpus"]))
+        return replace(text, translated=translation.translated_step(inputs, read))
     tested = {"retain": Parent(retain, ("test*",))} if retain else {}
     start = _start_step(inputs, own or retain) if inputs.pin("model").is_causal else None
     if start and not retain:

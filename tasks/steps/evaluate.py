@@ -14,6 +14,7 @@ from tokengraft.tasks.steps.inputs import Inputs
 from tokengraft.tasks.steps.step import Job, Parent, Step
 from tokengraft.tasks.steps.tokenizer import tokenizer_parent
 from tokengraft.tasks.steps.train import MODEL, control_step
+from tokengraft.tasks.steps.translation import score_steps
 from tokengraft.tasks.steps.validation import LOSS
 
 if TYPE_CHECKING:
@@ -48,6 +49,8 @@ def evaluate_step(
     trained: Step,
     validated: Step | None = None,
 ) -> Step:
+    if text.translated and text.parallel:
+        return _evaluate_translation(inputs, text, text.parallel, initialized, trained)
     passages = _passages_step(inputs, text)
     scored = partial(_score_step, inputs, text, passages)
     steps = {"score:source": scored("source", None)}
@@ -66,6 +69,18 @@ def evaluate_step(
     parents |= {"validation": Parent(validated)} if validated else {}
     settings = inputs.select("align.sample_mb", "tokenizer.max_loss") | inputs.language_weights
     return Step("eval", "eval", _compare, settings, parents=parents, version=4)
+
+
+def _evaluate_translation(
+    inputs: Inputs, text: TextSteps, pairs: Step, initialized: Step | None, trained: Step
+) -> Step:
+    models = {"init": initialized, "trained": None if trained is initialized else trained}
+    steps = score_steps(inputs, pairs, {name: Parent(step, MODEL) for name, step in models.items() if step})
+    steps["score:trained"] = steps["score:init" if trained is initialized else "score:trained"]
+    steps["round_trip"] = _round_trip_step(inputs, text, trained)
+    return Step(
+        "eval", "eval", _compare_translators, parents={one: Parent(steps[one]) for one in _ORDER if one in steps}
+    )
 
 
 def read_labelled(workflow: Workflow, model: Path) -> "Labelled | Retrieval | None":
@@ -178,7 +193,8 @@ def _round_trip_step(inputs: Inputs, text: TextSteps, trained: Step) -> Step:
     """It tries the result's tokenizer and its export."""
     settings = {} if inputs.scoring_precision == "fp32" else {"precision": inputs.scoring_precision}
     parents = {"corpus": Parent(text.corpus, _TEST), "model": Parent(trained, MODEL)}
-    return Step("round_trip", "eval", _try_round_trip, settings, inputs.fingerprint("model.tokenizer"), parents)
+    read = inputs.fingerprint("model.tokenizer")
+    return Step("round_trip", "eval", _try_round_trip, settings, read, parents, version=2)
 
 
 def _try_round_trip(job: Job) -> Json:
@@ -277,6 +293,13 @@ def _compare_tasks(job: Job) -> Json:
     scores = _scores_of(job)
     _write_metrics(job, metrics := compare_tasks(scores["source"]["kind"], scores))
     return {name: metrics[name]["agreement"] for name in scores}
+
+
+def _compare_translators(job: Job) -> Json:
+    from tokengraft.pipeline.evaluate.translation import compare_translators
+
+    _write_metrics(job, metrics := compare_translators(_scores_of(job)))
+    return {name: metrics[name]["chrf"] for name in ("source", "trained")}
 
 
 def _compare(job: Job) -> Json:

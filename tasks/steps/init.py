@@ -16,6 +16,7 @@ from tokengraft.tasks.steps.inputs import Inputs
 from tokengraft.tasks.steps.step import Job, Parent, Step
 from tokengraft.tasks.steps.tokenizer import tokenizer_parent
 from tokengraft.tasks.steps.train import probe_step
+from tokengraft.tasks.steps.translation import languages_of
 from tokengraft.tasks.store.artifacts import copy_artifact
 
 if TYPE_CHECKING:
@@ -82,6 +83,7 @@ def _method_step(
         settings |= inputs.select("tokenizer.read_only", "align.sample_mb", "precision", "seed")
         settings |= inputs.language_weights
         parents |= text.parents("corpus", "retain", "start")
+    parents |= text.parents("parallel") if text.translated else {}
     parents |= {signals[one].name: Parent(signals[one]) for one in signals_of(method, workflow.init.signals)}
     adopted = "tokenizer.from" if entry.reads("donor") and inputs.has_donor else "tokenizer.from.tokenizer"
     read = inputs.fingerprint("model", adopted, *(["init.hypernetwork"] if entry.reads("hypernetwork") else []))
@@ -143,6 +145,7 @@ def _initialize(job: Job) -> Json:
     from tokengraft.pipeline.model.adapters.task import task_adapter
     from tokengraft.pipeline.model.loading import take_model
     from tokengraft.pipeline.vocab.alignment import load_alignments, save_alignments
+    from tokengraft.pipeline.vocab.languages import declare_prefixes
 
     if (method := job.workflow.init.method) != "fitted":  # the others need the memory more than the model
         drop("model")
@@ -152,6 +155,7 @@ def _initialize(job: Job) -> Json:
     signals = [path for alias, path in job.parents.items() if alias.startswith("signal:")]
     has_donor = "tokenizer.from" in job.step.inputs
     donor = read_layout(job.folder("tokenizer.from", "embeddings")).rows() if has_donor else None
+    languages = languages_of(job)
     result = initialize(
         method,
         Graft(
@@ -164,9 +168,12 @@ def _initialize(job: Job) -> Json:
             load_model=lambda: take_model(folder, pair.runtime),
             donor=None if donor is None else donor.fitted_to(len(pair.target)),
             as_task=None if folder_kind(folder) in LANGUAGE_MODELS else partial(task_adapter, folder=folder),
+            languages=languages,
         ),
     )
     write_grafted(folder, pair.source, pair.target, result.rows.padded(size), job.out)
+    if languages:
+        declare_prefixes(languages, job.out)
     (job.out / WEIGHTS).mkdir()
     save_alignments(result.weights, job.out / WEIGHTS)
     return result.report | {"embedding_rows": size, "loading": check_loads_faithfully(job.out)}

@@ -19,7 +19,7 @@ from tokengraft.pipeline.system.hardware import choose_precision, has_bf16_gpu
 from tokengraft.tasks.store.ownership import FileHashes, digest
 from tokengraft.tasks.store.run_record import RecordedInputs
 
-_DECODED = ("tokenizer.words_file", "eval.labelled")
+_DECODED = ("tokenizer.words_file", "eval.labelled", "translation.test")
 """Their fingerprints cover corpus.encoding, which the corpus's own steps have among their settings."""
 
 
@@ -81,6 +81,14 @@ class Inputs:
         return self.workflow.corpus.has_training_text
 
     @property
+    def translates(self) -> bool:
+        """Whether the model is run as a translator. T5 is if it is asked to be, or given pairs for no other use."""
+        workflow, by = self.workflow, self.pin("model").translates_by
+        has_pairs = workflow.corpus.parallel and workflow.init.method == "fitted" and not workflow.init.signals
+        is_implied = by == "prefixes" and has_pairs and workflow.tokenizer.mode in ("extend", "prune")
+        return by == "codes" or workflow.translation.is_set or bool(is_implied)
+
+    @property
     def has_donor(self) -> bool:
         if self.workflow.tokenizer.origin is None or not self.workflow.init.use_donor:
             return False
@@ -88,7 +96,8 @@ class Inputs:
 
     @property
     def methods(self) -> list[str]:
-        present: Json = {"corpus": self.has_corpus, "donor": self.has_donor, "parallel": self.workflow.corpus.parallel}
+        present: Json = {"corpus": self.has_corpus or self.translates, "donor": self.has_donor}
+        present["parallel"] = self.workflow.corpus.parallel
         present["hypernetwork"] = self.workflow.init.hypernetwork
         return methods_to_run(self.workflow.init, {name for name, given in present.items() if given})
 
@@ -181,7 +190,8 @@ def _check_models(inputs: Inputs) -> None:
     if "align.encoder" in inputs.fingerprints and not inputs.pin("align.encoder").has_weights:
         raise InputError("align.encoder has no config.json with weights; name a sentence encoder.")
     has_text = inputs.has_corpus or inputs.pin("model").is_causal or inputs.workflow.corpus.retain
-    if not (has_text or inputs.workflow.tokenizer.only_listed):
+    has_pairs = inputs.translates and inputs.workflow.corpus.parallel
+    if not (has_text or has_pairs or inputs.workflow.tokenizer.only_listed):
         raise InputError("This model cannot generate text to stand in for a corpus; give --corpus.")
 
 

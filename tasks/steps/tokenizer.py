@@ -10,18 +10,19 @@ from tokengraft.pipeline.system.files import Json, read_json, write_json
 from tokengraft.tasks.steps.corpus import CONTEXTS, TextSteps, model_of, texts_of
 from tokengraft.tasks.steps.inputs import Inputs
 from tokengraft.tasks.steps.step import Job, Parent, Step
+from tokengraft.tasks.steps.translation import languages_of, tables_of
 from tokengraft.tasks.store.artifacts import REPORT
 
 if TYPE_CHECKING:
     from tokengraft.pipeline.tokenizer.request import Request
 
-TOKENIZER = ("tokenizer*.json", "chat_template*")
+TOKENIZER = ("tokenizer*.json", "chat_template*", "*.spm", "sentencepiece.bpe.model", "vocab.json")
 _SURPRISAL_SAMPLE_MB = 32
 _FORECAST_TOKENS = 4096
 
 
 def tokenizer_step(inputs: Inputs, text: TextSteps) -> Step:
-    parents = text.parents("corpus", "retain")
+    parents = text.parents("corpus", "retain") | text.of_translation
     if (asked := inputs.workflow.tokenizer).weighs_merge_costs and text.start:
         parents["surprisal"] = _surprisal_parent(inputs, text, asked.priced_tokens)
     settings = _settings(inputs, without=("tokenizer.from", "tokenizer.words_file"))
@@ -43,7 +44,7 @@ def forecast_step(inputs: Inputs, text: TextSteps) -> Step | None:
     asked = workflow.tokenizer.in_mode("auto") if inputs.is_auto else workflow.tokenizer
     if not (asked.needs_forecast if inputs.is_auto else asked.mode == "replace" and asked.size is None):
         return None
-    parents = text.parents("corpus")
+    parents = text.parents("corpus") | text.of_translation
     # A `replace` with text to retain has no need of the weights before `init`, and a forecast gives it none.
     if text.start and (inputs.is_auto or not workflow.corpus.retain):
         most = asked.priced_tokens
@@ -121,8 +122,9 @@ def _forecast(job: Job, may_prune: bool) -> Json:
 def _request(job: Job, sample_mb: float) -> "Request":
     from tokengraft.pipeline.teacher.passages import Surprisal
     from tokengraft.pipeline.tokenizer.request import Request
+    from tokengraft.pipeline.tokenizer.translators import for_translation
 
-    return Request.of(
+    request = Request.of(
         job.folder("model", "tokenizer"),
         texts_of(job, sample_mb),
         job.workflow.tokenizer,
@@ -132,6 +134,7 @@ def _request(job: Job, sample_mb: float) -> "Request":
         surprisal=Surprisal.load(job.parents["surprisal"]) if "surprisal" in job.parents else None,
         terms=read_terms(job.workflow),
     )
+    return for_translation(request, languages, tables_of(job)) if (languages := languages_of(job)) else request
 
 
 def _gather_contexts(job: Job) -> Json:

@@ -16,6 +16,7 @@ from tokengraft.tasks.steps.corpus import TextSteps, contexts_of, model_of, star
 from tokengraft.tasks.steps.inputs import Inputs
 from tokengraft.tasks.steps.step import OPERATIONAL, Job, Parent, Step
 from tokengraft.tasks.steps.tokenizer import TOKENIZER, tokenizer_parent
+from tokengraft.tasks.steps.translation import examples_step
 from tokengraft.tasks.steps.unseen import unseen_parent
 from tokengraft.tasks.store.artifacts import REPORT
 
@@ -73,6 +74,8 @@ def tokens_step(inputs: Inputs, text: TextSteps, target: Step | None, stage: str
     """Token files, which every budget up to their size shares. With no `target`, under the source's own tokenizer."""
     workflow, source, parents = inputs.workflow, inputs.pin("model"), text.parents("corpus", "retain")
     most = max(_FEWEST_TOKENS, 1 << workflow.train.tokens.bit_length())
+    if text.translated:
+        return examples_step(stage, text.of_translation, most / _TOKENS_PER_MB)
     if source.is_task_model:
         settings = inputs.select("corpus.retain_share") | inputs.language_weights
         return Step("sentences", stage, partial(_cut_sentences, most_tokens=most), settings, parents=parents)

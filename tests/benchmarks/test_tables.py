@@ -16,12 +16,13 @@ import scale
 import serving
 import task_models
 import tiny
+import translation
 from running import invoke_json, same_weights, write_jsonl
 from scoring import Scores
 
 from tokengraft.pipeline.config.workflow_file import build_workflow
 
-TABLES = quality.TABLES | budget.TABLES | serving.TABLES | scale.TABLES | encoders.TABLES
+TABLES = quality.TABLES | budget.TABLES | serving.TABLES | scale.TABLES | encoders.TABLES | translation.TABLES
 SMALL = {"train.tokens": 256, "train.sequence_length": 32, "corpus.generated_tokens": 256, "device": "cpu"}
 ADOPT = {"tokenizer.mode": "adopt", "tokenizer.from": "{bench}/tokenizers/de"}
 EXTEND = {"tokenizer.mode": "extend", "tokenizer.vocab_size": 360}

@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 import task_models
 import tiny
+import translators
 import typer.main
-from running import invoke, invoke_json, weights
+from running import invoke, invoke_json, weights, write_jsonl
 from workflow_keys import workflow_keys
 
 from tokengraft import tasks
@@ -63,9 +64,9 @@ def test_every_flag_that_the_text_names_is_its_commands():
 
 
 def test_every_workflow_key_that_is_shown_exists():
-    keys = {line for line in workflow_keys() if ": " not in line}
-    dotted = re.findall(r"(?:`|--set '?)((?:corpus|tokenizer|align|init|train|eval)(?:\.\w+)+)", FOR_USERS)
-    shown = {name for name in dotted if not re.search(r"\.(jsonl?|log|model|parquet)\b", name)}  # not files
+    keys = {line for line in workflow_keys() if ": " not in line} | {"translation.codes.*"}
+    dotted = re.findall(r"(?:`|--set '?)((?:corpus|tokenizer|translation|align|init|train|eval)(?:\.\w+)+)", FOR_USERS)
+    shown = {name for name in dotted if not re.search(r"\.(jsonl?|log|md|model|parquet)\b", name)}  # not files
     assert len(shown) > 50 and not [name for name in shown if not any(fnmatchcase(name, key) for key in keys)]
 
 
@@ -116,6 +117,27 @@ def test_the_guide_to_deploying_an_encoder_runs(tmp_path, monkeypatch, corpus_fi
     assert [one.exit_code for one in results] == [0, 0] and "recall@10" in results[0].stdout
     exec(re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1], names)
     assert names["vectors"].shape == (2, 32) and (names["vectors"][0] != names["vectors"][1]).all()
+
+
+@pytest.mark.slow
+def test_the_guide_to_translation_runs(tmp_path, monkeypatch):
+    guide, table = (ROOT / "docs/translation.md").read_text(), translators.table()
+    variables = {
+        "$MODEL": translators.save(tmp_path / "model", "nllb"),
+        "$PAIRS": translators.write_table(tmp_path / "pairs.jsonl", {"en": table["en"], "rue": table["xx"]}),
+        "$TEXT": write_jsonl(tmp_path / "de.jsonl", tiny.documents(translators.GERMAN, sentences=3)),
+    }
+    monkeypatch.chdir(tmp_path)
+    small = ["--set", "corpus.generated_tokens=256", "--set", "eval.passages=1"]
+    for words in commands(guide):
+        words = [re.sub(r"\$[A-Z]+", lambda name: str(variables[name[0]]), word) for word in words]
+        result = invoke(
+            *words, *small * (words[0] == "run"), *["--set", "train.tokens=512"] * ("add-language" in words)
+        )
+        assert result.exit_code == 0 or (words[0] == "check" and "FAIL" in result.stdout), (words, result.stderr)
+    exec(re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1], names := {})
+    assert names["output"][0, 1] == names["code"] != names["tokenizer"].unk_token_id
+    assert (tmp_path / "nllb-de/model.safetensors").exists()
 
 
 @pytest.mark.slow

@@ -36,6 +36,7 @@ NAMED = {
     "language": ["de"],
     "corpus.encoding": ["cp1251"],
     "init.overrides": [{"a": "b"}],
+    "translation.codes": [{"a": "b"}],
     "init.candidates": [["mean", "retok"]],
     "init.hypernetwork": ["network"],
     "device": ["auto"],

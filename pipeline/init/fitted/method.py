@@ -14,6 +14,7 @@ from tokengraft.pipeline.init.fitted.lm_head import FittedHead, HeadFitter, Spli
 from tokengraft.pipeline.init.fitted.probe import Probe, held_out_tokens
 from tokengraft.pipeline.init.fitted.signals import Estimator
 from tokengraft.pipeline.init.fitted.task_models import fit_task_embeddings
+from tokengraft.pipeline.init.fitted.translators import fit_translator_embeddings
 from tokengraft.pipeline.init.graft import Graft, Initialized
 from tokengraft.pipeline.model.adapters.language import language_adapter
 from tokengraft.pipeline.model.loading import context_limit
@@ -38,6 +39,8 @@ def initialize(graft: Graft) -> Initialized:
     if sum(map(len, graft.texts.train)) < _FEWEST_CHARACTERS:
         log.warning("The corpus is too short to fit on, so a new token is its pieces' mean; give more text.")
         return graft.mix(graft.links["pieces"])
+    if graft.languages:
+        return fit_translator_embeddings(graft, graft.languages)
     if graft.as_task:
         return fit_task_embeddings(graft, graft.as_task)
     graft = respelled(graft, shared_too=not keeps_old)

@@ -9,7 +9,6 @@ from running import invoke
 from tokengraft.pipeline.checkpoint.layout import check_model
 from tokengraft.pipeline.hub.repository import pin_model
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.vocab.files import load_vocabulary
 
 
 def published(folder, tokenizer, architecture, tokenizer_class=None):
@@ -23,13 +22,10 @@ def published(folder, tokenizer, architecture, tokenizer_class=None):
 @pytest.mark.parametrize(
     ("architecture", "tokenizer_class", "reason"),
     [
-        ("MarianMTModel", "MarianTokenizer", "is a translation model"),
-        ("M2M100ForConditionalGeneration", "PreTrainedTokenizerFast", "is a translation model"),
         ("NllbMoeForConditionalGeneration", "NllbTokenizer", "is a translation model"),
-        ("MBartForConditionalGeneration", "MBart50TokenizerFast", "is a translation model"),
+        ("MBartForSequenceClassification", "MBart50TokenizerFast", "kept only for a model that translates"),
         ("MBartForConditionalGeneration", None, "is a translation model"),
         ("PLBartForConditionalGeneration", None, "is a translation model"),
-        ("MT5ForConditionalGeneration", "NllbTokenizer", "is a translation model"),
         ("WhisperForConditionalGeneration", "WhisperTokenizer", "writes from sound"),
         ("WhisperForCausalLM", "WhisperTokenizer", "writes from sound"),
     ],
@@ -57,10 +53,3 @@ def test_an_mbart_without_language_codes_is_taken(tmp_path, source_tokenizer):
 def test_other_encoder_decoders_are_not_told_to_upgrade(tmp_path, source_tokenizer, architecture, reason):
     with pytest.raises(InputError, match=reason):
         check_model(published(tmp_path, source_tokenizer, architecture))
-
-
-def test_marians_tokenizer_is_not_called_damaged(tmp_path, saved):
-    saved("vocab.json", '{"</s>": 0, "<unk>": 1, "<pad>": 2}')
-    saved("tokenizer_config.json", '{"tokenizer_class": "MarianTokenizer"}')
-    with pytest.raises(InputError, match="is a translation model"):
-        load_vocabulary(tmp_path)
