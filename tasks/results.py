@@ -139,6 +139,7 @@ def _card_facts(run: Record, model: Path) -> "CardFacts":
     """Only chosen settings, since others hold paths; and what was done, which may not be what was asked for."""
     from tokengraft.pipeline.corpus.folder import read_test
     from tokengraft.pipeline.export.card import CardFacts
+    from tokengraft.pipeline.vocab.vocabulary import FIRST_READ_ONLY
 
     workflow, pin, tokens = run.workflow, run.source_pin, read_json(model / LOSSES).get("tokens_in_all", 0)
     adopted, initializer = workflow.tokenizer.origin, workflow.init.method
@@ -152,8 +153,9 @@ def _card_facts(run: Record, model: Path) -> "CardFacts":
         "Seed": workflow.seed,
     }
     source, checks = public_name(run.store, pin.reference), check_run(run.metrics, workflow) if run.metrics else []
+    has_read_only = workflow.tokenizer.read_only or FIRST_READ_ONLY in read_json(model / "tokenizer_config.json")
     facts = CardFacts(source, pin.revision, run.source_folder(), workflow.language, method, run.metrics, checks)
-    return replace(facts, test_text=lambda: read_test(run.finished("corpus").folder))
+    return replace(facts, test_text=lambda: read_test(run.finished("corpus").folder), has_read_only=has_read_only)
 
 
 def _source_weights(run: Record) -> Path:

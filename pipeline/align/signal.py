@@ -15,6 +15,7 @@ from tokengraft.pipeline.corpus.folder import CorpusSample
 from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.vocab.alignment import Alignment
+from tokengraft.pipeline.vocab.read_only import Unmerger
 from tokengraft.pipeline.vocab.shared import match_shared, pieces_in
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -54,6 +55,12 @@ class TokenizerPair:
     def added(self) -> int:
         """The tokens that an extension adds. None are counted for any other change."""
         return int((self.shared < 0).sum()) if self.extends else 0
+
+    @cached_property
+    def unmerge(self) -> Unmerger | None:
+        """Only where some new tokens are read-only and others are written, so that the LM head has to learn."""
+        written = self.target.written
+        return Unmerger(self.target) if written < len(self.target) and (self.shared[:written] < 0).any() else None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -116,6 +123,8 @@ def tokens_within(raw: bytes, index: Mapping[bytes, int]) -> list[tuple[int, int
 def new_or_piece(pair: TokenizerPair, pieces: Alignment) -> np.ndarray:
     """Which target tokens are new, or spell a new one and so must give up some of their probability to it."""
     is_new = pair.shared < 0
+    if pair.unmerge:
+        is_new[pair.target.written :] = False
     return is_new | (np.isin(pair.shared, pieces.sources[is_new[pieces.targets]]) & ~pair.target.special)
 
 

@@ -8,6 +8,9 @@ from tokengraft.pipeline.config.section import Name, Positive, Section
 
 DEFAULT_MAX_LOSS = 0.05
 """The rise in bits per byte that passes `check`."""
+DEARER_ANSWERS = 0.15
+"""The rise in the cost of answers that passes `check`. It is a share of the source's bits per byte on plain text, so
+that it suits any script. docs/evaluation.md derives it from F1."""
 
 
 def _size(given: Any) -> Any:
@@ -34,6 +37,8 @@ class TokenizerSettings(Section):
     """For `extend`: prune as many tokens as are added."""
     read_only: bool = False
     """For `extend`: new tokens are read and never written."""
+    reading_share: Annotated[float, Field(ge=0, le=1)] | None = None
+    """For `extend`: drop and add tokens for the most speed, where this share of the source's time goes to prompts."""
     keep_characters: bool = False
     """For `prune`: keep every character, even of scripts that the corpus never uses."""
     max_loss: Annotated[float, Field(ge=0, lt=1)] | None = None
@@ -64,6 +69,12 @@ class TokenizerSettings(Section):
         if self.read_only and (self.keep_size or self.max_loss is not None):
             key = "keep_size drops tokens that the model writes" if self.keep_size else "max_loss concerns generation"
             raise ValueError(f"tokenizer.{key}, which read_only leaves as it was; remove one of them")
+        planned = ("size", "keep_size", "read_only", "words", "words_file", "supertokens")
+        if self.plans_for_speed and (fixed := next((key for key in planned if getattr(self, key)), None)):
+            raise ValueError(
+                "reading_share chooses the whole vocabulary, and tokenizer.max_loss how far it goes; "
+                f"remove tokenizer.{'vocab_size' if fixed == 'size' else fixed}"
+            )
         if self.words_file and self.supertokens:
             raise ValueError("supertokens would cut text without regard to tokenizer.words_file; remove one of them")
         if self.supertokens and self.algorithm != "bpe":
@@ -89,6 +100,7 @@ class TokenizerSettings(Section):
             ("keep_characters", self.keep_characters, ("prune",)),
             ("keep_size", self.keep_size, ("extend",)),
             ("read_only", self.read_only, ("extend",)),
+            ("reading_share", self.plans_for_speed, ("extend",)),
         )
         return {key: modes for key, is_set, modes in keys if is_set}
 
@@ -118,6 +130,15 @@ class TokenizerSettings(Section):
     def size(self) -> int | None:
         """None for `auto`."""
         return None if self.vocab_size == "auto" else self.vocab_size
+
+    @property
+    def plans_for_speed(self) -> bool:
+        return self.reading_share is not None
+
+    @property
+    def silencing_key(self) -> str | None:
+        """The key that is set, if any, by which tokens may become read-only."""
+        return "tokenizer.read_only" if self.read_only else "tokenizer.reading_share" if self.plans_for_speed else None
 
     @property
     def only_listed(self) -> bool:

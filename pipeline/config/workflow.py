@@ -67,7 +67,8 @@ class Workflow(Section):
         """An extension keeps every old token and needs text only to replay, unless that text is its corpus too."""
         if self.corpus.generated_tokens:
             return self.corpus.generated_tokens
-        only_replays = self.tokenizer.mode == "extend" and self.tokenizer.needs_corpus and not self.tokenizer.keep_size
+        drops = self.tokenizer.keep_size or self.tokenizer.plans_for_speed
+        only_replays = self.tokenizer.mode == "extend" and self.tokenizer.needs_corpus and not drops
         return 6144 if only_replays else 16384
 
     def in_mode(self, mode: str) -> "Workflow":

@@ -77,8 +77,11 @@ class Windows:
         chat_share: float = 0.0,
         drills: Drills = _NO_DRILLS,
         quotes: Quotes = _NO_QUOTES,
+        with_prompts: bool = False,
     ) -> None:
-        """`chat_share` is of the windows that are not retained text."""
+        """`chat_share` is of the windows that are not retained text. `with_prompts`, only a window's first part holds
+        read-only tokens, and the rest is as the model would generate it."""
+        self.with_prompts = with_prompts
         self.files, self.length, self.seed, self.settings = files, length, seed, settings
         self.replay_share = retain_share if len(files.retain) else 0.0
         self.chat_share = chat_share if files.conversations else 0.0
@@ -113,10 +116,21 @@ class Windows:
     def validation(self, tokens: int) -> np.ndarray:
         stream = self.files.validation
         count = max(1, min(tokens, len(stream)) // self.length)
-        return np.stack([self._cut(stream, i * len(stream) // count) for i in range(count)])
+        windows = (self._cut(stream, i * len(stream) // count) for i in range(count))
+        return np.stack([self._prompted(window, self.length // 3) for window in windows])
+
+    def _prompted(self, window: np.ndarray, prompt: int) -> np.ndarray:
+        if not self.with_prompts:
+            return window
+        return np.append(window[:prompt], self.quoting.as_generated(window[prompt:]))[: self.length]
 
     def _training_window(self, number: int) -> np.ndarray:
-        rng, replays = np.random.default_rng([self.seed, number]), self.replayed(number)
+        rng = np.random.default_rng([self.seed, number])
+        window, is_quote = self._as_read(number, rng), self.quotes(number + 1) > self.quotes(number)
+        return self._prompted(window, self.length if is_quote else int(rng.integers(self.length)))
+
+    def _as_read(self, number: int, rng: np.random.Generator) -> np.ndarray:
+        replays = self.replayed(number)
         if self.replayed(number + 1) > replays:
             return self._window_at(self.files.retain, replays)
         if self.chats(number + 1) > (chats := self.chats(number)):

@@ -6,7 +6,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tokengraft.pipeline.config.tokenizer import DEFAULT_MAX_LOSS
+from tokengraft.pipeline.config.tokenizer import DEARER_ANSWERS, DEFAULT_MAX_LOSS
 from tokengraft.pipeline.config.workflow import Workflow, dotted
 from tokengraft.pipeline.evaluate.metrics import (
     MEASURES,
@@ -24,8 +24,6 @@ from tokengraft.pipeline.system.files import Json
 
 _MAX_DISAGREEMENT, _MAX_FORGETTING = 0.05, 0.25
 _MAX_CHRF_LOST, _LEAST_CHRF_TO_SOURCE, _MAX_UNKNOWN = 0.02, 80.0, 0.001
-_DEARER_ANSWERS = 0.15
-"""Of the source's bits per byte on plain text, so that it suits any script. docs/evaluation.md derives it from F1."""
 _MIN_SAVED, _MIN_SAVED_IF_SMALLER, _MIN_SHOWN = 0.05, -0.1, 0.5
 _UNKNOWN_PASSAGES, _ROUNDING = 0.05, 1e-3
 _COPIES, _DEARER_ECHO, _ECHO_SLACK = 0.75, 1.25, 0.1
@@ -188,10 +186,10 @@ def _most_answering_rise(metrics: Metrics, max_loss: float | None) -> float | No
     """None if the passage saves the source so little that a model which never read it would pass."""
     source, result = metrics["source"], metrics["trained"]
     rise, interval = result.get("answering_change"), result.get("answering_change_interval")
-    if rise is None or not interval or (source.get("answering_gain") or 0) <= _DEARER_ANSWERS * source["bits_per_byte"]:
+    if rise is None or not interval or (source.get("answering_gain") or 0) <= DEARER_ANSWERS * source["bits_per_byte"]:
         return None
     # On few passages, a rise whose interval still reaches zero is no evidence.
-    return max(max(_DEARER_ANSWERS, max_loss or 0) * source["bits_per_byte"], rise - interval[0])
+    return max(max(DEARER_ANSWERS, max_loss or 0) * source["bits_per_byte"], rise - interval[0])
 
 
 def _generation(source: Figures, result: Figures) -> Iterator[tuple[Check, set[str]]]:

@@ -103,7 +103,7 @@ def score_model(
 def score_passages(scorer: Scorer, passages: Sequence[str]) -> Json:
     """`costs` is by passage; `token_costs` by token, for the tokens that occur."""
     vocabulary, whole = scorer.vocabulary, scorer.vocabulary.encode(passages)
-    if scorer.unmerge:  # as it is used: a merged prompt, and a continuation in the old tokens
+    if scorer.unmerge:  # as it is used: a merged prompt, and a continuation in the tokens that it writes
         prompts, scored = zip(*map(halves, passages), strict=True)
         given = vocabulary.encode(prompts)
         encoded = [encode_after(scorer.unmerge.source, *pair)[1] for pair in zip(prompts, scored, strict=True)]

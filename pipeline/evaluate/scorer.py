@@ -42,7 +42,7 @@ _BEAMS, _BEAM_MARGIN = 6, 7.0
 
 class Scorer:
     def __init__(self, model: PreTrainedModel, vocabulary: Vocabulary, generates: Vocabulary | None = None) -> None:
-        """`generates` is the source's vocabulary, for a model whose new tokens are read-only."""
+        """`generates` is the vocabulary without its read-only tokens, for a model that may have some."""
         self.unmerge = Retokenizer(generates, vocabulary) if generates else None
         self.model, self.vocabulary, self.adapter = model, vocabulary, language_adapter(model)
         self.window = self.adapter.longest_window(model)

@@ -15,6 +15,11 @@ from tokengraft.pipeline.hub.model_config import kind_entry
 from tokengraft.pipeline.hub.repository import LICENCE_FILES
 from tokengraft.pipeline.system.files import Json, read_json
 
+_READ_ONLY = (
+    "Do not fine-tune it, or take its perplexity with other tools. Some of its tokens are read and never generated, "
+    "and its tokenizer puts those in the labels, so the loss is absurd. Fine-tune the source, and convert that again."
+)
+
 
 @dataclass(frozen=True)
 class CardFacts:
@@ -31,6 +36,7 @@ class CardFacts:
     checks: Sequence[Check] = ()
     test_text: Callable[[], Sequence[str]] = tuple
     """For a format that tries the model which it wrote. No card quotes it."""
+    has_read_only: bool = False
 
     @property
     def short_name(self) -> str:
@@ -56,11 +62,13 @@ def write_card(model: Path, out: Path, facts: CardFacts, library: str, usage: st
     config = read_json(model / "config.json")
     method = facts.method | {"Embeddings": (config.get("text_config") or config).get("vocab_size")}
     settings = [[title, str(value)] for title, value in method.items() if value is not None]
+    warnings = [f"> {_escaped(text)}" for text in cautions(model, facts)]
     sections = [
         header,
         f"# {facts.short_name} with a new tokenizer" + (f" ({facts.language})" if facts.language else ""),
+        *warnings[: facts.has_read_only],
         f"Made from {origin} with tokengraft. Its vocabulary differs from the source's, so use only its own tokenizer.",
-        *(f"> {_escaped(text)}" for text in cautions(model, facts)),
+        *warnings[facts.has_read_only :],
         f"## Use\n\n{usage}",
         f"## Method\n\n{_table(['Setting', 'Value'], settings)}",
         *([_scores(facts.metrics), _checks(facts.checks)] if facts.metrics else []),
@@ -87,17 +95,13 @@ def card_frame(facts: CardFacts, header: Json, out: Path) -> tuple[str, str, str
 
 def cautions(model: Path, facts: CardFacts) -> list[str]:
     """What anyone who takes the model must know first. `export` says the same."""
-    said = []
+    said = [_READ_ONLY] if facts.has_read_only else []
     if failed := list(map(str, failures(facts.checks))):
         subject = "This model" if facts.metrics else "The run that this model comes from"
         sentences = " ".join(f"{text[0].upper()}{text[1:]}." for text in failed)
         said.append(f"{subject} fails {len(failed)} of its checks. {sentences}")
     if not facts.metrics:
         said.append("This model has not been checked against its source.")
-    elif facts.metrics["trained"].get("read_only"):
-        said.append(
-            "Its new tokens are read and never generated. Do not fine-tune it: its tokenizer puts them in the labels."
-        )
     if facts.source_folder and _untied_size(facts.source_folder) == 0 and (size := _untied_size(model)):
         said.append(
             f"The LM head was untied from the embeddings, which adds {size / 1e6:,.1f}M parameters. "

@@ -22,9 +22,7 @@ def initialize(method: str, graft: Graft) -> Initialized:
     if rowless:
         log.warning("%d source tokens have no embedding; nothing is taken from them.", rowless)
     overrides = _overrides(graft)
-    silent = (
-        silent_row(graft) if graft.settings.tokenizer.read_only else None
-    )  # first, while no other matrix takes memory
+    silent = silent_row(graft) if graft.read_only.any() else None  # first, while no other matrix takes memory
     result: Initialized = METHODS[method].load()(graft)
     if graft.as_task and graft.stored_rows.tied:  # it has no LM head, or one that its architecture cannot untie
         result = replace(result, rows=replace(result.rows, head=result.rows.input))

@@ -75,9 +75,16 @@ class Graft(TokenizerPair):
         """Which target tokens have a source row of their own."""
         return (self.shared >= 0) & (self.shared < len(self.stored_rows))
 
+    @cached_property
+    def read_only(self) -> np.ndarray:
+        """Which target tokens must never be generated."""
+        return ~self.copied if self.settings.tokenizer.read_only else np.arange(len(self.target)) >= self.target.written
+
     @property
     def stays_tied(self) -> bool:
-        return self.stored_rows.tied and not (self.settings.unties and self.stored_rows.can_untie)
+        """A plan for speed has room for a second matrix only where it has read-only tokens."""
+        has_room = not self.settings.tokenizer.plans_for_speed or self.read_only.any()
+        return self.stored_rows.tied and not (self.settings.unties and self.stored_rows.can_untie and has_room)
 
     @cached_property
     def anchors(self) -> np.ndarray:

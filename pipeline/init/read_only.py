@@ -1,4 +1,4 @@
-"""Tokens that are read and never generated: the source's LM head, with a row for them that no sampler will choose."""
+"""Tokens that are read and never generated: in the LM head they get a row that no sampler will choose."""
 
 import math
 from collections import Counter
@@ -62,13 +62,13 @@ def silent_row(graft: Graft) -> Tensor:
         return row
     states, totals, cap = _read(graft)
     give_back_memory(cycles=True)
-    count = max(1, int((~graft.copied).sum()))
+    count = max(1, int(graft.read_only.sum()))
     highest = totals - math.log(count) - _DEPTH
     if cap:
         if count * (_LOWEST_SHARE * cap - totals).exp().max() > _MOST_PROBABILITY:
             raise InputError(
                 f"This model caps its logits at {cap:g}, so {count} new tokens cannot be kept from being generated; "
-                "remove tokenizer.read_only."
+                "remove tokenizer.read_only, or with tokenizer.reading_share set init.untie to false."
             )
         highest = cap * (highest / cap).clamp(min=_LOWEST_SHARE).atanh()
     row = row + _even_change(states, states @ row - highest + _AIM - _DEPTH)
@@ -76,11 +76,18 @@ def silent_row(graft: Graft) -> Tensor:
 
 
 def with_silent_head(result: Initialized, graft: Graft, silent: Tensor) -> Initialized:
-    own, stored, is_new = graft.usable(graft.no_links()), graft.stored_rows, torch.from_numpy(~graft.copied)
-    bias = None if stored.bias is None else weighted_rows(own, stored.bias).masked_fill_(is_new, _SILENT_BIAS)
-    head = weighted_rows(own, stored.head)
-    head[is_new] = silent
-    return replace(result, rows=Embeddings(result.rows.input, head, bias), weights=result.weights | {"head": own})
+    """Where no new token is written, the rest of the LM head is the source's."""
+    rows, stored, is_silent = result.rows, graft.stored_rows, torch.from_numpy(graft.read_only)
+    if graft.unmerge:
+        own = result.weights.get("head", graft.no_links())
+        own = own.keep(~graft.read_only[own.targets])
+        head, bias = rows.head.clone() if rows.tied else rows.head, rows.bias
+    else:
+        own = graft.usable(graft.no_links())
+        head, bias = weighted_rows(own, stored.head), None if stored.bias is None else weighted_rows(own, stored.bias)
+    head[is_silent] = silent
+    bias = None if bias is None else bias.masked_fill(is_silent, _SILENT_BIAS)
+    return replace(result, rows=Embeddings(rows.input, head, bias), weights=result.weights | {"head": own})
 
 
 def _read(graft: Graft) -> tuple[Tensor, Tensor, float | None]:

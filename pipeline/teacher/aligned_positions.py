@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from tokengraft.pipeline.data.bigrams import count_pairs
+from tokengraft.pipeline.vocab.read_only import Unmerger
 from tokengraft.pipeline.vocab.shared import match_shared, shared_ends
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -101,13 +102,15 @@ class VocabularyProjection:
         return cls(*(sp.csr_array(sp.load_npz(folder / f"{name}.npz")) for name in ("matrix", "cuts")))
 
     @classmethod
-    def count(cls, retokenize: Retokenizer, streams: Sequence[np.ndarray]) -> "VocabularyProjection":
-        """On text in both tokenizations."""
+    def count(
+        cls, retokenize: Retokenizer, streams: Sequence[np.ndarray], unmerge: Unmerger | None = None
+    ) -> "VocabularyProjection":
+        """On text in both tokenizations, the target's as it is generated."""
         columns: list[list[np.ndarray]] = [[np.zeros(0, np.int64)] for _ in range(5)]
         for stream in streams:
             for first in range(0, min(len(stream), _COUNTED_TOKENS), _STRETCH):
                 ids = np.asarray(stream[first : first + _STRETCH], np.int64)
-                read = retokenize(ids)
+                read = retokenize(ids := unmerge(ids) if unmerge else ids)
                 before = np.flatnonzero((read.ends[:-1] > 0) & (read.ends[:-1] < len(read.ids)))
                 cut = read.ends[before]
                 found = ids[before + 1], read.ids[cut], read.ids[cut - 1], read.ids[:-1], read.ids[1:]

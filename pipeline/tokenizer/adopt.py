@@ -13,7 +13,7 @@ from tokengraft.pipeline.system.files import Json, read_json
 from tokengraft.pipeline.vocab.chat import template_markers
 from tokengraft.pipeline.vocab.files import CLASS_OPTIONS
 from tokengraft.pipeline.vocab.spelling import components
-from tokengraft.pipeline.vocab.vocabulary import Vocabulary
+from tokengraft.pipeline.vocab.vocabulary import FIRST_READ_ONLY, Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ def drops_space_before(vocabulary: Vocabulary, markers: Sequence[str]) -> set[st
 def _with_roles_and_options(source: Vocabulary, adopted: Vocabulary) -> Vocabulary:
     """The source's chat template is kept if its markers exist."""
     target = copy.copy(adopted)
-    dropped = (*MODEL_OPTIONS, *CLASS_OPTIONS)
+    dropped = (*MODEL_OPTIONS, *CLASS_OPTIONS, FIRST_READ_ONLY)
     target.options = {key: value for key, value in adopted.options.items() if key not in dropped}
     target.options |= {
         key: value for key, value in source.options.items() if key in (*MODEL_OPTIONS, "model_max_length")

@@ -18,11 +18,13 @@ import regex
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.tokenizer.grow import FEWEST_EXAMPLES, grow_as_requested, grow_to_spell, word_cutter
 from tokengraft.pipeline.tokenizer.merges import count_letters
+from tokengraft.pipeline.tokenizer.plan import plan_vocabulary
 from tokengraft.pipeline.tokenizer.pretokenizers import across_words, choose_pretokenizer, sparing
 from tokengraft.pipeline.tokenizer.prune import essential, removal_order
 from tokengraft.pipeline.tokenizer.request import Built, Request
 from tokengraft.pipeline.vocab.editing import rearranged, with_bytes, with_pretokenizer, with_tokens
 from tokengraft.pipeline.vocab.languages import with_code
+from tokengraft.pipeline.vocab.read_only import with_read_only
 from tokengraft.pipeline.vocab.spm_files import as_published
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -72,6 +74,9 @@ def extend_tokenizer(request: Request) -> Built:
     else:
         room = None if settings.size is None else (settings.size - len(base) + 1) // 2
         base = with_characters(base, request.texts.train, FEWEST_EXAMPLES if room is None else 2, room)
+        if settings.plans_for_speed:
+            built = plan_vocabulary(base, request)
+            return replace(built, details=details | built.details)
         # The source already has the tokens that retained text needs.
         built = grow_as_requested(base, replace(request, retain_share=0.0))
     built = replace(built, target=as_published(source, built.target, request.texts.train))
@@ -82,6 +87,7 @@ def extend_tokenizer(request: Request) -> Built:
             "raise it, or keep the model as it is."
         )
     target = _at_source_size(built.target, request) if settings.keep_size else built.target
+    target = with_read_only(target, details["added"]) if settings.read_only else target
     return replace(built, target=target, details=details | {"pruned": len(built.target) - len(target)})
 
 

@@ -155,7 +155,7 @@ def _derived(source: _Loaded, result: _Loaded, settings: TokenizerSettings) -> I
     for key, name in source.tokenizer.special_tokens_map.items():
         if name:
             yield key, name, result.tokenizer.special_tokens_map.get(key)
-    if settings.mode == "extend":
+    if settings.mode == "extend" and not settings.plans_for_speed:
         yield from _ids(source, result, every=not settings.keep_size)
     if all(side.vocabulary.spelling.byte_level for side in (source, result)):
         is_preset = llama_cpp_pretokenizer(result.vocabulary.definition) in ("qwen2", "qwen35")  # which add no space

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -89,6 +89,26 @@ def grow_to_spell(base: Vocabulary, texts: Sequence[str]) -> Vocabulary:
     return grower.grow(len(base) + len(grower.words[0].ids))
 
 
+@dataclass(frozen=True)
+class Prices:
+    """Every opening of every series of merges is a vocabulary that could be chosen, with an entry in each array."""
+
+    series: list[Merges]
+    which: np.ndarray
+    counts: np.ndarray
+    saved: np.ndarray
+    head_losses: np.ndarray
+    losses: np.ndarray
+
+    def cheapest(self, count: int) -> list[int]:
+        """The places of those that lose least, for evenly spaced savings."""
+        savings = np.linspace(self.saved.min(), self.saved.max(), count)
+        return list(dict.fromkeys(int(np.where(self.saved >= one, self.losses, np.inf).argmin()) for one in savings))
+
+    def merges(self, place: int) -> tuple[Merges, int]:
+        return self.series[self.which[place]], int(self.counts[place])
+
+
 class Grower:
     """Learns merges on top of `base`. It counts the text once, however many series of merges it learns."""
 
@@ -111,7 +131,7 @@ class Grower:
     def grow(self, size: int) -> Vocabulary:
         """By frequency, to `size` tokens or as near as the text has pairs for."""
         room = size - len(self.base)
-        return self.with_merges(self._learner().learn(room), room) if room > 0 else self.base
+        return self.with_merges(self.learner().learn(room), room) if room > 0 else self.base
 
     def with_merges(self, merges: Merges, count: int) -> Vocabulary:
         names = [self.base.spelling.to_name(token) for token in merges.tokens[:count]]
@@ -122,7 +142,7 @@ class Grower:
         saved = _SAVING_OF_ROOM if request.kind in LANGUAGE_MODELS else _SAVING_OF_ROOM_FOR_A_TASK
         enough = (1 - saved) * count_tokens(request.source, self.mixture.held_out) if request.is_sized_to_pass else 0
         # A little past the last size that could be chosen, so that the curve shows what is given up.
-        merges, base = self._learner().learn(_MOST_NEW_TOKENS, FEWEST_EXAMPLES // 2, enough), len(self.base)
+        merges, base = self.learner().learn(_MOST_NEW_TOKENS, FEWEST_EXAMPLES // 2, enough), len(self.base)
         frequent = sum(count >= FEWEST_EXAMPLES for count in merges.examples)
         sizes = candidate_sizes(base, base + len(merges), base)
         if frequent < ROUND_TO * _STEPS_PER_DOUBLING:  # round sizes are too coarse for so few
@@ -151,18 +171,10 @@ class Grower:
         if surprisal is None or not surprisal.held_out or size <= len(self.base):
             return self.grow(size), None, spent
         limits = _MOST_COSTS[-1:] if by_frequency else _MOST_COSTS
-        series = self._learn_series(size - len(self.base), source, surprisal, limits, must_fill=max_loss is None)
-        # Every opening of every series is a vocabulary that could be chosen.
-        which = np.repeat(np.arange(len(series)), [len(merges) + 1 for merges in series])
-        counts = np.concatenate([np.arange(len(merges) + 1) for merges in series])
-        costs = np.concatenate([merges.losses for merges in series])
-        before = sum(map(len, source.encode(self.mixture.held_out)))
-        saved = 1 - np.concatenate([merges.held_out_tokens for merges in series]) / max(1, before)
-        head_losses, gained = _HEAD_LOSS_PER_COST * costs, saved - saved[0]
-        mean_cost = max(0, costs[-1]) / gained[-1] if gained[-1] > 0 else 0  # the last series goes by frequency
-        losses = spent + scale * (head_losses + _INPUT_LOSS_PER_COST * mean_cost * gained)
+        prices = self.prices(size - len(self.base), source, surprisal, limits, must_fill=max_loss is None)
+        counts, saved, losses = prices.counts, prices.saved, spent + scale * prices.losses
         if max_loss is None:
-            value = np.where(counts == counts.max(), saved - _SAVING_PER_LOSS * head_losses, -np.inf)
+            value = np.where(counts == counts.max(), saved - _SAVING_PER_LOSS * prices.head_losses, -np.inf)
         else:
             is_within = (losses <= AIMED_SHARE * max_loss) | (counts == 0)
             value = np.where(is_within, np.minimum(saved, enough) - _TIE_BREAK * losses, -np.inf)
@@ -172,10 +184,28 @@ class Grower:
             size = len(self.base) + int(counts[i])
             return TradePoint(vocab_size=size, saved=round(float(saved[i]), 4), loss=round(float(losses[i]), 4))
 
-        savings = np.linspace(saved.min(), saved.max(), _TRADE_POINTS)
-        cheapest = dict.fromkeys(int(np.where(saved >= least, losses, np.inf).argmin()) for least in savings)
-        trade = Trade(points=list(map(point, cheapest)), chosen=point(best), max_loss=max_loss)
-        return self.with_merges(series[which[best]], counts[best]), trade, float(losses[best])
+        trade = Trade(points=list(map(point, prices.cheapest(_TRADE_POINTS))), chosen=point(best), max_loss=max_loss)
+        return self.with_merges(*prices.merges(best)), trade, float(losses[best])
+
+    def prices(
+        self,
+        room: int,
+        source: Vocabulary,
+        surprisal: Surprisal,
+        limits: Sequence[float] = _MOST_COSTS,
+        must_fill: bool = False,
+    ) -> Prices:
+        """Of up to `room` merges."""
+        series = self._learn_series(room, source, surprisal, limits, must_fill)
+        which = np.repeat(np.arange(len(series)), [len(merges) + 1 for merges in series])
+        counts = np.concatenate([np.arange(len(merges) + 1) for merges in series])
+        costs = np.concatenate([merges.losses for merges in series])
+        before = sum(map(len, source.encode(self.mixture.held_out)))
+        saved = 1 - np.concatenate([merges.held_out_tokens for merges in series]) / max(1, before)
+        head_losses, gained = _HEAD_LOSS_PER_COST * costs, saved - saved[0]
+        mean_cost = max(0, costs[-1]) / gained[-1] if gained[-1] > 0 else 0  # the last series goes by frequency
+        losses = head_losses + _INPUT_LOSS_PER_COST * mean_cost * gained
+        return Prices(series, which, counts, saved, head_losses, losses)
 
     def _learn_series(
         self, room: int, source: Vocabulary, surprisal: Surprisal, limits: Sequence[float], must_fill: bool
@@ -187,11 +217,11 @@ class Grower:
         def learn(most: float) -> Merges:
             # Only frequency alone fills the room. The others would fill it with pairs that are cheap by accident.
             fewest = 1 if must_fill and most == math.inf else _FEWEST_USES
-            return self._learner(MergeCosts(baseline, most)).learn(room, fewest)
+            return self.learner(MergeCosts(baseline, most)).learn(room, fewest)
 
         return list(map(learn, limits))
 
-    def _learner(self, costs: MergeCosts | None = None) -> MergeLearner:
+    def learner(self, costs: MergeCosts | None = None) -> MergeLearner:
         return MergeLearner(self.words, self.mixture, self.base.tokens, self._allows, costs)
 
     def _allows(self, left: int, right: int, token: bytes) -> bool:

@@ -202,6 +202,8 @@ def check_tokenizers(
         raise InputError(
             f"A {kind} cannot hold the tokens of mode {settings.mode}; set tokenizer.mode to extend or prune."
         )
+    if source.written < len(source):
+        raise InputError("This model has read-only tokens, so it cannot teach; run on the model that it was made from.")
     if settings.mode in ("extend", "prune") and source.family not in EXTENDABLE:
         raise InputError(
             f"tokenizer.mode {settings.mode} cannot work on this model's {source.family} tokenizer, only on "

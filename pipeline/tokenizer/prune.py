@@ -54,15 +54,8 @@ _SYMBOL_STARTS = (b"\xf0\x9f", b"\xe2")
 def prune_tokenizer(request: Request) -> Built:
     request.check_teachable()
     base = pruning_base(request.source)
-    shares, uses = _expected_uses(base, request)
-    removals, used = _order(base, request, uses)
-    held = {name: own.validation for name, own in request.texts.languages.items()}
-    held |= {"corpus": request.texts.validation, "retained": request.texts.retain_validation}
-    cut = {
-        name: _cut_shares(removals, own, _side(base, request, name).stream(held[name])) for name, own in shares.items()
-    }
-    spared = sum(count >= _ALWAYS / 2 for count in used)
-    most = min(len(removals) - spared, *(int(np.searchsorted(own, _MOST_CUT, "right")) - 1 for own in cut.values()))
+    removals, free, cut = removals_and_cuts(base, request)
+    most = min(free, *(int(np.searchsorted(own, _MOST_CUT, "right")) - 1 for own in cut.values()))
     safe = min(len(base), -(-(len(base) - most) // ROUND_TO) * ROUND_TO)
 
     def pruned(size: int) -> Vocabulary:
@@ -87,6 +80,21 @@ def prune_tokenizer(request: Request) -> Built:
     curve = choose_size(sizes, lengths, [None] * len(sizes), size_in_bytes(held_out), cost)
     curve["chosen"] = safe
     return Built(target, curve, details={"expected_cut": expected})
+
+
+def removals_and_cuts(
+    base: Vocabulary, request: Request, spared: np.ndarray | bool = False
+) -> tuple[list[int], int, dict[str, np.ndarray]]:
+    """The ids that can go, in order; how many go before any that is `spared`, or that every input needs; and for each
+    language, its `_cut_shares`."""
+    shares, uses = _expected_uses(base, request)
+    removals, used = _order(base, request, uses + _ALWAYS * spared)
+    held = {name: own.validation for name, own in request.texts.languages.items()}
+    held |= {"corpus": request.texts.validation, "retained": request.texts.retain_validation}
+    cuts = {
+        name: _cut_shares(removals, own, _side(base, request, name).stream(held[name])) for name, own in shares.items()
+    }
+    return removals, sum(count < _ALWAYS / 2 for count in used), cuts
 
 
 def least_size(base: Vocabulary, keep_characters: bool) -> int:

@@ -44,13 +44,16 @@ class Request:
     """What a training of this model lost, over what was estimated."""
     languages: Languages | None = None
     """Of a translation model."""
+    folder: Path | None = None
+    """With the model's config."""
+    may_untie: bool = True
 
     @classmethod
     def of(cls, folder: Path, texts: CorpusSample, settings: TokenizerSettings, seed: int = 0, **fields: Any) -> Self:
         """For the model in a folder, with the texts sampled to `settings.sample_mb`."""
         model = read_json(folder / "config.json"), folder_kind(folder) or "causal", prompts_of(folder)
         sample = sample_texts(texts, settings.sample_mb * 1e6, seed)
-        return cls(load_vocabulary(folder), sample, settings, *model, seed=seed, **fields)
+        return cls(load_vocabulary(folder), sample, settings, *model, seed=seed, folder=folder, **fields)
 
     @property
     def is_sized_to_pass(self) -> bool:
@@ -66,7 +69,7 @@ class Request:
         retain = self.texts.retain if self.retain_share else ()
         # A bare space is how the source begins a number. Prose seldom shows that, so a new token that began with one
         # would take its place, and the model would generate a word where it meant to copy a figure.
-        alone = [b" "] if self.is_sized_to_pass and self.kind == "causal" else []
+        alone = [b" "] if (self.is_sized_to_pass or self.settings.plans_for_speed) and self.kind == "causal" else []
         mixture = Mixture(
             voters, retain, self.texts.validation, self.retain_share, self.source.index, never_first=alone
         )
@@ -163,6 +166,18 @@ class TradePoint(TypedDict):
     saved: float
     loss: float
     """The rise in bits per byte that is expected."""
+
+
+class PlanPoint(TradePoint):
+    """Speeds are expected bytes a second, over the source's."""
+
+    dropped: int
+    written: int
+    read_only: int
+    prefill: float
+    decode: float
+    speed: float
+    retained_loss: float
 
 
 class Trade(TypedDict):

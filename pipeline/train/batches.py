@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import count
 
 import numpy as np
+import torch
 from transformers import PreTrainedModel
 
 from tokengraft.pipeline.data.bigrams import Bigrams, count_following
@@ -34,8 +35,8 @@ class WindowBatches:
     def __init__(self, context: TrainingContext, windows: Windows, always: np.ndarray | None) -> None:
         """With tokens that `always` get a logit, the others are sampled, so that their number costs nothing."""
         self.windows, self.vocabulary, self.inclusion = windows, context.pair.target, None
-        self.adapter, self.ranks = language_adapter(context.model), context.ranks
-        self.rows = rows = min(len(self.vocabulary), len(context.model.get_input_embeddings().weight))
+        self.adapter, self.ranks, self.unmerge = language_adapter(context.model), context.ranks, context.pair.unmerge
+        self.rows = rows = min(self.vocabulary.written, len(context.model.get_input_embeddings().weight))
         if always is not None and len(always) + SOFTMAX_TOKENS < rows:
             counts = np.delete(windows.files.counts(len(self.vocabulary))[:rows], always)
             self.inclusion = np.ones(rows)
@@ -43,7 +44,13 @@ class WindowBatches:
 
     def of(self, windows: np.ndarray) -> Batch:
         examples = self.adapter.examples(windows, self.vocabulary)
+        if self.unmerge:
+            examples = replace(examples, labels=torch.from_numpy(self._labels(windows)))
         return Batch(windows if self.adapter.generates else examples.inputs[:, 1:].numpy(), self.vocabulary, examples)
+
+    def _labels(self, windows: np.ndarray) -> np.ndarray:
+        """For a read-only token, its first piece."""
+        return self.unmerge.firsts[windows.ravel()] if self.unmerge else windows.ravel()
 
     def __call__(self, numbers: Sequence[int], own: Sequence[int]) -> Batch:
         windows = self.windows.training(numbers)
@@ -53,7 +60,7 @@ class WindowBatches:
 
     def subset(self, windows: np.ndarray, number: int = 0) -> VocabSubset | None:
         rng = np.random.default_rng([self.windows.seed, number, len(windows)])
-        return None if self.inclusion is None else VocabSubset.sampled(self.inclusion, windows.ravel(), rng)
+        return None if self.inclusion is None else VocabSubset.sampled(self.inclusion, self._labels(windows), rng)
 
     def common_tokens(self, retokenize: Retokenizer) -> VocabSubset:
         """The corpus's commonest, as the source would be given it."""
@@ -75,7 +82,7 @@ def cache_teacher(spec: TrainingSpec) -> Json:
     """Of `spec.start`, only the tokenizer is read. Nothing is written if the source has nothing to teach."""
     pair, files = spec.tokenizer_pair(), TokenFiles.open(spec.tokens)
     model, retokenize = shared_model(spec.source, pair.runtime), Retokenizer(pair.source, pair.target)
-    windows = spec.windows(files, pair.target, context_limit(model), pair.added)
+    windows = spec.windows(files, pair.target, context_limit(model), pair.added, pair.unmerge)
     # An extension is always taught, since its LM head is still the source's.
     if spec.settings.read_tokens is None and not pair.extends:
         scores = _source_and_bigrams(model, pair.source, pair.target, files, windows.validation(_TRIAL_TOKENS))
@@ -91,7 +98,7 @@ def cache_teacher(spec: TrainingSpec) -> Json:
         uses -= is_new[training[-1]].sum()
         if left <= 0 or (uses <= 0 and len(training) * windows.length >= spec.settings.tokens):
             break
-    VocabularyProjection.count(retokenize, [*files.corpus, files.retain]).save(spec.out)
+    VocabularyProjection.count(retokenize, [*files.corpus, files.retain], pair.unmerge).save(spec.out)
     held_out = windows.validation(_HELD_OUT_TOKENS)
     return write_teacher_cache(model, retokenize, held_out, np.stack(training), budget, spec.out)
 

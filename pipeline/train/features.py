@@ -57,12 +57,15 @@ class TokenDescriber:
 
     @cached_property
     def _streams(self) -> list[np.ndarray]:
-        return TokenFiles.open(self.tokens).openings()
+        """As the model would generate them."""
+        streams = TokenFiles.open(self.tokens).openings()
+        return list(map(self.pair.unmerge, streams)) if self.pair.unmerge else streams
 
     @cached_property
     def _contexts(self) -> tuple[Tensor, ...]:
         """Vectors of what each token follows, and of what it precedes."""
-        return tuple(context_vectors(self._streams, len(self.pair.target)))
+        as_read = TokenFiles.open(self.tokens).openings() if self.pair.unmerge else []
+        return tuple(context_vectors(self._streams + as_read, len(self.pair.target)))
 
     def _mixed(self, weights: np.ndarray, table: Tensor, ids: np.ndarray) -> Tensor:
         return weighted_rows(self.pieces.with_values(weights).of_rows(ids).normalized(), table)

@@ -68,7 +68,7 @@ def recipe(context: TrainingContext) -> Recipe:
     spec, model, cache, adapter = context.spec, context.model, context.teacher_cache, language_adapter(context.model)
     longest = min(adapter.longest_window(model), context_limit(skeleton(spec.teacher)) if spec.teacher else math.inf)
     added = context.pair.added if cache else 0
-    windows = spec.windows(TokenFiles.open(spec.tokens), context.pair.target, int(longest), added)
+    windows = spec.windows(TokenFiles.open(spec.tokens), context.pair.target, int(longest), added, context.pair.unmerge)
     describer, start, budget = TokenDescriber(context), context.stored(), spec.windows_in_budget(windows.length)
     inputs, outputs = describer.trained_ids(start)
     # Another teacher's word boundaries need every logit.

@@ -86,7 +86,11 @@ class ProjectedKL(Loss):
     def __call__(self, student: Predictions, teacher: Targets, batch: Batch) -> Tensor:
         taught, wanted, given, following = self.distributions(student, teacher, batch)
         windows = window_numbers(student, batch)[taught]
-        weights = np.where(np.broadcast_to(batch.is_prose, len(batch.windows)), self.prose_weight, 1.0)[windows]
+        # A prompt never shows a read-only token's pieces in a row, so its text would teach the model not to write them.
+        is_prose = (
+            np.broadcast_to(batch.is_prose, len(batch.windows))[windows] & ~batch.in_prompt[student.block][taught]
+        )
+        weights = np.where(is_prose, self.prose_weight, 1.0)
         wanted[np.arange(len(taught)), following] -= 1
         return -(given.new_tensor(weights) @ (wanted * given.log()).sum(1))
 

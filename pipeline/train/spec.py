@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from statistics import mean
 from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 from pydantic import BaseModel
@@ -130,9 +131,10 @@ class TrainingSpec(BaseModel):
         most = _CHAT_DRILLS if vocabulary.is_chat else _BASE_DRILLS
         share = most * max(0, spare) if added and self.settings.repeated_spans else 0
         drills = Drills(share, drilled // length)
-        quotes = Quotes(_QUOTED_IF_READ_ONLY, unmerge) if unmerge else Quotes(_QUOTED if added else 0)
-        quotes = quotes if self.settings.repeated_spans else Quotes(0)
-        return Windows(files, vocabulary, length, self.settings, self.retain_share, seed, chat_share, drills, quotes)
+        shares = [_QUOTED] * bool(added) + [_QUOTED_IF_READ_ONLY] * bool(unmerge)
+        quotes = Quotes(mean(shares) if shares and self.settings.repeated_spans else 0, *filter(None, [unmerge]))
+        kinds = chat_share, drills, quotes
+        return Windows(files, vocabulary, length, self.settings, self.retain_share, seed, *kinds, len(shares) == 2)
 
     def windows_in_budget(self, length: int) -> int:
         """Rounded down, so that the budget is never overspent."""

@@ -129,6 +129,12 @@ class Batch:
         size = self.vocabulary.lengths[self.examples.labels.numpy()].sum()
         return float(size) * math.log(2) if self.in_bits_per_byte else self.count
 
+    @property
+    def in_prompt(self) -> np.ndarray:
+        """For each label, whether a read-only token is still to come in its window."""
+        is_read_only = self.windows >= self.vocabulary.written
+        return np.logical_or.accumulate(is_read_only[:, ::-1], 1)[:, ::-1][self.examples.scored.numpy()]
+
     def aligned(self, teacher: Targets) -> np.ndarray:
         """For each input, the teacher's position that has read the same text, or -1."""
         return teacher.positions[:, : self.examples.inputs.shape[1]]

@@ -18,7 +18,7 @@ from tokengraft.pipeline.system.files import Json, read_json, write_json
 from tokengraft.pipeline.system.memory import kept
 from tokengraft.pipeline.vocab.spelling import Spelling, adds_space, family_of
 from tokengraft.pipeline.vocab.spm_files import read_spm_files, write_spm_files
-from tokengraft.pipeline.vocab.vocabulary import ROLES, Vocabulary
+from tokengraft.pipeline.vocab.vocabulary import FIRST_READ_ONLY, ROLES, Vocabulary
 
 _DEFAULT_OPTIONS: Json = {
     "chat_template": None,
@@ -30,6 +30,7 @@ _DEFAULT_OPTIONS: Json = {
     "split_special_tokens": False,
     "additional_special_tokens": [],
     "response_template": None,
+    FIRST_READ_ONLY: None,
 }
 """What tokenizer_config.json carries over, and what the plain class does where it is silent."""
 # transformers 4 has other defaults for these, and a model's own class would add its default tokens.
@@ -189,6 +190,7 @@ def _roles_and_options(tokenizer: Any) -> tuple[dict[str, str], Json]:
     roles = {role: str(name) for role in ROLES if (name := named.get(f"{role}_token"))}
     options = {key: value for key in _DEFAULT_OPTIONS if (value := getattr(tokenizer, key, None)) is not None}
     options["additional_special_tokens"] = list(map(str, tokenizer.extra_special_tokens))
+    options[FIRST_READ_ONLY] = tokenizer.init_kwargs.get(FIRST_READ_ONLY)
     options = {key: value for key, value in options.items() if value != _DEFAULT_OPTIONS[key]}
     return roles, _as_saved(options | _class_options(type(tokenizer).__name__, tokenizer.init_kwargs), named)
 

@@ -13,6 +13,8 @@ from tokengraft.pipeline.vocab.spelling import Spelling, family_of
 
 ROLES = ("eos", "bos", "unk", "pad", "sep", "cls", "mask")
 """In order of precedence, for a token that plays several."""
+FIRST_READ_ONLY = "first_read_only_id"
+"""A key of tokenizer_config.json."""
 _DOCUMENTS_PER_BATCH = 1024
 _HOLE = "<no token {}>"
 """No text is read as this: every family cuts at a space, or spells it otherwise."""
@@ -73,6 +75,11 @@ class Vocabulary:
     def translator_class(self) -> str | None:
         """The class that its folder must name, if that chooses the language."""
         return self.options.get("tokenizer_class")
+
+    @property
+    def written(self) -> int:
+        """How many tokens the model generates. Any others come after them, and are only read."""
+        return min(len(self), self.options.get(FIRST_READ_ONLY, len(self)))
 
     @property
     def reads_bytes(self) -> bool:

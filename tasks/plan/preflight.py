@@ -62,6 +62,8 @@ def preflight(plan: Plan, until: str | None, workers: int = 1) -> "Estimate | No
         _check_blocks(inputs.training, len(blocks_of(skeleton(source))))
     if workflow.tokenizer.read_only:
         _check_read_only(inputs, source)
+    if workflow.tokenizer.plans_for_speed:
+        _check_serving(inputs)
     if "hypernetwork" in inputs.methods:
         from tokengraft.pipeline.experimental.stored_hypernetwork import StoredHypernetwork
 
@@ -157,6 +159,17 @@ def _check_read_only(inputs: Inputs, source: Path) -> None:
         raise InputError(
             f"With tokenizer.read_only the old embeddings and the LM head stay, so {key} cannot apply; remove it."
         )
+
+
+def _check_serving(inputs: Inputs) -> None:
+    workflow, settings = inputs.workflow, inputs.workflow.train
+    if not inputs.pin("model").is_causal:
+        raise InputError("tokenizer.reading_share is for a causal model, which generates text; run prune or extend.")
+    if workflow.eval.tasks:
+        raise InputError("lm-eval would spell its answers in tokens that are never generated; remove eval.tasks.")
+    others = {"rows": settings.rows == "all", "teacher": settings.teacher, "read_tokens": settings.read_tokens == 0}
+    if key := next((key for key, is_set in others.items() if is_set), None):
+        raise InputError(f"Only the source can teach read-only tokens, and keep them silent; remove train.{key}.")
 
 
 def _check_tracker(tracker: str | None) -> None:

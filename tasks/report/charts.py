@@ -127,6 +127,20 @@ def merge_cost_chart(axes: Axes, trade: Json, measured: tuple[float, float] | No
 
 
 @_chart
+def speed_chart(axes: Axes, trade: Json) -> None:
+    points, chosen = sorted(trade["points"], key=lambda point: point["speed"]), trade["chosen"]
+    losses = [point["loss"] for point in points]
+    axes.plot(losses, [point["speed"] for point in points], color=_RESULT, lw=2, label="reading and writing")
+    for key, label, style in (("prefill", "reading", ":"), ("decode", "writing", "-.")):
+        axes.plot(losses, [point[key] for point in points], color=_OTHER, ls=style, label=label)
+    axes.plot([chosen["loss"]], [chosen["speed"]], "o", color=_RESULT, ms=7, label="this vocabulary")
+    axes.axvline(trade["max_loss"], color=_SOURCE, ls="--", label="the most allowed")
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter("{x:.2f}×")
+    axes.set(xlabel=MEASURES["quality_lost"].title, ylabel="bytes a second")
+
+
+@_chart
 def frequency_chart(axes: Axes, bands: list[Json], is_trained: bool) -> None:
     places = np.arange(len(bands))
     if is_trained:

@@ -143,7 +143,7 @@ def _about_loss(metrics: Metrics) -> str:
         extra = result["segmentation"]["gap"] - source["segmentation"]["gap"]
         detail += f" On short openings, {max(0, extra):.3f} of a rise is only segmentation."
     if result.get("read_only"):
-        detail += " That is of each passage's second half, in the old tokens, after its first half as the prompt."
+        detail += " That is of each passage's second half, as the model writes it, after its first half as the prompt."
     if result.get("masked"):
         detail += " A masked model's score favours shorter tokens."
     if result["lossy_passages"] or source["lossy_passages"]:
@@ -214,7 +214,8 @@ def _advise(
             yield "Keep more tokens.", {"tokenizer.mode": "prune", "tokenizer.vocab_size": size}
         elif not train.tokens:
             yield "Train the new embeddings.", {"train.tokens": "none"}
-        if tokenizer.mode == "extend" and not tokenizer.only_listed and (fewer := (new - old) // 3):
+        takes_a_size = not (tokenizer.only_listed or tokenizer.plans_for_speed)
+        if tokenizer.mode == "extend" and takes_a_size and (fewer := (new - old) // 3):
             # Answers suffer with the share of the text that is merged, and the first third of the tokens merge most.
             is_sized = tokenizer.size and tokenizer.max_loss is None and not (tokenizer.words or tokenizer.words_file)
             if "answering" in failed and is_sized and tokens_saved(metrics) > _MODEST_SAVING:
@@ -234,7 +235,7 @@ def _advise(
         yield "Rehearse copying in training.", {"train.repeated_spans": 0.5}
     if "saving" in failed and tokenizer.mode != "adopt":
         spans = tokenizer.mode == "replace" or tokenizers["source"].get("family") == "byte-level BPE"
-        spans = spans and not (tokenizer.words_file or workflow.for_llama_cpp)
+        spans = spans and not (tokenizer.words_file or workflow.for_llama_cpp or tokenizer.plans_for_speed)
         if tokenizer.size and not (tokenizer.words or tokenizer.words_file):
             yield "Let the compression curve choose the size.", {"tokenizer.vocab_size": "auto"}
         elif tokenizer.max_loss is not None:

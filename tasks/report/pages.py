@@ -107,9 +107,12 @@ def _about_tokens(record: Record, is_trained: bool) -> Json | None:
     usage = TokenUsage(record, load_vocabulary(made.folder))
     curve, loss = compression_curve(usage), remaining_loss(usage)
     trade, metrics = record.read("tokenizer", TRADE_FILE), record.metrics
+    plan = trade["chosen"] if record.workflow.tokenizer.plans_for_speed else None
     measured = (tokens_saved(metrics), quality_lost(metrics)) if metrics and trade else None
     return {
-        "merge_cost": charts.merge_cost_chart(trade, measured) if trade else None,
+        "merge_cost": charts.merge_cost_chart(trade, measured) if trade and not plan else None,
+        "speed": plan and charts.speed_chart(trade),
+        "plan": plan,
         "has_source": usage.source is not None,
         "sentences": usage.sentences(),
         "cuts": usage.cuts,

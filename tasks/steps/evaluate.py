@@ -52,7 +52,7 @@ def evaluate_step(
     if text.translated and text.parallel:
         return _evaluate_translation(inputs, text, text.parallel, initialized, trained)
     passages = _passages_step(inputs, text)
-    scored = partial(_score_step, inputs, text, passages)
+    scored = partial(_score_step, inputs, text, passages, target)
     steps = {"score:source": scored("source", None)}
     if initialized:
         steps["score:init"] = scored("init", initialized, brief=trained is not initialized)
@@ -128,7 +128,7 @@ def _choose_passages(job: Job) -> Json:
 
 
 def _score_step(
-    inputs: Inputs, text: TextSteps, passages: Step, name: str, model: Step | None, brief: bool = False
+    inputs: Inputs, text: TextSteps, passages: Step, target: Step, name: str, model: Step | None, brief: bool = False
 ) -> Step:
     """With no `model`, of the source."""
     settings = inputs.select("eval", without=("eval.control", "eval.labelled", "eval.prompts"))
@@ -144,21 +144,27 @@ def _score_step(
     if inputs.workflow.tokenizer.read_only:
         settings["tokenizer.read_only"] = True
         read |= inputs.fingerprint("model.tokenizer") if model else {}
+    if inputs.workflow.tokenizer.plans_for_speed:
+        build = partial(_score, brief=brief, in_halves=True)
+        parents |= tokenizer_parent(target) if name in ("init", "trained") else {}
     parents |= text.parents("start") | ({"model": Parent(model, MODEL)} if model else {})
     return Step(f"score:{name}", "eval", build, settings, read, parents, version=7)
 
 
-def _score(job: Job, brief: bool) -> Json:
+def _score(job: Job, brief: bool, in_halves: bool = False) -> Json:
     from tokengraft.pipeline.evaluate.passages import HeldOut
     from tokengraft.pipeline.evaluate.score import score_model
     from tokengraft.pipeline.evaluate.scorer import Scorer
     from tokengraft.pipeline.model.loading import shared_model
     from tokengraft.pipeline.vocab.files import read_vocabulary
+    from tokengraft.pipeline.vocab.read_only import written_part
 
     settings, folder = job.workflow.eval, job.parents.get("model") or job.folder("model", "weights")
     model = shared_model(folder, job.runtime)
     # As tokenizer.json has it, so that a score does not hang on a tokenizer class's defaults.
     writes = read_vocabulary(job.folder("model", "tokenizer")) if job.workflow.tokenizer.read_only else None
+    if in_halves:  # by the run's own tokenizer, since another tool may have saved the folder without the mark
+        writes = written_part(read_vocabulary(job.parents.get("tokenizer", folder)))
     scorer = Scorer(model, read_vocabulary(folder).starting_with(start_text_of(job)), writes)
     scores = score_model(scorer, HeldOut.load(job.parents["passages"]), settings, brief, "model" not in job.parents)
     scores["start"] = scorer.vocabulary.label(scorer.vocabulary.start)
@@ -257,14 +263,17 @@ def _generate_rounds(job: Job) -> Json:
     from tokengraft.pipeline.evaluate.generation import LanguageProfile, sample_until_decided, samples_in
     from tokengraft.pipeline.evaluate.scorer import describe_spellings, score_spellings
     from tokengraft.pipeline.tokenizer.statistics import saving
+    from tokengraft.pipeline.vocab.read_only import written_part
 
     first, prompts, seed = read_json(job.parents["source"] / WRITTEN), _prompts(job), job.workflow.seed
     old, texts = vocabulary_of(job, job.folder("model", "tokenizer")), texts_of(job, _LANGUAGE_SAMPLE_MB)
     languages = [LanguageProfile(own.train) for own in texts.languages.values()] or [LanguageProfile(texts.train)]
     found: dict[str, Json] = {"source": {}, "trained": {}}
-    (spelling, generating), saved = parts(1, _GENERATION_PER_SPELLING), 0.0
-    if not job.workflow.tokenizer.read_only:  # then it generates the old tokens, and never as its tokenizer spells
-        saved = saving(old, vocabulary_of(job, job.parents["model"]), prompts.passages)
+    spelling, generating = parts(1, _GENERATION_PER_SPELLING)
+    new = vocabulary_of(job, job.parents["model"])
+    writes = old if job.workflow.tokenizer.read_only else written_part(new)
+    saved = saving(old, writes, prompts.passages)
+    if writes is new:  # else it never generates as its tokenizer spells
         with spelling:
             own = score_spellings(_scorer(job, "trained"), prompts.passages[: prompts.count])
         for name, spellings in (("source", first["spellings"]), ("trained", own)):

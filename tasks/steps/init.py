@@ -79,8 +79,8 @@ def _method_step(
         settings["train.rows"] = "new" if workflow.train.rows == "new" else "auto"
     if settings.get("init.untie") and is_served_tied(source_config(inputs)):
         settings["init.untie"] = False
-    if workflow.tokenizer.read_only:
-        settings |= inputs.select("tokenizer.read_only", "align.sample_mb", "precision", "seed")
+    if key := workflow.tokenizer.silencing_key:
+        settings |= inputs.select(key, "align.sample_mb", "precision", "seed")
         settings |= inputs.language_weights
         parents |= text.parents("corpus", "retain", "start")
     parents |= text.parents("parallel") if text.translated else {}

@@ -32,7 +32,7 @@ OPERATIONAL = (
 _UNSET_UNLESS_HASHED = (
     *("corpus.train", "corpus.test", "corpus.retain", "corpus.parallel", "corpus.languages.*.test"),
     *("tokenizer.from", "train.from", "train.teacher", *FILE_KEYS),
-    "tokenizer.read_only",
+    *("tokenizer.read_only", "tokenizer.reading_share"),
     "train.minutes",  # which is train.tokens by then
     "precision",  # which is then fp32
 )

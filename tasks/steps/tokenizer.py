@@ -26,6 +26,7 @@ def tokenizer_step(inputs: Inputs, text: TextSteps) -> Step:
     if (asked := inputs.workflow.tokenizer).weighs_merge_costs and text.start:
         parents["surprisal"] = _surprisal_parent(inputs, text, asked.priced_tokens)
     settings = _settings(inputs, without=("tokenizer.from", "tokenizer.words_file"))
+    settings |= inputs.select("init.untie") if asked.plans_for_speed else {}
     read = inputs.fingerprint("model.tokenizer", "tokenizer.from.tokenizer", "tokenizer.words_file")
     build = partial(_build, loss_scale=inputs.loss_scale)
     return Step("tokenizer", "tokenizer", build, settings, read, parents, version=15)
@@ -133,6 +134,7 @@ def _request(job: Job, sample_mb: float) -> "Request":
         for_gguf=job.step.settings["export.gguf"],
         surprisal=Surprisal.load(job.parents["surprisal"]) if "surprisal" in job.parents else None,
         terms=read_terms(job.workflow),
+        may_untie=job.step.settings.get("init.untie", True),
     )
     return for_translation(request, languages, tables_of(job)) if (languages := languages_of(job)) else request
 

@@ -1,9 +1,12 @@
 """A tiny real model of each family that GGUF takes, and tokenizers of the kinds that llama.cpp has."""
 
+from pydoc_data.topics import topics
+
 import architectures
 import families
 import tiny
 from grafting import transplant
+from running import tiny_workflow, write_jsonl
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
@@ -115,3 +118,15 @@ def gemma_style():
 
 def wrapped(tokenizer, roles):
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **roles)
+
+
+def serving_source(folder, test):
+    """A workflow for `serve`. Its source has many tokens that no text uses, and its corpus is so short that only some
+    merges have the examples to be written."""
+    english, ukrainian = tiny.documents(tiny.ENGLISH, 20), tiny.documents(tiny.UKRAINIAN, 12, 8)
+    tokenizer = tiny.byte_level([*english, topics["types"]], 900)
+    source = tiny.save(folder / "source", tokenizer, tiny.pretrained(tokenizer, [*english, *ukrainian * 3], steps=80))
+    workflow = tiny_workflow(source, write_jsonl(folder / "uk.jsonl", ukrainian))
+    for key, texts in {"test": test, "retain": english}.items():
+        workflow["corpus"][key] = str(write_jsonl(folder / f"{key}.jsonl", texts))
+    return workflow | {"tokenizer": {"mode": "extend", "reading_share": 0.5, "max_loss": 0.9, "priced_tokens": 1024}}

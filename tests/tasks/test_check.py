@@ -97,8 +97,8 @@ def test_export_and_the_card_say_that_the_head_was_untied(measured, tmp_path):
 
 @pytest.mark.parametrize("read_only", [False, True])
 def test_a_read_only_model_warns_against_fine_tuning(tmp_path, read_only):
-    said = cautions(tmp_path, CardFacts("source", metrics={"trained": {"read_only": read_only}}))
-    assert ("Do not fine-tune it" in "".join(said)) == read_only
+    said = cautions(tmp_path, CardFacts("source", has_read_only=read_only))
+    assert said[0].startswith("Do not fine-tune it") == read_only
 
 
 def test_eval_gives_the_result_its_own_scores_and_a_damaged_copy_worse_ones(measured, tmp_path):

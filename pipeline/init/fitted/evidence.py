@@ -47,7 +47,10 @@ def gather_evidence(graft: Graft, windows: int, length: int) -> Evidence:
     counted, held = _hold_out(texts.train, texts.validation, (windows - retained_windows) * length)
     retain, retain_held = _hold_out(texts.retain if share else [], texts.retain_validation, retained_windows * length)
 
-    streams = [np.append(target.end, target.stream(part)) for part in (counted, retain)]
+    streams = read = [np.append(target.end, target.stream(part)) for part in (counted, retain)]
+    if graft.unmerge:  # only the contexts of read-only tokens are of use
+        streams = list(map(graft.unmerge, read))
+        read = read + streams
     counts = [np.bincount(stream, minlength=size) for stream in streams]
     rates = [weight * part / max(1, part.sum()) for weight, part in zip((1 - share, share), counts, strict=True)]
     mixed = rates[0] + rates[1] + 0.5 / (counts[0].sum() + size)
@@ -69,7 +72,7 @@ def gather_evidence(graft: Graft, windows: int, length: int) -> Evidence:
         mixed / mixed.sum(),
         rates[1] / mixed,
         count_following(streams, size),
-        *context_vectors(streams, size),
+        *context_vectors(read, size),
         held_out[telling],
         order[telling] >= len(cut[0]),
     )
@@ -125,7 +128,8 @@ def _as_read(graft: Graft, texts: Sequence[str]) -> np.ndarray:
     chat, conversations = ChatEncoder(graft.target), graft.texts.conversations
     pairs = zip(texts, graft.target.encode(texts), strict=True)
     documents = [chat.encode(conversations[text]) if text in conversations else ids for text, ids in pairs]
-    return graft.target.joined(documents)
+    stream = graft.target.joined(documents)
+    return graft.unmerge(stream) if graft.unmerge else stream
 
 
 def _cut(stream: np.ndarray, most: int, length: int) -> np.ndarray:

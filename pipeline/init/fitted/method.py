@@ -51,7 +51,7 @@ def initialize(graft: Graft) -> Initialized:
         in_play = np.ones(len(graft.target), bool)
         # A chat model's markers are too rare in any sample to be fitted, and its answers end only while they work.
         is_free = ~(graft.copied & graft.target.special & graft.target.is_chat)
-    ids = np.flatnonzero(in_play)
+    ids = np.flatnonzero(in_play & ~graft.read_only if graft.unmerge else in_play)
     new, head, report = _fit(graft, ids, is_free, SplitFitter if keeps_old else HeadFitter)
 
     give_back_memory(cycles=True)

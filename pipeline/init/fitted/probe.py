@@ -130,7 +130,7 @@ class Probe:
 
         places = np.full(len(self.graft.target), len(self.fitted))
         places[self.fitted] = np.arange(len(self.fitted))
-        head, others = LMHead(self.model), np.flatnonzero(places == len(self.fitted))
+        head, others = LMHead(self.model), np.flatnonzero((places == len(self.fitted)) & self.graft.copied)
         tail, within = hidden[:, :0], torch.zeros_like(hidden[:, 0])
         if len(others):
             head.rule = replace(head.rule, cap=None)  # the fit is linear, so it cannot cap what it sets against these

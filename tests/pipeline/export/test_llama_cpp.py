@@ -13,7 +13,7 @@ import torch
 from families import CYRILLIC, ENGLISH, sentencepiece
 from grafting import load
 from running import invoke_json, write_jsonl
-from serving_models import FACTS, FAMILIES, exported, gemma_style, trained_with, wrapped
+from serving_models import FACTS, FAMILIES, exported, gemma_style, serving_source, trained_with, wrapped
 from serving_models import save as save_source
 from tokenizers import pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -72,8 +72,8 @@ def assert_same_greedy_text(path, folder, prompt, tokens=16):
     assert expected and llama_text(path, prompt, tokens) == expected
 
 
-def run_and_export(workflow, folder, *options):
-    tasks.run(workflow | {"export": ["gguf"]}, name="r", outputs=folder / "outputs", until="init")
+def run_and_export(workflow, folder, *options, until="init"):
+    tasks.run(workflow | {"export": ["gguf"]}, name="r", outputs=folder / "outputs", until=until)
     for name, more in (("hf", ()), ("gguf", options)):
         invoke_json("export", "r", folder / name, "--format", name, *more, "--outputs", folder / "outputs")
     return folder / "gguf/model.gguf", folder / "hf"
@@ -159,6 +159,15 @@ def test_an_extended_model_continues_as_it_does_in_transformers(tmp_path, model)
     # With bf16 weights llama.cpp rounds the activations too, which decides a near tie otherwise.
     llama("llama-quantize", path, exact := path.with_name("exact.gguf"), "F32", 1)
     assert_same_greedy_text(exact, folder, "Meine Schwester untersucht die Geschichte. In English, this means")
+
+
+def test_a_served_model_gives_the_same_ids_and_text(tmp_path):
+    text = tiny.documents(tiny.UKRAINIAN, 1, seed=5)[0]
+    path, folder = run_and_export(serving_source(tmp_path, [text]), tmp_path, until="train")
+    ids, vocabulary = AutoTokenizer.from_pretrained(folder).encode(f"{text}\n{MIXED}"), load_vocabulary(folder)
+    assert max(ids) >= vocabulary.written and len(vocabulary) < len(load_vocabulary(tmp_path / "source"))
+    assert llama_ids(path, f"{text}\n{MIXED}") == ids
+    assert_same_greedy_text(path, folder, text[:120])
 
 
 @torch.no_grad()
