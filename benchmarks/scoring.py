@@ -20,6 +20,7 @@ from tokengraft.pipeline.system.files import replacing
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.teacher.surprisal import choose_start
 from tokengraft.pipeline.vocab.files import read_vocabulary
+from tokengraft.pipeline.vocab.read_only import written_part
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 _PASSAGES, _QUIZZED = 24, 10
@@ -39,7 +40,7 @@ class Scores:
     start: str | None = None
     """What text is read after, if not the start token."""
     unmerged: Path | None = None
-    """For read-only tokens, the source. A passage's first half is then the prompt, and only the second is scored."""
+    """Whose written tokens it generates. A passage's first half is then the prompt, and only the second is scored."""
 
     @classmethod
     def of_source(cls, bench: Bench, case: Case) -> "Scores":
@@ -85,7 +86,7 @@ class Scores:
     @cached_property
     def scorer(self) -> Scorer:
         model = load_model(self.folder, Runtime.choose("auto", "fp32"))
-        return Scorer(model, self.vocabulary, self.unmerged and read_vocabulary(self.unmerged))
+        return Scorer(model, self.vocabulary, self.unmerged and written_part(read_vocabulary(self.unmerged)))
 
     def _once(self, name: str, text: Path, measure: Callable[[list[str]], Value]) -> Value:
         """The folder of a run's model, and of a Hub revision, is named by its content."""

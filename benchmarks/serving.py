@@ -1,47 +1,85 @@
-"""Bytes a second at batch size 1, as source → result. The models are those of quality.py, whose runs are reused."""
+"""Bytes a second on one thread at batch size 1, as source → result, and what Q4_K_M does to a served model."""
 
 import json
+import re
+import resource
+import shutil
 import subprocess
+import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
+import gguf
+import numpy as np
 import quality
 import results
 import torch
-from runner import Bench, Benchmark, Case, Measured, main
+from llama_cpp_build import built_in
+from runner import COMMAND, GRANITE, INSTRUCT, Bench, Benchmark, Case, Measured, digest, main
 from scoring import Scores, passages_of
 from transformers import AutoModelForCausalLM
 
+from tokengraft.pipeline.checkpoint.layout import read_layout
+from tokengraft.pipeline.config.workflow_file import build_workflow
+from tokengraft.pipeline.evaluate.checks import check_run, failures
+from tokengraft.pipeline.evaluate.metrics import quality_lost, tokens_saved
 from tokengraft.pipeline.export.card import CardFacts
 from tokengraft.pipeline.export.gguf import export_gguf
+from tokengraft.pipeline.export.gguf_architectures import architecture_of
+from tokengraft.pipeline.export.gguf_tensors import gguf_tensors
+from tokengraft.pipeline.hub.model_config import ModelCost
+from tokengraft.pipeline.vocab.shared import match_shared
 
-_PREFILL_BYTES, _DECODED_TOKENS, _REPEATS = 1200, 32, 3
-_PROMPTS, _PROMPT_TOKENS = 16, 8
+_PREFILL_BYTES, _DECODED_TOKENS, _REPEATS = 1200, 64, 5
+_PROMPTS, _PROMPT_TOKENS = 24, 8
+_AT_8B = ModelCost(6.98e9, 4096)
+"""Llama 3's backbone and width."""
 
-Engine = Callable[[Path, int], tuple[float, float]]
-"""From a model and a prompt's length, the tokens a second of prefill and of decode."""
+Engine = Callable[[Bench, Path, int], tuple[float, float]]
+"""From a model and a prompt's length, the CPU seconds of prefill and of decode."""
 
 
-def _in_transformers(folder: Path, tokens: int) -> tuple[float, float]:
+def _in_transformers(bench: Bench, folder: Path, tokens: int) -> tuple[float, float]:
     model, ids = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), torch.arange(tokens)[None] % 256
 
     def seconds(prompt: torch.Tensor, new: int) -> float:
         options = {"attention_mask": torch.ones_like(prompt), "min_new_tokens": new, "max_new_tokens": new}
-        return min(timeit.repeat(lambda: model.generate(prompt, do_sample=False, **options), repeat=_REPEATS, number=1))
+        return timeit.timeit(
+            lambda: model.generate(prompt, do_sample=False, **options), timer=time.process_time, number=1
+        )
 
-    return tokens / seconds(ids, 1), _DECODED_TOKENS / seconds(ids[:, :1], _DECODED_TOKENS)
+    return seconds(ids, 1), seconds(ids[:, :1], _DECODED_TOKENS)
 
 
-def _in_llama_cpp(folder: Path, tokens: int) -> tuple[float, float]:
-    with TemporaryDirectory() as scratch:
-        export_gguf(folder, out := Path(scratch, "gguf"), CardFacts(folder.name), "q8_0")
-        options = ("-p", tokens, "-n", _DECODED_TOKENS, "-t", torch.get_num_threads(), "-r", _REPEATS, "-o", "json")
-        line = ["llama-bench", "-m", out / "model.gguf", *options]
-        prefill, decode = json.loads(subprocess.run(list(map(str, line)), capture_output=True, check=True).stdout)
-    return max(prefill["samples_ts"]), max(decode["samples_ts"])
+def _in_llama_cpp(bench: Bench, folder: Path, tokens: int) -> tuple[float, float]:
+    """Less the time that loading takes."""
+
+    def seconds(prompt: int, new: int) -> float:
+        options = ("-m", _gguf(bench, folder, "Q8_0"), "-p", prompt, "-n", new, "-t", 1, "-r", 1, "--no-warmup")
+        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        _llama(bench, "llama-bench", *options)
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+
+    loading = seconds(0, 1)
+    return seconds(tokens, 0) - loading, seconds(0, 1 + _DECODED_TOKENS) - loading
+
+
+def _llama(bench: Bench, program: str, *words: object) -> None:
+    subprocess.run([built_in(bench.outputs) / program, *map(str, words)], capture_output=True, check=True)
+
+
+def _gguf(bench: Bench, folder: Path, kind: str) -> Path:
+    if not (path := bench.outputs / f"gguf/{digest(folder)}-{kind}.gguf").exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(draft := path.with_suffix(""), ignore_errors=True)
+        export_gguf(folder, draft, CardFacts(folder.name))
+        _llama(bench, "llama-quantize", draft / "model.gguf", draft / path.name, kind, 1)
+        (draft / path.name).rename(path)
+        shutil.rmtree(draft)
+    return path
 
 
 def _bytes_per_generated_token(scores: Scores, text: Path) -> float:
@@ -55,14 +93,103 @@ def _bytes_per_generated_token(scores: Scores, text: Path) -> float:
     return float(vocabulary.lengths[ids[:, prompts.shape[1] :].numpy()].mean())
 
 
+def _rates(engine: Engine, bench: Bench, models: Sequence[Scores], text: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Models × (prefill, decode), and each one's bytes per generated token. They take turns, and the median counts."""
+    tokens = [round(_PREFILL_BYTES / model.bytes_per_token(text)) for model in models]
+    seconds = [[engine(bench, one.folder, n) for one, n in zip(models, tokens, strict=True)] for _ in range(_REPEATS)]
+    generated = np.array([_bytes_per_generated_token(model, text) for model in models])
+    sizes = np.stack([np.full(len(models), _PREFILL_BYTES), _DECODED_TOKENS * generated], 1)
+    return sizes / np.median(seconds, 0), generated
+
+
+def _gains(rates: np.ndarray) -> list[str]:
+    return [f"{old:,.0f} → {new:,.0f} ({new / old:.2f}×)" for old, new in rates.T]
+
+
+def _hardware(precision: str) -> str:
+    return re.sub(r"\d+ cores?", "1 thread", results.hardware(precision))
+
+
 def _speed(engine: Engine, precision: str, bench: Bench, case: Case) -> Measured:
-    source, text, rates = Scores.of_source(bench, case), bench.text(case.language), []
-    for model in (source, source.of(bench.run(case).model)):
-        size = model.bytes_per_token(text)
-        prefill, decode = engine(model.folder, round(_PREFILL_BYTES / size))
-        rates.append((prefill * size, decode * _bytes_per_generated_token(model, text)))
-    cells = [f"{old:,.0f} → {new:,.0f} ({new / old:.2f}×)" for old, new in zip(*rates, strict=True)]
-    return Measured(cells, results.hardware(precision))
+    source = Scores.of_source(bench, case)
+    rates, _ = _rates(engine, bench, [source, source.of(bench.run(case).model)], bench.text(case.language))
+    return Measured(_gains(rates), _hardware(precision))
+
+
+def _served(bench: Bench, case: Case) -> Measured:
+    """Scores and checks are the run's own, before quantizing."""
+    run, source = bench.run(case, "eval"), Scores.of_source(bench, case)
+    metrics, models = run.read("eval/metrics.json"), [source, source.of(run.model)]
+    rates, generated = _rates(_in_llama_cpp, bench, models, bench.text(case.language))
+    sizes, plan = (
+        [_gguf(bench, model.folder, "Q8_0").stat().st_size for model in models],
+        run.read("tokenizer/trade.json"),
+    )
+    projected = generated / [_AT_8B.decode(len(model.vocabulary)) for model in models]
+    cells = [
+        "{dropped:,}, {written:,}, {read_only:,}".format(**plan["chosen"]),
+        f"{tokens_saved(metrics):.1%}",
+        *_gains(rates),
+        f"{metrics['trained']['parameters'] / metrics['source']['parameters']:.2f}×",
+        f"{sizes[1] / sizes[0]:.2f}×",
+        *(f"{quality_lost(metrics, text):+.1%}" for text in ("", "retain")),
+        " → ".join(f"{metrics[name]['answering']:.2f}" for name in ("source", "trained")),
+        _verdict([one.name for one in failures(check_run(metrics, build_workflow({}, case.workflow(bench.folder))))]),
+        f"{projected[1] / projected[0]:.2f}×",
+    ]
+    return Measured(cells, _hardware("Q8_0"))
+
+
+def _verdict(failed: list[str]) -> str:
+    return f"fails {', '.join(dict.fromkeys(failed))}" if failed else "passes"
+
+
+@torch.no_grad()
+def _dequantized(bench: Bench, folder: Path) -> tuple[Path, np.ndarray]:
+    """A folder with the Q4_K_M file's weights, and the relative error of each token's embedding and LM head row.
+
+    The file holds the folder's rows in other orders and under other names, so each is found by its bytes.
+    """
+    layout, model = read_layout(folder), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    exact, rounded = gguf_tensors(layout, architecture_of(layout.model.config.get_text_config())), {}
+    for part in gguf.GGUFReader(_gguf(bench, folder, "Q4_K_M")).tensors:
+        if (values := gguf.dequantize(part.data, part.tensor_type)).ndim == 2:
+            keys = (
+                (part.name == "output.weight", hash(row.tobytes())) for row in exact[part.name].load().float().numpy()
+            )
+            rounded.update(zip(keys, values, strict=True))
+    tables, errors = (model.get_input_embeddings().weight, model.get_output_embeddings().weight), {}
+    for weight in (weight for weight in model.parameters() if weight.ndim == 2):
+        is_head = weight is tables[1] and weight is not tables[0]
+        values = torch.from_numpy(np.stack([rounded[is_head, hash(row.tobytes())] for row in weight.numpy()]))
+        errors[weight] = (values - weight).norm(dim=1) / weight.norm(dim=1)
+        weight.copy_(values)
+    model.save_pretrained(out := bench.outputs / f"gguf/{digest(folder)}-dequantized")
+    for path in (path for pattern in ("tokenizer*", "chat_template*") for path in folder.glob(pattern)):
+        shutil.copyfile(path, out / path.name)
+    return out, np.stack([errors[table].numpy() for table in tables])
+
+
+def _quantized(bench: Bench, case: Case) -> Measured:
+    """The file's weights are run by transformers, and `check` compares them with the unquantized source."""
+    run, source, text = bench.run(case, "eval"), Scores.of_source(bench, case), bench.text(case.language)
+    (old, _), (new, errors) = (_dequantized(bench, folder) for folder in (source.folder, run.model))
+    vocabulary = source.of(new).vocabulary
+    is_new = match_shared(source.vocabulary, vocabulary) < 0
+    kinds = [np.flatnonzero(part) for part in (~is_new, is_new[: vocabulary.written])]
+    line = [*COMMAND, "eval", run.folder.name, str(new), "--json", "--outputs", str(bench.outputs)]
+    checks = json.loads(subprocess.run(line, stdout=subprocess.PIPE, check=True).stdout)["checks"]
+
+    def change(*folders: Path) -> str:
+        return " → ".join(f"{replace(source.of(one), unmerged=one).bits_per_byte(text):.3f}" for one in folders)
+
+    cells = [
+        *(", ".join(f"{np.median(side[ids]):.1%}" for ids in kinds) for side in errors),
+        change(source.folder, old),
+        change(run.model, new),
+        _verdict([one["name"] for one in checks if one["passed"] is False]),
+    ]
+    return Measured(cells, run.hardware)
 
 
 _ROWS = {
@@ -70,10 +197,26 @@ _ROWS = {
     "Granite pruned for German": quality.TABLES["prune"].rows["Granite on German"],
     "SmolLM2 extended for Ukrainian": quality.TABLES["extend"].rows["SmolLM2 on Ukrainian"],
 }
+_SERVE = {"tokenizer.mode": "extend", "tokenizer.reading_share": 0.5, "corpus.retain_share": 0.2}
+_SERVED = {
+    name: Case(model, language, _SERVE | {"corpus.retain": "{bench}/corpora/en/train.jsonl", "train.tokens": tokens})
+    for name, model, language, tokens in (
+        ("Granite on German", GRANITE, "de", 32_768),
+        ("Granite on Japanese", GRANITE, "ja", 32_768),
+        ("SmolLM2-Instruct on German", INSTRUCT, "de", 16_384),
+    )
+}
+_PLAN = ["Dropped, written, read-only", "Prompt tokens saved", "Prefill", "Decode", "Parameters", "GGUF size"]
+_QUALITY = ["Bits per byte", "English", "Answering", "`check`", "Decode at 8B (projected)"]
+_ROUNDED = ["Embeddings' error: old, new", "LM head's error: old, new", "Source", "Result", "`check`"]
 TABLES = {
+    "serve": Benchmark(["`serve`", *_PLAN, *_QUALITY], _SERVED, _served),
+    "serve-q4": Benchmark(["After Q4_K_M", *_ROUNDED], _SERVED, _quantized),
+} | {
     name: Benchmark([f"Bytes a second in {name}", "Prefill", "Decode"], _ROWS, partial(_speed, engine, precision))
     for name, engine, precision in (("llama.cpp", _in_llama_cpp, "Q8_0"), ("transformers", _in_transformers, "fp32"))
 }
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
     main(__doc__, TABLES)

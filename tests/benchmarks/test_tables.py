@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import budget
 import device
@@ -139,13 +140,20 @@ def test_a_pruned_encoder_stays_near_its_source(monkeypatch, bench, tmp_path, en
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", serving.TABLES)
-def test_speeds_are_compared(monkeypatch, bench, case, engine):
-    if engine == "llama.cpp" and not shutil.which("llama-bench"):
+@pytest.mark.parametrize("name", serving.TABLES)
+def test_serving_is_measured(monkeypatch, bench, case, name):
+    if name != "transformers" and not shutil.which("llama-bench"):
         pytest.skip("no llama.cpp on PATH")
+    monkeypatch.setattr(serving, "built_in", lambda folder: Path(shutil.which("llama-bench")).parent)
     monkeypatch.setattr(serving, "_PREFILL_BYTES", 100)
-    row = measure(monkeypatch, bench, engine, case(EXTEND | {"init.untie": False, "train.tokens": 0}))
-    assert row["Prefill"].endswith("×)") and row["Decode"].endswith("×)")
+    monkeypatch.setattr(serving, "_REPEATS", 1)
+    served = {"tokenizer.reading_share": 0.5, "tokenizer.priced_tokens": 512, "eval.passages": 2, "eval.prompts": 0}
+    settings = served if name.startswith("serve") else EXTEND
+    row = measure(monkeypatch, bench, name, case(settings | {"init.untie": False, "train.tokens": 0}))
+    if name == "serve-q4":
+        assert 0 < float(row["Embeddings' error: old, new"].partition("%")[0]) < 20
+    else:
+        assert row["Prefill"].endswith("×)") and row["Decode"].endswith("×)")
 
 
 @pytest.mark.slow
