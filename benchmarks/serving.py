@@ -75,9 +75,11 @@ def _gguf(bench: Bench, folder: Path, kind: str) -> Path:
     if not (path := bench.outputs / f"gguf/{digest(folder)}-{kind}.gguf").exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         shutil.rmtree(draft := path.with_suffix(""), ignore_errors=True)
-        export_gguf(folder, draft, CardFacts(folder.name))
-        _llama(bench, "llama-quantize", draft / "model.gguf", draft / path.name, kind, 1)
-        (draft / path.name).rename(path)
+        made = draft / "model.gguf"
+        export_gguf(folder, draft, CardFacts(folder.name), "q8_0" if kind == "Q8_0" else None)
+        if kind != "Q8_0":
+            _llama(bench, "llama-quantize", made, made := draft / path.name, kind, 1)
+        made.rename(path)
         shutil.rmtree(draft)
     return path
 

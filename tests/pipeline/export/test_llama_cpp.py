@@ -57,7 +57,7 @@ def llama_logits(path, prompt):
 def llama_text(path, prompt, tokens):
     greedy = ("-n", tokens, "--temp", 0, "--ignore-eos", "-no-cnv", "--no-display-prompt")
     # It prints from a thread that it does not wait for, so on a busy machine its closing blank line may never come.
-    for _ in range(10):
+    for _ in range(50):
         if (text := llama("llama-completion", "-m", path, "-p", prompt, *greedy, *EXACT)).endswith(b"\n\n"):
             break
     return text.removesuffix(b"\n\n")
@@ -167,7 +167,7 @@ def test_a_served_model_gives_the_same_ids_and_text(tmp_path):
     ids, vocabulary = AutoTokenizer.from_pretrained(folder).encode(f"{text}\n{MIXED}"), load_vocabulary(folder)
     assert max(ids) >= vocabulary.written and len(vocabulary) < len(load_vocabulary(tmp_path / "source"))
     assert llama_ids(path, f"{text}\n{MIXED}") == ids
-    assert_same_greedy_text(path, folder, text[:120])
+    assert_same_greedy_text(path, folder, text.partition(".")[0])
 
 
 @torch.no_grad()
