@@ -40,7 +40,7 @@ _MOST_COSTS = (0.3, 0.45, 0.7, 1.2, 3.0, math.inf)
 # The loss that the default training leaves. The LM head's is a share of the merges' costs. The input embeddings' is the
 # same for every token saved, however cheap its merge: a share of the mean cost of merges by frequency, which tells how
 # much more than counts the source knew.
-_HEAD_LOSS_PER_COST, _INPUT_LOSS_PER_COST = 0.29, 0.31
+_HEAD_LOSS_PER_COST, _INPUT_LOSS_PER_COST = 0.23, 0.25
 # A size is asked for to save tokens. So with no budget, a hundredth of the LM head's loss is given for this saving.
 _SAVING_PER_LOSS = 0.5
 _FEWEST_USES = 4
