@@ -89,7 +89,7 @@ init: {method: best}
 corpus: {train: {config: x}}
 corpus: {skip_broken: perhaps}
 device: tpu
-export: [onnx]
+export: [tflite]
 matrix: [retok]
 matrix: {init.metod: [retok]}
 matrix: {init.method: [best]}
