@@ -13,9 +13,9 @@ _PAIRS = {
 }
 
 
-def _pruning(size: int) -> Case:
+def _pruning(tokens: int) -> Case:
     texts = {f"corpus.languages.{name}": f"{{bench}}/corpora/{name}/train.jsonl" for name in ("de", "en")}
-    sized = {"tokenizer.mode": "prune", "tokenizer.vocab_size": size, "train.tokens": 0}
+    sized = {"tokenizer.mode": "prune", "tokenizer.vocab_size": 14_336, "train.tokens": tokens}
     return Case(_T5, "de", _PAIRS | texts | sized | {"eval.passages": _PRUNED_PASSAGES})
 
 
@@ -55,7 +55,7 @@ _LAST = ["Sentences", "CPU minutes"]
 TABLES = {
     "translator-prune": Benchmark(
         ["t5-small, pruned", "Tokens", "Fewer parameters", "chrF, en → de", *_LAST],
-        {"English to German": _pruning(14_336)},
+        {"No training": _pruning(0), "Trained": _pruning(16_384)},
         _pruned,
     ),
     "translator-language": Benchmark(
