@@ -74,6 +74,8 @@ class Labelled:
             raise InputError(f"eval.labelled is {path}, which is no file; name one file.")
         inputs, truths = [], []
         for number, record in read_records(path, format_of(path, encoding), encoding, ()):
+            if record is None:  # a blank row
+                continue
             try:
                 one, truth = _parse(record, kind, labels)
             except Broken as problem:

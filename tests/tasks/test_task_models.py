@@ -282,7 +282,7 @@ def test_a_labelled_file_gives_the_true_score_however_it_is_saved(saved):
     rows = list(zip(texts, labels, strict=True))
     files = {
         "a.jsonl": "".join(json.dumps({"sentence": text, "label": numbers[label]}) + "\n" for text, label in rows),
-        "b.csv": "\ufeffText;Label\r\n" + "".join(f"{text};{label.lower()}\r\n" for text, label in rows),
+        "b.csv": "\ufeffText;Label\r\n" + "".join(f"{text};{label.lower()}\r\n;\r\n" for text, label in rows),
     }
     for name, content in files.items():
         labelled = Labelled.read(saved(name, content), "classifier", model.config.id2label, "utf-8")
