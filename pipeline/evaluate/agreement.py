@@ -1,6 +1,5 @@
 """How nearly a task model gives the right answers: its source's, or those of a labelled file."""
 
-import ast
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -16,6 +15,7 @@ import numpy as np
 from tokengraft.pipeline.corpus.read import format_of, read_records
 from tokengraft.pipeline.corpus.readers.records import Broken, folded
 from tokengraft.pipeline.evaluate.intervals import bootstrap, ratio
+from tokengraft.pipeline.evaluate.judgments import printed_list
 from tokengraft.pipeline.evaluate.metrics import Figures
 from tokengraft.pipeline.hub.model_config import CANDIDATES
 from tokengraft.pipeline.model.adapters.task import Input, TaskAdapter, overlap
@@ -197,10 +197,8 @@ def _parse(record: object, kind: str, labels: dict[int, str]) -> tuple[Input, ob
 
 
 def _listed(value: Any, split: bool = False) -> list[Any]:
-    """A table's cell holds a list as its printed form."""
     if isinstance(value, str) and value.startswith("["):
-        with suppress(ValueError, SyntaxError):
-            value = ast.literal_eval(value)
+        value = printed_list(value)
     return value if isinstance(value, list) else str(value).split() if split else [value]
 
 

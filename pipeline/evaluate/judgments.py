@@ -2,6 +2,7 @@
 
 import ast
 import heapq
+import json
 import logging
 import math
 import re
@@ -27,6 +28,7 @@ _PASSAGE = (*_POSITIVE, "passage", "context", "document", "answer")
 _NEGATIVE = re.compile(r"(hard_)?neg(atives?)?(_?\d+|_passages|_ctxs)?")
 _SCORES = ("score", "scores", "label", "labels", "relevance", "relevant", "is_relevant", "rating", "similarity")
 """With one of these, a record's passage may well be one that does not answer."""
+_ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\d}])(\s+(?=['"\d{]))?""")
 _ID = ("_id", "id")
 # A file with no header has numbered columns: three, or TREC's four.
 _QRELS = (("query-id", "query_id", "qid", "1"), ("corpus-id", "corpus_id", "doc_id", "docid"), ("score", "relevance"))
@@ -85,6 +87,16 @@ def beir_file(folder: Path, name: str) -> Path:
             "queries.jsonl and qrels/test.tsv."
         )
     return files[0]
+
+
+def printed_list(cell: str) -> Any:
+    """A table's cell holds a list as JSON, Python or NumPy prints it. Any other text is returned as it is."""
+    with suppress(ValueError):
+        return json.loads(cell)
+    with suppress(ValueError, TypeError, SyntaxError):
+        # NumPy leaves out the commas, and Python would then join the strings into one.
+        return ast.literal_eval(_ITEM_END.sub(lambda found: found[1] + "," * bool(found[2]), cell))
+    return cell
 
 
 def _read_pairs(path: Path, encoding: str) -> dict[str, Grades]:
@@ -152,10 +164,8 @@ def _cell(cells: Json, names: Sequence[str], where: str) -> Any:
 
 
 def _passages(value: Any, where: str) -> list[str]:
-    """A table's cell holds a list as its printed form."""
     if isinstance(value, str) and re.match(r"\[\s*[]{'\"]", value):
-        with suppress(ValueError, SyntaxError):
-            value = ast.literal_eval(value)
+        value = printed_list(value)
     return list(filter(None, (_text(one, where) for one in (value if isinstance(value, list) else [value]))))
 
 

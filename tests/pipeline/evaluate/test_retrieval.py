@@ -15,7 +15,7 @@ from sklearn.metrics import ndcg_score
 from tokengraft import tasks
 from tokengraft.pipeline.corpus.folder import read_test
 from tokengraft.pipeline.evaluate.agreement import moved_most
-from tokengraft.pipeline.evaluate.judgments import Judgments, holds_judgments
+from tokengraft.pipeline.evaluate.judgments import Judgments, holds_judgments, printed_list
 from tokengraft.pipeline.evaluate.retrieval import Retrieval, measure
 from tokengraft.pipeline.model.adapters.task import task_adapter
 from tokengraft.pipeline.system.errors import InputError
@@ -61,6 +61,11 @@ def test_pairs_are_read_however_they_are_kept(saved, tmp_path):
     assert read(triplets).grades == {"a": {"b": 1, "c": 0, "d": 0}}
     for column in ("score", "relevant"):
         assert not holds_judgments(saved("i.csv", f"query,passage,{column}\na,b,0\n"), "utf-8")
+
+
+@pytest.mark.parametrize("items", [["a", "it's", "' '", '" "', "1 2 😀" * 30], [3, 0, 12], [{"text": "a"}] * 2, []])
+def test_a_list_in_a_cell_is_read_however_it_was_printed(items):
+    assert [printed_list(form) for form in (json.dumps(items), str(items), str(np.array(items)))] == [items] * 3
 
 
 @pytest.mark.parametrize(
