@@ -15,7 +15,7 @@ from tokengraft.pipeline.corpus.build import build_parallel, write_pairs
 from tokengraft.pipeline.corpus.folder import PAIRS_FILE, read_groups
 from tokengraft.pipeline.corpus.paths import expand
 from tokengraft.pipeline.corpus.read import format_of, read_columns, read_records
-from tokengraft.pipeline.corpus.readers.records import Tally, folded
+from tokengraft.pipeline.corpus.readers.records import MISSING, Tally, value_at
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.vocab.languages import Languages, Table
@@ -29,9 +29,9 @@ def read_test_table(pattern: str, languages: Languages, settings: CorpusSettings
     """The file's columns for the run's languages, without rows that lack one."""
     key, paths = "translation.test", expand(pattern, "translation.test")
     opening = islice(read_records(paths[0], format_of(paths[0], settings.encoding), settings.encoding, ()), 16)
-    present = {folded(str(name)) for _, record in opening if isinstance(record, dict) for name in record}
-    names = [name for name in languages.names if name in (languages.pivot, languages.own) or folded(name) in present]
-    if lacking := [name for name in names if folded(name) not in present]:
+    present = {name for _, record in opening for name in languages.names if _has_column(record, name)}
+    names = [name for name in languages.names if name in (languages.pivot, languages.own, *present)]
+    if lacking := [name for name in names if name not in present]:
         raise InputError(
             f"{key} has no column {lacking[0]}; name a table with a column for each of {', '.join(names)}."
         )
@@ -88,6 +88,11 @@ def rows_of(table: Table, count: int) -> Table:
 
 def as_table(pairs: Sequence[tuple[str, str]], languages: Languages) -> Table:
     return {languages.pivot: [pair[0] for pair in pairs], languages.own: [pair[1] for pair in pairs]} if pairs else {}
+
+
+def _has_column(record: object, language: str) -> bool:
+    """Hub translation sets nest their languages in one column."""
+    return any(value_at(record, name) is not MISSING for name in (language, f"translation.{language}"))
 
 
 def _hashes(pairs: pa.Table) -> np.ndarray:

@@ -6,6 +6,8 @@ import shutil
 from functools import cache
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import sacrebleu
 import torch
@@ -16,7 +18,9 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 from translators import KINDS, encode, table, translate, write_table
 
 from tokengraft import tasks
+from tokengraft.pipeline.config.stages import CorpusSettings
 from tokengraft.pipeline.corpus.folder import read_pairs
+from tokengraft.pipeline.corpus.pairs import read_test_table
 from tokengraft.pipeline.evaluate.translation import chrf
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.vocab.files import load_vocabulary
@@ -165,6 +169,14 @@ def test_a_marian_model_reads_a_new_language_with_no_code_and_replays_from_retai
     assert not tokenizer.supported_language_codes and len(tokenizer.tokenize(TEST["xx"][0])) < len(TEST["xx"][0]) / 2
     assert tokenizer.pad_token_id == len(tokenizer) - 1
     assert [set(one) for one in json.loads(stored.read_text())["replayed"]] == [{"en", "de"}]
+
+
+def test_a_test_is_read_with_its_languages_nested_as_the_hub_has_them(tmp_path):
+    languages = Languages("xx", "en", ["de", "fr"], [], [])
+    nested = {"translation": pa.table(TEST).to_pylist()}
+    pq.write_table(pa.table(nested), tmp_path / "test.parquet")
+    for path in (write_table(tmp_path / "test.jsonl", nested), tmp_path / "test.parquet"):
+        assert read_test_table(str(path), languages, CorpusSettings()) == TEST
 
 
 def test_chrf_is_sacrebleus():
