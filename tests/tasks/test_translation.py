@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import unicodedata
 from functools import cache
 from pathlib import Path
 
@@ -111,9 +112,9 @@ def test_a_new_language_has_a_code_and_tokens_and_the_old_ones_are_read_as_befor
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "least"), [("nllb", 55), ("marian", 20)])
-def test_a_model_writes_a_new_language_when_asked_and_keeps_its_own_by_replay(run, tmp_path, kind, least):
-    """Unrelated sentences of the grammar get 29, so here only NLLB is held to translating as well."""
+@pytest.mark.parametrize("kind", ["nllb", "marian"])
+def test_a_model_writes_a_new_script_when_asked_and_keeps_its_own_language_by_replay(run, tmp_path, kind):
+    """In this budget the tiny Marian learns the switch and some words, so only NLLB is held to translating."""
     test = write_table(tmp_path / "test.jsonl", TEST)
     settings = {"language": "xx", "train.tokens": 40_000}
     settings |= {"translation.like": "de", "translation.test": str(test), "corpus.retain_share": 0.25}
@@ -121,7 +122,13 @@ def test_a_model_writes_a_new_language_when_asked_and_keeps_its_own_by_replay(ru
         kind, settings | {"corpus.generated_tokens": 1024, "train.body_learning_rate": 5e-3}, steps=300
     )
     before, after = (result["metrics"][name]["directions"] for name in ("source", "trained"))
-    assert after["en → xx"]["chrf"] > least > 5 > before["en → xx"]["chrf"]
+    for target, script in {"xx": "CYRILLIC", "de": "LATIN"}.items():
+        letters = list(filter(str.isalpha, "".join(translate(export, kind, "en", target, TEST["en"]))))
+        assert sum(script in unicodedata.name(letter) for letter in letters) > 0.8 * len(letters)
+    assert before["en → xx"]["chrf"] < 5
+    assert result["metrics"]["trained"]["bits_per_byte"] < result["metrics"]["init"]["bits_per_byte"] / 2
+    if kind == "nllb":
+        assert after["en → xx"]["chrf"] > 55 > 1.5 * after["en → xx"]["chance_chrf"]
     assert after["en → de"]["chrf"] > 0.9 * before["en → de"]["chrf"] > 50
     for name, figures in after.items():
         a, b = name.split(" → ")
