@@ -148,7 +148,7 @@ def _score_step(
         build = partial(_score, brief=brief, in_halves=True)
         parents |= tokenizer_parent(target) if name in ("init", "trained") else {}
     parents |= text.parents("start") | ({"model": Parent(model, MODEL)} if model else {})
-    return Step(f"score:{name}", "eval", build, settings, read, parents, version=7)
+    return Step(f"score:{name}", "eval", build, settings, read, parents, version=8)
 
 
 def _score(job: Job, brief: bool, in_halves: bool = False) -> Json:
