@@ -43,6 +43,8 @@ class Graft(TokenizerPair):
     """The embeddings of a model that was trained with the target tokenizer, one per target token."""
     as_task: Callable[[PreTrainedModel, Vocabulary], TaskAdapter] | None = None
     """None for a language model."""
+    may_untie: bool = True
+    """A plan for speed may have no room for a second matrix."""
     languages: Languages | None = None
     """Of a translation model."""
 
@@ -82,9 +84,7 @@ class Graft(TokenizerPair):
 
     @property
     def stays_tied(self) -> bool:
-        """A plan for speed has room for a second matrix only where it has read-only tokens."""
-        has_room = not self.settings.tokenizer.plans_for_speed or self.read_only.any()
-        return self.stored_rows.tied and not (self.settings.unties and self.stored_rows.can_untie and has_room)
+        return self.stored_rows.tied and not (self.settings.unties and self.stored_rows.can_untie and self.may_untie)
 
     @cached_property
     def anchors(self) -> np.ndarray:

@@ -35,7 +35,8 @@ _LOSS_PER_CUT, _RETAINED_LOSS_PER_CUT, _LOSS_PER_READ = 0.8, 2.4, 0.03
 # what answers cost more for the share of the prompt that is saved.
 _ANSWERING_PER_SAVED = 0.8
 # One matrix must serve a new token both as its embedding and in the LM head, and its pieces' rows cannot give way.
-_TIED_LOSS = 2.0
+# That costs this much for the share of tokens saved, however cheap the merges.
+_TIED_LOSS_PER_SAVED = 0.45
 # The source's states teach a read-only token, so it needs fewer examples than one that must be predicted.
 _FEWEST_READ = 5
 _MOST_NEW_TOKENS = 24_576
@@ -76,6 +77,7 @@ class Plans(NamedTuple):
     priced: np.ndarray
     """Each one's written tokens, by their place in `Prices`."""
     read_only: np.ndarray
+    tied: np.ndarray
     dropped: np.ndarray
     vocab_size: np.ndarray
     saved: np.ndarray
@@ -106,34 +108,32 @@ class Planner:
     loss_scale: float = 1.0
 
     def plans(self, priced: np.ndarray, read_only: np.ndarray, saved: np.ndarray) -> Plans:
-        """For these written tokens, and these read-only ones with what both save, each number of dropped tokens.
-
-        Only read-only tokens need an LM head of their own, so without them a tied model stays tied.
-        """
+        """For these written tokens, and these read-only ones with what both save, each number of dropped tokens,
+        tied and untied. Read-only tokens need an LM head of their own."""
         model, most = self.model, len(self.cut) - 1
-        steps = np.linspace(0, most, _STEPS).astype(int)
-        priced, read_only, saved, dropped = (
-            part.ravel()
-            for part in np.broadcast_arrays(priced[..., None], read_only[..., None], saved[..., None], steps)
-        )
-        is_tied, grown = model.is_tied & (read_only == 0), self.size + self.prices.counts[priced] + read_only
+        steps, ties = np.linspace(0, most, _STEPS).astype(int)[:, None], np.array([False, True])
+        grid = np.broadcast_arrays(*(part[..., None, None] for part in (priced, read_only, saved)), steps, ties)
+        priced, read_only, saved, dropped, is_tied = (part.ravel() for part in grid)
+        grown = self.size + self.prices.counts[priced] + read_only
         dropped = np.maximum(dropped, grown - model.most_tokens(is_tied))
-        is_possible = (dropped <= most) & (is_tied | model.may_untie | (not model.is_tied))
+        is_possible = np.where(is_tied, model.is_tied & (read_only == 0), model.may_untie or not model.is_tied)
+        is_possible &= dropped <= most
         dropped, written = dropped.clip(max=most), self.prices.saved[priced]
         cut, size = self.cut[dropped], grown - dropped
-        loss = self.prices.losses[priced] * np.where(is_tied, _TIED_LOSS, 1) + _LOSS_PER_READ * (saved - written)
+        loss = self.prices.losses[priced] + _TIED_LOSS_PER_SAVED * is_tied * written
+        loss += _LOSS_PER_READ * (saved - written)
         # A token that is cut up becomes two.
         prefill = 1 / (1 - saved + cut)
         decode = model.cost.decode(model.rows) / (model.cost.backbone + model.cost.width * size) / (1 - written + cut)
         speed = 1 / (self.reading_share / prefill + (1 - self.reading_share) / decode)
         losses = self.loss_scale * (loss + _LOSS_PER_CUT * cut), _RETAINED_LOSS_PER_CUT * self.retained_cut[dropped]
-        found = priced, read_only, dropped, size, saved, prefill, decode, speed, *losses
+        found = priced, read_only, is_tied, dropped, size, saved, prefill, decode, speed, *losses
         return Plans(*(part[is_possible] for part in found))
 
     def point(self, plans: Plans, i: int) -> PlanPoint:
         point = {name: round(part[i].item(), 4) for name, part in plans._asdict().items()}
         written = int(self.prices.counts[point.pop("priced")])
-        return cast(PlanPoint, point | {"written": written})
+        return cast(PlanPoint, point | {"written": written, "tied": bool(point["tied"])})
 
 
 def plan_vocabulary(base: Vocabulary, request: Request) -> Built:

@@ -174,6 +174,7 @@ class PlanPoint(TradePoint):
     dropped: int
     written: int
     read_only: int
+    tied: bool
     prefill: float
     decode: float
     speed: float

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 WEIGHTS = "weights"
 """The folder, inside the model's, that says which source embeddings went into each new one."""
+_PLAN = "trade.json"
 _VECTORS = "vectors.safetensors"
 _VERSION = 2
 """Of what all methods share."""
@@ -83,6 +84,8 @@ def _method_step(
         settings |= inputs.select(key, "align.sample_mb", "precision", "seed")
         settings |= inputs.language_weights
         parents |= text.parents("corpus", "retain", "start")
+    if workflow.tokenizer.plans_for_speed:
+        parents["plan"] = Parent(target, (_PLAN,))
     parents |= text.parents("parallel") if text.translated else {}
     parents |= {signals[one].name: Parent(signals[one]) for one in signals_of(method, workflow.init.signals)}
     adopted = "tokenizer.from" if entry.reads("donor") and inputs.has_donor else "tokenizer.from.tokenizer"
@@ -164,6 +167,7 @@ def _initialize(job: Job) -> Json:
             pair.settings,
             pair.texts,
             stored_rows=read_layout(folder).stored_rows(),
+            may_untie="plan" not in job.parents or not read_json(job.parents["plan"] / _PLAN)["chosen"]["tied"],
             links={name: links for signal in signals for name, links in load_alignments(signal).items()},
             load_model=lambda: take_model(folder, pair.runtime),
             donor=None if donor is None else donor.fitted_to(len(pair.target)),

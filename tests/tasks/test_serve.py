@@ -111,11 +111,13 @@ def test_an_adapter_of_the_source_is_carried_over_with_the_warning(served, tmp_p
     assert loaded(tmp_path / "out")[0].active_adapters()
 
 
-def test_for_writing_alone_it_stays_tied_with_nothing_read_only(served):
+def test_for_writing_alone_nothing_is_read_only_and_init_ties_as_planned(served):
     folder, _, _, workflow = served
     tasks.run(workflow, settings={"tokenizer.reading_share": 0}, name="w", outputs=folder / "o", until="init")
     said = invoke_json("export", "w", folder / "writing", "--outputs", folder / "o")["cautions"]
-    assert loaded(folder / "writing")[0].config.tie_word_embeddings and "fine-tune" not in "".join(said)
+    plan = json.loads((folder / "o/runs/w/tokenizer/trade.json").read_text())["chosen"]
+    assert loaded(folder / "writing")[0].config.tie_word_embeddings == plan["tied"]
+    assert not plan["read_only"] and "fine-tune" not in "".join(said)
 
 
 def test_the_result_is_refused_as_a_source(served, tmp_path):

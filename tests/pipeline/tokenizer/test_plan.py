@@ -42,9 +42,14 @@ def test_the_reading_share_moves_the_gain_between_prefill_and_decode():
 
 
 @pytest.mark.parametrize("cause", [{"may_untie": False}, {"cut": 0.2}], ids=str)
-def test_with_no_room_for_an_lm_head_nothing_is_read_only(cause):
+def test_with_no_room_for_an_lm_head_it_stays_tied(cause):
     plan = chosen(**cause)
-    assert plan["read_only"] == 0 and plan["written"] > 0 and plan["retained_loss"] <= 0.03
+    assert plan["tied"] and plan["read_only"] == 0 and plan["written"] > 0 and plan["retained_loss"] <= 0.03
+
+
+def test_it_unties_for_written_tokens_alone():
+    plan = chosen(0)
+    assert not plan["tied"] and plan["read_only"] == 0
 
 
 def test_a_lower_limit_or_a_measured_miss_gives_up_speed():
