@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 import pyarrow.parquet as pq
 import results
 
+from tokengraft.pipeline.config.workflow import STAGES
+
 Json = dict[str, Any]
 SMOL, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PYTHIA, GPT2 = "EleutherAI/pythia-70m", "openai-community/gpt2"
@@ -51,6 +53,7 @@ class Finished:
     """A run's folder."""
 
     folder: Path
+    until: str = "eval"
 
     @property
     def model(self) -> Path:
@@ -77,13 +80,14 @@ class Finished:
         return json.loads(subprocess.run(line, stdout=subprocess.PIPE, check=False).stdout)["checks"]
 
     def cost(self, *stages: str) -> Cost:
-        """Of these stages, or of all. A cached step counts for what it cost when it was built."""
+        """Of these stages, or of all that were asked for. A cached step counts for what it cost when it was built."""
+        stages = stages or STAGES[: STAGES.index(self.until) + 1]
         paths = {
             path.resolve() for pattern in ("*", "steps/*") for path in self.folder.glob(f"{pattern}/manifest.json")
         }
         manifests = [json.loads(path.read_bytes()) for path in paths]
         # The copy of the source's tokenizer has a manifest too, but is no step.
-        steps = [one for one in manifests if "seconds" in one and (not stages or one["stage"] in stages)]
+        steps = [one for one in manifests if "seconds" in one and one["stage"] in stages]
         seconds = (sum(step[key] for step in steps) for key in ("seconds", "cpu_seconds"))
         return Cost(*seconds, max(step["peak_memory_bytes"] for step in steps) / 1e9)
 
@@ -102,7 +106,7 @@ class Bench:
         settings = case.workflow(self.folder)
         name = f"{Path(case.model).name}-{case.language}-{digest(settings, until)}"
         command("run", *as_flags(settings), "--until", until, "--name", name, "--outputs", self.outputs)
-        return Finished(self.outputs / "runs" / name)
+        return Finished(self.outputs / "runs" / name, until)
 
 
 def command(*words: object) -> None:
