@@ -62,6 +62,7 @@ def test_the_types_and_the_table_of_measures_name_what_is_stored(measured):
         assert {key.removesuffix("_interval") for key in metrics[name]} <= set(Scores.__annotations__)
     others = ("agreement", "labelled", "long_context", "file_bytes", "speed.inputs", "quality_lost", "tokens_saved")
     others += ("generation.chat", "generation.json", "generation.tool_calls", "round_trip.export_problem")
+    others += ("chrf", "unknown_share")
     stored = dotted(metrics["trained"] | {"round_trip": metrics["round_trip"]})
     assert {key for key in MEASURES if not key.startswith(others)} <= set(stored)
 

@@ -90,7 +90,7 @@ def test_answers_are_judged_against_a_source_that_can_give_them(source_tokenizer
         name: score_model(Reader(model, vocabulary, share), text, workflow.eval, is_source=name == "source")
         for name, share in zip(("source", "trained"), shares, strict=True)
     }
-    metrics = compare_scores(scores, vocabulary, CorpusSample(train=passages), text, None)
+    metrics = compare_scores(scores, vocabulary, CorpusSample(train=passages), text, None, None)
     assert [one.passed for one in check_run(metrics, workflow) if one.name == "answering"] == [passed]
     assert (metrics["trained"]["answering_change_interval"] == [0, 0]) == (shares[0] == shares[1])
 

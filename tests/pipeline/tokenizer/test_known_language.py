@@ -18,6 +18,8 @@ from tokengraft.pipeline.tokenizer import grow
 from tokengraft.pipeline.vocab.files import load_vocabulary
 
 pytestmark = pytest.mark.slow
+# An adapted backbone soon learns so small a grammar anew, and then no merge costs it anything.
+HEAD_ALONE = {"train__body": "frozen"}
 
 
 def sentences(count, seed=0):
@@ -63,7 +65,7 @@ def outputs(tmp_path_factory):
 
 
 def test_a_budget_buys_obvious_merges_and_not_those_that_hide_a_choice(knowing, outputs):
-    result, run = extended(knowing, outputs, tokenizer__max_loss=0.07, train__tokens=16384)
+    result, run = extended(knowing, outputs, tokenizer__max_loss=0.07, train__tokens=16384, **HEAD_ALONE)
     new = set(load_vocabulary(run / "tokenizer").tokens[266:])
     assert new and new <= {b" de", b"em", b" dem", b" ap", b" aq"}
     metrics = result["metrics"]
@@ -77,7 +79,7 @@ def test_a_first_estimate_that_misses_is_corrected_and_the_outcome_is_stored(kno
     caplog.set_level(logging.INFO, "tokengraft.tasks")
     for constant in ("_HEAD_LOSS_PER_COST", "_INPUT_LOSS_PER_COST"):
         monkeypatch.setattr(grow, constant, getattr(grow, constant) / 20)
-    settings = {"tokenizer__max_loss": 0.07, "train__tokens": None}
+    settings = {"tokenizer__max_loss": 0.07, "train__tokens": None} | HEAD_ALONE
     result, run = extended(knowing, tmp_path, until="train", **settings)
     assert "over the limit of 7.0%, so it is made again with fewer" in caplog.text
     assert 266 < len(load_vocabulary(run / "model")) < 280 and not load_vocabulary(run / "model").index.get(b" cx")

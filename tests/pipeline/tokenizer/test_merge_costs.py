@@ -55,10 +55,10 @@ def extended(source, train=None, **settings):
 
 
 def test_a_budget_buys_obvious_merges_and_not_those_that_hide_a_choice(source):
-    built = extended(source, vocab_size=280, max_loss=0.15 / AIMED_SHARE)
+    built = extended(source, vocab_size=280, max_loss=0.05 / AIMED_SHARE)
     new = set(built.target.tokens[len(source) :])
     assert {b" dem", b" ap"} <= new and not new & {b" cx", b" cy"}
-    assert 0 < built.trade["chosen"]["loss"] <= 0.15
+    assert 0 < built.trade["chosen"]["loss"] <= 0.05
     assert {b" cx", b" cy"} <= set(extended(source, vocab_size=280, max_loss=0.9).target.tokens)
 
 
