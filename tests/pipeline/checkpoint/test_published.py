@@ -84,6 +84,7 @@ def test_a_wrappers_language_model_is_adapted_and_its_towers_are_copied(
         "init.method": "retok",
         "train.body": "full",
         "train.tokens": 256,
+        "train.read_tokens": 0,  # a random source would teach nothing, and training be undone
         "corpus.retain": workflow["corpus"]["train"],
     }
     tasks.run(content, name="run", outputs=tmp_path / "outputs", until="train", settings=settings)
