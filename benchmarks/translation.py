@@ -1,10 +1,14 @@
 """t5-small as a translator from English: pruned to German, and given Ukrainian. Scores are chrF on FLORES-200."""
 
+from dataclasses import replace
+
 from runner import Bench, Benchmark, Case, Finished, Json, Measured, main
 
 _T5 = "google-t5/t5-small"
 _SENTENCES_PER_PASSAGE = 8
 _PRUNED_PASSAGES, _ADDED_PASSAGES = 12, 6
+# Without these, the evenly spaced sample holds none of the sentences on which two of the constants were chosen.
+_SKIPPED = 10
 _PAIRS = {
     "corpus.parallel": "{bench}/corpora/ntrex.jsonl",
     "translation.test": "{bench}/corpora/flores.jsonl",
@@ -44,7 +48,10 @@ def _pruned(bench: Bench, case: Case) -> Measured:
 
 
 def _added(bench: Bench, case: Case) -> Measured:
-    run, metrics, last = _finished(bench, case)
+    bench.outputs.mkdir(parents=True, exist_ok=True)
+    rows = (bench.folder / "corpora/flores.jsonl").read_bytes().splitlines(keepends=True)
+    (fresh := bench.outputs / "flores-fresh.jsonl").write_bytes(b"".join(rows[_SKIPPED:]))
+    run, metrics, last = _finished(bench, replace(case, settings=case.settings | {"translation.test": str(fresh)}))
     unknown = " → ".join(f"{metrics[name]['unknown']['uk']['unknown_share']:.2%}" for name in ("source", "trained"))
     chance = f"{metrics['source']['directions']['en → uk']['chance_chrf']:.1f}"
     new = [metrics["trained"]["bits_per_byte"], _chrf(metrics, "en → uk"), chance]
