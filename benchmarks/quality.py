@@ -24,6 +24,7 @@ from runner import (
 )
 from scoring import Scores, passages_of
 
+from tokengraft.pipeline.evaluate.metrics import tokens_saved
 from tokengraft.pipeline.evaluate.score import bigram_costs
 
 _ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -95,7 +96,7 @@ def _plain(bench: Bench, case: Case) -> Measured:
     before, after = metrics["source"], metrics["trained"]
     cells = [
         f"{run.read('train/report.json')['budget']:,}",
-        f"{1 - before['bytes_per_token'] / after['bytes_per_token']:.1%}",
+        f"{tokens_saved(metrics):.1%}",
         f"{before['bits_per_byte']:.3f} → {after['bits_per_byte']:.3f}",
         *(f"{before[key]:.2f} → {after[key]:.2f}" for key in ("echo", "answering")),
         *_f1(bench, case, source, source.of(run.model)),

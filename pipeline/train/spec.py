@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from statistics import mean
 from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 from pydantic import BaseModel
@@ -131,10 +130,15 @@ class TrainingSpec(BaseModel):
         most = _CHAT_DRILLS if vocabulary.is_chat else _BASE_DRILLS
         share = most * max(0, spare) if added and self.settings.repeated_spans else 0
         drills = Drills(share, drilled // length)
-        shares = [_QUOTED] * bool(added) + [_QUOTED_IF_READ_ONLY] * bool(unmerge)
-        quotes = Quotes(mean(shares) if shares and self.settings.repeated_spans else 0, *filter(None, [unmerge]))
-        kinds = chat_share, drills, quotes
-        return Windows(files, vocabulary, length, self.settings, self.retain_share, seed, *kinds, len(shares) == 2)
+        with_prompts = bool(added and unmerge)
+        if unmerge:
+            quotes = Quotes((_QUOTED + _QUOTED_IF_READ_ONLY) / 2 if added else _QUOTED_IF_READ_ONLY, unmerge)
+        else:
+            quotes = Quotes(_QUOTED if added else 0)
+        quotes = quotes if self.settings.repeated_spans else quotes._replace(share=0)
+        return Windows(
+            files, vocabulary, length, self.settings, self.retain_share, seed, chat_share, drills, quotes, with_prompts
+        )
 
     def windows_in_budget(self, length: int) -> int:
         """Rounded down, so that the budget is never overspent."""
