@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokengraft.pipeline.config.stages import TrainSettings
+from tokengraft.pipeline.data.questions import Asked, Questioner
 from tokengraft.pipeline.data.token_files import TokenFiles
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
@@ -50,7 +51,7 @@ class RandomSplitter:
 
 class Drills(NamedTuple):
     share: float
-    """Of the windows that are neither retained text nor conversations."""
+    """Of the windows that are no retained text, conversations or questions."""
     until: int
     """No window from this number on is a drill."""
 
@@ -78,15 +79,19 @@ class Windows:
         drills: Drills = _NO_DRILLS,
         quotes: Quotes = _NO_QUOTES,
         with_prompts: bool = False,
+        question_share: float = 0.0,
     ) -> None:
-        """`chat_share` is of the windows that are not retained text. `with_prompts`, only a window's first part holds
-        read-only tokens, and the rest is as the model would generate it."""
+        """`chat_share` is of the windows that are not retained text, and `question_share` of those that are left then.
+        `with_prompts`, only a window's first part holds read-only tokens, and the rest is as the model would write it.
+        """
         self.with_prompts = with_prompts
         self.files, self.length, self.seed, self.settings = files, length, seed, settings
         self.replay_share = retain_share if len(files.retain) else 0.0
         self.chat_share = chat_share if files.conversations else 0.0
         self.vocabulary, self.drilling, self.quoting = vocabulary, drills, quotes
         self.splitter = RandomSplitter(vocabulary) if settings.random_splits else None
+        self.questioner = Questioner(vocabulary, files.corpus[0], quotes.as_generated) if question_share else None
+        self.question_share = question_share if self.questioner and self.questioner.room_in(length) else 0.0
 
     def replayed(self, count: int) -> int:
         """How many of the first `count` windows are retained text."""
@@ -96,22 +101,32 @@ class Windows:
         """How many of the first `count` windows are conversations."""
         return int((count - self.replayed(count)) * self.chat_share)
 
+    def questions(self, count: int) -> int:
+        """How many of the first `count` windows ask about a passage."""
+        return int((count - self.replayed(count) - self.chats(count)) * self.question_share)
+
+    def _others(self, count: int) -> int:
+        return count - self.replayed(count) - self.chats(count) - self.questions(count)
+
     def drills(self, count: int) -> int:
         """How many of the first `count` windows are copying drills."""
-        count = min(count, self.drilling.until)
-        return int((count - self.replayed(count) - self.chats(count)) * self.drilling.share)
+        return int(self._others(min(count, self.drilling.until)) * self.drilling.share)
 
     def quotes(self, count: int) -> int:
         """How many of the first `count` windows quote from a passage."""
-        return int((count - self.replayed(count) - self.chats(count) - self.drills(count)) * self.quoting.share)
+        return int((self._others(count) - self.drills(count)) * self.quoting.share)
 
     def is_prose(self, number: int) -> bool:
         """Whether that window is the corpus's own text, or quotes it."""
-        kinds = self.replayed, self.chats, self.drills
+        kinds = self.replayed, self.chats, self.questions, self.drills
         return all(count(number + 1) == count(number) for count in kinds)
 
     def training(self, numbers: Iterable[int]) -> np.ndarray:
         return np.stack([self._training_window(number) for number in numbers])
+
+    def answers(self, numbers: Iterable[int]) -> np.ndarray:
+        """Marks the answers to questions in these training windows."""
+        return np.stack([one.is_answer if one else np.zeros(self.length, bool) for one in map(self._asked, numbers)])
 
     def validation(self, tokens: int) -> np.ndarray:
         stream = self.files.validation
@@ -124,7 +139,15 @@ class Windows:
             return window
         return np.append(window[:prompt], self.quoting.as_generated(window[prompt:]))[: self.length]
 
+    def _asked(self, number: int) -> Asked | None:
+        if not self.questioner or self.questions(number + 1) == (place := self.questions(number)):
+            return None
+        rng, stream = np.random.default_rng([self.seed, number]), self.language_of(place)[0]
+        return self.questioner(self._cut(stream, int(rng.integers(len(stream)))), rng)
+
     def _training_window(self, number: int) -> np.ndarray:
+        if asked := self._asked(number):
+            return asked.ids
         rng = np.random.default_rng([self.seed, number])
         window, is_quote = self._as_read(number, rng), self.quotes(number + 1) > self.quotes(number)
         return self._prompted(window, self.length if is_quote else int(rng.integers(self.length)))
@@ -138,12 +161,12 @@ class Windows:
         if self.drills(number + 1) > (drills := self.drills(number)):
             return self._drill(self.language_of(drills)[0], rng)
         quotes = self.quotes(number)
-        window = self._window_at(*self.language_of(number - replays - chats - drills))
+        window = self._window_at(*self.language_of(self._others(number) - drills))
         if self.quotes(number + 1) > quotes:
             return self._quoted(window, rng)
         if self.splitter:
             window = self.splitter(window, self.settings.random_splits, rng)[: self.length]
-        share, place = self.settings.repeated_spans, number - replays - chats - drills - quotes
+        share, place = self.settings.repeated_spans, self._others(number) - drills - quotes
         return with_repeated_span(window, rng) if int((place + 1) * share) > int(place * share) else window
 
     def _drill(self, stream: np.ndarray, rng: np.random.Generator) -> np.ndarray:

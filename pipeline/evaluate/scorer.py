@@ -12,6 +12,7 @@ import torch
 from transformers import PreTrainedModel
 
 from tokengraft.pipeline.corpus.folder import opening
+from tokengraft.pipeline.data.questions import UNSPACED
 from tokengraft.pipeline.evaluate.intervals import Costs
 from tokengraft.pipeline.evaluate.metrics import Figures
 from tokengraft.pipeline.evaluate.passages import halves
@@ -29,11 +30,9 @@ _LONG_TEXTS = 2
 _QUIZZED_BYTES, _QUOTED_BYTES = 500, 24
 _QUESTIONS = 6
 """For each passage. The first shows the task, and is not scored."""
-# Where no spaces mark words, a change of script does, or else a few letters stand for one.
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _WORD = regex.compile(
     rf"(?V1)\p{{Han}}{{2,4}}|[\p{{Katakana}}ー]{{3,12}}|[\p{{Thai}}\p{{Lao}}\p{{Khmer}}\p{{Myanmar}}]{{6}}"
-    rf"|\p{{Hangul}}{{2,12}}|[\w--[{_UNSPACED}]]{{4,24}}"
+    rf"|\p{{Hangul}}{{2,12}}|[\w--[{UNSPACED}]]{{4,24}}"
 )
 # Segmentations multiply with a text's length, so a few beams hold the likely ones only for a short text.
 _SPELLED_BYTES, _SPELLED_TEXTS = 96, 8

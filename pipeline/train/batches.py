@@ -56,7 +56,9 @@ class WindowBatches:
         windows = self.windows.training(numbers)
         batch = self.of(windows[[numbers.index(number) for number in own]])
         is_prose = np.array(list(map(self.windows.is_prose, own)))
-        return replace(batch, subset=self.subset(windows, numbers[0]), is_prose=is_prose)
+        return replace(
+            batch, subset=self.subset(windows, numbers[0]), is_prose=is_prose, is_answer=self.windows.answers(own)
+        )
 
     def subset(self, windows: np.ndarray, number: int = 0) -> VocabSubset | None:
         rng = np.random.default_rng([self.windows.seed, number, len(windows)])

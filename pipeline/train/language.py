@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tokengraft.pipeline.checkpoint.architecture import skeleton
 from tokengraft.pipeline.data.token_files import TokenFiles
-from tokengraft.pipeline.data.windows import DenseWindows
+from tokengraft.pipeline.data.windows import DenseWindows, Windows
 from tokengraft.pipeline.model.adapters.language import language_adapter
 from tokengraft.pipeline.model.blocks import FINAL, hidden_states
 from tokengraft.pipeline.model.loading import context_limit, load_model
@@ -26,7 +26,7 @@ from tokengraft.pipeline.train.context import TrainingContext
 from tokengraft.pipeline.train.embedders import EmbeddingAndHeadDelta, EmbeddingDelta
 from tokengraft.pipeline.train.engine import Phase, Recipe, mean_losses
 from tokengraft.pipeline.train.features import TokenDescriber
-from tokengraft.pipeline.train.losses import KL, CrossEntropy, HiddenStates, ProjectedKL, mixture_weight
+from tokengraft.pipeline.train.losses import KL, Answers, CrossEntropy, HiddenStates, ProjectedKL, mixture_weight
 from tokengraft.pipeline.train.spec import DISTILLING, FITTING_HEAD, Validation
 from tokengraft.pipeline.train.student import Batch, LanguageStudent, Loss, Predictions
 from tokengraft.pipeline.vocab.files import load_vocabulary
@@ -34,6 +34,7 @@ from tokengraft.pipeline.vocab.files import load_vocabulary
 _MOST_SOURCE_WEIGHT = 0.5
 # Against one nat. The states tell far more than the next token does, and hold an adapted backbone near the source.
 _HIDDEN_WEIGHT = 1.0
+_ANSWER_WEIGHT = 3.0
 _EMBEDDING_RATE, _TOKENS_PER_EMBEDDING_STEP, _TOKENS_PER_HEAD_STEP = 1.5, 384, 512
 # Of trained embeddings in a window, as a share of the mean.
 _FEWEST_USES = 0.25
@@ -63,6 +64,10 @@ LOSSES: list[Callable[[TrainingContext, Teacher], list[Loss]]] = [_another_teach
 """What the settings add to the text's cross-entropy. Each is given the source as a teacher."""
 
 
+def _answers(windows: Windows) -> list[Loss]:
+    return [Answers(weight=_ANSWER_WEIGHT)] if windows.question_share else []
+
+
 def recipe(context: TrainingContext) -> Recipe:
     """The text's cross-entropy. Where the source teaches, its KL too, after warm starts from its hidden states."""
     spec, model, cache, adapter = context.spec, context.model, context.teacher_cache, language_adapter(context.model)
@@ -90,8 +95,8 @@ def recipe(context: TrainingContext) -> Recipe:
         return Validation(bits_per_byte=float(scores[0])) | (taught if len(judged) > 1 else Validation())
 
     phases, report = [], Json(replayed_tokens=windows.replayed(budget) * windows.length)
-    if chats := windows.chats(budget):
-        report["chat_tokens"] = chats * windows.length
+    kinds = {"chat_tokens": windows.chats(budget), "question_tokens": windows.questions(budget)}
+    report |= {name: count * windows.length for name, count in kinds.items() if count}
     if cache:
         loss = ProjectedKL(teacher=source, projection=cache.projection)
         weighed = known if np.array_equal(held, cache.held_out) else batches.held_out(cache.held_out)
@@ -107,7 +112,7 @@ def recipe(context: TrainingContext) -> Recipe:
             phases.append(_embedding_warm_start(context, embedder, source, batches, chosen))
             if context.pair.extends and not embedder.tied:
                 phases.append(_lm_head_warm_start(context, embedder, loss, batches, cache.with_final))
-    phases.append(context.main_phase(embedder, batches, losses, windows.length))
+    phases.append(context.main_phase(embedder, batches, losses + _answers(windows), windows.length))
     write = partial(context.write, embedder.fold_into)
     return Recipe(student, phases, windows.length, "bits_per_byte", validate, held.size, write, validate(known), report)
 
@@ -203,12 +208,12 @@ def read_only_recipe(context: TrainingContext) -> Recipe:
         return replace(batches.of(read), subset=VocabSubset.shortlist(ids[ids < batches.rows]), in_bits_per_byte=False)
 
     def training(numbers: range, own: range) -> Batch:
-        return compared(windows.training(own), windows.training(numbers))
+        return replace(compared(windows.training(own), windows.training(numbers)), is_answer=windows.answers(own))
 
     held = windows.validation(validation_tokens(spec.settings.tokens, None))
     validation, divergence = [compared(one.windows, held) for one in batches.held_out(held)], KL(teacher=source)
-    main = context.main_phase(embedder, training, [divergence, *_self_distillation(context, source)], windows.length)
-    phases = [main]
+    losses = [divergence, *_self_distillation(context, source), *_answers(windows)]
+    phases = [context.main_phase(embedder, training, losses, windows.length)]
     if (count := spec.settings.reading_size // windows.length // 2) and not spec.earlier:
         dense = np.stack(list(map(DenseWindows(windows, pair.shared < 0), range(count))))
         phases.insert(0, _embedding_warm_start(context, embedder, source, batches, dense))

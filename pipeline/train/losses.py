@@ -42,6 +42,17 @@ class CrossEntropy(Loss):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Answers(Loss):
+    """The cross-entropy of the answers to questions. They are too few of the tokens to count otherwise."""
+
+    reads_logits: bool = True
+
+    def __call__(self, student: Predictions, teacher: None, batch: Batch) -> Tensor:
+        is_answer = np.broadcast_to(batch.is_answer, batch.windows.shape)[batch.examples.scored.numpy()]
+        return label_losses(student, batch)[np.flatnonzero(is_answer[student.block])].sum()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class HiddenStates(Loss):
     """The distance from the teacher's hidden states, wherever both tokenizations end a token on the same byte."""
 

@@ -23,6 +23,8 @@ LOSSES = "losses.json"
 _CHAT_DRILLS, _BASE_DRILLS = 0.75, 0.35
 # Read-only tokens are never predicted, so prose teaches them nothing that a passage does not.
 _QUOTED, _QUOTED_IF_READ_ONLY = 0.4, 0.8
+# Their answers are crude, so a large budget has no more of them than it takes to learn to copy and stop.
+_ASKED, _MOST_QUESTIONS = 0.25, 96
 _TOKENS_PER_ADDED, _MOST_DRILLED = 16, 16384
 
 
@@ -136,9 +138,9 @@ class TrainingSpec(BaseModel):
         else:
             quotes = Quotes(_QUOTED if added else 0)
         quotes = quotes if self.settings.repeated_spans else quotes._replace(share=0)
-        return Windows(
-            files, vocabulary, length, self.settings, self.retain_share, seed, chat_share, drills, quotes, with_prompts
-        )
+        asked = min(_ASKED, _MOST_QUESTIONS / self.windows_in_budget(length))
+        kinds = chat_share, drills, quotes, with_prompts, asked if quotes.share and vocabulary.is_chat else 0
+        return Windows(files, vocabulary, length, self.settings, self.retain_share, seed, *kinds)
 
     def windows_in_budget(self, length: int) -> int:
         """Rounded down, so that the budget is never overspent."""

@@ -116,6 +116,8 @@ class Batch:
     """The tokens that get a logit, if not all do. Every label is among them."""
     is_prose: np.ndarray | bool = True
     """For each window, whether it is the corpus's own text."""
+    is_answer: np.ndarray | bool = False
+    """For each token, whether it answers a question about its window's passage."""
     hidden: Tensor | None = None
     """The final hidden states at the scored positions, if they are known, so that the backbone need not run."""
     in_bits_per_byte: bool = True

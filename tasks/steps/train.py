@@ -23,7 +23,7 @@ from tokengraft.tasks.store.artifacts import REPORT
 MODEL = ("*.safetensors*", "config.json", "generation_config.json", *TOKENIZER)
 BUDGETED = ("tokens", "sentences", "replies", "reading", "train")
 """The kinds of step that depend on the budget."""
-_VERSION = 10
+_VERSION = 11
 _FEWEST_TOKENS = 1 << 24
 _TOKENS_PER_MB = 1 << 18
 _REPLIES = "replies.json"
@@ -131,7 +131,7 @@ def _teacher_cache_step(inputs: Inputs, text: TextSteps, target: Step, tokens: S
     settings = inputs.select(*_SHAPE_WINDOWS, "train.tokens", "train.read_tokens", "tokenizer.mode", "precision")
     parents = {"tokens": Parent(tokens)} | tokenizer_parent(target) | text.parents("start")
     return Step(
-        "reading", "train", _cache_teacher, settings, inputs.fingerprint("model", "train.from"), parents, version=9
+        "reading", "train", _cache_teacher, settings, inputs.fingerprint("model", "train.from"), parents, version=10
     )
 
 
