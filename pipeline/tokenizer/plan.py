@@ -11,7 +11,7 @@ from typing import NamedTuple, Self, cast
 
 import numpy as np
 
-from tokengraft.pipeline.config.tokenizer import DEARER_ANSWERS, DEFAULT_MAX_LOSS
+from tokengraft.pipeline.config.tokenizer import DEFAULT_MAX_LOSS
 from tokengraft.pipeline.hub.model_config import ModelCost, is_served_tied
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.tokenizer.grow import FEWEST_EXAMPLES, Grower, Prices
@@ -31,9 +31,6 @@ _RETAINED_LIMIT = 0.6
 # Rises in bits per byte: for the share of a text's tokens that is cut up, and for that saved by read-only tokens.
 # A model expects the words of its best language whole, which is mostly the retained one.
 _LOSS_PER_CUT, _RETAINED_LOSS_PER_CUT, _LOSS_PER_READ = 0.8, 2.4, 0.03
-# Words are copied worse from inside any merged token, which bits per byte hardly show. As a share of those, this is
-# what answers cost more for the share of the prompt that is saved.
-_ANSWERING_PER_SAVED = 0.8
 # One matrix must serve a new token both as its embedding and in the LM head, and its pieces' rows cannot give way.
 # That costs this much for the share of tokens saved, however cheap the merges.
 _TIED_LOSS_PER_SAVED = 0.45
@@ -89,8 +86,7 @@ class Plans(NamedTuple):
 
     def fastest(self, max_loss: float) -> int:
         """Within the limits, or else the nearest to them. Of those that are equally fast, the one that loses least."""
-        answering = _ANSWERING_PER_SAVED * self.saved - max(DEARER_ANSWERS, max_loss)
-        over = self.loss - AIMED_SHARE * max_loss, self.retained_loss - _RETAINED_LIMIT * max_loss, answering
+        over = self.loss - AIMED_SHARE * max_loss, self.retained_loss - _RETAINED_LIMIT * max_loss
         excess = np.max(over, 0).clip(min=0)
         return int(np.lexsort((self.loss + self.retained_loss, -self.speed.round(3), excess))[0])
 
