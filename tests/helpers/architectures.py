@@ -1,5 +1,7 @@
 """A tiny real configuration of each architecture, with a tokenizer that suits it."""
 
+import re
+
 import tiny
 import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
@@ -43,7 +45,13 @@ def tokenizer_for(architecture, texts):
         backend = Tokenizer(models.WordPiece(unk_token="[UNK]"))
         backend.normalizer = normalizers.BertNormalizer(lowercase=False)
         backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
-        backend.train_from_iterator(texts, trainers.WordPieceTrainer(vocab_size=160, **options))
+        # The trainer numbers continuing letters in a random order, and breaks ties by number. So they are given first.
+        inside = {f"##{letter}" for word in re.findall(r"\w+", " ".join(texts)) for letter in word[1:]}
+        trainer = trainers.WordPieceTrainer(vocab_size=160, **options)
+        trainer.special_tokens = [*roles.values(), *sorted(inside)]
+        (draft := Tokenizer.from_str(backend.to_str())).train_from_iterator(texts, trainer)
+        backend.model = draft.model
+        backend.add_special_tokens(list(roles.values()))
     else:
         backend = Tokenizer(models.Unigram())
         backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
