@@ -21,6 +21,7 @@ from runner import (
     Measured,
     main,
     read_documents,
+    verdict,
 )
 from scoring import Scores, passages_of
 
@@ -92,7 +93,7 @@ def _against_source(bench: Bench, case: Case, with_f1: bool = False) -> Measured
 def _plain(bench: Bench, case: Case) -> Measured:
     """By the run's own `eval` and `check`."""
     run, source = bench.run(case, "eval"), Scores.of_source(bench, case)
-    metrics, checked = run.read("eval/metrics.json"), run.check()
+    metrics = run.read("eval/metrics.json")
     before, after = metrics["source"], metrics["trained"]
     cells = [
         f"{run.read('train/report.json')['budget']:,}",
@@ -100,7 +101,7 @@ def _plain(bench: Bench, case: Case) -> Measured:
         f"{before['bits_per_byte']:.3f} → {after['bits_per_byte']:.3f}",
         *(f"{before[key]:.2f} → {after[key]:.2f}" for key in ("echo", "answering")),
         *_f1(bench, case, source, source.of(run.model)),
-        ", ".join(dict.fromkeys(f"fails {one['name']}" for one in checked if one["passed"] is False)) or "passes",
+        verdict(run.check()),
     ]
     return Measured([*cells, *_cost(run)], run.hardware)
 

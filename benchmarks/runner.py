@@ -124,6 +124,11 @@ def announced(settings: Json, until: str) -> dict[str, float]:
     return {kind or "seconds": float(size or time) * _SECONDS.get(unit, 1) for size, kind, time, unit in found[::-1]}
 
 
+def verdict(checks: Sequence[Json]) -> str:
+    failed = dict.fromkeys(one["name"] for one in checks if one["passed"] is False)
+    return f"fails {', '.join(failed)}" if failed else "passes"
+
+
 def as_flags(settings: Json) -> list[str]:
     return [word for key, value in settings.items() for word in ("--set", f"{key}={json.dumps(value)}")]
 

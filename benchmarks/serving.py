@@ -18,13 +18,11 @@ import quality
 import results
 import torch
 from llama_cpp_build import built_in
-from runner import COMMAND, GRANITE, INSTRUCT, Bench, Benchmark, Case, Measured, digest, main
+from runner import COMMAND, GRANITE, INSTRUCT, Bench, Benchmark, Case, Measured, digest, main, verdict
 from scoring import Scores, passages_of
 from transformers import AutoModelForCausalLM
 
 from tokengraft.pipeline.checkpoint.layout import read_layout
-from tokengraft.pipeline.config.workflow_file import build_workflow
-from tokengraft.pipeline.evaluate.checks import check_run, failures
 from tokengraft.pipeline.evaluate.metrics import quality_lost, tokens_saved
 from tokengraft.pipeline.export.card import CardFacts
 from tokengraft.pipeline.export.gguf import export_gguf
@@ -136,14 +134,10 @@ def _served(bench: Bench, case: Case) -> Measured:
         f"{sizes[1] / sizes[0]:.2f}×",
         *(f"{quality_lost(metrics, text):+.1%}" for text in ("", "retain")),
         " → ".join(f"{metrics[name]['answering']:.2f}" for name in ("source", "trained")),
-        _verdict([one.name for one in failures(check_run(metrics, build_workflow({}, case.workflow(bench.folder))))]),
+        verdict(run.check()),
         f"{projected[1] / projected[0]:.2f}×",
     ]
     return Measured(cells, _hardware("Q8_0"))
-
-
-def _verdict(failed: list[str]) -> str:
-    return f"fails {', '.join(dict.fromkeys(failed))}" if failed else "passes"
 
 
 @torch.no_grad()
@@ -189,7 +183,7 @@ def _quantized(bench: Bench, case: Case) -> Measured:
         *(", ".join(f"{np.median(side[ids]):.1%}" for ids in kinds) for side in errors),
         change(source.folder, old),
         change(run.model, new),
-        _verdict([one["name"] for one in checks if one["passed"] is False]),
+        verdict(checks),
     ]
     return Measured(cells, run.hardware)
 

@@ -13,6 +13,7 @@ from tokengraft.pipeline.evaluate.metrics import (
     Figures,
     Measure,
     Metrics,
+    direction_check,
     direction_measures,
     is_task,
     main_measure,
@@ -152,7 +153,7 @@ def _translation(metrics: Metrics, max_loss: float | None) -> Iterator[Check]:
     """A new direction must beat the source, and text of its language that translates something else."""
     source, result, directions = metrics["source"], metrics["trained"], direction_measures(metrics["source"])
     for measure, own in directions:
-        name = "translation" if own["is_new"] else "retention" if source["new_language"] else "loss"
+        name = direction_check(source, own)
         if own["chrf"] is None or (own["is_new"] and not own["has_references"]):
             yield Check(name, measure)
         elif own["is_new"]:

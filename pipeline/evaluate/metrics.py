@@ -224,6 +224,11 @@ def direction_measures(scores: Scores) -> list[tuple[Measure, Figures]]:
     ]
 
 
+def direction_check(source: Scores, direction: Figures) -> str:
+    """The name of the check that judges it."""
+    return "translation" if direction["is_new"] else "retention" if source["new_language"] else "loss"
+
+
 def quality_lost(metrics: Metrics, text: str = "") -> float:
     before, after = MEASURES["bits_per_byte"].on(text).before_and_after(metrics)
     return after / before - 1

@@ -119,7 +119,7 @@ def recipe(context: TrainingContext) -> Recipe:
         return Validation(bits_per_byte=float(mean_losses(student, validation, losses, context.ranks)[0]))
 
     phases, write = [context.main_phase(embedder, batches, losses, length)], partial(context.write, embedder.fold_into)
-    report = {"replay_tokens": round(share * budget)}
+    report = {"replayed_tokens": round(share * budget)}
     return Recipe(
         student, phases, length, "bits_per_byte", validate, sum(one.tokens for one in held), write, report=report
     )

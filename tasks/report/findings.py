@@ -11,6 +11,7 @@ from tokengraft.pipeline.evaluate.metrics import (
     MEASURES,
     Measure,
     Metrics,
+    direction_check,
     direction_measures,
     is_task,
     main_measure,
@@ -171,8 +172,7 @@ def _task_findings(metrics: Metrics) -> Iterator[Finding]:
     for measure, own in (one for one in direction_measures(source) if one[1]["chrf"] is not None):
         chance = [f"Unrelated text gets {own['chance_chrf']:.1f}."] if own["is_new"] else []
         more = [f"The source gets {own['chrf']:.1f}.", *chance] if own["has_references"] else []
-        check = "translation" if chance else "retention" if source["new_language"] else "loss"
-        yield replace(finding(measure, more, check), title=measure.title)
+        yield replace(finding(measure, more, direction_check(source, own)), title=measure.title)
     for labelled in measures_in(result, "labelled")[:1]:
         recalls = [_from_source(one, metrics) for one in measures_in(result, "labelled.recall")]
         yield finding(labelled, [f"The source gets {labelled.shown(labelled.of(source))}.", *recalls])
