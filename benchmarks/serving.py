@@ -61,6 +61,7 @@ def _in_llama_cpp(bench: Bench, folder: Path, tokens: int) -> tuple[float, float
         _llama(bench, "llama-bench", *options)
         return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
 
+    built_in(bench.outputs)  # before any clock runs
     loading = seconds(0, 1)
     return seconds(tokens, 0) - loading, seconds(0, 1 + _DECODED_TOKENS) - loading
 
@@ -172,7 +173,8 @@ def _quantized(bench: Bench, case: Case) -> Measured:
     (old, _), (new, errors) = (_dequantized(bench, folder) for folder in (source.folder, run.model))
     vocabulary = source.of(new).vocabulary
     is_new = match_shared(source.vocabulary, vocabulary) < 0
-    kinds = [np.flatnonzero(part) for part in (~is_new, is_new[: vocabulary.written])]
+    # A read-only token's row of the LM head only silences it.
+    kinds = [(np.flatnonzero(~is_new), np.flatnonzero(is_new[:end])) for end in (None, vocabulary.written)]
     line = [*COMMAND, "eval", run.folder.name, str(new), "--json", "--outputs", str(bench.outputs)]
     checks = json.loads(subprocess.run(line, stdout=subprocess.PIPE, check=True).stdout)["checks"]
 
@@ -180,7 +182,7 @@ def _quantized(bench: Bench, case: Case) -> Measured:
         return " → ".join(f"{replace(source.of(one), unmerged=one).bits_per_byte(text):.3f}" for one in folders)
 
     cells = [
-        *(", ".join(f"{np.median(side[ids]):.1%}" for ids in kinds) for side in errors),
+        *(", ".join(f"{np.nanmedian(side[ids]):.1%}" for ids in own) for side, own in zip(errors, kinds, strict=True)),
         change(source.folder, old),
         change(run.model, new),
         verdict(checks),

@@ -4,7 +4,8 @@ A small source writes poor questions, and slowly. These cost nothing, and their 
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from datetime import date
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 import regex
 
 from tokengraft.pipeline.system.errors import InputError
-from tokengraft.pipeline.vocab.chat import ChatEncoder, Conversation
+from tokengraft.pipeline.vocab.chat import ChatEncoder, Conversation, on_day
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
@@ -27,6 +28,8 @@ _FEWEST_USES, _FUNCTION_WORDS = 5, 0.6
 """The commonest words make up so much of running text. A phrase is what stands between them (Rose et al. 2010)."""
 _LONGEST_PHRASE, _NEIGHBOURS, _FEWEST_NEIGHBOURS, _DROPPED = 4, 6, 2, 0.15
 _PASSAGE_SHARE, _SHORTEST_PASSAGE, _TURN_TOKENS, _COUNTED_TOKENS = 0.5, 24, 32, 1 << 16
+# A window must be the same on any day.
+_DAY = date(2025, 1, 1)
 # Each asks for brevity, so that the model does not learn to be curt when nobody does. None is a benchmark's.
 _REQUESTS = (
     "{passage}\n\nQuote just the words that I ask for.\n{question}",
@@ -45,33 +48,41 @@ class Asked(NamedTuple):
 
 class Questioner:
     def __init__(
-        self, vocabulary: Vocabulary, corpus: np.ndarray, as_generated: Callable[[np.ndarray], np.ndarray]
+        self,
+        vocabulary: Vocabulary,
+        corpus: Sequence[np.ndarray],
+        length: int,
+        as_generated: Callable[[np.ndarray], np.ndarray],
     ) -> None:
-        self._vocabulary, self._chat, self._as_generated = vocabulary, ChatEncoder(vocabulary), as_generated
-        counted = Counter(_WORD.findall(vocabulary.decode(corpus[:_COUNTED_TOKENS]).lower())).most_common()
-        totals = np.cumsum([0, *(count for _, count in counted)])
-        commonest = counted[: np.searchsorted(totals, _FUNCTION_WORDS * totals[-1])]
-        self._common = {word for word, count in commonest if count >= _FEWEST_USES}
+        """`corpus` has a stream for each language, and `length` is a window's."""
+        self._vocabulary, self._as_generated = vocabulary, as_generated
+        self._chat = ChatEncoder(on_day(vocabulary, _DAY))
+        self._common = {word for ids in corpus for word in _function_words(vocabulary.decode(ids[:_COUNTED_TOKENS]))}
+        self._most = length // _TURN_TOKENS if self._is_as_served(2) else int(self._is_as_served(1))
+        template = len(self._chat.encode(_turns([("", "")]))) if self._most else length
+        self._room = round(_PASSAGE_SHARE * (length - template))
+        self.can_ask = self._room >= _SHORTEST_PASSAGE
 
-    def room_in(self, length: int) -> int:
-        """How many tokens of passage a window can hold. None, if the template is too long or refuses these turns."""
+    def _is_as_served(self, questions: int) -> bool:
+        """Whether the first answer follows what the model would be prompted with. A template that drops the thinking
+        of past turns would otherwise teach it not to think."""
+        turns = _turns([("Q", "A")] * questions)
         try:
-            self._chat.encode(_turns([("", "")] * 2))
+            return self._chat.render(turns).startswith(self._chat.render(turns[:1], prompt=True))
         except InputError:
-            return 0
-        room = round(_PASSAGE_SHARE * (length - len(self._chat.encode(_turns([("", "")])))))
-        return room if room >= _SHORTEST_PASSAGE else 0
+            return False
 
     def __call__(self, window: np.ndarray, rng: np.random.Generator) -> Asked:
-        """As long as `window`, about its opening. If nothing can be asked of that, it is the window itself."""
-        text = self._vocabulary.decode(window[: self.room_in(len(window))])
-        words = list(_WORD.finditer(text))[1:-1]  # the outer ones may be cut
-        if not (clozes := list(self._clozes(words, rng))):
-            return Asked(window, np.zeros(len(window), bool))
-        (question, answer), *later = (clozes[i] for i in rng.permutation(len(clozes))[: len(window) // _TURN_TOKENS])
-        request = _REQUESTS[rng.integers(len(_REQUESTS))]
-        first = request.format(passage=text[words[0].start() : words[-1].end()], question=question)
-        return Asked(*(np.resize(part, len(window)) for part in self._encode([(first, answer), *later])))
+        """As long as `window`, about a passage of it. If nothing can be asked of any, it is the window itself."""
+        for start in range(0, len(window) - self._room + 1, self._room // 2):
+            text = self._vocabulary.decode(window[start : start + self._room])
+            words = list(_WORD.finditer(text))[1:-1]  # the outer ones may be cut
+            if clozes := list(self._clozes(words, rng)):
+                (question, answer), *later = (clozes[i] for i in rng.permutation(len(clozes))[: self._most])
+                request = _REQUESTS[rng.integers(len(_REQUESTS))]
+                first = request.format(passage=text[words[0].start() : words[-1].end()], question=question)
+                return Asked(*(np.resize(part, len(window)) for part in self._encode([(first, answer), *later])))
+        return Asked(window, np.zeros(len(window), bool))
 
     def _clozes(self, words: list[regex.Match], rng: np.random.Generator) -> Iterator[tuple[str, str]]:
         """For each phrase, a question made of words near it in its sentence, and the phrase."""
@@ -105,6 +116,13 @@ class Questioner:
                 parts += [ids[done:start], self._as_generated(ids[start : (done := len(ids) - after + 1)])]
         parts.append(ids[done:])
         return Asked(np.concatenate(parts), np.repeat(np.arange(len(parts)) % 2 == 1, list(map(len, parts))))
+
+
+def _function_words(text: str) -> list[str]:
+    counted = Counter(_WORD.findall(text.lower())).most_common()
+    totals = np.cumsum([0, *(count for _, count in counted)])
+    commonest = counted[: np.searchsorted(totals, _FUNCTION_WORDS * totals[-1])]
+    return [word for word, count in commonest if count >= _FEWEST_USES]
 
 
 def _turns(pairs: list[tuple[str, str]]) -> Conversation:

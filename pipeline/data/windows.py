@@ -90,8 +90,8 @@ class Windows:
         self.chat_share = chat_share if files.conversations else 0.0
         self.vocabulary, self.drilling, self.quoting = vocabulary, drills, quotes
         self.splitter = RandomSplitter(vocabulary) if settings.random_splits else None
-        self.questioner = Questioner(vocabulary, files.corpus[0], quotes.as_generated) if question_share else None
-        self.question_share = question_share if self.questioner and self.questioner.room_in(length) else 0.0
+        self.questioner = Questioner(vocabulary, files.corpus, length, quotes.as_generated) if question_share else None
+        self.question_share = question_share if self.questioner and self.questioner.can_ask else 0.0
 
     def replayed(self, count: int) -> int:
         """How many of the first `count` windows are retained text."""

@@ -1,8 +1,10 @@
 """Conversations as token ids, through the tokenizer's chat template."""
 
+import copy
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import date
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +20,7 @@ EMPTY_TURNS: Conversation = [{"role": "user", "content": ""}, {"role": "assistan
 """What renders as a template's own words alone."""
 # Noncharacters, which no template holds, stand in for a marker's spelling inside a message.
 _ESCAPE = "\ufdd0"
+_TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
 
 
 def template_markers(vocabulary: Vocabulary) -> list[str]:
@@ -26,6 +29,15 @@ def template_markers(vocabulary: Vocabulary) -> list[str]:
     named = {name for key, name in vocabulary.named_tokens.items() if key in template}
     names = (vocabulary.names[i] for i in sorted(vocabulary.added))
     return [name for name in names if name in named or (name.strip() and name in template)]
+
+
+def on_day(vocabulary: Vocabulary, day: date) -> Vocabulary:
+    """With a template that writes this day where it would write today."""
+    dated, template = copy.copy(vocabulary), vocabulary.options.get("chat_template")
+    if isinstance(template, str):
+        fixed = _TODAY.sub(lambda call: repr(day.strftime(call[2])), template)
+        dated.options = vocabulary.options | {"chat_template": fixed}
+    return dated
 
 
 class ChatEncoder:

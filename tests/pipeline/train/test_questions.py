@@ -22,7 +22,8 @@ from tokengraft.pipeline.vocab.files import as_vocabulary
 END = "<|endoftext|>"
 TURN = "[{{ m.role[0] }}]{{ m.content }}" + END
 TURNS = "{% for m in messages %}" + TURN + "{% endfor %}"
-THINKS_LAST = TURNS.replace("]{{", "]{% if loop.last %}(hm){% endif %}{{")
+PROMPT = "{% if add_generation_prompt %}[a](hm){% endif %}"
+THINKS_LAST = TURNS.replace("]{{", "]{% if loop.last and m.role != 'user' %}(hm){% endif %}{{") + PROMPT
 LAST_TURNS = TURNS.replace("messages", "messages[:1] + messages[1:][-1:]")
 ONE_TURN = "{% if messages | length > 2 %}{{ raise_exception('no') }}{% endif %}" + TURNS
 
@@ -54,7 +55,7 @@ def answers_in(windows, number):
     return parts[0], parts[1:-1:2]
 
 
-@pytest.mark.parametrize("template", [TURNS, THINKS_LAST, LAST_TURNS])
+@pytest.mark.parametrize("template", [TURNS, THINKS_LAST, LAST_TURNS, ONE_TURN])
 @pytest.mark.parametrize("text", [LATIN, JAPANESE], ids=["spaced", "unspaced"])
 def test_what_is_marked_is_a_phrase_of_the_passage_and_the_end_of_its_turn(template, text):
     windows, found = windows_of(template, text), 0
@@ -62,7 +63,7 @@ def test_what_is_marked_is_a_phrase_of_the_passage_and_the_end_of_its_turn(templ
     for number in range(1, 40, 2):
         prompt, answers = answers_in(windows, number)
         assert not windows.is_prose(number)
-        assert not answers or re.search(r"\[a\](\(hm\))?$", prompt)
+        assert not answers or prompt.endswith("[a](hm)" if template is THINKS_LAST else "[a]")
         assert all(answer.endswith(END) and answer.removesuffix(END) in prompt for answer in answers)
         assert not any(re.search(r"\b(und|der|von)\b|[のはを]", answer) for answer in answers)
         found += len(answers)
@@ -82,8 +83,12 @@ def test_an_answer_is_in_the_tokens_that_are_generated():
     assert is_answer.any() and not ids[is_answer].any()
 
 
-@pytest.mark.parametrize(("template", "length"), [(ONE_TURN, 256), ("long " * 200 + TURNS, 256), (TURNS, 32)])
-def test_none_is_asked_where_the_template_or_the_window_has_no_room(template, length):
+def test_a_window_is_the_same_on_any_day():
+    assert answers_in(windows_of("{{ strftime_now('%Y-%m-%d') }}" + TURNS, LATIN), 1)[0].startswith("2025-01-01[u]")
+
+
+@pytest.mark.parametrize(("template", "length"), [(TURNS + PROMPT, 256), ("long " * 200 + TURNS, 256), (TURNS, 32)])
+def test_none_is_asked_where_the_model_must_think_first_or_the_window_has_no_room(template, length):
     windows = windows_of(template, LATIN, length)
     assert windows.questions(100) == 0 and all(map(windows.is_prose, range(100)))
 
