@@ -11,7 +11,7 @@ from typing import NamedTuple, Self, cast
 
 import numpy as np
 
-from tokengraft.pipeline.config.tokenizer import DEFAULT_MAX_LOSS
+from tokengraft.pipeline.config.tokenizer import DEARER_ANSWERS, DEFAULT_MAX_LOSS
 from tokengraft.pipeline.hub.model_config import ModelCost, is_served_tied
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.tokenizer.grow import FEWEST_EXAMPLES, Grower, Prices
@@ -30,10 +30,15 @@ _RETAINED_LIMIT = 0.6
 """Of `max_loss`. Its loss buys speed only through the LM head, and is not validated."""
 # Rises in bits per byte: for the share of a text's tokens that is cut up, and for that saved by read-only tokens.
 # A model expects the words of its best language whole, which is mostly the retained one.
-_LOSS_PER_CUT, _RETAINED_LOSS_PER_CUT, _LOSS_PER_READ = 0.8, 2.4, 0.03
+_LOSS_PER_CUT, _RETAINED_LOSS_PER_CUT, _LOSS_PER_READ = 0.8, 3.1, 0.03
+# Words are copied worse from inside any merged token, which bits per byte hardly show. As a share of those, this is
+# what answers cost more for the share of the prompt that is saved.
+_ANSWERING_PER_SAVED = 0.55
 # One matrix must serve a new token both as its embedding and in the LM head, and its pieces' rows cannot give way.
 # That costs this much for the share of tokens saved, however cheap the merges.
-_TIED_LOSS_PER_SAVED = 0.45
+_TIED_LOSS_PER_SAVED = 0.39
+# The costs were fitted one kind at a time. One budget that must teach all three kinds loses so much more.
+_TOGETHER = 1.6
 # The source's states teach a read-only token, so it needs fewer examples than one that must be predicted.
 _FEWEST_READ = 5
 _MOST_NEW_TOKENS = 24_576
@@ -86,7 +91,8 @@ class Plans(NamedTuple):
 
     def fastest(self, max_loss: float) -> int:
         """Within the limits, or else the nearest to them. Of those that are equally fast, the one that loses least."""
-        over = self.loss - AIMED_SHARE * max_loss, self.retained_loss - _RETAINED_LIMIT * max_loss
+        answering = _ANSWERING_PER_SAVED * self.saved - max(DEARER_ANSWERS, max_loss)
+        over = self.loss - AIMED_SHARE * max_loss, self.retained_loss - _RETAINED_LIMIT * max_loss, answering
         excess = np.max(over, 0).clip(min=0)
         return int(np.lexsort((self.loss + self.retained_loss, -self.speed.round(3), excess))[0])
 
@@ -116,13 +122,13 @@ class Planner:
         is_possible &= dropped <= most
         dropped, written = dropped.clip(max=most), self.prices.saved[priced]
         cut, size = self.cut[dropped], grown - dropped
-        loss = self.prices.losses[priced] + _TIED_LOSS_PER_SAVED * is_tied * written
-        loss += _LOSS_PER_READ * (saved - written)
+        loss = _TOGETHER * (self.prices.losses[priced] + _LOSS_PER_READ * (saved - written) + _LOSS_PER_CUT * cut)
+        loss += _TIED_LOSS_PER_SAVED * is_tied * written
         # A token that is cut up becomes two.
         prefill = 1 / (1 - saved + cut)
         decode = model.cost.decode(model.rows) / (model.cost.backbone + model.cost.width * size) / (1 - written + cut)
         speed = 1 / (self.reading_share / prefill + (1 - self.reading_share) / decode)
-        losses = self.loss_scale * (loss + _LOSS_PER_CUT * cut), _RETAINED_LOSS_PER_CUT * self.retained_cut[dropped]
+        losses = self.loss_scale * loss, _RETAINED_LOSS_PER_CUT * self.retained_cut[dropped]
         found = priced, read_only, is_tied, dropped, size, saved, prefill, decode, speed, *losses
         return Plans(*(part[is_possible] for part in found))
 
