@@ -37,7 +37,7 @@ _ANSWERING_PER_SAVED = 0.55
 # One matrix must serve a new token both as its embedding and in the LM head, and its pieces' rows cannot give way.
 # That costs this much for the share of tokens saved, however cheap the merges.
 _TIED_LOSS_PER_SAVED = 0.39
-# The costs were fitted one kind at a time. One budget that must teach all three kinds loses so much more.
+# The costs were fitted one kind at a time. With all three, Granite lost so much more than their sum.
 _TOGETHER = 1.6
 # The source's states teach a read-only token, so it needs fewer examples than one that must be predicted.
 _FEWEST_READ = 5
