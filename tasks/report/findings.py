@@ -221,6 +221,8 @@ def _advise(
             if "answering" in failed and is_sized and tokens_saved(metrics) > _MODEST_SAVING:
                 yield "Merge fewer words, at a size that the run chooses.", {"tokenizer.vocab_size": "auto"}
             yield "Add fewer tokens.", {"tokenizer.vocab_size": old + fewer}
+        if failed & {"answering", "copying"} and tokenizer.reading_share and metrics["trained"].get("read_only"):
+            yield "Merge less of the prompt: plan for replies alone.", {"tokenizer.reading_share": 0}
     if "retention" in failed and not tokenizer.read_only and (share := workflow.corpus.retain_share) < 0.3:
         yield "Replay more of the retained text.", {"corpus.retain_share": round(share + 0.2, 2)}
     if is_worse and train.tokens:

@@ -1,5 +1,6 @@
 """`run serve`, judged with stock transformers."""
 
+import copy
 import json
 import shutil
 
@@ -19,6 +20,9 @@ from tokengraft.pipeline.checkpoint.surgery import PROBES
 from tokengraft.pipeline.evaluate.passages import choose_passages, halves
 from tokengraft.pipeline.vocab.files import load_vocabulary
 from tokengraft.pipeline.vocab.read_only import Unmerger
+from tokengraft.tasks.report.findings import judge
+from tokengraft.tasks.runs.records import Record
+from tokengraft.tasks.store.artifacts import Store
 
 SERVE = {"tokenizer.mode": "extend", "tokenizer.vocab_size": "auto", "tokenizer.reading_share": 0.5}
 TEST = tiny.documents(tiny.UKRAINIAN, 2, seed=5)
@@ -100,6 +104,15 @@ def test_the_card_warns_first_and_the_report_plots_the_choice(served):
     body = (served[0] / "export/README.md").read_text().partition("\n# ")[2]
     assert body.split("\n\n")[1].startswith("> Do not fine-tune it")
     assert "Speed against loss" in (served[0] / "o/runs/r/report.html").read_text()
+
+
+def test_where_answers_suffer_the_advice_is_to_merge_less_of_the_prompt(served):
+    run = Record(Store(served[0] / "o"), "r")
+    metrics = copy.deepcopy(run.metrics)
+    metrics["source"] |= {"answering": 1, "answering_gain": 9}
+    metrics["trained"] |= {"answering_change": 9, "answering_change_interval": [8, 10]}
+    advice = judge(metrics, run.workflow, run.finished("tokenizer").report, {}).advice
+    assert advice[0][1] == {"tokenizer.reading_share": 0}
 
 
 def test_an_adapter_of_the_source_is_carried_over_with_the_warning(served, tmp_path):
