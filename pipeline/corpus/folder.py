@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -30,6 +31,7 @@ GROUP_BYTES = 4 << 20
 PAIRS_FILE = "parallel.parquet"
 FEWEST_HOLDERS = 3
 """What fewer documents hold may be private, such as a key or an address, and is never published."""
+SENTENCE_END = re.compile(r"[.!?।]\s+|[。！？\n]\s*")
 _FEWEST_SAMPLED = 32
 _NEVER_CUT_BYTES = 1 << 15
 _REPEATS_WORTH_A_WARNING = 10

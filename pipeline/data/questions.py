@@ -12,8 +12,10 @@ from typing import NamedTuple
 import numpy as np
 import regex
 
+from tokengraft.pipeline.corpus.folder import SENTENCE_END
 from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.vocab.chat import ChatEncoder, Conversation, on_day
+from tokengraft.pipeline.vocab.shared import common_length
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
@@ -23,7 +25,6 @@ _WORD = regex.compile(
     rf"{_LETTER}+(?:[-.,'’]{_LETTER}+)*|\p{{Han}}{{1,4}}|\p{{Hiragana}}+|[\p{{Katakana}}ー]+"
     rf"|(?:(?=[{UNSPACED}])\X){{1,5}}"
 )
-_SENTENCE_END = regex.compile(r"[.!?।]\s|[。！？\n]")
 _FEWEST_USES, _FUNCTION_WORDS = 5, 0.6
 """The commonest words make up so much of running text. A phrase is what stands between them (Rose et al. 2010)."""
 _LONGEST_PHRASE, _NEIGHBOURS, _FEWEST_NEIGHBOURS, _DROPPED = 4, 6, 2, 0.15
@@ -90,7 +91,7 @@ class Questioner:
             return
         text = words[0].string
         gaps = ["", *(text[one.end() : other.start()] for one, other in pairwise(words)), ""]
-        sentences = np.cumsum([bool(_SENTENCE_END.search(gap)) for gap in gaps[:-1]])
+        sentences = np.cumsum([bool(SENTENCE_END.search(gap)) for gap in gaps[:-1]])
         is_rare = np.array([word[0].lower() not in self._common for word in words])
         goes_on = np.append(False, is_rare[:-1]) & np.isin(gaps[:-1], ("", " "))
         phrases = np.where(is_rare, np.cumsum(is_rare & ~goes_on), 0)
@@ -111,7 +112,7 @@ class Questioner:
         parts, done = [], 0
         for i, (question, _) in enumerate(pairs):
             other = self._chat.encode(_turns([*pairs[:i], (question, "\0"), *pairs[i + 1 :]]))
-            start, after = (_common_length(ids[::step], other[::step]) for step in (1, -1))
+            start, after = (common_length(ids[::step], other[::step]) for step in (1, -1))
             if done <= start < len(ids) - after:  # a template may leave earlier turns out
                 parts += [ids[done:start], self._as_generated(ids[start : (done := len(ids) - after + 1)])]
         parts.append(ids[done:])
@@ -131,7 +132,3 @@ def _turns(pairs: list[tuple[str, str]]) -> Conversation:
         for pair in pairs
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
-
-
-def _common_length(one: np.ndarray, other: np.ndarray) -> int:
-    return int((one[: len(other)] == other[: len(one)]).cumprod().sum())

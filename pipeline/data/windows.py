@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _SCRAPS, _RETAINED_SCRAPS, _SCRAP_TOKENS = 8, 2, (2, 7)
 _PASSAGE_SHARE, _QUOTE_TOKENS = 0.45, 7
+_REMEMBERED = 1024
 _THINNED, _FLATTENING, _WITH_NEXT_WORD, _UNSPACED_WORD = 16, 0.4, 0.6, 4
 
 
@@ -49,21 +51,19 @@ class RandomSplitter:
         return ids
 
 
-class Drills(NamedTuple):
-    share: float
-    """Of the windows that are no retained text, conversations or questions."""
-    until: int
+class Mix(NamedTuple):
+    """The kinds of window besides replay and prose. Each share is of the windows that the kinds before it leave."""
+
+    chats: float = 0.0
+    questions: float = 0.0
+    drills: float = 0.0
+    quotes: float = 0.0
+    drills_until: int = 0
     """No window from this number on is a drill."""
-
-
-class Quotes(NamedTuple):
-    share: float
-    """Of the windows that are left after the drills."""
     as_generated: Callable[[np.ndarray], np.ndarray] = np.asarray
     """Gives ids as the model would generate their text."""
-
-
-_NO_DRILLS, _NO_QUOTES = Drills(0, 0), Quotes(0)
+    with_prompts: bool = False
+    """If so, only a window's first part holds read-only tokens, and the rest is as the model would write it."""
 
 
 class Windows:
@@ -75,23 +75,15 @@ class Windows:
         settings: TrainSettings,
         retain_share: float,
         seed: int,
-        chat_share: float = 0.0,
-        drills: Drills = _NO_DRILLS,
-        quotes: Quotes = _NO_QUOTES,
-        with_prompts: bool = False,
-        question_share: float = 0.0,
+        mix: Mix | None = None,
     ) -> None:
-        """`chat_share` is of the windows that are not retained text, and `question_share` of those that are left then.
-        `with_prompts`, only a window's first part holds read-only tokens, and the rest is as the model would write it.
-        """
-        self.with_prompts = with_prompts
-        self.files, self.length, self.seed, self.settings = files, length, seed, settings
-        self.replay_share = retain_share if len(files.retain) else 0.0
-        self.chat_share = chat_share if files.conversations else 0.0
-        self.vocabulary, self.drilling, self.quoting = vocabulary, drills, quotes
+        self.files, self.vocabulary, self.length, self.seed, self.settings = files, vocabulary, length, seed, settings
+        self.replay_share, mix = retain_share if len(files.retain) else 0.0, mix or Mix()
         self.splitter = RandomSplitter(vocabulary) if settings.random_splits else None
-        self.questioner = Questioner(vocabulary, files.corpus, length, quotes.as_generated) if question_share else None
-        self.question_share = question_share if self.questioner and self.questioner.can_ask else 0.0
+        self.questioner = Questioner(vocabulary, files.corpus, length, mix.as_generated) if mix.questions else None
+        can_ask = bool(self.questioner and self.questioner.can_ask)
+        self.mix = mix._replace(chats=mix.chats * bool(files.conversations), questions=mix.questions * can_ask)
+        self._asked = lru_cache(_REMEMBERED)(self._ask)  # a batch needs its ids, and then its answers
 
     def replayed(self, count: int) -> int:
         """How many of the first `count` windows are retained text."""
@@ -99,22 +91,22 @@ class Windows:
 
     def chats(self, count: int) -> int:
         """How many of the first `count` windows are conversations."""
-        return int((count - self.replayed(count)) * self.chat_share)
+        return int((count - self.replayed(count)) * self.mix.chats)
 
     def questions(self, count: int) -> int:
         """How many of the first `count` windows ask about a passage."""
-        return int((count - self.replayed(count) - self.chats(count)) * self.question_share)
+        return int((count - self.replayed(count) - self.chats(count)) * self.mix.questions)
 
     def _others(self, count: int) -> int:
         return count - self.replayed(count) - self.chats(count) - self.questions(count)
 
     def drills(self, count: int) -> int:
         """How many of the first `count` windows are copying drills."""
-        return int(self._others(min(count, self.drilling.until)) * self.drilling.share)
+        return int(self._others(min(count, self.mix.drills_until)) * self.mix.drills)
 
     def quotes(self, count: int) -> int:
         """How many of the first `count` windows quote from a passage."""
-        return int((self._others(count) - self.drills(count)) * self.quoting.share)
+        return int((self._others(count) - self.drills(count)) * self.mix.quotes)
 
     def is_prose(self, number: int) -> bool:
         """Whether that window is the corpus's own text, or quotes it."""
@@ -135,11 +127,11 @@ class Windows:
         return np.stack([self._prompted(window, self.length // 3) for window in windows])
 
     def _prompted(self, window: np.ndarray, prompt: int) -> np.ndarray:
-        if not self.with_prompts:
+        if not self.mix.with_prompts:
             return window
-        return np.append(window[:prompt], self.quoting.as_generated(window[prompt:]))[: self.length]
+        return np.append(window[:prompt], self.mix.as_generated(window[prompt:]))[: self.length]
 
-    def _asked(self, number: int) -> Asked | None:
+    def _ask(self, number: int) -> Asked | None:
         if not self.questioner or self.questions(number + 1) == (place := self.questions(number)):
             return None
         rng, stream = np.random.default_rng([self.seed, number]), self.language_of(place)[0]
@@ -194,7 +186,7 @@ class Windows:
         cuts = np.sort(rng.permutation(places)[:count]).astype(int).tolist()
         phrases = [text[start:end].strip() for start, end in pairwise([0, *cuts, len(text)])]
         lines = "".join(f"\n{phrases[i]}" for _ in range(2) for i in rng.permutation(len(phrases)))
-        return np.resize(np.append(passage, self.quoting.as_generated(self.vocabulary.encode([lines])[0])), self.length)
+        return np.resize(np.append(passage, self.mix.as_generated(self.vocabulary.encode([lines])[0])), self.length)
 
     def _conversations_at(self, place: int) -> np.ndarray:
         """From one's beginning, since a template cut in half tells the model nothing. Others fill what is left."""

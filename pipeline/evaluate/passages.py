@@ -6,7 +6,6 @@ in the training text.
 
 import logging
 import random
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from tokengraft.pipeline.corpus.folder import opening
+from tokengraft.pipeline.corpus.folder import SENTENCE_END, opening
 from tokengraft.pipeline.system.files import read_json, write_json
 
 log = logging.getLogger(__name__)
@@ -22,7 +21,6 @@ log = logging.getLogger(__name__)
 _Item = TypeVar("_Item")
 
 PASSAGE_BYTES = 1000
-_SENTENCE_END = re.compile(r"[.!?।]\s+|[。！？\n]\s*")
 _FILE = "passages.json"
 _FEWEST_DOCUMENTS, _PER_DOCUMENT, _MOST_SPARE = 64, 8, 256
 # Long enough that a language's stock phrases do not count as seen.
@@ -136,7 +134,7 @@ def _passages_across(document: str, most: int) -> list[str]:
     for place in (i * len(text) // count for i in range(count)):
         if place := max(place, end):
             near = place + len(passages[-1]) // 4
-            sentence = _SENTENCE_END.search(text, place, near)
+            sentence = SENTENCE_END.search(text, place, near)
             place = sentence.end() if sentence else text.find(" ", place, near) + 1 or place
         if passage := _first_passage(text[place : place + 2 * PASSAGE_BYTES].lstrip(), PASSAGE_BYTES):
             passages.append(passage)

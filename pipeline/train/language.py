@@ -65,7 +65,7 @@ LOSSES: list[Callable[[TrainingContext, Teacher], list[Loss]]] = [_another_teach
 
 
 def _answers(windows: Windows) -> list[Loss]:
-    return [Answers(weight=_ANSWER_WEIGHT)] if windows.question_share else []
+    return [Answers(weight=_ANSWER_WEIGHT)] if windows.mix.questions else []
 
 
 def recipe(context: TrainingContext) -> Recipe:

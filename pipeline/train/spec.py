@@ -120,27 +120,24 @@ class TrainingSpec(BaseModel):
         `added` counts the tokens of an extension that the source teaches. The fewer they are, the sooner prose has
         taught them, and the more of the budget goes to copying them. `unmerge` takes read-only tokens apart.
         """
-        from tokengraft.pipeline.data.windows import Drills, Quotes, Windows
+        from tokengraft.pipeline.data.windows import Mix, Windows
 
         length = min(self.settings.sequence_length, longest)
         # A head that is fitted anew must learn again to take turns and stop.
-        chat_share = 0.4 if self.mode in ("replace", "adopt") else 0.2
-        seed = self.seed + self.earlier_seed
-        # A drill is no text to learn from, and copying is soon learned, so a large budget has them only at first.
-        drilled = min(self.settings.reading_size // READ_PER_TRAINED, _MOST_DRILLED)
-        spare = 1 - _TOKENS_PER_ADDED * added / max(1, drilled)
-        most = _CHAT_DRILLS if vocabulary.is_chat else _BASE_DRILLS
-        share = most * max(0, spare) if added and self.settings.repeated_spans else 0
-        drills = Drills(share, drilled // length)
-        with_prompts = bool(added and unmerge)
-        if unmerge:
-            quotes = Quotes((_QUOTED + _QUOTED_IF_READ_ONLY) / 2 if added else _QUOTED_IF_READ_ONLY, unmerge)
-        else:
-            quotes = Quotes(_QUOTED if added else 0)
-        quotes = quotes if self.settings.repeated_spans else quotes._replace(share=0)
-        asked = min(_ASKED, _MOST_QUESTIONS / self.windows_in_budget(length))
-        kinds = chat_share, drills, quotes, with_prompts, asked if quotes.share and vocabulary.is_chat else 0
-        return Windows(files, vocabulary, length, self.settings, self.retain_share, seed, *kinds)
+        mix = Mix(chats=0.4 if self.mode in ("replace", "adopt") else 0.2, with_prompts=bool(added and unmerge))
+        mix = mix._replace(as_generated=unmerge) if unmerge else mix
+        if self.settings.repeated_spans and (added or unmerge):
+            # A drill is no text to learn from, and copying is soon learned, so a large budget has them only at first.
+            drilled = min(self.settings.reading_size // READ_PER_TRAINED, _MOST_DRILLED)
+            spare = max(0, 1 - _TOKENS_PER_ADDED * added / max(1, drilled)) if added else 0
+            quoted = [_QUOTED] * bool(added) + [_QUOTED_IF_READ_ONLY] * bool(unmerge)
+            mix = mix._replace(
+                questions=min(_ASKED, _MOST_QUESTIONS / self.windows_in_budget(length)) * vocabulary.is_chat,
+                drills=spare * (_CHAT_DRILLS if vocabulary.is_chat else _BASE_DRILLS),
+                drills_until=drilled // length,
+                quotes=sum(quoted) / len(quoted),
+            )
+        return Windows(files, vocabulary, length, self.settings, self.retain_share, self.seed + self.earlier_seed, mix)
 
     def windows_in_budget(self, length: int) -> int:
         """Rounded down, so that the budget is never overspent."""

@@ -81,11 +81,14 @@ def shared_starts(
     return np.append(0, in_target[:-1] + 1), np.append(0, in_source[:-1] + 1)
 
 
+def common_length(one: np.ndarray, other: np.ndarray) -> int:
+    """Of the ids that both begin with."""
+    return int((one[: len(other)] == other[: len(one)]).cumprod().sum())
+
+
 def encode_after(vocabulary: Vocabulary, prompt: str, text: str) -> tuple[np.ndarray, np.ndarray]:
     """The ids of both, encoded together: alone, some tokenizers would put a space before the text."""
     alone, both = vocabulary.encode([prompt, prompt + text])
-    size = min(len(alone), len(both))
-    shared = int((alone[:size] == both[:size]).cumprod().sum())
-    if shared < len(alone):  # a token spans the seam
+    if (shared := common_length(alone, both)) < len(alone):  # a token spans the seam
         return alone, vocabulary.encode([text])[0]
     return alone, both[shared:]

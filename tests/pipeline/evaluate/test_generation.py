@@ -7,7 +7,7 @@ from scipy.stats import binomtest
 
 from tokengraft.pipeline.config.stages import TrainSettings
 from tokengraft.pipeline.data.token_files import TokenFiles
-from tokengraft.pipeline.data.windows import Drills, Windows
+from tokengraft.pipeline.data.windows import Mix, Windows
 from tokengraft.pipeline.evaluate.generation import LanguageProfile, has_drifted, repetition, score_generation
 from tokengraft.pipeline.evaluate.instructions import WORDINGS, instructions, tool_requests
 from tokengraft.pipeline.model.generation import TextGenerator
@@ -93,7 +93,13 @@ def test_scores_worked_out_on_paper():
 def test_a_drill_says_its_scraps_twice_and_none_comes_after_the_last_that_is_taught(source_tokenizer):
     files = TokenFiles([np.arange(1000, 9000)], [1.0], np.arange(500), np.full(50, 3))
     windows = Windows(
-        files, as_vocabulary(source_tokenizer), 128, TrainSettings(repeated_spans=0), 0, 0, 0, Drills(0.5, 10)
+        files,
+        as_vocabulary(source_tokenizer),
+        128,
+        TrainSettings(repeated_spans=0),
+        0,
+        0,
+        Mix(drills=0.5, drills_until=10),
     )
     repeats = [len(window) - len(set(window)) > 32 for window in windows.training(range(20)).tolist()]
     assert repeats == [False, True] * 5 + [False] * 10
@@ -103,5 +109,7 @@ def test_a_drill_says_its_scraps_twice_and_none_comes_after_the_last_that_is_tau
 def test_a_fifth_of_training_windows_open_with_a_conversation(source_tokenizer):
     chats = [np.array([7, 8, 9]), np.array([7, 10])]
     files = TokenFiles([np.full(500, 3)], [1.0], np.zeros(0), np.full(50, 3), chats)
-    windows = Windows(files, as_vocabulary(source_tokenizer), 8, TrainSettings(), 0.1, 0, 0.2).training(range(50))
+    windows = Windows(files, as_vocabulary(source_tokenizer), 8, TrainSettings(), 0.1, 0, Mix(chats=0.2)).training(
+        range(50)
+    )
     assert np.bincount(windows[:, 0]).tolist() == [0, 0, 0, 40, 0, 0, 0, 10]

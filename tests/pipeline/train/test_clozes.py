@@ -12,7 +12,7 @@ import torch
 from tokengraft import tasks
 from tokengraft.pipeline.config.stages import TrainSettings
 from tokengraft.pipeline.data.token_files import TokenFiles
-from tokengraft.pipeline.data.windows import Quotes, Windows
+from tokengraft.pipeline.data.windows import Mix, Windows
 from tokengraft.pipeline.model.adapters.language import Causal
 from tokengraft.pipeline.model.softmax import VocabSubset
 from tokengraft.pipeline.train.losses import Answers
@@ -44,7 +44,7 @@ def windows_of(template, text, length=256, as_generated=np.asarray):
     vocabulary = as_vocabulary(tokenizer)
     stream = vocabulary.encode([text])[0]
     files = TokenFiles([stream], [1.0], stream[:0], stream[:0])
-    return Windows(files, vocabulary, length, TrainSettings(), 0, 0, quotes=Quotes(0, as_generated), question_share=0.5)
+    return Windows(files, vocabulary, length, TrainSettings(), 0, 0, Mix(questions=0.5, as_generated=as_generated))
 
 
 def answers_in(windows, number):

@@ -19,7 +19,7 @@ from tokengraft import tasks
 from tokengraft.pipeline import InputError
 from tokengraft.pipeline.config.workflow_file import build_workflow
 from tokengraft.pipeline.data.token_files import TokenFiles
-from tokengraft.pipeline.data.windows import DenseWindows, Quotes, Windows, with_repeated_span
+from tokengraft.pipeline.data.windows import DenseWindows, Mix, Windows, with_repeated_span
 from tokengraft.pipeline.model.adapters.language import Causal
 from tokengraft.pipeline.vocab.chat import ChatEncoder
 from tokengraft.pipeline.vocab.files import as_vocabulary, load_vocabulary
@@ -296,7 +296,7 @@ def test_quotes_are_the_passages_own_phrases_in_the_tokens_that_are_generated(ta
     def spelled(ids):
         return letters[list(b"".join(vocabulary.tokens[i] for i in ids))]
 
-    windows = Windows(files, vocabulary, 200, settings, 0, 0, quotes=Quotes(0.5, spelled))
+    windows = Windows(files, vocabulary, 200, settings, 0, 0, Mix(quotes=0.5, as_generated=spelled))
     assert [windows.quotes(count) for count in range(5)] == [0, 0, 1, 1, 2]
     for window in windows.training(range(1, 20, 2)):
         passage, (_, *phrases, _) = vocabulary.decode(window[:90]), vocabulary.decode(window[90:]).split("\n")
