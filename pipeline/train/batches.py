@@ -28,7 +28,7 @@ _HELD_OUT_TOKENS = 1024
 _MOST_VALIDATION_TOKENS, _TRIAL_TOKENS, _TOKENS_PER_PASS = 1 << 17, 512, 512
 # Of a bigram table's bits. A source that needs more teaches no better than the text, at three times the cost.
 _KNOWS_THE_TEXT = 0.8
-_ENOUGH_USES = 16
+_ENOUGH_USES = 64
 
 
 class WindowBatches:

@@ -131,7 +131,7 @@ def _teacher_cache_step(inputs: Inputs, text: TextSteps, target: Step, tokens: S
     settings = inputs.select(*_SHAPE_WINDOWS, "train.tokens", "train.read_tokens", "tokenizer.mode", "precision")
     parents = {"tokens": Parent(tokens)} | tokenizer_parent(target) | text.parents("start")
     return Step(
-        "reading", "train", _cache_teacher, settings, inputs.fingerprint("model", "train.from"), parents, version=10
+        "reading", "train", _cache_teacher, settings, inputs.fingerprint("model", "train.from"), parents, version=11
     )
 
 
