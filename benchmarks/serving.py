@@ -29,6 +29,7 @@ from tokengraft.pipeline.export.gguf import export_gguf
 from tokengraft.pipeline.export.gguf_architectures import architecture_of
 from tokengraft.pipeline.export.gguf_tensors import gguf_tensors
 from tokengraft.pipeline.hub.model_config import ModelCost
+from tokengraft.pipeline.teacher.aligned_positions import Retokenizer
 from tokengraft.pipeline.vocab.shared import match_shared
 
 _PREFILL_BYTES, _DECODED_TOKENS, _REPEATS = 1200, 64, 5
@@ -83,22 +84,29 @@ def _gguf(bench: Bench, folder: Path, kind: str) -> Path:
     return path
 
 
-def _bytes_per_generated_token(scores: Scores, text: Path) -> float:
-    """Of the model's own samples, since it may spell out what its tokenizer would merge."""
-    model, vocabulary = AutoModelForCausalLM.from_pretrained(scores.folder, dtype=torch.float32), scores.vocabulary
+def _bytes_per_generated_token(source: Scores, result: Scores, text: Path) -> np.ndarray:
+    """Of the result's own samples, since it may spell out what its tokenizer would merge.
+
+    The source's figure is for the same text: its own samples would differ by chance about as much as the models do.
+    """
+    model, vocabulary = AutoModelForCausalLM.from_pretrained(result.folder, dtype=torch.float32), result.vocabulary
     openings = [ids[:_PROMPT_TOKENS] for ids in vocabulary.encode(passages_of(text)[:_PROMPTS])]
     prompts = torch.tensor([[vocabulary.start, *ids] for ids in openings])
     torch.manual_seed(0)
     options = {"min_new_tokens": _DECODED_TOKENS, "max_new_tokens": _DECODED_TOKENS, "pad_token_id": vocabulary.end}
     ids = model.generate(prompts, attention_mask=torch.ones_like(prompts), do_sample=True, **options)
-    return float(vocabulary.lengths[ids[:, prompts.shape[1] :].numpy()].mean())
+    generated = ids[:, prompts.shape[1] :].numpy()
+    spell = Retokenizer(source.vocabulary, vocabulary)
+    return vocabulary.lengths[generated].sum() / np.array(
+        [sum(len(spell(own).ids) for own in generated), generated.size]
+    )
 
 
 def _rates(engine: Engine, bench: Bench, models: Sequence[Scores], text: Path) -> tuple[np.ndarray, np.ndarray]:
-    """Models × (prefill, decode), and each one's bytes per generated token. They take turns, and the median counts."""
+    """(Source, result) × (prefill, decode), and their bytes per generated token. They take turns; the median counts."""
     tokens = [round(_PREFILL_BYTES / model.bytes_per_token(text)) for model in models]
     seconds = [[engine(bench, one.folder, n) for one, n in zip(models, tokens, strict=True)] for _ in range(_REPEATS)]
-    generated = np.array([_bytes_per_generated_token(model, text) for model in models])
+    generated = _bytes_per_generated_token(models[0], models[1], text)
     sizes = np.stack([np.full(len(models), _PREFILL_BYTES), _DECODED_TOKENS * generated], 1)
     return sizes / np.median(seconds, 0), generated
 
