@@ -2,7 +2,6 @@
 
 import json
 import re
-import resource
 import shutil
 import subprocess
 import time
@@ -32,13 +31,13 @@ from tokengraft.pipeline.hub.model_config import ModelCost
 from tokengraft.pipeline.teacher.aligned_positions import Retokenizer
 from tokengraft.pipeline.vocab.shared import match_shared
 
-_PREFILL_BYTES, _DECODED_TOKENS, _REPEATS = 1200, 64, 5
+_PREFILL_BYTES, _DECODED_TOKENS, _REPEATS = 1200, 64, 15
 _PROMPTS, _PROMPT_TOKENS = 24, 8
 _AT_8B = ModelCost(6.98e9, 4096)
 """Llama 3's backbone and width."""
 
 Engine = Callable[[Bench, Path, int], tuple[float, float]]
-"""From a model and a prompt's length, the CPU seconds of prefill and of decode."""
+"""From a model and a prompt's length, the seconds of prefill and of decode."""
 
 
 def _in_transformers(bench: Bench, folder: Path, tokens: int) -> tuple[float, float]:
@@ -54,21 +53,15 @@ def _in_transformers(bench: Bench, folder: Path, tokens: int) -> tuple[float, fl
 
 
 def _in_llama_cpp(bench: Bench, folder: Path, tokens: int) -> tuple[float, float]:
-    """Less the time that loading takes."""
-
-    def seconds(prompt: int, new: int) -> float:
-        options = ("-m", _gguf(bench, folder, "Q8_0"), "-p", prompt, "-n", new, "-t", 1, "-r", 1, "--no-warmup")
-        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-        _llama(bench, "llama-bench", *options)
-        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
-
-    built_in(bench.outputs)  # before any clock runs
-    loading = seconds(0, 1)
-    return seconds(tokens, 0) - loading, seconds(0, 1 + _DECODED_TOKENS) - loading
+    options = "-m", _gguf(bench, folder, "Q8_0"), "-p", tokens, "-n", _DECODED_TOKENS, "-t", 1, "-r", 1, "-o", "json"
+    prefill, decode = (
+        test["avg_ns"] / 1e9 for test in json.loads(_llama(bench, "llama-bench", *options, "--no-warmup"))
+    )
+    return prefill, decode
 
 
-def _llama(bench: Bench, program: str, *words: object) -> None:
-    subprocess.run([built_in(bench.outputs) / program, *map(str, words)], capture_output=True, check=True)
+def _llama(bench: Bench, program: str, *words: object) -> bytes:
+    return subprocess.run([built_in(bench.outputs) / program, *map(str, words)], capture_output=True, check=True).stdout
 
 
 def _gguf(bench: Bench, folder: Path, kind: str) -> Path:
@@ -103,12 +96,15 @@ def _bytes_per_generated_token(source: Scores, result: Scores, text: Path) -> np
 
 
 def _rates(engine: Engine, bench: Bench, models: Sequence[Scores], text: Path) -> tuple[np.ndarray, np.ndarray]:
-    """(Source, result) × (prefill, decode), and their bytes per generated token. They take turns; the median counts."""
+    """(Source, result) × (prefill, decode), and their bytes per generated token.
+
+    They take turns. Other work on the machine only ever adds time, so the fastest turn counts.
+    """
     tokens = [round(_PREFILL_BYTES / model.bytes_per_token(text)) for model in models]
     seconds = [[engine(bench, one.folder, n) for one, n in zip(models, tokens, strict=True)] for _ in range(_REPEATS)]
     generated = _bytes_per_generated_token(models[0], models[1], text)
     sizes = np.stack([np.full(len(models), _PREFILL_BYTES), _DECODED_TOKENS * generated], 1)
-    return sizes / np.median(seconds, 0), generated
+    return sizes / np.min(seconds, 0), generated
 
 
 def _gains(rates: np.ndarray) -> list[str]:
