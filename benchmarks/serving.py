@@ -54,10 +54,8 @@ def _in_transformers(bench: Bench, folder: Path, tokens: int) -> tuple[float, fl
 
 def _in_llama_cpp(bench: Bench, folder: Path, tokens: int) -> tuple[float, float]:
     options = "-m", _gguf(bench, folder, "Q8_0"), "-p", tokens, "-n", _DECODED_TOKENS, "-t", 1, "-r", 1, "-o", "json"
-    prefill, decode = (
-        test["avg_ns"] / 1e9 for test in json.loads(_llama(bench, "llama-bench", *options, "--no-warmup"))
-    )
-    return prefill, decode
+    prefill, decode = json.loads(_llama(bench, "llama-bench", *options, "--no-warmup"))
+    return prefill["avg_ns"] / 1e9, decode["avg_ns"] / 1e9
 
 
 def _llama(bench: Bench, program: str, *words: object) -> bytes:
@@ -90,9 +88,8 @@ def _bytes_per_generated_token(source: Scores, result: Scores, text: Path) -> np
     ids = model.generate(prompts, attention_mask=torch.ones_like(prompts), do_sample=True, **options)
     generated = ids[:, prompts.shape[1] :].numpy()
     spell = Retokenizer(source.vocabulary, vocabulary)
-    return vocabulary.lengths[generated].sum() / np.array(
-        [sum(len(spell(own).ids) for own in generated), generated.size]
-    )
+    tokens = sum(len(spell(own).ids) for own in generated), generated.size
+    return vocabulary.lengths[generated].sum() / np.array(tokens)
 
 
 def _rates(engine: Engine, bench: Bench, models: Sequence[Scores], text: Path) -> tuple[np.ndarray, np.ndarray]:
