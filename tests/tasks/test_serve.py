@@ -121,7 +121,7 @@ def test_an_adapter_of_the_source_is_carried_over_with_the_warning(served, tmp_p
     get_peft_model(loaded(folder / "source")[0], config).save_pretrained(tmp_path / "lora")
     options = "--adapter", tmp_path / "lora", "--outputs", folder / "o"
     assert invoke_json("export", "r", tmp_path / "out", *options)["cautions"][0].startswith("Do not fine-tune")
-    assert any("lora_A" in name for name in loaded(tmp_path / "out")[0].state_dict())
+    assert any(layer.active_adapters for layer in loaded(tmp_path / "out")[0].modules() if hasattr(layer, "lora_A"))
 
 
 def test_for_writing_alone_nothing_is_read_only_and_init_ties_as_planned(served):
