@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import time
 import timeit
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -92,14 +92,14 @@ def _bytes_per_generated_token(source: Scores, result: Scores, text: Path) -> np
     return vocabulary.lengths[generated].sum() / np.array(tokens)
 
 
-def _rates(engine: Engine, bench: Bench, models: Sequence[Scores], text: Path) -> tuple[np.ndarray, np.ndarray]:
+def _rates(engine: Engine, bench: Bench, models: tuple[Scores, Scores], text: Path) -> tuple[np.ndarray, np.ndarray]:
     """(Source, result) × (prefill, decode), and their bytes per generated token.
 
     They take turns. Other work on the machine only ever adds time, so the fastest turn counts.
     """
     tokens = [round(_PREFILL_BYTES / model.bytes_per_token(text)) for model in models]
     seconds = [[engine(bench, one.folder, n) for one, n in zip(models, tokens, strict=True)] for _ in range(_REPEATS)]
-    generated = _bytes_per_generated_token(models[0], models[1], text)
+    generated = _bytes_per_generated_token(*models, text)
     sizes = np.stack([np.full(len(models), _PREFILL_BYTES), _DECODED_TOKENS * generated], 1)
     return sizes / np.min(seconds, 0), generated
 
@@ -114,14 +114,14 @@ def _hardware(precision: str) -> str:
 
 def _speed(engine: Engine, precision: str, bench: Bench, case: Case) -> Measured:
     source = Scores.of_source(bench, case)
-    rates, _ = _rates(engine, bench, [source, source.of(bench.run(case).model)], bench.text(case.language))
+    rates, _ = _rates(engine, bench, (source, source.of(bench.run(case).model)), bench.text(case.language))
     return Measured(_gains(rates), _hardware(precision))
 
 
 def _served(bench: Bench, case: Case) -> Measured:
     """Scores and checks are the run's own, before quantizing."""
     run, source = bench.run(case, "eval"), Scores.of_source(bench, case)
-    metrics, models = run.read("eval/metrics.json"), [source, source.of(run.model)]
+    metrics, models = run.read("eval/metrics.json"), (source, source.of(run.model))
     rates, generated = _rates(_in_llama_cpp, bench, models, bench.text(case.language))
     sizes, plan = (
         [_gguf(bench, model.folder, "Q8_0").stat().st_size for model in models],
