@@ -80,7 +80,10 @@ class Finished:
         return json.loads(subprocess.run(line, stdout=subprocess.PIPE, check=False).stdout)["checks"]
 
     def cost(self, *stages: str) -> Cost:
-        """Of these stages, or of all that were asked for. A cached step counts for what it cost when it was built."""
+        """Of these stages, or of all that were asked for. A cached step counts for what it cost when it was built.
+
+        The CPU seconds of `train` include the models that the run gave up.
+        """
         stages = stages or STAGES[: STAGES.index(self.until) + 1]
         paths = {
             path.resolve() for pattern in ("*", "steps/*") for path in self.folder.glob(f"{pattern}/manifest.json")
@@ -88,8 +91,9 @@ class Finished:
         manifests = [json.loads(path.read_bytes()) for path in paths]
         # The copy of the source's tokenizer has a manifest too, but is no step.
         steps = [one for one in manifests if "seconds" in one and one["stage"] in stages]
-        seconds = (sum(step[key] for step in steps) for key in ("seconds", "cpu_seconds"))
-        return Cost(*seconds, max(step["peak_memory_bytes"] for step in steps) / 1e9)
+        seconds, cpu_seconds = (sum(step[key] for step in steps) for key in ("seconds", "cpu_seconds"))
+        given_up = self.read("run.json")["inputs"]["retries"]["cpu_seconds"] if "train" in stages else 0
+        return Cost(seconds, cpu_seconds + given_up, max(step["peak_memory_bytes"] for step in steps) / 1e9)
 
 
 @dataclass(frozen=True)

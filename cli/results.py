@@ -232,8 +232,8 @@ def _describe_stage(record: Record, stage: str) -> Json:
         made = steps["contexts"].report["made_up"]
         report = report | {"terms": [one | {"made_up_contexts": made.get(one["term"], 0)} for one in report["terms"]]}
     if "validation" in steps:
-        shrinks = [{"because": line} for line in record.outcome.inputs.shrinks]
-        report = report | {"against_the_source": steps["validation"].report["says"], "shrinks": shrinks}
+        retries = [{"because": line} for line in record.outcome.inputs.retries.reasons]
+        report = report | {"against_the_source": steps["validation"].report["says"], "retries": retries}
     return {
         "folder": str(artifact.folder),
         "report": report,

@@ -202,7 +202,7 @@ def _has_work(run: Run, invocation: Invocation) -> bool:
 
 
 def _build_until_chosen(runs: list[Run], invocation: Invocation, alone: bool) -> None:
-    """As far as the tokenizer, for the budget; then as far as validation, until that lets the vocabulary stand."""
+    """As far as the tokenizer, for the budget; then as far as validation, until that lets a model stand."""
     from tokengraft.tasks.runs.scheduling import schedule
 
     def say(run: Run, lines: Sequence[str]) -> None:
@@ -222,15 +222,15 @@ def _build_until_chosen(runs: list[Run], invocation: Invocation, alone: bool) ->
     for run in runs:
         choose(run)
         if run.plan.inputs.workflow.train.budget:
-            say(run, [*describe_budget(run.plan), *run.plan.inputs.shrinks])
+            say(run, [*describe_budget(run.plan), *run.plan.inputs.retries.reasons])
     for stage in stages:
         on_trial = [run for run in runs if run.plan.validation and run.plan.validation.stage == stage]
         while on_trial:
             schedule(on_trial, invocation, stage)
-            said = {run: len(run.plan.inputs.shrinks) for run in on_trial}
+            said = {run: len(run.plan.inputs.retries.reasons) for run in on_trial}
             on_trial = list(filter(choose, on_trial))
             for run in on_trial:
-                say(run, run.plan.inputs.shrinks[said[run] :])
+                say(run, run.plan.inputs.retries.reasons[said[run] :])
 
 
 def _announce(run: Run, invocation: Invocation, alone: bool, was_undecided: bool) -> None:

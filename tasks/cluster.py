@@ -32,7 +32,7 @@ def train_as_rank(run: Run, rank: int) -> None:
                 build_step(plan, due, run.name, "cluster")
             if run.choose():
                 mend = run.store.command("rerun", run.name, "--until", "init")
-                sys.stderr.write(f"{run.plan.inputs.shrinks[-1]} Run {mend}, and launch this again.\n")
+                sys.stderr.write(f"{run.plan.inputs.retries.reasons[-1]} Run {mend}, and launch this again.\n")
         return
     while not (key := plan.key(step)):  # rank 0 is writing the token files
         time.sleep(_POLL_SECONDS)

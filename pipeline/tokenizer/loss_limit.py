@@ -1,9 +1,10 @@
 """Keeping an extension's loss within its limit: what to aim for, and what follows from the loss that was measured."""
 
 import logging
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
-from tokengraft.pipeline.tokenizer.request import Trade
+if TYPE_CHECKING:  # planning imports this module, and must start quickly
+    from tokengraft.pipeline.tokenizer.request import Trade
 
 log = logging.getLogger(__name__)
 
@@ -13,6 +14,9 @@ NEXT_TO_NO_SAVING = 0.01
 MOST_SHRINKS = 2
 # In standard errors. The test text is other text, and must pass too.
 _ROOM = 1.0
+# More training gives up no saving, so it is tried sooner. `check` judges the insides of documents apart, on fewer
+# passages, so its figure differs from validation's by about this much.
+_ROOM_FOR_TRAINING = 2.0
 # Of the loss with that room. Where the room alone is over the limit, this still makes the vocabulary smaller.
 _LEAST_CORRECTION = 0.9
 
@@ -24,9 +28,9 @@ class Ruling(TypedDict):
     says: str
 
 
-def rule_on(loss: float, error: float, limit: float, trade: Trade | None, scale: float, may_shrink: bool) -> Ruling:
+def rule_on(loss: float, error: float, limit: float, trade: "Trade | None", scale: float, may_shrink: bool) -> Ruling:
     """`loss` is what the trade's chosen point lost on validation text. Its estimates were multiplied by `scale`."""
-    found, most = f"lost {loss:.1%} ± {error:.1%} on validation text", loss + _ROOM * error
+    found, most = _lost(loss, error), loss + _ROOM * error
     if most <= limit:
         return Ruling(kept=True, next_scale=None, says=f"The model {found}, within the limit of {limit:.1%}.")
     missed = f"{found}, {'over' if loss > limit else 'too near'} the limit of {limit:.1%}"
@@ -40,3 +44,15 @@ def rule_on(loss: float, error: float, limit: float, trade: Trade | None, scale:
             return Ruling(kept=False, next_scale=round(scale * ratio, 3), says=says)
     log.warning(says := f"The model {missed}, and {cause}. tokenizer.max_loss sets that limit.")
     return Ruling(kept=False, next_scale=None, says=says)
+
+
+def near_miss(loss: float, error: float, limit: float, budget: int) -> str | None:
+    """What to say of a loss that is within the limit, but so near it that the test text may well be over."""
+    if not loss <= limit < loss + _ROOM_FOR_TRAINING * error:
+        return None
+    found = f"the model {_lost(loss, error)}, too near the limit of {limit:.1%}"
+    return f"Trained on {budget:,} tokens, {found}. It was still improving, so it is trained again on twice as many."
+
+
+def _lost(loss: float, error: float) -> str:
+    return f"lost {loss:.1%} ± {error:.1%} on validation text"

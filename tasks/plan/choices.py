@@ -1,4 +1,4 @@
-"""What a run chooses once its mode is settled: its budget, and then a smaller vocabulary if it has lost too much.
+"""What a run chooses once its mode is settled: its budget, and what to change if the model loses too much.
 
 Each choice gives a new plan, whose steps are those of any run with the same numbers. The record keeps the choices, so
 the artifacts that led to them may go.
@@ -16,7 +16,7 @@ from tokengraft.tasks.plan.keys import Plan
 from tokengraft.tasks.steps.init import source_config
 from tokengraft.tasks.steps.step import OPERATIONAL
 from tokengraft.tasks.store.artifacts import read_manifest
-from tokengraft.tasks.store.run_record import RunRecord
+from tokengraft.tasks.store.run_record import Retries, RunRecord
 
 _DECIDE_THE_BUDGET = ("model", "corpus", "tokenizer", "translation", "train")
 _BYTES_PER_TOKEN = 4
@@ -24,36 +24,35 @@ _BYTES_PER_TOKEN = 4
 
 def with_stored_choices(plan: Plan, record: RunRecord, asked: Workflow) -> Plan:
     """Those that were made for the same settings and inputs. Another device or number of processes keeps them."""
-    stored, inputs = record.inputs, plan.inputs
+    stored, retries, inputs = record.inputs, record.inputs.retries, plan.inputs
     before = _behind_budget(record.workflow, stored.fingerprints)
     if stored.tokens and before == _behind_budget(asked, inputs.fingerprints):
-        plan = _with_budget(plan, Budget(stored.tokens, "this run began with that many"))
+        plan = _with_budget(plan, Budget(stored.tokens // (1 + retries.is_doubled), "this run began with that many"))
     if (origin := inputs.workflow.train.origin) and inputs.workflow.tokenizer.loss_limit is not None:
         # It must come to that model's vocabulary.
         made = read_manifest(Path(origin)).get("ingredients")
         scale = made["settings"].get("loss_scale", 1.0) if made else 1.0
-        return plan.given(
-            replace(plan.inputs, loss_scale=stored.loss_scale if "train.from" in inputs.missing else scale)
-        )
-    if stored.shrinks and stored.first_try == _first_try(plan):
-        kept = replace(plan.inputs, loss_scale=stored.loss_scale, shrinks=stored.shrinks, first_try=stored.first_try)
-        return plan.given(kept)
+        return _with_retries(plan, Retries(loss_scale=retries.loss_scale if "train.from" in inputs.missing else scale))
+    if retries.reasons and retries.first_try == _first_try(plan) and (plan.inputs.may_double or not retries.is_doubled):
+        return _with_retries(plan, retries)
     return plan
 
 
 def with_new_choices(plan: Plan, may_measure: bool) -> Plan:
     """As far as what is built allows. Only `train.minutes` needs the device's speed measured, and so torch."""
-    inputs, minutes = plan.inputs, plan.inputs.workflow.train.minutes
+    minutes = plan.inputs.workflow.train.minutes
     if plan.is_budget_due and (may_measure or not minutes) and (made := plan.result("tokenizer")):
         report, text = made.report, plan.result("corpus")
         size, text_bytes = report["target"]["vocab_size"], text.report["train"]["bytes"] if text else 0
         tokens = text_bytes / max(1, report["target"]["bytes_per_token"])
         plan = _with_budget(plan, choose_budget(plan, size, report.get("added", size), tokens))
-    while ruling := plan.shrinking():
-        inputs, first = plan.inputs, plan.inputs.first_try or _first_try(plan)
-        shrinks = [*inputs.shrinks, ruling["says"]]
-        plan = plan.given(replace(inputs, loss_scale=ruling["next_scale"], shrinks=shrinks, first_try=first))
-    return plan
+    while True:
+        if reason := plan.doubling():
+            plan = _retried(plan, reason, is_doubled=True)
+        elif ruling := plan.shrinking():
+            plan = _retried(plan, ruling["says"], loss_scale=ruling["next_scale"])
+        else:
+            return plan
 
 
 def choose_budget(plan: Plan, size: int, new_tokens: int, corpus_tokens: float) -> Budget:
@@ -89,6 +88,21 @@ def _tokens_in_minutes(plan: Plan, size: int, minutes: float) -> int:
 def _with_budget(plan: Plan, budget: Budget) -> Plan:
     inputs = plan.inputs
     return plan.given(replace(inputs, workflow=inputs.workflow.with_tokens(budget.tokens), budget_reason=budget.reason))
+
+
+def _with_retries(plan: Plan, retries: Retries) -> Plan:
+    if retries.is_doubled and not plan.inputs.retries.is_doubled:
+        plan = _with_budget(plan, Budget(2 * plan.inputs.workflow.train.tokens, "half as many were too few"))
+    return plan.given(replace(plan.inputs, retries=retries))
+
+
+def _retried(plan: Plan, reason: str, **changes: float) -> Plan:
+    before = plan.inputs.retries
+    said = {"first_try": before.first_try or _first_try(plan), "reasons": [*before.reasons, reason]}
+    again = _with_retries(plan, retries := before.model_copy(update=said | changes))
+    given_up = (plan.artifact(step) for step in plan.steps.values() if plan.identity(step) not in again.identities)
+    spent = before.cpu_seconds + sum(found.manifest["cpu_seconds"] for found in given_up if found)
+    return _with_retries(again, retries.model_copy(update={"cpu_seconds": spent}))
 
 
 def _behind_budget(workflow: Workflow, fingerprints: dict[str, str]) -> list[object]:

@@ -5,6 +5,7 @@ from typing import cast
 
 from tokengraft.pipeline.config.workflow import stages_until
 from tokengraft.pipeline.system.files import Json
+from tokengraft.pipeline.tokenizer.loss_limit import near_miss
 from tokengraft.tasks.steps import corpus, evaluate, init, tokenizer, train, validation
 from tokengraft.tasks.steps.inputs import Inputs
 from tokengraft.tasks.steps.step import Step
@@ -70,11 +71,19 @@ class Plan:
         found = self.artifact(self.validation) if self.validation else None
         return ruling if found and (ruling := found.report)["next_scale"] else None
 
+    def doubling(self) -> str | None:
+        """Why the model is to be trained again on twice the budget, if it is. That comes before any shrinking."""
+        found = self.artifact(self.validation) if self.validation and self.inputs.may_double else None
+        trained = self.artifact(self.finals["train"])
+        if not (found and trained and trained.report["more_would_help"]):
+            return None
+        return near_miss(found.report["loss"], found.report["error"], found.report["limit"], trained.report["budget"])
+
     def _is_on_trial(self, step: Step) -> bool:
         """A model is the run's only once its validation has let it stand."""
         if not (step is self.finals["train"] and self.validation):
             return False
-        return not self.artifact(self.validation) or bool(self.shrinking())
+        return not self.artifact(self.validation) or bool(self.doubling() or self.shrinking())
 
     def steps_of(self, stage: str) -> list[Step]:
         return [step for step in self.steps.values() if step.stage == stage]

@@ -17,7 +17,7 @@ from tokengraft.pipeline.system.errors import InputError
 from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.system.hardware import choose_precision, has_bf16_gpu
 from tokengraft.tasks.store.ownership import FileHashes, digest
-from tokengraft.tasks.store.run_record import RecordedInputs
+from tokengraft.tasks.store.run_record import RecordedInputs, Retries
 
 _DECODED = ("tokenizer.words_file", "eval.labelled", "translation.test")
 """Their fingerprints cover corpus.encoding, which the corpus's own steps have among their settings."""
@@ -41,12 +41,7 @@ class Inputs:
     """Whether that is the mode in which the stored run made its tokenizer, whatever `auto` would choose now."""
     budget_reason: str | None = None
     """If the run chose the budget in `workflow`: why it is that."""
-    loss_scale: float = 1.0
-    """What the tokenizer's estimates of loss are multiplied by, once a training has lost more."""
-    shrinks: list[str] = field(default_factory=list)
-    """Why each larger vocabulary was given up."""
-    first_try: str | None = None
-    """The recipe of the largest one's validation, for which alone those hold."""
+    retries: Retries = field(default_factory=Retries)
 
     @cached_property
     def _values(self) -> Json:
@@ -75,6 +70,11 @@ class Inputs:
     @property
     def training(self) -> TrainSettings:
         return self.workflow.training(self.pin("model").is_causal)
+
+    @property
+    def may_double(self) -> bool:
+        """Only once, and never a budget that was asked for, in tokens or in minutes."""
+        return bool(self.budget_reason) and not (self.workflow.train.minutes or self.retries.is_doubled)
 
     @property
     def has_corpus(self) -> bool:
@@ -109,9 +109,7 @@ class Inputs:
             fingerprints=self.fingerprints,
             mode=self.workflow.tokenizer.mode if self.is_auto else None,
             tokens=self.workflow.train.budget if self.budget_reason else None,
-            loss_scale=self.loss_scale,
-            shrinks=self.shrinks,
-            first_try=self.first_try,
+            retries=self.retries,
         )
 
 

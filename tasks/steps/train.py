@@ -43,7 +43,8 @@ def train_step(inputs: Inputs, text: TextSteps, target: Step, initialized: Step,
         parents["reading"] = Parent(_teacher_cache_step(inputs, text, target, tokens))
     step = _training_step("train", "train", _train, inputs, inputs.training, parents)
     # In the model's manifest, it leads a run that goes on from the model to the same vocabulary.
-    return step if inputs.loss_scale == 1 else replace(step, settings=step.settings | {"loss_scale": inputs.loss_scale})
+    scale = inputs.retries.loss_scale
+    return step if scale == 1 else replace(step, settings=step.settings | {"loss_scale": scale})
 
 
 def probe_step(name: str, inputs: Inputs, text: TextSteps, candidate: Step, tokens: Step) -> Step:

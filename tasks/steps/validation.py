@@ -26,7 +26,7 @@ def validation_step(inputs: Inputs, text: TextSteps, target: Step, trained: Step
     read, corpus = inputs.fingerprint("model"), {"corpus": Parent(text.corpus, ("train*", "validation*"))}
     scoring = partial(_score_source, in_halves=workflow.tokenizer.plans_for_speed)
     source = Step("validation:source", trained.stage, scoring, settings, read, corpus | start)
-    build = partial(_validate, limit=limit, loss_scale=inputs.loss_scale, shrinks=len(inputs.shrinks))
+    build = partial(_validate, limit=limit, loss_scale=inputs.retries.loss_scale, shrinks=inputs.retries.shrinks)
     parents = {"model": Parent(trained, MODEL), "source": Parent(source), "tokenizer": Parent(target)} | start
     return Step("validation", trained.stage, build, settings, parents=parents)
 

@@ -17,6 +17,25 @@ class DamagedRecord(InputError):
     """`run` writes such a record anew, and every other command refuses it."""
 
 
+class Retries(BaseModel, frozen=True):
+    """What a run has changed because a model lost too much on validation text."""
+
+    first_try: str | None = None
+    """The recipe of the first model's validation, for which alone the rest holds."""
+    reasons: list[str] = []
+    """Why each model was given up."""
+    loss_scale: float = 1.0
+    """What the tokenizer's estimates of loss are multiplied by."""
+    is_doubled: bool = False
+    """Whether the budget is twice the one that the run first chose."""
+    cpu_seconds: float = 0.0
+    """Of the steps that were given up."""
+
+    @property
+    def shrinks(self) -> int:
+        return len(self.reasons) - self.is_doubled
+
+
 class RecordedInputs(BaseModel):
     precision: str
     scoring_precision: str
@@ -26,10 +45,7 @@ class RecordedInputs(BaseModel):
     """What `auto` stands for."""
     tokens: int | None = None
     """The budget, if the run chose it."""
-    loss_scale: float = 1.0
-    shrinks: list[str] = []
-    first_try: str | None = None
-    """These three are as in `Inputs`."""
+    retries: Retries = Retries()
 
 
 class Outcome(BaseModel):

@@ -14,8 +14,10 @@ from transformers import AutoModelForCausalLM
 
 from tokengraft import tasks
 from tokengraft.pipeline.config.workflow import STAGES
-from tokengraft.pipeline.tokenizer import grow
+from tokengraft.pipeline.resources.budget import Budget
+from tokengraft.pipeline.tokenizer import grow, loss_limit
 from tokengraft.pipeline.vocab.files import load_vocabulary
+from tokengraft.tasks.plan import choices
 
 pytestmark = pytest.mark.slow
 # An adapted backbone soon learns so small a grammar anew, and then no merge costs it anything.
@@ -85,7 +87,7 @@ def test_a_first_estimate_that_misses_is_corrected_and_the_outcome_is_stored(kno
     assert 266 < len(load_vocabulary(run / "model")) < 280 and not load_vocabulary(run / "model").index.get(b" cx")
     assert "earlier_models" not in result and list(result["stages"]) == list(STAGES)
     shown = invoke_json("inspect", "e", "train", "--outputs", tmp_path)["report"]
-    assert "within the limit" in shown["against_the_source"] and shown["shrinks"]
+    assert "within the limit" in shown["against_the_source"] and shown["retries"]
 
     assert any("train-" in str(one) for one in invoke_json("gc", "--outputs", tmp_path)["removed"])
     assert states(invoke_json("status", "e", "--outputs", tmp_path))["train"] == "done"
@@ -99,6 +101,29 @@ def test_a_first_estimate_that_misses_is_corrected_and_the_outcome_is_stored(kno
 
     further = {"train__from": str(run / "model"), "train__tokens": 256}
     assert "train" in built(extended(knowing, tmp_path, "on", until="train", **settings | further)[0])
+
+
+def test_a_near_miss_doubles_a_budget_that_the_run_chose_and_no_other(knowing, tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "tokengraft.tasks")
+    monkeypatch.setattr(loss_limit, "_ROOM_FOR_TRAINING", 1e6)  # every loss is near
+    monkeypatch.setattr(choices, "default_budget", lambda *_: Budget(2048, "this is a test"))
+    settings = {"tokenizer__max_loss": 0.5, "train__tokens": None, "until": "train"}
+
+    def shown():
+        return invoke_json("inspect", "e", "train", "--outputs", tmp_path)["report"]
+
+    _, run = extended(knowing, tmp_path, **settings)
+    assert caplog.text.count("trained again on twice as many") == 1
+    assert shown()["budget"] == 4096 and "Trained on 2,048 tokens" in shown()["retries"][0]["because"]
+    assert json.loads((run / "run.json").read_text())["inputs"]["retries"]["cpu_seconds"] > 0
+
+    assert any("train-" in str(one) for one in invoke_json("gc", "--outputs", tmp_path)["removed"])
+    assert not built(extended(knowing, tmp_path, **settings)[0])
+    assert built(invoke_json("rerun", "e", "--force", "train", "--until", "train", "--outputs", tmp_path)) == ["train"]
+    assert shown()["budget"] == 4096
+
+    extended(knowing, tmp_path, **settings | {"train__tokens": 2048})
+    assert shown()["budget"] == 2048 and not shown()["retries"]
 
 
 def test_a_missed_budget_is_said(knowing, outputs):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tokengraft.pipeline.evaluate.intervals import paired_rise
-from tokengraft.pipeline.tokenizer.loss_limit import AIMED_SHARE, rule_on
+from tokengraft.pipeline.tokenizer.loss_limit import AIMED_SHARE, near_miss, rule_on
 
 POINTS = [{"vocab_size": 1000 + 100 * n, "saved": 0.05 * n, "loss": 0.01 * n} for n in range(5)]
 TRADE = {"points": POINTS, "chosen": POINTS[-1], "max_loss": 0.05}
@@ -25,6 +25,11 @@ def test_a_loss_that_only_its_error_takes_over_the_limit_still_gives_a_smaller_v
 def test_a_limit_that_cannot_be_kept_is_warned_of(caplog, loss, may_shrink, words):
     ruling = rule_on(loss, 0.005, 0.05, TRADE, 1.0, may_shrink)
     assert not (ruling["kept"] or ruling["next_scale"]) and words in caplog.text
+
+
+@pytest.mark.parametrize(("loss", "is_near"), [(0.039, False), (0.041, True), (0.05, True), (0.051, False)])
+def test_a_near_miss_is_within_the_limit_by_less_than_two_standard_errors(loss, is_near):
+    assert bool(near_miss(loss, 0.005, 0.05, 1024)) == is_near
 
 
 def test_the_standard_error_is_the_spread_of_the_rise_over_other_passages():
