@@ -21,7 +21,7 @@ from tokengraft.pipeline.system.files import Json
 from tokengraft.pipeline.vocab.languages import Languages, Table
 
 _HELD_OUT_SHARE = 0.05
-_MOST_HELD_OUT = {"validation": 128, "test": 1000}
+MOST_HELD_OUT = {"validation": 128, "test": 1000}
 _FEWEST_PAIRS = 40
 
 
@@ -61,7 +61,7 @@ def split_pairs(
                 f"and hold out; give at least {_FEWEST_PAIRS}, and thousands for a good result."
             )
         splits = ["validation"] if test else ["validation", "test"]
-        sizes = [min(_MOST_HELD_OUT[split], round(_HELD_OUT_SHARE * len(distinct))) for split in splits]
+        sizes = [min(MOST_HELD_OUT[split], round(_HELD_OUT_SHARE * len(distinct))) for split in splits]
         # From the two ends, so that validation text stays the same whether or not a test is given.
         chosen = dict(zip(splits, (distinct[: sizes[0]], distinct[-sizes[-1] :]), strict=False))
         held: dict[str, Table] = {split: {languages.pivot: [], languages.own: []} for split in splits}

@@ -50,8 +50,10 @@ def near_miss(loss: float, error: float, limit: float, budget: int) -> str | Non
     """What to say of a loss that is within the limit, but so near it that the test text may well be over."""
     if not loss <= limit < loss + _ROOM_FOR_TRAINING * error:
         return None
-    found = f"the model {_lost(loss, error)}, too near the limit of {limit:.1%}"
-    return f"Trained on {budget:,} tokens, {found}. It was still improving, so it is trained again on twice as many."
+    return (
+        f"Trained on {budget:,} tokens, the model {_lost(loss, error)}, too near the limit of {limit:.1%}. "
+        f"It was still improving, so it is trained again on twice as many. Setting train.tokens={budget} prevents that."
+    )
 
 
 def _lost(loss: float, error: float) -> str:

@@ -96,7 +96,10 @@ def describe_budget(plan: Plan) -> list[str]:
     if settings.budget is None:
         rule = f"{settings.minutes:g} min on this device" if settings.minutes else "the model, device and corpus"
         return [f"Budget: sized to {rule}, once the tokenizer is made."]
-    return [f"Budget: {settings.tokens:,} tokens of training, because {reason}."] if reason else []
+    more = (
+        " If the loss ends near its limit, twice as many follow." if plan.validation and plan.inputs.may_double else ""
+    )
+    return [f"Budget: {settings.tokens:,} tokens of training, because {reason}.{more}"] if reason else []
 
 
 def _depends_on(inputs: Inputs) -> str:

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 _TRAIN, _VALIDATION, _TEST = "train.json", "validation.json", "test.json"
 _SCORES = "scores.json"
-_HELD_OUT = {"validation": 128, "test": 1000}
 _REPLAYED_IN_VALIDATION, _SENTENCES_PER_PASSAGE = 32, 8
 _BYTES_PER_TOKEN, _SAMPLE_MB = 4, 8
 
@@ -127,7 +126,7 @@ def _languages(job: Job) -> "Languages":
 
 def _split_pairs(job: Job) -> Json:
     from tokengraft.pipeline.corpus.folder import read_test, read_test_by_language
-    from tokengraft.pipeline.corpus.pairs import read_test_table, split_pairs
+    from tokengraft.pipeline.corpus.pairs import MOST_HELD_OUT, read_test_table, split_pairs
     from tokengraft.pipeline.data.token_files import spread_sentences
 
     workflow, report = job.workflow, Json()
@@ -137,7 +136,7 @@ def _split_pairs(job: Job) -> Json:
         held, report = split_pairs(workflow.corpus, languages, test, job.out)
     else:
         corpus, pivot, held = job.parents["corpus"], languages.pivot, {}
-        for split, count in _HELD_OUT.items():
+        for split, count in MOST_HELD_OUT.items():
             documents = read_test_by_language(corpus, split).get(pivot) or read_test(corpus, split)
             held[split] = {pivot: spread_sentences(documents, count)}
     languages.save(job.out)

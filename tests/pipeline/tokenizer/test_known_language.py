@@ -3,6 +3,7 @@
 import json
 import logging
 import random
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -113,10 +114,13 @@ def test_a_near_miss_doubles_a_budget_that_the_run_chose_and_no_other(knowing, t
         return invoke_json("inspect", "e", "train", "--outputs", tmp_path)["report"]
 
     _, run = extended(knowing, tmp_path, **settings)
-    assert caplog.text.count("trained again on twice as many") == 1
+    assert caplog.text.count("twice as many follow") == caplog.text.count("trained again on twice as many") == 1
     assert shown()["budget"] == 4096 and "Trained on 2,048 tokens" in shown()["retries"][0]["because"]
     assert json.loads((run / "run.json").read_text())["inputs"]["retries"]["cpu_seconds"] > 0
 
+    result, back = extended(knowing, tmp_path, "back", **settings | {"train__tokens": 2048})
+    assert not built(result)
+    shutil.rmtree(back)
     assert any("train-" in str(one) for one in invoke_json("gc", "--outputs", tmp_path)["removed"])
     assert not built(extended(knowing, tmp_path, **settings)[0])
     assert built(invoke_json("rerun", "e", "--force", "train", "--until", "train", "--outputs", tmp_path)) == ["train"]
