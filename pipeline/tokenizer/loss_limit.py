@@ -33,7 +33,7 @@ def rule_on(loss: float, error: float, limit: float, trade: "Trade | None", scal
     found, most = _lost(loss, error), loss + _ROOM * error
     if most <= limit:
         return Ruling(kept=True, next_scale=None, says=f"The model {found}, within the limit of {limit:.1%}.")
-    missed = f"{found}, {'over' if loss > limit else 'too near'} the limit of {limit:.1%}"
+    missed = _missed(loss, error, limit)
     cause = "no smaller vocabulary is expected to keep it" if may_shrink else "it has been made smaller twice"
     if may_shrink and trade and (expected := trade["chosen"]["loss"]) > 0:
         ratio = max(loss, _LEAST_CORRECTION * most) / expected
@@ -46,15 +46,22 @@ def rule_on(loss: float, error: float, limit: float, trade: "Trade | None", scal
     return Ruling(kept=False, next_scale=None, says=says)
 
 
-def near_miss(loss: float, error: float, limit: float, budget: int) -> str | None:
-    """What to say of a loss that is within the limit, but so near it that the test text may well be over."""
-    if not loss <= limit < loss + _ROOM_FOR_TRAINING * error:
+def near_miss(loss: float, error: float, limit: float, budget: int, late_gain: float) -> str | None:
+    """What to say of a loss that the test text may well find over the limit, if twice the budget should mend it.
+
+    Doubling is expected to gain what the second half of the training did.
+    """
+    if not loss - late_gain <= limit < loss + _ROOM_FOR_TRAINING * error:
         return None
     return (
-        f"Trained on {budget:,} tokens, the model {_lost(loss, error)}, too near the limit of {limit:.1%}. "
-        f"It was still improving, so it is trained again on twice as many. Setting train.tokens={budget} prevents that."
+        f"Trained on {budget:,} tokens, the model {_missed(loss, error, limit)}. It was still improving, "
+        f"so it is trained again on twice as many. Setting train.tokens={budget} prevents that."
     )
 
 
 def _lost(loss: float, error: float) -> str:
     return f"lost {loss:.1%} ± {error:.1%} on validation text"
+
+
+def _missed(loss: float, error: float, limit: float) -> str:
+    return f"{_lost(loss, error)}, {'over' if loss > limit else 'too near'} the limit of {limit:.1%}"

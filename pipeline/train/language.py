@@ -31,7 +31,8 @@ from tokengraft.pipeline.train.spec import DISTILLING, FITTING_HEAD, Validation
 from tokengraft.pipeline.train.student import Batch, LanguageStudent, Loss, Predictions
 from tokengraft.pipeline.vocab.files import load_vocabulary
 
-_MOST_SOURCE_WEIGHT = 0.5
+# A chat model is tuned to be surer than plain text warrants. The text would undo that, and its samples would ramble.
+_MOST_SOURCE_WEIGHT, _MOST_WEIGHT_OF_A_CHAT_SOURCE = 0.5, 0.75
 # Against one nat. The states tell far more than the next token does, and hold an adapted backbone near the source.
 _HIDDEN_WEIGHT = 1.0
 _ANSWER_WEIGHT = 3.0
@@ -101,7 +102,9 @@ def recipe(context: TrainingContext) -> Recipe:
         loss = ProjectedKL(teacher=source, projection=cache.projection)
         weighed = known if np.array_equal(held, cache.held_out) else batches.held_out(cache.held_out)
         weighed = [replace(batch, subset=batches.subset(batch.windows)) for batch in weighed]
-        report["source_weight"] = _source_weight(student, loss, weighed)
+        extends_chat = context.pair.extends and context.pair.source.is_chat
+        most = _MOST_WEIGHT_OF_A_CHAT_SOURCE if extends_chat else _MOST_SOURCE_WEIGHT
+        report["source_weight"] = round(most * _source_share(student, loss, weighed), 2)
         losses.append(loss := replace(loss, prose_weight=report["source_weight"]))
         # An earlier run's embeddings are past warm starts, and its backbone may no longer be the source's.
         if not spec.earlier:
@@ -145,7 +148,7 @@ def _with_hidden_states(context: TrainingContext, batch: Batch) -> Batch:
 
 
 @torch.no_grad()
-def _source_weight(student: LanguageStudent, loss: ProjectedKL, batches: Sequence[Batch]) -> float:
+def _source_share(student: LanguageStudent, loss: ProjectedKL, batches: Sequence[Batch]) -> float:
     """By how well the source and the student each foresee the source's next token in validation text."""
     found: list[Tensor] = []
 
@@ -157,7 +160,7 @@ def _source_weight(student: LanguageStudent, loss: ProjectedKL, batches: Sequenc
     for batch in batches:
         noting = partial(note, loss.teacher.targets(batch, [FINAL]), batch)
         student.outputs(batch, [FINAL]).sum_over_blocks(noting, len(loss.teacher.lm_head.weight))
-    return round(_MOST_SOURCE_WEIGHT * mixture_weight(*torch.cat(found, 1).cpu().numpy()), 2)
+    return mixture_weight(*torch.cat(found, 1).cpu().numpy())
 
 
 def _embedding_warm_start(

@@ -77,7 +77,8 @@ class Plan:
         trained = self.artifact(self.finals["train"])
         if not (found and trained and trained.report["more_would_help"]):
             return None
-        return near_miss(found.report["loss"], found.report["error"], found.report["limit"], trained.report["budget"])
+        loss, training = found.report, trained.report
+        return near_miss(loss["loss"], loss["error"], loss["limit"], training["budget"], training["late_gain"])
 
     def _is_on_trial(self, step: Step) -> bool:
         """A model is the run's only once its validation has let it stand."""

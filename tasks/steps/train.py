@@ -23,7 +23,7 @@ from tokengraft.tasks.store.artifacts import REPORT
 MODEL = ("*.safetensors*", "config.json", "generation_config.json", *TOKENIZER)
 BUDGETED = ("tokens", "sentences", "replies", "reading", "train")
 """The kinds of step that depend on the budget."""
-_VERSION = 11
+_VERSION = 12
 _FEWEST_TOKENS = 1 << 24
 _TOKENS_PER_MB = 1 << 18
 _REPLIES = "replies.json"

@@ -27,9 +27,9 @@ def test_a_limit_that_cannot_be_kept_is_warned_of(caplog, loss, may_shrink, word
     assert not (ruling["kept"] or ruling["next_scale"]) and words in caplog.text
 
 
-@pytest.mark.parametrize(("loss", "is_near"), [(0.039, False), (0.041, True), (0.05, True), (0.051, False)])
-def test_a_near_miss_is_within_the_limit_by_less_than_two_standard_errors(loss, is_near):
-    assert bool(near_miss(loss, 0.005, 0.05, 1024)) == is_near
+@pytest.mark.parametrize(("loss", "is_near"), [(0.039, False), (0.041, True), (0.069, True), (0.071, False)])
+def test_a_near_miss_lacks_two_standard_errors_of_room_and_is_over_by_less_than_the_late_gain(loss, is_near):
+    assert bool(near_miss(loss, 0.005, 0.05, 1024, 0.02)) == is_near
 
 
 def test_the_standard_error_is_the_spread_of_the_rise_over_other_passages():
