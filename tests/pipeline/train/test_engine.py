@@ -10,7 +10,7 @@ import tiny
 import torch
 from running import same_weights, weights
 from training import disturb, engine_for, spec_of
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tokengraft.pipeline.model.blocks import FINAL
 from tokengraft.pipeline.system.files import read_json
@@ -230,3 +230,13 @@ def test_the_source_is_weighed_by_what_it_knows(replacement, tmp_path, source_to
     spec = spec_of(tmp_path, ignorant, ukrainian, {"train.read_tokens": 512, "init.method": "fitted"})
     weight, knowing = (engine_for(one, tmp_path).recipe.report["source_weight"] for one in (spec, replacement))
     assert weight < 0.1 < 0.4 < knowing
+
+
+def test_a_chat_source_has_more_say_in_its_extension(deep_source, tmp_path, tmp_path_factory, ukrainian):
+    tokenizer = AutoTokenizer.from_pretrained(deep_source)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    chat = tiny.save(tmp_path / "chat", tokenizer, AutoModelForCausalLM.from_pretrained(deep_source))
+    settings = {"tokenizer.mode": "extend", "tokenizer.vocab_size": 400, "train.read_tokens": 512}
+    specs = (spec_of(tmp_path_factory.mktemp("spec"), one, ukrainian, settings) for one in (deep_source, chat))
+    plain, chatting = (engine_for(spec, tmp_path).recipe.report["source_weight"] for spec in specs)
+    assert 0 < plain <= 0.5 < chatting
