@@ -73,8 +73,9 @@ class Plan:
 
     def doubling(self) -> str | None:
         """Why the model is to be trained again on twice the budget, if it is. That comes before any shrinking."""
-        found = self.artifact(self.validation) if self.validation and self.inputs.may_double else None
-        trained = self.artifact(self.finals["train"])
+        if not (self.validation and self.inputs.may_double):
+            return None
+        found, trained = self.artifact(self.validation), self.artifact(self.finals["train"])
         if not (found and trained and trained.report["more_would_help"]):
             return None
         loss, training = found.report, trained.report
