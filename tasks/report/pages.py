@@ -53,6 +53,7 @@ def write_run_page(record: Record) -> Path:
         "warnings": [(stage, note) for stage in stages for note in stages[stage]["notes"]],
         "is_trained": is_trained,
         "spent": record.read("train").get("tokens", record.workflow.train.budget),
+        "retries": record.outcome.inputs.retries.reasons,
         "tokenizers": record.read("tokenizer"),
         "init": record.read("init"),
         "is_task": record.source_pin.is_task_model and not record.artifact("pairs"),

@@ -117,6 +117,8 @@ def test_a_near_miss_doubles_a_budget_that_the_run_chose_and_no_other(knowing, t
     assert caplog.text.count("twice as many follow") == caplog.text.count("trained again on twice as many") == 1
     assert shown()["budget"] == 4096 and "Trained on 2,048 tokens" in shown()["retries"][0]["because"]
     assert json.loads((run / "run.json").read_text())["inputs"]["retries"]["cpu_seconds"] > 0
+    invoke_json("report", "e", "--outputs", tmp_path)
+    assert "given up. Trained on 2,048 tokens" in (run / "report.html").read_text()
 
     result, back = extended(knowing, tmp_path, "back", **settings | {"train__tokens": 2048})
     assert not built(result)
