@@ -25,6 +25,8 @@ from tokengraft.pipeline.train.student import Batch
 from tokengraft.pipeline.vocab.vocabulary import Vocabulary
 
 _HELD_OUT_TOKENS = 1024
+# The engine then affords eight validations, enough to see a stall while there is time left to save.
+_TRAINED_PER_HELD_OUT_TOKEN = 128
 _MOST_VALIDATION_TOKENS, _TRIAL_TOKENS, _TOKENS_PER_PASS = 1 << 17, 512, 512
 # Of a bigram table's bits. A source that needs more teaches no better than the text, at three times the cost.
 _KNOWS_THE_TEXT = 0.8
@@ -77,7 +79,7 @@ class WindowBatches:
 def validation_tokens(trained_tokens: int, width: int | None) -> int:
     """With a `width`, their hidden states alone whiten the LM head, which takes a few for each dimension."""
     fewest = max(2 * _HELD_OUT_TOKENS, 4 * width) if width else _HELD_OUT_TOKENS
-    return max(fewest, min(trained_tokens // 64, _MOST_VALIDATION_TOKENS))
+    return max(fewest, min(trained_tokens // _TRAINED_PER_HELD_OUT_TOKEN, _MOST_VALIDATION_TOKENS))
 
 
 def cache_teacher(spec: TrainingSpec) -> Json:

@@ -31,8 +31,9 @@ def cooldown_steps(points: Sequence[Validation], taken: int, steps: int) -> int 
 
 def describe_curve(points: Sequence[Validation], stopped_early: bool) -> Json:
     """`late_gain` is the share by which validation fell after the last score of training's first half."""
-    last = judged_score(points[-1])
-    early = min(judged_score(point) for point in points if point["step"] <= points[-1]["step"] / 2)
+    last, end = judged_score(points[-1]), points[-1]["step"]
+    halfway = (end + 1) // 2 if end > 1 else 0
+    early = min(judged_score(point) for point in points if point["step"] <= halfway)
     gain = 1 - last / early if early > 0 else 0.0
     has_turned = last > (1 + _WORTHWHILE_GAIN) * min(map(judged_score, points))
     helps = gain >= _WORTHWHILE_GAIN and not (stopped_early or has_turned or points[-1].get("doubtful"))

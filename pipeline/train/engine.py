@@ -28,7 +28,8 @@ from tokengraft.pipeline.train.student import Counted, Loss, ParamGroup, Student
 log = logging.getLogger(__name__)
 
 _CHECKPOINT_SECONDS = 120
-_MOST_VALIDATIONS = 10
+# One halfway, to tell whether more training would help.
+_FEWEST_VALIDATIONS, _MOST_VALIDATIONS = 2, 10
 # So that validation takes a twentieth of the time, and a short run does not choose among its steps by noise.
 _TOKENS_PER_VALIDATION_TOKEN = 16
 _SHARE_OF_FREE_MEMORY = 0.7
@@ -157,7 +158,8 @@ class Engine:
         settings, done, optimizer = self.settings, self.log, self.optimizer(phase)
         optimizer.state.update(self.checkpoints.take_optimizer_state())
         affordable = settings.tokens // (_TOKENS_PER_VALIDATION_TOKEN * self.recipe.validation_tokens)
-        every = settings.validation_steps or math.ceil(phase.steps / min(max(1, affordable), _MOST_VALIDATIONS))
+        validations = min(max(_FEWEST_VALIDATIONS, affordable), _MOST_VALIDATIONS)
+        every = settings.validation_steps or math.ceil(phase.steps / validations)
         if not done.phase_step:
             done.phases.append({"name": phase.name, "tokens": phase.windows * self.recipe.length})
         saved_at = began = time.monotonic()

@@ -213,7 +213,7 @@ def read_only_recipe(context: TrainingContext) -> Recipe:
     def training(numbers: range, own: range) -> Batch:
         return replace(compared(windows.training(own), windows.training(numbers)), is_answer=windows.answers(own))
 
-    held = windows.validation(validation_tokens(spec.settings.tokens, None))
+    held = windows.validation(validation_tokens(spec.settings.tokens // 2, None))  # the source reads them too
     validation, divergence = [compared(one.windows, held) for one in batches.held_out(held)], KL(teacher=source)
     losses = [divergence, *_self_distillation(context, source), *_answers(windows)]
     phases = [context.main_phase(embedder, training, losses, windows.length)]

@@ -215,6 +215,30 @@ def test_training_that_may_still_gain_goes_on_and_says_whether_more_would_help(
     assert (report["steps"], report["stopped_early"], report["more_would_help"]) == (40, False, helps)
 
 
+def with_default_validations(spec, folder, tokens, score):
+    """The report of a training whose steps do nothing, and whose validation is `score` of the share done."""
+    engine = engine_for(spec, folder, tokens=tokens)
+    phase = engine.recipe.phases[-1]
+
+    def validate():
+        return {"bits_per_byte": score(engine.log.step / phase.steps)}
+
+    engine.recipe = replace(engine.recipe, phases=[phase], validate=validate, start=None)
+    engine.step = lambda *_: (1.0, 1.0)
+    return engine.train()
+
+
+@pytest.mark.parametrize("tokens", [1024, 1088])  # an even number of steps, and an odd one
+def test_the_shortest_training_tells_a_late_gain_from_an_early_one(replacement, tmp_path, tokens):
+    report = with_default_validations(replacement, tmp_path, tokens, lambda done: max(1.5, 2 - done))
+    assert report["late_gain"] == 0 and not report["more_would_help"]
+
+
+def test_a_large_budget_is_validated_often_enough_to_stop_early(replacement, tmp_path):
+    report = with_default_validations(replacement, tmp_path, 1 << 18, lambda done: 2 + done)
+    assert report["stopped_early"] and report["tokens"] < 0.7 * report["budget"]
+
+
 @pytest.mark.parametrize("name", ["step-6", "step-0"])
 def test_a_damaged_checkpoint_starts_training_again(replacement, tmp_path, caplog, name):
     """A warm start's is of step 0."""
