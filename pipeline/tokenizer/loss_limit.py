@@ -53,9 +53,10 @@ def near_miss(loss: float, error: float, limit: float, budget: int, late_gain: f
     """
     if not loss - late_gain <= limit < loss + _ROOM_FOR_TRAINING * error:
         return None
+    instead = ", but may give a smaller vocabulary" if loss + _ROOM * error > limit else ""
     return (
         f"Trained on {budget:,} tokens, the model {_missed(loss, error, limit)}. It was still improving, "
-        f"so it is trained again on twice as many. Setting train.tokens={budget} prevents that."
+        f"so it is trained again on twice as many. Setting train.tokens={budget} prevents that{instead}."
     )
 
 

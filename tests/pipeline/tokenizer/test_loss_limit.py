@@ -32,6 +32,12 @@ def test_a_near_miss_lacks_two_standard_errors_of_room_and_is_over_by_less_than_
     assert bool(near_miss(loss, 0.005, 0.05, 1024, 0.02)) == is_near
 
 
+@pytest.mark.parametrize("loss", [0.041, 0.046, 0.06])
+def test_a_near_miss_says_when_the_first_budget_would_not_keep_the_vocabulary(loss):
+    shrinks = bool(rule_on(loss, 0.005, 0.05, TRADE, 1.0, True)["next_scale"])
+    assert ("smaller vocabulary" in near_miss(loss, 0.005, 0.05, 1024, 0.02)) == shrinks == (loss > 0.045)
+
+
 def test_the_standard_error_is_the_spread_of_the_rise_over_other_passages():
     draw = np.random.default_rng(0)
     before = draw.uniform(200, 900, (2000, 24))
