@@ -1,4 +1,4 @@
-# The same model, faster for one language and no larger: unused tokens go, and new ones shorten prompts and replies.
+# The same model, faster for one language and hardly larger: unused tokens go, and new ones shorten prompts and replies.
 #   tokengraft run serve --model M --language L --corpus PATH
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 tokenizer:
