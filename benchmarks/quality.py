@@ -173,6 +173,11 @@ TABLES = {
         },
         partial(_against_source, with_f1=True),
     ),
+    "max-loss": Benchmark(
+        ["`max_loss: 0.02`", *_AGAINST_SOURCE, *_COST],
+        {"Granite on German": Case(GRANITE, "de", {"tokenizer.max_loss": 0.02})},
+        _against_source,
+    ),
     "prune": Benchmark(
         ["`prune`", *_AGAINST_SOURCE, *_COST],
         {"Granite on German": _pruning(40_960), "Granite on German (auto)": _pruning("auto")},
