@@ -198,11 +198,11 @@ _ROWS = {
 }
 _SERVE = {"tokenizer.mode": "extend", "tokenizer.reading_share": 0.5, "corpus.retain_share": 0.2}
 _SERVED = {
-    name: Case(model, language, _SERVE | {"corpus.retain": "{bench}/corpora/en/train.jsonl", "train.tokens": tokens})
-    for name, model, language, tokens in (
-        ("Granite on German", GRANITE, "de", 32_768),
-        ("Granite on Japanese", GRANITE, "ja", 32_768),
-        ("SmolLM2-Instruct on German", INSTRUCT, "de", 16_384),
+    name: Case(model, language, _SERVE | {"corpus.retain": "{bench}/corpora/en/train.jsonl"})
+    for name, model, language in (
+        ("Granite on German", GRANITE, "de"),
+        ("Granite on Japanese", GRANITE, "ja"),
+        ("SmolLM2-Instruct on German", INSTRUCT, "de"),
     )
 }
 _PLAN = ["Dropped, written, read-only", "Prompt tokens saved", "Prefill", "Decode", "Parameters", "GGUF size"]
