@@ -38,7 +38,7 @@ _ANSWERING_PER_SAVED = 0.55
 # That costs this much for the share of tokens saved, however cheap the merges.
 _TIED_LOSS_PER_SAVED = 0.39
 # The costs were fitted one kind at a time. With all three, Granite lost so much more than their sum.
-_TOGETHER = 1.6
+_TOGETHER = 1.8
 # The source's states teach a read-only token, so it needs fewer examples than one that must be predicted.
 _FEWEST_READ = 5
 _MOST_NEW_TOKENS = 24_576

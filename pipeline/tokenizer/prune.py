@@ -38,6 +38,8 @@ _CURVE_STRIDE, _CURVE_POINTS = 4, 4
 _FEW_CHARACTERS, _CHARACTER_SHARE = 512, 1 / 8
 _SCRIPT_SHARE = 0.001
 _ALWAYS = 1e12
+# A chat model closes a tool call with one rare token, such as `"}}` with its line end, and cannot spell that in pieces.
+_JSON_PUNCTUATION = re.compile(rb'[ \n,:]*["{}\[\]][ \n,:"{}\[\]]*')
 
 _BEYOND = 0.1
 """The share of a language's text that is taken to be unlike the corpus, however large that is."""
@@ -221,9 +223,10 @@ def _characters_in_use(
 
 
 def _framing(base: Vocabulary, prompts: Sequence[str]) -> np.ndarray:
-    """The tokens that come around every input: prompts, and a chat template's own words."""
+    """The tokens that come around every input: prompts, a chat template's own words, and the JSON of tool calls."""
     parts = [base.stream(prompts)]
     if base.is_chat:
+        parts.append(np.flatnonzero([bool(_JSON_PUNCTUATION.fullmatch(token)) for token in base.tokens]))
         parts.append(base.stream([str(base.options["chat_template"])]))
         with suppress(InputError):
             parts.append(ChatEncoder(base).encode(EMPTY_TURNS))

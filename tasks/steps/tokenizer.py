@@ -29,7 +29,7 @@ def tokenizer_step(inputs: Inputs, text: TextSteps) -> Step:
     settings |= inputs.select("init.untie") if asked.plans_for_speed else {}
     read = inputs.fingerprint("model.tokenizer", "tokenizer.from.tokenizer", "tokenizer.words_file")
     build = partial(_build, loss_scale=inputs.retries.loss_scale)
-    return Step("tokenizer", "tokenizer", build, settings, read, parents, version=17)
+    return Step("tokenizer", "tokenizer", build, settings, read, parents, version=18)
 
 
 def tokenizer_parent(target: Step) -> dict[str, Parent]:
