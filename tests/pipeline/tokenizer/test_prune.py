@@ -87,3 +87,13 @@ def test_a_chat_templates_words_stay(stage):
     assert pieces_of(stage(folder, CorpusSample(families.ENGLISH), mode="prune", vocab_size=300), "assistant") == [
         "assistant"
     ]
+
+
+@pytest.mark.parametrize(
+    ("template", "stays"), [("{% for m in messages %}{{ m.content }}{% endfor %}", True), ("", False)]
+)
+def test_a_chat_model_keeps_the_token_that_closes_a_tool_call(stage, template, stays):
+    tokenizer, config = families.byte_level([*families.ENGLISH, *['a"}]}'] * 50], 400)
+    folder = stage.write(tokenizer, config | ({"chat_template": template} if template else {}))
+    pruned = stage(folder, CorpusSample(families.ENGLISH), mode="prune", vocab_size=300)
+    assert '"}]}' in tokenizer.get_vocab() and (pieces_of(pruned, '"}]}') == ['"}]}']) == stays
