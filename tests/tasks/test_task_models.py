@@ -185,7 +185,7 @@ def test_a_pruned_decoder_whose_loss_falls_but_whose_replies_are_no_better_stays
     source, run = task_models.save(tmp_path / "source", "t5", KNOWN), tmp_path / "outputs/runs/run"
     content = workflow_for(source, "prune", tmp_path)
     tasks.run(content, name="run", outputs=tmp_path / "outputs", until="train")
-    first, last = json.loads((run / "train/losses.json").read_text())["validation"]
+    first, *_, last = json.loads((run / "train/losses.json").read_text())["validation"]
     assert last["divergence"] < first["divergence"]
     assert all(
         tensor.equal(running.weights(run / "init")[key]) for key, tensor in running.weights(run / "train").items()

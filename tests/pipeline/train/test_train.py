@@ -226,7 +226,7 @@ def test_a_student_is_judged_by_its_teacher_and_within_its_context(workflow, tmp
     teacher = tiny.pretrained(target_tokenizer, english, "gpt2", steps=30, max_position_embeddings=48)
     workflow["tokenizer"] = {"mode": "adopt", "from": str(tiny.save(tmp_path / "teacher", target_tokenizer, teacher))}
     run = trained(workflow, tmp_path / "o", teacher="{tokenizer.from}", teacher_weight=1.0, sequence_length=64)
-    first, last = losses(run)["validation"]
+    first, *_, last = losses(run)["validation"]
     assert last["taught"] < first["taught"] and last["bits_per_byte"] > first["bits_per_byte"]
     assert json.loads((run / "train/report.json").read_text())["kept_step"] == last["step"]
 
