@@ -92,7 +92,7 @@ def embed_texts(encoder: Path, texts: Sequence[str | None], runtime: Runtime) ->
 
 
 def _load(encoder: Path, runtime: Runtime) -> PreTrainedModel:
-    model = AutoModel.from_pretrained(encoder, dtype=runtime.dtype).to(runtime.device).eval()
+    model = AutoModel.from_pretrained(encoder, dtype=runtime.dtype, use_kernels=False).to(runtime.device).eval()
     use_fast_matmul(model)
     return model
 

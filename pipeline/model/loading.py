@@ -128,6 +128,8 @@ def _load(folder: Path, runtime: Runtime, placement: str | dict[str, torch.devic
         device_map=placement,
         weights_only=True,
         trust_remote_code=False,
+        # On a GPU it would fetch compiled code from the Hub, chosen for inference, and we train in evaluation mode.
+        use_kernels=False,
         output_loading_info=True,
     )
     # transformers would fill them with noise. A bare encoder's pooler feeds nothing that is read.

@@ -35,6 +35,10 @@ def test_logits_near_a_thousand_are_scored_rightly_in_bf16(tmp_path, source_toke
     assert written[0] == written[1]
 
 
+def test_no_kernel_is_fetched_from_the_hub(source_folder):
+    assert not loading.load_model(source_folder, Runtime(CPU, torch.float32)).use_kernels
+
+
 def test_a_narrow_head_gives_the_wide_ones_product_and_gradient(monkeypatch):
     monkeypatch.setattr(lm_head, "_WEIGHTS_PER_BLOCK", 24)
     torch.manual_seed(0)
