@@ -118,10 +118,10 @@ def command(*words: object) -> None:
     subprocess.run([*COMMAND, *map(str, words)], stdout=sys.stderr, check=True)
 
 
-def announced(settings: Json, until: str) -> dict[str, float]:
+def announced(settings: Json, until: str, *recipe: str) -> dict[str, float]:
     """The estimate that a run gives with nothing cached: GB of `memory` and of `GPU memory`, and `seconds`."""
     with TemporaryDirectory() as outputs:
-        line = [*COMMAND, "run", *as_flags(settings), "--until", until, "--dry-run", "--outputs", outputs]
+        line = [*COMMAND, "run", *recipe, *as_flags(settings), "--until", until, "--dry-run", "--outputs", outputs]
         said = subprocess.run(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=True).stdout
     found = _ESTIMATE.findall(" ".join(said.partition("Estimate:")[2].split()))
     # The first of each is the estimate's.

@@ -24,6 +24,9 @@ class Runtime:
             raise InputError(f"PyTorch sees no {device} device on this machine; set device to auto.")
         elif device.startswith("cuda:") and int(device.removeprefix("cuda:")) >= torch.cuda.device_count():
             raise InputError(f"There is no {device} among the {torch.cuda.device_count()} GPUs; set device to auto.")
+        if device.startswith("cuda"):
+            # cuDNN's attention compiles a plan for each new shape, and every generated token is one.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         if precision == "auto":
             precision = choose_precision(device, stored_in_bf16)
         return cls(torch.device(device), torch.bfloat16 if precision == "bf16" else torch.float32)

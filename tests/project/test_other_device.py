@@ -11,6 +11,7 @@ import tiny
 import torch
 from accelerate import dispatch_model
 from stand_in_device import NAME, StandIn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig, AutoTokenizer
 
 from tokengraft import tasks
@@ -339,6 +340,14 @@ def test_a_gpu_that_is_not_there_is_refused(two_gpus):
     assert Runtime.choose("cuda:1", "fp32").device.index == 1
     with pytest.raises(InputError, match="no cuda:2 among the 2 GPUs"):
         Runtime.choose("cuda:2", "fp32")
+
+
+def test_a_gpu_does_without_cudnn_attention(two_gpus):
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]):
+        Runtime.choose("cpu", "fp32")
+        assert torch.backends.cuda.cudnn_sdp_enabled()
+        Runtime.choose("auto", "fp32")
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_cached_memory_does_not_spread_a_model(two_gpus, tmp_path):
