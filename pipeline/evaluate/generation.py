@@ -223,7 +223,7 @@ class _Sampler:
             replies = iter(self._replies([one for own in asked.values() for one in own]))
             samples |= {kind: list(islice(replies, len(own))) for kind, own in asked.items()}
         with calling:
-            return samples | ({"tool_calls": self._replies(tool_requests(number), TOOLS)} if calls else {})
+            return samples | ({"tool_calls": self._replies(tool_requests(self.chat, number), TOOLS)} if calls else {})
 
     def _can_ask(self, tools: list[Json] | None = None) -> str | None:
         """A question in the template, or None if there is none, or it wants other roles or no tools."""
@@ -255,7 +255,8 @@ class _Sampler:
         generated = self.generator.generate([self.chat.encode_rendered(text) for text in rendered], _TOKENS, 0, stops)
         for one, ids in zip(asked, generated, strict=True):
             reply = self._described(one.text, ids)
-            reply |= {"kind": one.kind, "stopped": bool(stops[ids].any()), "followed": one.is_followed(reply["text"])}
+            text = self.vocabulary.tokenizer.decode(ids.tolist(), skip_special_tokens=False) if tools else reply["text"]
+            reply |= {"kind": one.kind, "stopped": bool(stops[ids].any()), "followed": one.is_followed(text)}
             replies.append(reply)
         return replies
 

@@ -4,6 +4,7 @@ import json
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
@@ -11,6 +12,7 @@ from itertools import cycle, islice
 import regex
 
 from tokengraft.pipeline.system.files import Json
+from tokengraft.pipeline.vocab.chat import EMPTY_TURNS, ChatEncoder, template_markers
 
 _KINDS = ("word", "phrase", "count", "sum", "json")
 # The instructions are model-written.
@@ -165,9 +167,22 @@ def instructions(language: str | None, texts: Sequence[str], count: int, seed: i
     return made
 
 
-def tool_requests(seed: int = 0) -> list[Instruction]:
-    cities = _CITIES[seed % len(_CITIES)]
-    return [Instruction("tool", f"What is the weather in {city}?", partial(_calls_tool, city)) for city in cities]
+def tool_requests(chat: ChatEncoder, seed: int = 0) -> list[Instruction]:
+    """Their replies are judged with the special tokens in them."""
+    calls, cities = partial(_calls_tool, _call_markers(chat)), _CITIES[seed % len(_CITIES)]
+    return [Instruction("tool", f"What is the weather in {city}?", partial(calls, city)) for city in cities]
+
+
+def _call_markers(chat: ChatEncoder) -> list[str]:
+    """The added tokens that the template writes around a call, by which an engine finds it."""
+    call = {"id": "123456789", "type": "function", "function": {"name": "get_weather", "arguments": {"city": "Rome"}}}
+    asked, answer = EMPTY_TURNS
+    with suppress(Exception):  # a template may raise anything
+        plain, called = (
+            chat.apply_template([asked, turn], tools=TOOLS) for turn in (answer, answer | {"tool_calls": [call]})
+        )
+        return [one for one in template_markers(chat.vocabulary) if called.count(one) > plain.count(one)]
+    return []
 
 
 def strings_to_copy(texts: Sequence[str], seed: int = 0) -> list[tuple[str, str]]:
@@ -204,8 +219,9 @@ def _has_object(wanted: Json, reply: str) -> bool:
     return any(wanted.items() <= found.items() for found in _objects(reply))
 
 
-def _calls_tool(city: str, reply: str) -> bool:
-    return any(found.get("name") == "get_weather" and city in str(found) for found in _objects(reply))
+def _calls_tool(markers: Sequence[str], city: str, reply: str) -> bool:
+    is_called = any(found.get("name") == "get_weather" and city in str(found) for found in _objects(reply))
+    return is_called and all(marker in reply for marker in markers)
 
 
 def _objects(reply: str) -> Iterator[Json]:

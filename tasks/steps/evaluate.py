@@ -33,7 +33,7 @@ _ROUND_TRIP_PASSAGES = 100
 _PROBE_SAMPLE_MB = 1
 _LANGUAGE_SAMPLE_MB = 2
 _GENERATION_PER_SPELLING = 4
-_GENERATION_VERSION = 3
+_GENERATION_VERSION = 4
 # The steps that read one model run together, so that it is loaded once.
 _ORDER = (
     *("score:source", "generation:source"),

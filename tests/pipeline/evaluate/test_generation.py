@@ -11,6 +11,7 @@ from tokengraft.pipeline.data.windows import Mix, Windows
 from tokengraft.pipeline.evaluate.generation import LanguageProfile, has_drifted, repetition, score_generation
 from tokengraft.pipeline.evaluate.instructions import WORDINGS, instructions, tool_requests
 from tokengraft.pipeline.model.generation import TextGenerator
+from tokengraft.pipeline.vocab.chat import ChatEncoder
 from tokengraft.pipeline.vocab.files import as_vocabulary
 
 
@@ -49,8 +50,20 @@ def test_right_replies_are_accepted():
     )
     assert sum(made["count"].is_followed("".join(f"{i + 1}. x\n" for i in range(n))) for n in range(9)) == 1
     assert sum(made["sum"].is_followed(f"It is {n}.") for n in range(30)) == 1
-    call = '<tool_call>{"name": "get_weather", "arguments": {"city": "Lisbon"}}</tool_call>'
-    assert [one.is_followed(call) for one in tool_requests()] == [True, False, False, False]
+
+
+@pytest.mark.parametrize(
+    ("written", "unclosed_counts"),
+    [("<call>{{ call.function | tojson }}</call>", False), ("{{ raise_exception('no calls') }}", True)],
+)
+def test_a_tool_call_needs_the_markers_of_its_template(english, written, unclosed_counts):
+    tokenizer = tiny.byte_level(english, specials=(tiny.END, "<call>", "</call>", "<turn>"))
+    turn = "<turn>{{ m.content }}{% for call in m.tool_calls %}" + written + "{% endfor %}"
+    tokenizer.chat_template = "Use <call></call>.{% for m in messages %}" + turn + "{% endfor %}"
+    requests = tool_requests(ChatEncoder(as_vocabulary(tokenizer)))
+    call = '<call>{"name": "get_weather", "arguments": {"city": "Lisbon"}}'
+    assert [one.is_followed(call + "</call>") for one in requests] == [True, False, False, False]
+    assert requests[0].is_followed(call) == unclosed_counts
 
 
 def test_a_loop_repeats_and_prose_does_not():
