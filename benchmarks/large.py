@@ -22,6 +22,8 @@ from tokengraft.pipeline.config.workflow import STAGES
 
 _RECIPE, _ADDED_TOKENS = "8b", 8192
 _WIDTH, _MLP_WIDTH = 4, 9
+# As at the recipe's own budget, where the source teaches most steps live.
+_TRAINED_PER_CACHED = 15
 
 
 @torch.no_grad()
@@ -30,7 +32,7 @@ def widened(model: PreTrainedModel, width: int, mlp_width: int) -> PreTrainedMod
     config = deepcopy(model.config)
     for name in ("hidden_size", "num_attention_heads", "num_key_value_heads", "mamba_n_heads"):
         setattr(config, name, getattr(config, name) * width)
-    config.shared_intermediate_size *= mlp_width
+    config.intermediate_size = config.shared_intermediate_size = config.shared_intermediate_size * mlp_width
     with model.device:
         wide = AutoModelForCausalLM.from_config(config, dtype=model.dtype)
     for name, weight in wide.named_parameters():
@@ -73,6 +75,7 @@ def main() -> None:
     with TemporaryDirectory() as scratch:
         size = _save_source(source := Path(scratch, "source"))
         changed = {"tokenizer.vocab_size": size + _ADDED_TOKENS, "train.tokens": given.tokens}
+        changed["train.read_tokens"] = given.tokens // _TRAINED_PER_CACHED
         settings = Case(str(source), "de", changed).workflow(given.bench.resolve())
         estimate = announced(settings, "eval", _RECIPE)
         print(estimate, file=sys.stderr)

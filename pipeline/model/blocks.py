@@ -15,7 +15,8 @@ from tokengraft.pipeline.system.errors import InputError
 
 FINAL = -1
 """The depth of the hidden states that reach the LM head."""
-_STATES_PER_BLOCK = 17
+_KEPT_IF_FROZEN, _KEPT_IF_TRAINED = (7, 3), (14, 4)
+"""A block's states of the model's width, and of its MLP's. Counted on Llama in bf16, where LoRA keeps as many."""
 
 
 def blocks_of(model: PreTrainedModel) -> nn.ModuleList:
@@ -31,11 +32,15 @@ def blocks_of(model: PreTrainedModel) -> nn.ModuleList:
     return max(lists, key=lambda blocks: sum(part.numel() for part in blocks.parameters()))
 
 
-def activation_values(config: PreTrainedConfig, recomputes: bool) -> int:
+def activation_values(config: PreTrainedConfig, body: str, recomputes: bool) -> int:
     """What the blocks keep of each token for the backward pass."""
     config = config.get_text_config()
-    layers = getattr(config, "num_hidden_layers", 1)
-    return config.hidden_size * (layers + _STATES_PER_BLOCK if recomputes else layers * _STATES_PER_BLOCK)
+    layers, width = getattr(config, "num_hidden_layers", 1), config.hidden_size
+    mlp = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 4 * width
+    mlp = (max(mlp) if isinstance(mlp, list) else mlp) * (getattr(config, "num_experts_per_tok", None) or 1)
+    narrow, wide = _KEPT_IF_TRAINED if body in ("lora", "full") else _KEPT_IF_FROZEN
+    block = narrow * width + wide * mlp
+    return layers * width + block if recomputes else layers * block
 
 
 def early_depth(model: PreTrainedModel) -> int:

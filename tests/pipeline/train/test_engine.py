@@ -17,6 +17,7 @@ from tokengraft.pipeline.system.files import read_json
 from tokengraft.pipeline.system.runtime import Runtime
 from tokengraft.pipeline.teacher.teacher import Teacher
 from tokengraft.pipeline.train import checkpoints, language, task
+from tokengraft.pipeline.train.batches import validation_tokens
 from tokengraft.pipeline.train.student import Loss
 
 SHORT = {"tokens": 384}
@@ -223,7 +224,8 @@ def with_default_validations(spec, folder, tokens, score):
     def validate():
         return {"bits_per_byte": score(engine.log.step / phase.steps)}
 
-    engine.recipe = replace(engine.recipe, phases=[phase], validate=validate, start=None)
+    held = max(engine.recipe.validation_tokens, validation_tokens(tokens, None))  # more than the tiny corpus has
+    engine.recipe = replace(engine.recipe, phases=[phase], validate=validate, start=None, validation_tokens=held)
     engine.step = lambda *_: (1.0, 1.0)
     return engine.train()
 
