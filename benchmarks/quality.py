@@ -175,7 +175,12 @@ TABLES = {
     ),
     "max-loss": Benchmark(
         ["`max_loss: 0.02`", *_AGAINST_SOURCE, *_COST],
-        {"Granite on German": Case(GRANITE, "de", {"tokenizer.max_loss": 0.02})},
+        {
+            "Granite on German": Case(GRANITE, "de", {"tokenizer.max_loss": 0.02}),
+            "Granite on German, 32,768 tokens": Case(
+                GRANITE, "de", {"tokenizer.max_loss": 0.02, "train.tokens": 32_768}
+            ),
+        },
         _against_source,
     ),
     "prune": Benchmark(
