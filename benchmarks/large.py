@@ -1,7 +1,7 @@
 """The recipe `8b` on one GPU: each stage's time and memory, beside the estimate.
 
 Its source is Granite, widened to 8B by copying each unit. That computes the same function, so the run takes the paths
-of a real model, as random weights would not, and nothing large is downloaded.
+of a real model, as random weights would not, and nothing large is downloaded. It needs about 60 GB in TMPDIR.
 """
 
 import argparse
