@@ -78,7 +78,6 @@ def main() -> None:
         changed["train.read_tokens"] = given.tokens // _TRAINED_PER_CACHED
         settings = Case(str(source), "de", changed).workflow(given.bench.resolve())
         estimate = announced(settings, "eval", _RECIPE)
-        print(estimate, file=sys.stderr)
         rows = list(_stages(settings, Path(scratch, "outputs")))
     _, minutes, on_gpu, on_host = zip(*rows, strict=True)
     rows.append(("The whole run", sum(minutes), max(on_gpu), max(on_host)))

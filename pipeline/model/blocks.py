@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tokengraft.pipeline.checkpoint.architecture import language_part
+from tokengraft.pipeline.config.stages import TrainSettings
 from tokengraft.pipeline.model.loading import final_hidden, scale_of
 from tokengraft.pipeline.system.errors import InputError
 
@@ -32,15 +33,15 @@ def blocks_of(model: PreTrainedModel) -> nn.ModuleList:
     return max(lists, key=lambda blocks: sum(part.numel() for part in blocks.parameters()))
 
 
-def activation_values(config: PreTrainedConfig, body: str, recomputes: bool) -> int:
+def activation_values(config: PreTrainedConfig, settings: TrainSettings) -> int:
     """What the blocks keep of each token for the backward pass."""
     config = config.get_text_config()
     layers, width = getattr(config, "num_hidden_layers", 1), config.hidden_size
     mlp = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 4 * width
     mlp = (max(mlp) if isinstance(mlp, list) else mlp) * (getattr(config, "num_experts_per_tok", None) or 1)
-    narrow, wide = _KEPT_IF_TRAINED if body in ("lora", "full") else _KEPT_IF_FROZEN
+    narrow, wide = _KEPT_IF_TRAINED if settings.body in ("lora", "full") else _KEPT_IF_FROZEN
     block = narrow * width + wide * mlp
-    return layers * width + block if recomputes else layers * block
+    return layers * width + block if settings.gradient_checkpointing else layers * block
 
 
 def early_depth(model: PreTrainedModel) -> int:

@@ -189,8 +189,7 @@ class Sizes:
         maps = _MAPPED_ROWS * self.row**2
         rows = changed * _BYTES_PER_TRAINED_ROW_VALUE + self.target * self.width + maps * _BYTES_PER_TRAINED_WEIGHT
         length, windows = min(settings.sequence_length, context_limit(self.model)), -(-settings.batch_size // processes)
-        kept = activation_values(self.model.config, settings.body, settings.gradient_checkpointing)
-        window = length * kept * self.width
+        window = length * activation_values(self.model.config, settings) * self.width
         widest = max(self.target_rows, self.source_rows if settings.reading_size else 0)
         logits = min(windows * length * widest, LOGITS_PER_BLOCK * (8 if self.on_gpu else 1))
         working = windows * window + (0 if self.is_task else 4 * 4 * logits)

@@ -293,9 +293,7 @@ class Engine:
     def _windows_that_fit(self) -> int:
         """In one pass, over all ranks. A larger batch is read in parts, whose gradients add up to the same."""
         runtime, ranks, config = self.ranks.runtime, self.ranks, self.recipe.student.model.config
-        each = (
-            activation_values(config, self.settings.body, self.settings.gradient_checkpointing) * runtime.dtype.itemsize
-        )
+        each = activation_values(config, self.settings) * runtime.dtype.itemsize
         free = runtime.free_memory() / (ranks.count if runtime.device.type == "cpu" else 1)
         # Gradients, Adam's two moments and the best weights are yet to come.
         free -= 4 * sum(part.nbytes // (ranks.count if ranks.shards else 1) for part in self.trained.values())

@@ -16,7 +16,8 @@ WIDTH, LAYERS = 256, 6
 def test_activations_are_counted_as_autograd_keeps_them(source_tokenizer, body, mlp):
     heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": WIDTH // 8}
     model = tiny.model(source_tokenizer, hidden_size=WIDTH, intermediate_size=mlp, num_hidden_layers=LAYERS, **heads)
-    prepare_backbone(model.bfloat16().requires_grad_(False), TrainSettings(body=body, lora_rank=2))
+    settings = TrainSettings(body=body, lora_rank=2)
+    prepare_backbone(model.bfloat16().requires_grad_(False), settings)
     for part in model.parameters():
         part.data = part.data.float() if part.requires_grad else part.data
 
@@ -31,4 +32,4 @@ def test_activations_are_counted_as_autograd_keeps_them(source_tokenizer, body, 
         return sum(one.untyped_storage().nbytes() for one in kept.values())
 
     each = (kept_bytes(16) - kept_bytes(8)) / 8  # so that the weights do not count
-    assert 2 * activation_values(model.config, body, recomputes=False) == pytest.approx(each, rel=0.07)
+    assert 2 * activation_values(model.config, settings) == pytest.approx(each, rel=0.07)
